@@ -1,0 +1,94 @@
+"""Whole training commands, timed from process start to exit, and then scored."""
+
+import csv
+import json
+import math
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from peer_venvs import peer_python
+
+ZOO = Path(__file__).resolve().with_name("zoo.py")
+
+
+class CommandError(Exception):
+    """A command exited with an error."""
+
+
+@dataclass(frozen=True)
+class Task:
+    env_id: str
+    goal: float
+    paceline_steps: int
+
+
+@dataclass(frozen=True)
+class TimedRun:
+    seed: int
+    seconds: float
+    score: float  # The mean return of 100 deterministic episodes, which are not timed.
+    curve: list[tuple[float, float]]  # Seconds since the process started, and training return.
+
+    def seconds_to(self, goal: float) -> float:
+        """When the training return first reached `goal`: infinite if it never did."""
+        return next((seconds for seconds, value in self.curve if value >= goal), math.inf)
+
+
+def run_sb3(task: Task, seed: int, folder: Path) -> TimedRun:
+    zoo = [peer_python("sb3"), ZOO]
+    started, seconds = timed(*zoo, "train", task.env_id, seed, folder)
+    points = json.loads((folder / "curve.json").read_text())
+    score = float(output_of(*zoo, "evaluate", task.env_id, folder).split()[-1])
+    return TimedRun(seed, seconds, score, [(when - started, value) for when, value in points])
+
+
+def run_paceline(task: Task, seed: int, folder: Path) -> TimedRun:
+    import paceline  # Here, so that the other side can be run without it.
+
+    out = folder / "run"
+    flags = ["--steps", task.paceline_steps, "--seed", seed, "--out", out, "--quiet"]
+    started, seconds = timed(sys.executable, "-m", "paceline", "train", task.env_id, *flags)
+    score = paceline.evaluate(paceline.load(out), task.env_id, episodes=100, seed=0).mean_return
+    return TimedRun(seed, seconds, float(score), read_curve(out / "progress.txt", started))
+
+
+def read_curve(progress: Path, started: float) -> list[tuple[float, float]]:
+    with progress.open(newline="") as file:
+        rows = list(csv.DictReader(file, delimiter="\t"))
+    # `Time` leaves out start-up. The file's own time stamp says when its last row was written.
+    start_up = progress.stat().st_mtime - started - float(rows[-1]["Time"])
+    points = [(start_up + float(row["Time"]), float(row["AverageEpRet"] or "nan")) for row in rows]
+    return [(seconds, value) for seconds, value in points if not math.isnan(value)]
+
+
+def warm_up_sb3(task: Task, _folder: Path) -> None:
+    """Fills the disk cache, as any earlier run would have."""
+    script = f"from stable_baselines3 import PPO; PPO('MlpPolicy', '{task.env_id}')"
+    output_of(peer_python("sb3"), "-c", script)
+
+
+def warm_up_paceline(task: Task, folder: Path) -> None:
+    """Fills the kernel, bytecode and disk caches, as any earlier run would have."""
+    flags = ["--steps", 20_000, "--out", folder / "run", "--quiet"]
+    output_of(sys.executable, "-m", "paceline", "train", task.env_id, *flags)
+
+
+def timed(*command: object) -> tuple[float, float]:
+    """Runs a command, and returns the Unix time of its start and the seconds it took."""
+    started, clock = time.time(), time.perf_counter()
+    output_of(*command)
+    return started, time.perf_counter() - clock
+
+
+def output_of(*command: object) -> str:
+    words = [str(word) for word in command]
+    # An empty value lets Python cache bytecode, without which every start would compile it anew.
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    process = subprocess.run(words, env=env, capture_output=True, text=True)
+    if process.returncode != 0:
+        raise CommandError(f"{' '.join(words)} failed:\n{process.stderr}")
+    return process.stdout
