@@ -1,0 +1,1 @@
+"""The half that acts: deciding, recording, and trained policies."""

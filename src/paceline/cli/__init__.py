@@ -1,0 +1,27 @@
+"""The `paceline` command."""
+
+import signal
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from paceline.cli import evaluate, export, train
+from paceline.cli.flags import Parser
+from paceline.errors import PacelineError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = Parser(prog="paceline", description="Fast actor-learner reinforcement learning.")
+    parser.add_argument("--version", action="version", version=version("paceline"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (train, evaluate, export):
+        module.add_commands(commands)
+    try:
+        values = vars(parser.parse_args(arguments))
+        values.pop("command")(**values)
+    except PacelineError as error:
+        print(f"paceline: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return 0

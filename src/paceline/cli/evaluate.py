@@ -1,0 +1,62 @@
+"""`paceline eval`."""
+
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from paceline.acting.evaluation import evaluate
+from paceline.api import load
+from paceline.cli.flags import add_command, add_option_flags
+from paceline.cli.train import ENV_HELP
+from paceline.config import Options
+from paceline.errors import OptionError
+from paceline.runs.config_file import ConfigFile
+from paceline.runs.folder import RunFolder
+
+
+def add_commands(commands: Any) -> None:
+    parser = add_command(commands, "eval", _evaluate, "Measure a policy's return.")
+    parser.add_argument("run", metavar="RUN", type=Path, help="a run folder or a policy file")
+    parser.add_argument("--env", help=f"by default the run's own; {ENV_HELP}")
+    parser.add_argument("--episodes", type=int, default=100, help="how many (default: 100)")
+    parser.add_argument("--sample", action="store_true", help="sample actions, as in training")
+    parser.add_argument(
+        "--random-agents", nargs="+", default=(), metavar="AGENT", help="these play at random"
+    )
+    names = ("seed", "env_kwargs", "max_episode_steps", "model")
+    add_option_flags(parser, names, show_defaults=False)
+
+
+def _evaluate(
+    run: Path, episodes: int, random_agents: list[str], sample: bool = False, **given: Any
+) -> None:
+    values = given
+    config = RunFolder(run if run.is_dir() else run.parent).config
+    if run.exists() and config.exists():
+        stored = ConfigFile.read(config)
+        # Another environment would not know the run's arguments.
+        needed = ["model"] if "env" in given else ["model", "env", "env_kwargs"]
+        merged = stored.overridden_by(given, needed)
+        values = {name: merged[name] for name in needed if name in merged} | given
+    env = values.pop("env", None)
+    options = Options.parse(values)
+    policy = load(run, model=values.get("model"))
+    if env is None:
+        raise OptionError(f"No config.toml beside {run} names an environment. Pass --env.")
+    result = evaluate(
+        policy,
+        env,
+        episodes,
+        options.seed,
+        deterministic=not sample,
+        env_kwargs=options.env_kwargs,
+        max_episode_steps=options.max_episode_steps,
+        random_agents=random_agents,
+    )
+    print(
+        f"Mean return {result.mean_return:.2f} (std {result.std_return:.2f}) over {episodes} "
+        f"episodes of mean length {fmean(result.lengths):.1f}"
+    )
+    if len(result.agent_returns) > 1:
+        for agent, returns in result.agent_returns.items():
+            print(f"  {agent}{' (random)' * (agent in random_agents)}: {fmean(returns):.2f}")

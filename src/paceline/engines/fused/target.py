@@ -1,0 +1,51 @@
+"""The tile shapes that suit the instruction set Numba compiles for."""
+
+import os
+from typing import NamedTuple
+
+from numba.core import codegen, config
+
+
+class Target(NamedTuple):
+    """Each shape fills the vector registers with sums, leaving a few for the operands."""
+
+    name: str
+    lanes: int  # floats in a vector
+    product_height: int  # the product tile: this many outputs,
+    product_vectors: int  # by this many vectors of rows
+    outer_height: int  # the outer tile: this many outputs, by four inputs
+
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("avx512", lanes=16, product_height=8, product_vectors=2, outer_height=4),
+        Target("avx2", lanes=8, product_height=6, product_vectors=2, outer_height=3),
+        Target("neon", lanes=4, product_height=6, product_vectors=4, outer_height=4),
+        Target("generic", lanes=4, product_height=4, product_vectors=2, outer_height=2),
+    )
+}
+
+
+def target_for(features: str) -> Target:
+    """Choose from LLVM's list of features, such as "+avx2,-avx512f"."""
+    enabled = features.split(",")
+    for feature, name in (("+avx512f", "avx512"), ("+avx2", "avx2"), ("+neon", "neon")):
+        if feature in enabled:
+            return TARGETS[name]
+    return TARGETS["generic"]
+
+
+def _compiled_features() -> str:
+    chosen: str | None = getattr(config, "CPU_FEATURES", None)
+    return codegen.get_host_cpu_features() if chosen is None else chosen
+
+
+# LLVM splits vectors that are too wide for the host, so tests can run any shape anywhere.
+TARGET = TARGETS.get(os.environ.get("PACELINE_TILES", "")) or target_for(_compiled_features())
+
+# Rows go through the whole network this many at a time, so that a layer's activations stay in
+# the first-level cache. Not a power of two, which would map them all to the same cache sets.
+BLOCK_ROWS = 96
+# A block's rows are padded to a multiple of the product tile's width.
+STRIP = TARGET.lanes * TARGET.product_vectors

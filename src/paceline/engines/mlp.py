@@ -1,0 +1,65 @@
+"""The built-in MLP's parameters: one flat layout that both engines and all files share.
+
+The actor's layers come first, each as weights [outputs, inputs] then biases; then the log
+standard deviations; then the critic's layers.
+"""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+
+from paceline.blueprint import Blueprint
+from paceline.engines.base import Floats
+
+HIDDEN_GAIN = 2**0.5
+POLICY_GAIN = 0.01  # so that the first policy is all but uniform
+VALUE_GAIN = 1.0
+INITIAL_LOG_STD = -0.5
+
+
+class MlpLayout:
+    def __init__(self, blueprint: Blueprint) -> None:
+        features, hidden = blueprint.observations.features, blueprint.hidden
+        self.actor_widths = (features, *hidden, blueprint.actions.outputs)
+        self.critic_widths = (features + blueprint.state_size, *hidden, 1)
+        layers_end = _count(self.actor_widths)
+        self.log_std = slice(layers_end, layers_end + blueprint.actions.gaussians)
+        self.actor = slice(0, self.log_std.stop)
+        self.size = self.actor.stop + _count(self.critic_widths)
+        self.critic = slice(self.actor.stop, self.size)
+
+    def initial_parameters(self, seed: int) -> Floats:
+        """Orthogonal weights and zero biases."""
+        random = np.random.default_rng(seed)
+        parameters = np.zeros(self.size, np.float32)
+        parameters[self.log_std] = INITIAL_LOG_STD
+        for part, widths, last_gain in (
+            (self.actor, self.actor_widths, POLICY_GAIN),
+            (self.critic, self.critic_widths, VALUE_GAIN),
+        ):
+            *hidden, (last, _) = layers(parameters[part], widths)
+            for weights, _ in hidden:
+                weights[...] = HIDDEN_GAIN * _orthogonal(random, *weights.shape)
+            last[...] = last_gain * _orthogonal(random, *last.shape)
+        return parameters
+
+
+def layers(parameters: Floats, widths: tuple[int, ...]) -> Iterator[tuple[Floats, Floats]]:
+    """Views of each layer's weights and biases in one network's parameters."""
+    start = 0
+    for inputs, outputs in pairwise(widths):
+        biases = start + inputs * outputs
+        weights = parameters[start:biases].reshape(outputs, inputs)
+        start = biases + outputs
+        yield weights, parameters[biases:start]
+
+
+def _count(widths: tuple[int, ...]) -> int:
+    return sum((inputs + 1) * outputs for inputs, outputs in pairwise(widths))
+
+
+def _orthogonal(random: np.random.Generator, rows: int, columns: int) -> Floats:
+    q, r = np.linalg.qr(random.standard_normal((max(rows, columns), min(rows, columns))))
+    tall: Floats = (q * np.sign(np.diag(r))).astype(np.float32)
+    return tall if rows >= columns else tall.T

@@ -1,0 +1,78 @@
+"""A small builder of ONNX graphs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import DTypeLike
+from onnx import helper, numpy_helper
+
+OPSET, IR_VERSION = 18, 8  # of 2022, so that runtimes in the field can load the file
+
+
+class Graph:
+    """Values are known by name. Every input and output has the batch as its first axis."""
+
+    def __init__(self) -> None:
+        self._proto = onnx.GraphProto(name="policy")
+
+    def input(self, name: str, dtype: DTypeLike, shape: Sequence[int]) -> str:
+        self._proto.input.append(_batched(name, dtype, shape))
+        return name
+
+    def output(self, name: str, value: str, dtype: DTypeLike, shape: Sequence[int]) -> None:
+        self._proto.node.append(helper.make_node("Identity", [value], [name]))
+        self._proto.output.append(_batched(name, dtype, shape))
+
+    def add(self, operator: str, *operands: Any, **attributes: Any) -> str:
+        """Apply an operator. An operand that is not a name becomes a constant."""
+        names = [x if isinstance(x, str) else self._constant(x) for x in operands]
+        result = f"{operator}_{len(self._proto.node)}"
+        self._proto.node.append(helper.make_node(operator, names, [result], **attributes))
+        return result
+
+    def cast(self, value: str, dtype: DTypeLike) -> str:
+        return self.add("Cast", value, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+    def reshape(self, value: str, shape: Sequence[int]) -> str:
+        return self.add("Reshape", value, np.array([-1, *shape], np.int64))
+
+    def columns(self, value: str, first: int, count: int) -> str:
+        return self.add("Slice", value, *np.array([[first], [first + count], [1]], np.int64))
+
+    def join(self, values: Sequence[str]) -> str:
+        return self.add("Concat", *values, axis=1)
+
+    def embed(self, model: onnx.ModelProto, inputs: dict[str, str]) -> list[str]:
+        """Feed `inputs` to another model's graph, and return the names of its outputs."""
+        prefix = "network/"
+        inner = onnx.compose.add_prefix(model, prefix).graph
+        for value in inner.input:
+            source = inputs[value.name.removeprefix(prefix)]
+            self._proto.node.append(helper.make_node("Identity", [source], [value.name]))
+        for node in inner.node:
+            del node.metadata_props[:]  # stack traces, with the paths of the user's machine
+        self._proto.node.extend(inner.node)
+        self._proto.initializer.extend(inner.initializer)
+        return [value.name for value in inner.output]
+
+    def model(self) -> onnx.ModelProto:
+        model = helper.make_model(
+            self._proto,
+            producer_name="paceline",
+            ir_version=IR_VERSION,
+            opset_imports=[helper.make_opsetid("", OPSET)],
+        )
+        onnx.checker.check_model(model)
+        return model
+
+    def _constant(self, value: Any) -> str:
+        name = f"constant_{len(self._proto.initializer)}"
+        self._proto.initializer.append(numpy_helper.from_array(np.asarray(value), name))
+        return name
+
+
+def _batched(name: str, dtype: DTypeLike, shape: Sequence[int]) -> onnx.ValueInfoProto:
+    kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    return helper.make_tensor_value_info(name, kind, ["batch", *map(int, shape)])

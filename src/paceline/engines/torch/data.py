@@ -1,0 +1,80 @@
+"""One update's data on the device, and minibatches drawn from it."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from paceline.engines.base import Batch, Indices, Targets
+
+
+class Selection(NamedTuple):
+    """Some steps. For a model with memory, also how they line up as padded sequences."""
+
+    steps: Tensor
+    padded: Tensor | None = None  # [time, sequence]: a place in `steps`
+    unpadded: Tensor | None = None  # for each of `steps`: its place in `padded`, flattened
+    firsts: Tensor | None = None  # each sequence's first step
+
+
+class DeviceData:
+    """Each array moves to the device once an update. On an accelerator it goes into the same
+    buffer as last time, where a recorded graph will look for it."""
+
+    def __init__(self, device: torch.device, sequence_len: int | None) -> None:
+        self._device, self._sequence_len = device, sequence_len
+        self._tensors: dict[str, Tensor] = {}
+        self.generation = 0  # changes whenever a buffer moves
+
+    def load(self, batch: Batch) -> None:
+        for name, array in batch.inputs._asdict().items():
+            self._put(name, array)
+        self._put("masks", batch.masks)
+        self._put("actions", batch.actions)
+        self.masked = not batch.masks.all()
+        self.steps, inputs = len(batch.actions), len(batch.inputs.features)
+        firsts = sequence_starts(batch.ends, self._sequence_len or 1)
+        self.units = len(firsts)
+        # Each input that is only bootstrapped from is one more unit, after those that train.
+        self._bounds = np.concatenate([firsts, np.arange(self.steps, inputs + 1)])
+        self.all_units = len(self._bounds) - 1
+
+    def aim(self, targets: Targets) -> None:
+        for name, array in targets._asdict().items():
+            self._put(name, array)
+
+    def select(self, units: Indices) -> Selection:
+        if self._sequence_len is None:
+            return Selection(torch.from_numpy(units).to(self._device))
+        firsts = self._bounds[units]
+        lengths = self._bounds[units + 1] - firsts
+        sequence, time = np.nonzero(np.arange(lengths.max()) < lengths[:, None])
+        padded = np.zeros((lengths.max(), len(units)), np.int64)
+        padded[time, sequence] = np.arange(len(time))
+        indices = (firsts[sequence] + time, padded, time * len(units) + sequence, firsts)
+        return Selection._make(torch.from_numpy(index).to(self._device) for index in indices)
+
+    def take(self, name: str, steps: Any) -> Tensor:
+        tensor = self._tensors[name]
+        return tensor.index_select(0, steps) if tensor.numel() else tensor[: len(steps)]
+
+    def _put(self, name: str, array: NDArray[Any]) -> None:
+        values = torch.from_numpy(array)
+        if self._device.type == "cpu":
+            self._tensors[name] = values
+            return
+        if name not in self._tensors or len(self._tensors[name]) < len(values):
+            shape = (len(values) + len(values) // 4, *values.shape[1:])
+            self._tensors[name] = values.new_empty(shape, device=self._device)
+            self.generation += 1
+        self._tensors[name][: len(values)] = values
+
+
+def sequence_starts(ends: NDArray[np.bool_], longest: int) -> Indices:
+    """Cut trajectories into sequences. None crosses an ending, so none needs a reset inside."""
+    steps = np.arange(len(ends))
+    begins = np.concatenate([[True], ends[:-1]])
+    age = steps - np.maximum.accumulate(steps * begins)
+    return np.flatnonzero(age % longest == 0)

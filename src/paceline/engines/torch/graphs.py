@@ -1,0 +1,64 @@
+"""Replaying a minibatch step as a CUDA graph, which spares launching each kernel from Python."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable
+
+import torch
+from torch import Tensor
+
+_WARM_UP_STEPS = 3  # PyTorch asks for a few real steps on a side stream before a capture
+_MOST_GRAPHS = 64
+
+
+class StepGraphs:
+    """One graph for each kind of step. A model or loss that cannot be captured, such as one
+    that reads a value back or branches on it, runs as it is."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
+        self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self._seen: Counter[Hashable] = Counter()
+        self._capturable = True
+        self._pool = torch.cuda.graph_pool_handle()  # steps leave nothing in it, so all can share
+        self._generation = -1
+
+    def __len__(self) -> int:
+        return len(self._graphs)
+
+    def run(
+        self, step: Callable[[Tensor], None], steps: Tensor, kind: Hashable, generation: int
+    ) -> None:
+        """Do `step(steps)`. Calls of one `kind`, size and `generation` must do the same work."""
+        if generation != self._generation:
+            self._graphs.clear()
+            self._pool, self._generation = torch.cuda.graph_pool_handle(), generation
+        key = (kind, len(steps))
+        with torch.cuda.device(self._device):
+            if key not in self._graphs and self._capturable and len(self._graphs) < _MOST_GRAPHS:
+                self._seen[key] += 1
+                if self._seen[key] <= _WARM_UP_STEPS:
+                    return self._warm_up(step, steps)
+                self._capture(step, steps.clone(), key)
+            if key not in self._graphs:
+                return step(steps)
+            graph, recorded_steps = self._graphs[key]
+            recorded_steps.copy_(steps)
+            graph.replay()
+
+    def _warm_up(self, step: Callable[[Tensor], None], steps: Tensor) -> None:
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            step(steps)
+        torch.cuda.current_stream().wait_stream(self._stream)
+
+    def _capture(self, step: Callable[[Tensor], None], steps: Tensor, key: Hashable) -> None:
+        graph, usual_stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        try:
+            with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
+                step(steps)
+        except RuntimeError:
+            self._capturable = False
+            torch.cuda.set_stream(usual_stream)  # a failed capture does not switch back
+        else:
+            self._graphs[key] = (graph, steps)

@@ -1,0 +1,194 @@
+"""A built-in or user's module, fitted to Paceline's flat inputs and flat parameters."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paceline.blueprint import Blueprint
+from paceline.engines.base import Floats
+from paceline.engines.mlp import INITIAL_LOG_STD, MlpLayout
+from paceline.engines.torch.builtin import Cnn, Lstm, Mlp, ModelShape
+from paceline.errors import OptionError
+from paceline.imports import Reference
+
+_BUILT_IN: dict[str, Callable[..., Any]] = {"mlp": Mlp, "cnn": Cnn, "lstm": Lstm}
+
+
+class Model(nn.Module):
+    """encoder (optional) -> lstm (optional) -> actor, and critic.
+
+    The flat layout is: the trained parameters outside the critic, the log standard deviations,
+    the critic's own, and last whatever is not trained (frozen parameters and buffers).
+    """
+
+    def __init__(self, module: Any, blueprint: Blueprint) -> None:
+        super().__init__()
+        self.module = module
+        self.log_std = nn.Parameter(torch.full((blueprint.actions.gaussians,), INITIAL_LOG_STD))
+        self._images = [part for part in blueprint.observations.parts if part.is_image]
+        self._encodes = hasattr(module, "encoder")
+        self.memory_size: int = 2 * module.lstm.hidden_size if hasattr(module, "lstm") else 0
+
+    def encode(self, features: Tensor, pixels: Tensor) -> Tensor:
+        images = [
+            _as_image(pixels[:, part.columns], part.leaf.space.shape).div_(
+                max(1, int(part.leaf.space.high.max()))
+            )
+            for part in self._images
+        ]
+        if self._encodes:
+            hidden: Tensor = self.module.encoder(features, images)
+            return hidden
+        return torch.cat([features, *(i.flatten(1) for i in images)], 1) if images else features
+
+    def recall(self, sequences: Tensor, memory: Tensor) -> Tensor:
+        """Run the LSTM along [time, sequence, ...], from each sequence's `memory`."""
+        state = tuple(half[None].contiguous() for half in memory.chunk(2, dim=1))
+        outputs: Tensor = self.module.lstm(sequences, state)[0]
+        return outputs
+
+    def value(self, hidden: Tensor, states: Tensor | None) -> Tensor:
+        seen = hidden if states is None else torch.cat([hidden, states], dim=1)
+        values: Tensor = self.module.critic(seen)
+        return values.reshape(-1)
+
+    def forward(self, features: Tensor, pixels: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+        """One step of acting: the actor's outputs and the next memory."""
+        hidden = self.encode(features, pixels)
+        if self.memory_size:  # spelt out, which is quicker for one step and exports plainly
+            lstm, (last, cell) = self.module.lstm, memory.chunk(2, dim=1)
+            gates = nn.functional.linear(hidden, lstm.weight_ih_l0, lstm.bias_ih_l0)
+            gates = gates + nn.functional.linear(last, lstm.weight_hh_l0, lstm.bias_hh_l0)
+            admit, keep, news, reveal = gates.chunk(4, dim=1)
+            cell = keep.sigmoid() * cell + admit.sigmoid() * news.tanh()
+            hidden = reveal.sigmoid() * cell.tanh()
+            memory = torch.cat([hidden, cell], dim=1)
+        return self.module.actor(hidden), memory
+
+    def groups(self) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+        """The tensors of the flat layout: the actor's, the critic's, and the untrained."""
+        others = (child for name, child in self.module.named_children() if name != "critic")
+        shared = {parameter for child in others for parameter in child.parameters()}
+        critic = [p for p in self.module.critic.parameters() if p.requires_grad and p not in shared]
+        rest = [p for p in self.module.parameters() if p not in set(critic)]
+        actor = [p for p in rest if p.requires_grad] + [self.log_std] * bool(len(self.log_std))
+        untrained = [p for p in rest if not p.requires_grad] + list(self.module.buffers())
+        return actor, critic, untrained
+
+    def flat_parameters(self) -> Floats:
+        return flatten(tensor.detach().float() for tensor in self._tensors()).cpu().numpy()
+
+    @torch.no_grad()
+    def load_flat(self, parameters: Floats) -> None:
+        tensors = self._tensors()
+        sizes = [tensor.numel() for tensor in tensors]
+        if parameters.shape != (sum(sizes),):
+            raise OptionError(
+                f"The model has {sum(sizes):,} parameters, and the saved weights have "
+                f"{parameters.size:,}. Name the model that they were trained with."
+            )
+        flat = torch.as_tensor(parameters, device=self.log_std.device)
+        for tensor, values in zip(tensors, flat.split(sizes), strict=True):
+            tensor.copy_(values.view(tensor.shape))
+
+    def _tensors(self) -> list[Tensor]:
+        return [tensor for group in self.groups() for tensor in group]
+
+
+def flatten(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([tensor.reshape(-1) for tensor in tensors])
+
+
+def build_model(blueprint: Blueprint, seed: int) -> Model:
+    factory = blueprint.factory or _BUILT_IN[blueprint.model]
+    if isinstance(factory, Reference):
+        factory = factory.load()
+    if isinstance(factory, nn.Module) or not callable(factory):
+        raise OptionError(
+            "model must be a class or function that makes a torch.nn.Module from a shape, not "
+            f"an instance of {type(factory).__name__}: each actor needs a copy of its own."
+        )
+    shape = ModelShape(
+        blueprint.observations.features,
+        [_channels_first(shape)[1] for shape in blueprint.observations.image_shapes],
+        blueprint.actions.outputs,
+        blueprint.state_size,
+        blueprint.hidden,
+        nn.ReLU if blueprint.activation == "relu" else nn.Tanh,
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        module = factory(shape)
+        _check_parts(module)
+        model = Model(module, blueprint).eval()
+        _check_outputs(model, blueprint)
+    if blueprint.model == "mlp":  # so that both engines start alike
+        model.load_flat(MlpLayout(blueprint).initial_parameters(seed))
+    return model
+
+
+def find_device(name: str) -> torch.device:
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise OptionError(f"There is no device {name!r}. Use cpu, cuda, cuda:N or mps.") from None
+    present = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": torch.mps.device_count()}
+    if (device.index or 0) >= present.get(device.type, 0):
+        raise OptionError(
+            f"PyTorch {torch.__version__} finds no device {name!r} here. Use cpu, or install the "
+            "build of PyTorch for your accelerator."
+        )
+    return device
+
+
+def _check_parts(module: Any) -> None:
+    if not all(isinstance(getattr(module, part, None), nn.Module) for part in ("actor", "critic")):
+        raise OptionError(
+            f"The model gave a {type(module).__name__}. It must be a torch.nn.Module with the "
+            "submodules `actor` and `critic` (see docs/models.md)."
+        )
+    lstm = getattr(module, "lstm", None)
+    if lstm is not None and not (
+        isinstance(lstm, nn.LSTM)
+        and (lstm.num_layers, lstm.proj_size, lstm.bias) == (1, 0, True)
+        and not (lstm.batch_first or lstm.bidirectional)
+    ):
+        raise OptionError("A model's `lstm` must be torch.nn.LSTM(inputs, width), with defaults.")
+
+
+@torch.no_grad()
+def _check_outputs(model: Model, blueprint: Blueprint) -> None:
+    rows = 3
+    features, pixels, states, _ = map(torch.as_tensor, blueprint.new_inputs(rows))
+    outputs, memory = model(features, pixels, torch.zeros(rows, model.memory_size))
+    hidden = memory.chunk(2, dim=1)[0] if model.memory_size else model.encode(features, pixels)
+    values = model.value(hidden, states)
+    if outputs.shape != (rows, blueprint.actions.outputs) or len(values) != rows:
+        raise OptionError(
+            f"For {rows} observations, the model's actor must give [{rows}, "
+            f"{blueprint.actions.outputs}] (shape.outputs) and its critic {rows} values. They "
+            f"gave {list(outputs.shape)} and {len(values)}."
+        )
+
+
+def _channels_first(shape: tuple[int, ...]) -> tuple[list[int], tuple[int, int, int]]:
+    """The axes in the order (stack and channels..., height, width), and the shape that gives.
+
+    Of the last three axes, the shorter of the outer two holds the channels.
+    """
+    axes = list(range(len(shape)))
+    if len(shape) > 2 and shape[-1] <= shape[-3]:
+        axes.insert(-2, axes.pop())
+    *channels, height, width = (shape[axis] for axis in axes)
+    return axes, (math.prod(channels), height, width)
+
+
+def _as_image(pixels: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Floats of [row, channel, height, width], stored channels-last, which convolves fastest."""
+    axes, (channels, height, width) = _channels_first(shape)
+    last = [axis + 1 for axis in (*axes[-2:], *axes[:-2])]
+    image = pixels.reshape(-1, *shape).permute(0, *last).contiguous()
+    return image.reshape(-1, height, width, channels).float().permute(0, 3, 1, 2)

@@ -1,0 +1,56 @@
+"""One Gymnasium environment."""
+
+from typing import Any
+
+from paceline.envs.driver import Driver, Origin, Seat
+from paceline.errors import EnvError
+
+
+class GymDriver(Driver):
+    """Seeds only its first episode, as Gymnasium expects: some environments are slow to seed.
+    A later episode's origin is the state of `np_random` just before its reset."""
+
+    def __init__(self, env: Any, seats: dict[str, Seat], limit: int | None, state: Any) -> None:
+        super().__init__(env, seats, limit, state)
+        (self._seat,) = seats.values()
+        if env.has_wrapper_attr("action_masks"):
+            self._seat.ask_for_mask = env.get_wrapper_attr("action_masks")
+
+    def begin(self, origin: Origin) -> None:
+        self._show_first(self.env.reset(seed=origin["seed"]), origin)
+        if origin.get("random"):
+            self._generator().state = origin["random"]
+            self.begin_next()
+
+    def begin_next(self) -> None:
+        origin = {"seed": self.origin["seed"], "random": getattr(self._generator(), "state", None)}
+        self._show_first(self.env.reset(), origin)
+
+    def step(self, actions: dict[str, list[Any]]) -> bool:
+        seat = self._seat
+        outcome = self.env.step(actions[seat.policy][seat.row])
+        try:
+            observation, seat.rows.rewards[seat.row], terminated, truncated, info = outcome
+        except (TypeError, ValueError) as error:
+            raise EnvError(
+                "step() should return (observation, reward, terminated, truncated, info), with a "
+                f"single number as the reward: {error}."
+            ) from None
+        self.steps += 1
+        if terminated:
+            seat.terminate()
+        elif truncated or self.steps == self._limit:
+            seat.truncate(observation)
+        else:
+            seat.show(observation, info)
+            return False
+        return True
+
+    def _show_first(self, outcome: Any, origin: Origin) -> None:
+        self.origin, self.steps = origin, 0
+        if not (isinstance(outcome, tuple) and len(outcome) == 2):
+            raise EnvError("reset() should return (observation, info).")
+        self._seat.show(*outcome)
+
+    def _generator(self) -> Any:
+        return getattr(self.env.unwrapped.np_random, "bit_generator", None)

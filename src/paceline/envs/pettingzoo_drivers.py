@@ -1,0 +1,183 @@
+"""One PettingZoo environment, parallel or turn-based."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from paceline.envs.driver import Driver, Origin, Seat
+from paceline.errors import EnvError
+from paceline.seeds import Stream, derive_seed
+from paceline.spaces import Inputs, ObservationLayout
+
+
+class GlobalState:
+    """What a central critic reads: `env.state()`, or else all agents' observations joined,
+    followed by a one-hot of the agent that it is valuing."""
+
+    def __init__(self, env: Any) -> None:
+        self._agents = {agent: index for index, agent in enumerate(env.possible_agents)}
+        env.reset(seed=0)
+        self._own: ObservationLayout | None = None
+        try:
+            shape = np.shape(env.state())
+            space = getattr(env, "state_space", spaces.Box(-np.inf, np.inf, shape))
+            self._own = ObservationLayout(space)
+        except NotImplementedError:
+            self._observations = [ObservationLayout(env.observation_space(a)) for a in self._agents]
+        layouts = [self._own] if self._own else self._observations
+        self._starts = np.cumsum([0] + [layout.features for layout in layouts]).tolist()
+        self.size: int = self._starts[-1] + len(self._agents)
+
+    def read(self, env: Any, observe: Callable[[Any], Any]) -> np.typing.NDArray[np.float32]:
+        """The state, with no agent marked. `observe` gives None for an absent agent."""
+        state = np.zeros((1, self.size), np.float32)
+        if self._own:
+            parts = [(self._own, env.state())]
+        else:
+            parts = list(zip(self._observations, map(observe, self._agents), strict=True))
+        for start, (layout, value) in zip(self._starts, parts, strict=False):
+            if value is not None:
+                columns: Any = state[:, start : start + layout.features]
+                layout.write(value, Inputs(*[columns] * 4), 0)
+        return state.ravel()
+
+    def mark_of(self, agent: Any) -> int:
+        return int(self._starts[-1] + self._agents[agent])
+
+
+class _ManyAgents(Driver):
+    """Seeds every episode, each from the last: PettingZoo has no standard generator to save."""
+
+    def __init__(self, env: Any, seats: dict[str, Seat], limit: int | None, state: Any) -> None:
+        super().__init__(env, seats, limit, state)
+        self._seat_of = {agent: seats[str(agent)] for agent in env.possible_agents}
+        self._alive: dict[Any, Seat] = {}
+
+    def begin(self, origin: Origin) -> None:
+        self.origin, self.steps, self._alive = origin, 0, {}
+        self._stand_down()
+        if not self._reset(origin["seed"] % 2**32):  # the legacy generator takes no more
+            raise EnvError("No agent can act after reset().")
+
+    def begin_next(self) -> None:
+        self.begin({"seed": derive_seed(self.origin["seed"], Stream.ENVIRONMENT)})
+
+    @abstractmethod
+    def _reset(self, seed: int) -> bool:
+        """Returns whether some agent can act."""
+
+    def _stand_down(self) -> None:
+        for seat in self._seat_of.values():
+            seat.rows.acting[seat.row] = False
+
+    def _admit(self, agents: Iterable[Any]) -> None:
+        for agent in agents:
+            if agent not in self._seat_of:
+                raise EnvError(f"The agent {agent!r} is not among the possible_agents.")
+            self._alive[agent] = self._seat_of[agent]
+
+    def _pay(self, rewards: dict[Any, Any]) -> None:
+        for agent, seat in self._alive.items():
+            seat.rows.rewards[seat.row] = rewards.get(agent, 0)
+
+    def _share_state(
+        self, observe: Callable[[Any], Any], acting: Iterable[Any], truncated: Iterable[Any]
+    ) -> None:
+        if self._state is None:
+            return
+        targets = [(agent, self._seat_of[agent].rows.inputs) for agent in acting]
+        targets += [(agent, self._seat_of[agent].rows.final) for agent in truncated]
+        state = self._state.read(self.env, observe) if targets else None
+        for agent, inputs in targets:
+            row = self._seat_of[agent].row
+            inputs.states[row] = state
+            inputs.states[row, self._state.mark_of(agent)] = 1
+
+
+class ParallelDriver(_ManyAgents):
+    def _reset(self, seed: int) -> bool:
+        observations, infos = self.env.reset(seed=seed)
+        self._admit(self.env.agents)
+        return self._show(observations, infos, [])
+
+    def step(self, actions: dict[str, list[Any]]) -> bool:
+        chosen = {agent: actions[seat.policy][seat.row] for agent, seat in self._acting.items()}
+        observations, rewards, terminated, truncated, infos = self.env.step(chosen)
+        self.steps += 1
+        self._pay(rewards)
+        self._stand_down()
+        out_of_time, present = self.steps == self._limit, self.env.agents
+        cut_short = []
+        for agent, seat in list(self._alive.items()):
+            if not terminated.get(agent) and (truncated.get(agent) or out_of_time):
+                if agent not in observations:
+                    raise EnvError(f"{agent!r} was truncated without a final observation.")
+                self._alive.pop(agent).truncate(observations[agent])
+                cut_short.append(agent)
+            elif terminated.get(agent) or agent not in present:
+                seat.terminate()
+                del self._alive[agent]
+        if not out_of_time:
+            self._admit(a for a in present if not (terminated.get(a) or truncated.get(a)))
+        return not self._show(observations, infos, cut_short)
+
+    def _show(self, observations: Any, infos: Any, cut_short: list[Any]) -> bool:
+        self._acting = {agent: seat for agent, seat in self._alive.items() if agent in observations}
+        if self._alive and not self._acting:
+            raise EnvError(f"None of the live agents {list(self._alive)} has an observation.")
+        for agent, seat in self._acting.items():
+            seat.show(observations[agent], infos.get(agent))
+        self._share_state(observations.get, self._acting, cut_short)
+        return bool(self._acting)
+
+
+class TurnDriver(_ManyAgents):
+    """One step is one move. Rewards go to each agent's row as they come, whoever moved."""
+
+    def _reset(self, seed: int) -> bool:
+        self.env.reset(seed=seed)
+        return self._find_next_turn()
+
+    def step(self, actions: dict[str, list[Any]]) -> bool:
+        seat = self._seat_of[self.env.agent_selection]
+        self.env.step(actions[seat.policy][seat.row])
+        self.steps += 1
+        seat.rows.acting[seat.row] = False
+        self._pay(self.env.rewards)
+        if self.steps == self._limit:
+            for agent in list(self._alive):
+                self._retire(agent)
+            return True
+        return not self._find_next_turn()
+
+    def _find_next_turn(self) -> bool:
+        env = self.env
+        while env.agents:
+            agent = env.agent_selection
+            if not (env.terminations[agent] or env.truncations[agent]):
+                break
+            if agent in self._alive:
+                self._retire(agent)
+            env.step(None)
+        for gone in [agent for agent in self._alive if agent not in env.agents]:
+            self._retire(gone)
+        if not env.agents:
+            return False
+        self._admit(a for a in env.agents if not (env.terminations[a] or env.truncations[a]))
+        self._alive[agent].show(env.observe(agent), env.infos.get(agent))
+        self._share_state(self._observe, [agent], [])
+        return True
+
+    def _retire(self, agent: Any) -> None:
+        seat = self._alive.pop(agent)
+        if self.env.terminations.get(agent, True):
+            seat.terminate()
+        else:
+            seat.truncate(self.env.observe(agent))
+            self._share_state(self._observe, [], [agent])
+
+    def _observe(self, agent: Any) -> Any:
+        return self.env.observe(agent) if agent in self.env.agents else None

@@ -1,0 +1,82 @@
+"""The interface between environments and actors."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline.blueprint import Blueprint
+from paceline.envs.source import EnvSource
+
+Actions = dict[str, NDArray[np.float32]]  # flat, by policy
+# A sign of life, with the number of environment steps since the last one.
+Pulse = Callable[[int], None]
+
+
+class Rows:
+    """What the environments show one policy right now. Row `copy * agents + i` is agent i."""
+
+    def __init__(self, blueprint: Blueprint, copies: int) -> None:
+        count = copies * len(blueprint.agents)
+        self.blueprint = blueprint
+        # Before a step. `inputs.memory` is the actor's to keep up.
+        self.inputs = blueprint.new_inputs(count)
+        self.masks = np.ones((count, blueprint.actions.logits), bool)
+        self.acting = np.zeros(count, bool)
+        self.masked = False  # whether the environment has ever given a mask
+        # After a step: what came of each row's latest action.
+        self.rewards = np.zeros(count)
+        self.terminated = np.zeros(count, bool)
+        self.truncated = np.zeros(count, bool)
+        self.final = blueprint.new_inputs(count)._replace(memory=self.inputs.memory)
+
+    def of_copy(self, copy: int) -> slice:
+        agents = len(self.blueprint.agents)
+        return slice(copy * agents, (copy + 1) * agents)
+
+
+class Envs(ABC):
+    """Some copies of an environment. Each starts a new episode as soon as one ends."""
+
+    def __init__(
+        self,
+        source: EnvSource,
+        blueprints: dict[str, Blueprint],
+        copies: range,
+        pulse: Pulse,
+    ) -> None:
+        self.source = source
+        self.copies = copies
+        self.rows = {name: Rows(blueprint, len(copies)) for name, blueprint in blueprints.items()}
+        self._pulse = pulse
+
+    @abstractmethod
+    def start(self, seeds: Sequence[int]) -> None: ...
+
+    @abstractmethod
+    def step(self, actions: Actions) -> int:
+        """Act where rows are `acting`, and say how many environment steps that made."""
+
+    @abstractmethod
+    def allow(self, episodes: Sequence[int]) -> None:
+        """Let each copy play this many episodes and then wait."""
+
+    @abstractmethod
+    def open_episodes(self) -> list[dict[str, Any] | None]:
+        """What `replay` needs to bring each copy back to where it is now."""
+
+    @abstractmethod
+    def replay(self, episodes: Sequence[dict[str, Any] | None], seeds: Sequence[int]) -> list[int]:
+        """In place of `start`. Returns the copies that had to begin anew, from `seeds`."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @property
+    def playing(self) -> bool:
+        return any(rows.acting.any() for rows in self.rows.values())
+
+    def place(self, copy: int) -> str:
+        return f"{self.source.name} (copy {self.copies[copy]})"

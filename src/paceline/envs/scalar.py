@@ -1,0 +1,170 @@
+"""Copies of an environment that step one at a time, and whose open episodes can be replayed."""
+
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline.blueprint import Blueprint
+from paceline.envs.driver import Driver, Seat
+from paceline.envs.rows import Actions, Envs, Pulse
+from paceline.envs.source import EnvSource
+from paceline.errors import EnvError
+
+# An open episode's actions are kept, and sent with every rollout, up to this many steps.
+LONGEST_REPLAY = 20_000
+_ENDLESS = -1
+
+
+class ScalarEnvs(Envs):
+    def __init__(
+        self,
+        driver: type[Driver],
+        source: EnvSource,
+        blueprints: dict[str, Blueprint],
+        copies: range,
+        pulse: Pulse,
+        global_state: Any,
+    ) -> None:
+        super().__init__(source, blueprints, copies, pulse)
+        self._drivers: list[Driver] = []
+        for copy in range(len(copies)):
+            env = source.make()
+            if any(env is earlier.env for earlier in self._drivers):
+                raise EnvError(f"{source.name} returned the same object twice. Make a new one.")
+            seats = {
+                agent: Seat(policy, rows, rows.of_copy(copy).start + index)
+                for policy, rows in self.rows.items()
+                for index, agent in enumerate(rows.blueprint.agents)
+            }
+            self._drivers.append(driver(env, seats, source.max_episode_steps, global_state))
+            pulse(0)
+        self._episodes_left = [_ENDLESS] * len(copies)
+        self._journals = [bytearray() for _ in copies]  # the flat actions of each open episode
+        self._first_movers: dict[int, list[NDArray[np.bool_]]] = {}  # of the copies that wait
+
+    def start(self, seeds: Sequence[int]) -> None:
+        for copy, seed in enumerate(seeds):
+            self._begin(copy, {"seed": seed})
+
+    def step(self, actions: Actions) -> int:
+        native = {}
+        for name, rows in self.rows.items():
+            native[name] = rows.blueprint.actions.decode_each(actions[name])
+            rows.rewards.fill(0)
+            rows.terminated.fill(False)
+            rows.truncated.fill(False)
+        by_copy = np.concatenate([a.reshape(len(self.copies), -1) for a in actions.values()], 1)
+        entries, size = by_copy.tobytes(), by_copy.strides[0]
+
+        steps = 0
+        try:
+            for copy, driver in enumerate(self._drivers):
+                if not self._episodes_left[copy]:
+                    continue
+                steps += 1
+                if driver.step(native):
+                    self._next_episode(copy)
+                elif driver.steps <= LONGEST_REPLAY:
+                    self._journals[copy] += entries[copy * size : (copy + 1) * size]
+                self._pulse(1)
+        except EnvError as error:
+            raise self._placed(error, copy) from None
+        return steps
+
+    def allow(self, episodes: Sequence[int]) -> None:
+        self._episodes_left = list(episodes)
+        for copy, count in enumerate(episodes):
+            self._wake(copy)
+            if not count:
+                self._make_wait(copy)
+
+    def open_episodes(self) -> list[dict[str, Any] | None]:
+        return [
+            {
+                "origin": driver.origin,
+                "actions": np.frombuffer(bytes(self._journals[copy]), np.float32),
+                "checksum": self._checksum(copy),
+            }
+            if driver.steps <= LONGEST_REPLAY
+            else None
+            for copy, driver in enumerate(self._drivers)
+        ]
+
+    def replay(self, episodes: Sequence[dict[str, Any] | None], seeds: Sequence[int]) -> list[int]:
+        failed = []
+        for copy, episode in enumerate(episodes):
+            arrived = False
+            with suppress(Exception):  # an environment that went another way may well object
+                arrived = episode is not None and self._replay(copy, episode)
+            if not arrived:
+                self._begin(copy, {"seed": seeds[copy]})
+                failed.append(copy)
+        return failed
+
+    def close(self) -> None:
+        for driver in self._drivers:
+            driver.env.close()
+
+    def _begin(self, copy: int, origin: dict[str, Any]) -> None:
+        self._journals[copy].clear()
+        try:
+            self._drivers[copy].begin(origin)
+        except EnvError as error:
+            raise self._placed(error, copy) from None
+        self._pulse(0)
+
+    def _next_episode(self, copy: int) -> None:
+        self._journals[copy].clear()
+        self._drivers[copy].begin_next()
+        if self._episodes_left[copy] != _ENDLESS:
+            self._episodes_left[copy] -= 1
+            if not self._episodes_left[copy]:
+                self._make_wait(copy)
+
+    def _acting(self, copy: int) -> list[NDArray[np.bool_]]:
+        return [rows.acting[rows.of_copy(copy)] for rows in self.rows.values()]
+
+    def _make_wait(self, copy: int) -> None:
+        self._first_movers[copy] = [acting.copy() for acting in self._acting(copy)]
+        for acting in self._acting(copy):
+            acting[:] = False
+
+    def _wake(self, copy: int) -> None:
+        if copy in self._first_movers:
+            for acting, first in zip(self._acting(copy), self._first_movers.pop(copy), strict=True):
+                acting[:] = first
+
+    def _checksum(self, copy: int) -> int:
+        """Of what the agents whose turn it is can see."""
+        checksum = 0
+        turns = self._first_movers.get(copy) or self._acting(copy)
+        for rows, acting in zip(self.rows.values(), turns, strict=True):
+            for part in (rows.inputs.features, rows.inputs.pixels):
+                if part.size:
+                    checksum = zlib.crc32(part[rows.of_copy(copy)][acting].data, checksum)
+        return checksum
+
+    def _replay(self, copy: int, episode: dict[str, Any]) -> bool:
+        self._begin(copy, episode["origin"])
+        widths = [len(r.blueprint.agents) * r.blueprint.actions.width for r in self.rows.values()]
+        for entry in episode["actions"].reshape(-1, sum(widths)):
+            native = {}
+            parts = np.split(entry, np.cumsum(widths)[:-1])
+            for (name, rows), part in zip(self.rows.items(), parts, strict=True):
+                layout, own = rows.blueprint.actions, rows.of_copy(copy)
+                actions = part.reshape(-1, layout.width)
+                if not layout.legal(actions, rows.masks[own])[rows.acting[own]].all():
+                    return False
+                native[name] = [None] * own.start + layout.decode_each(actions)
+            if self._drivers[copy].step(native):
+                return False
+            self._pulse(0)
+        self._journals[copy] += episode["actions"].tobytes()
+        return bool(self._checksum(copy) == episode["checksum"])
+
+    def _placed(self, error: EnvError, copy: int) -> EnvError:
+        return EnvError(f"{self.place(copy)}, step {self._drivers[copy].steps}: {error}")

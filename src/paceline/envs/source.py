@@ -1,0 +1,114 @@
+"""From what the user calls an environment to something that makes one, in any process."""
+
+import importlib.util
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from paceline.errors import EnvError, did_you_mean
+from paceline.imports import Reference
+
+
+@dataclass(frozen=True)
+class EnvSource:
+    name: str
+    # A registry's entry or a callable. Where it has to be imported, each process finds its own.
+    origin: EnvSpec | Callable[..., Any] | Reference
+    text: str | None  # finds the environment again, in a later process; None for a callable
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    max_episode_steps: int | None = None
+
+    @classmethod
+    def of(cls, env: object, kwargs: dict[str, Any], max_episode_steps: int | None) -> "EnvSource":
+        if isinstance(env, str) and ":" in env:
+            reference = Reference.parse(env)
+            return cls(reference.name, reference, str(reference), kwargs, max_episode_steps)
+        if isinstance(env, str):
+            return cls(env, _look_up(env), env, kwargs, max_episode_steps)
+        if not callable(env):
+            raise EnvError(
+                f"{env!r} is not an environment's id or a function that makes one. Several copies "
+                "are needed, so pass a function, such as lambda: gymnasium.make('CartPole-v1')."
+            )
+        name = getattr(env, "__name__", "<lambda>")
+        return cls("env" if name == "<lambda>" else name, env, None, kwargs, max_episode_steps)
+
+    def has_vector_entry(self, *, exact_episodes: bool) -> bool:
+        """Whether to use a registered vector environment.
+
+        A copy in one cannot wait for the others (which `exact_episodes` needs), and takes a
+        time limit only if it was registered with one.
+        """
+        entry = self._entry()
+        if not isinstance(entry, EnvSpec) or entry.vector_entry_point is None:
+            return False
+        limit_holds = self.max_episode_steps is None or entry.max_episode_steps is not None
+        return entry.entry_point is None or (limit_holds and not exact_episodes)
+
+    def make(self) -> Any:
+        entry = self._entry()
+        with self._explaining_failures():
+            if isinstance(entry, EnvSpec):
+                return gymnasium.make(entry, **{"disable_env_checker": True, **self._limited()})
+            return entry(**self.kwargs)
+
+    def make_vector(self, copies: int) -> Any:
+        entry = self._entry()
+        assert isinstance(entry, EnvSpec)
+        with self._explaining_failures():
+            kwargs = self._limited() if entry.max_episode_steps else self.kwargs
+            return gymnasium.make_vec(entry, copies, "vector_entry_point", **kwargs)
+
+    def _limited(self) -> dict[str, Any]:
+        limit = {"max_episode_steps": self.max_episode_steps} if self.max_episode_steps else {}
+        return {**self.kwargs, **limit}
+
+    def _entry(self) -> EnvSpec | Callable[..., Any]:
+        if not isinstance(self.origin, Reference):
+            return self.origin
+        module = self.origin.import_module()
+        found = getattr(module, self.origin.name, None)
+        return found if callable(found) else _look_up(self.origin.name, dir(module))
+
+    @contextmanager
+    def _explaining_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except gymnasium.error.DependencyNotInstalled as error:
+            raise EnvError(f"{self.name} needs a package: {error}") from None
+        except TypeError as error:
+            if not any(f"keyword argument {key!r}" in str(error) for key in self.kwargs):
+                raise
+            raise EnvError(f"{self.name} does not take these env_kwargs: {error}") from None
+
+
+def _look_up(env_id: str, other_names: list[str] | None = None) -> EnvSpec | Callable[..., Any]:
+    if spec := gymnasium.registry.get(env_id):
+        if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
+            # An actor process does not run the script, so the class itself has to travel.
+            creator: Any = load_env_creator(spec.entry_point)
+            return replace(spec, entry_point=creator)
+        return spec
+    multi_agent = _pettingzoo_registry()
+    if env_id in multi_agent:
+        return multi_agent[env_id]
+    hint = did_you_mean(env_id, [*gymnasium.registry, *multi_agent, *(other_names or [])])
+    extra = "" if multi_agent else " PettingZoo's ids need the 'multiagent' extra."
+    raise EnvError(
+        f"There is no environment {env_id!r}.{hint} For one that a package registers on import, "
+        f"write package:{env_id}.{extra}"
+    )
+
+
+def _pettingzoo_registry() -> dict[str, Callable[..., Any]]:
+    """Makers by id. The parallel form wins where there are both: it takes fewer steps."""
+    if importlib.util.find_spec("pettingzoo") is None:
+        return {}
+    import pettingzoo
+
+    specs = {**pettingzoo.aec_registry, **pettingzoo.parallel_registry}
+    return {env_id: spec.make for env_id, spec in specs.items()}

@@ -1,0 +1,184 @@
+"""A Gymnasium vector environment, in any of its three autoreset modes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from numpy.typing import NDArray
+
+from paceline.blueprint import Blueprint
+from paceline.envs.rows import Actions, Envs, Pulse
+from paceline.envs.source import EnvSource
+from paceline.errors import EnvError
+from paceline.spaces import MASK_KEY
+
+Flags = NDArray[np.bool_]
+_ALL = slice(None)
+
+
+class VectorEnvs(Envs):
+    """A row that spends a step on its reset, or has played its episodes, is not `acting`."""
+
+    def __init__(
+        self,
+        env: Any,
+        source: EnvSource,
+        blueprints: dict[str, Blueprint],
+        copies: range,
+        pulse: Pulse,
+    ) -> None:
+        super().__init__(source, blueprints, copies, pulse)
+        self._env = env
+        ((self._policy, self._rows),) = self.rows.items()
+        self._observations = self._rows.blueprint.observations
+        self._actions = self._rows.blueprint.actions
+        self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        holds_scalars = isinstance(getattr(env, "unwrapped", env), SyncVectorEnv | AsyncVectorEnv)
+        self._resets_singly = holds_scalars or self._mode is AutoresetMode.DISABLED
+        self._ask_for_masks = _mask_method(env, holds_scalars)
+        self._steps = np.zeros(len(copies), np.int64)
+        self._episodes_left: NDArray[np.int64] | None = None
+
+    def start(self, seeds: Sequence[int]) -> None:
+        self._reset_all(seed=seeds[0])
+
+    def step(self, actions: Actions) -> int:
+        rows = self._rows
+        outcome = self._env.step(self._actions.decode_batch(actions[self._policy]))
+        observations, rewards, terminated, truncated, info = outcome
+        acted = rows.acting
+        steps = int(np.count_nonzero(acted))
+        self._pulse(steps)
+        self._steps += acted
+        rows.rewards.fill(0)
+        np.copyto(rows.rewards, rewards, where=acted)
+        np.logical_and(terminated, acted, out=rows.terminated)
+        np.logical_and(truncated, acted, out=rows.truncated)
+        finished = np.logical_or(terminated, truncated)
+        self._show(observations, info)
+
+        if np.count_nonzero(rows.truncated):
+            self._keep_final_observations(info)
+        restart = finished if self._mode is AutoresetMode.DISABLED else None
+        if self.source.max_episode_steps:
+            overdue = self._truncate_overdue(finished)
+            restart = overdue if restart is None else restart | overdue
+        if self._mode is AutoresetMode.NEXT_STEP:
+            np.logical_not(finished, out=rows.acting)
+        else:
+            rows.acting.fill(True)
+        self._steps[finished] = 0
+        if restart is not None and restart.any():
+            self._reset_some(restart)
+        if self._episodes_left is not None:
+            self._episodes_left -= rows.terminated | rows.truncated
+            rows.acting &= self._episodes_left > 0
+        return steps
+
+    def allow(self, episodes: Sequence[int]) -> None:
+        if self._episodes_left is not None:
+            self._reset_all()  # copies cannot pause, so those that were done have wandered on
+        self._episodes_left = np.array(episodes, np.int64)
+        self._rows.acting &= self._episodes_left > 0
+
+    @property
+    def playing(self) -> bool:
+        return self._episodes_left is None or bool(self._episodes_left.any())
+
+    def open_episodes(self) -> list[dict[str, Any] | None]:
+        return [None] * len(self.copies)
+
+    def replay(self, episodes: Sequence[dict[str, Any] | None], seeds: Sequence[int]) -> list[int]:
+        self.start(seeds)
+        return list(range(len(self.copies)))
+
+    def close(self) -> None:
+        self._env.close()
+
+    def _reset_all(self, seed: int | None = None) -> None:
+        self._show(*self._env.reset(seed=seed))
+        self._rows.acting.fill(True)
+        self._steps.fill(0)
+        self._pulse(0)
+
+    def _reset_some(self, which: Flags) -> None:
+        if not self._resets_singly:
+            return self._reset_all()
+        rows = self._rows
+        # The reset's info speaks only of the copies that it resets.
+        inputs, masks = rows.inputs.take(~which), rows.masks[~which]
+        self._show(*self._env.reset(options={"reset_mask": which}))
+        rows.inputs.put(~which, inputs)
+        rows.masks[~which] = masks
+        rows.acting[which] = True
+        self._steps[which] = 0
+
+    def _truncate_overdue(self, finished: Flags) -> Flags:
+        rows = self._rows
+        running = rows.acting & ~finished
+        overdue: Flags = running & (self._steps >= (self.source.max_episode_steps or 0))
+        if overdue.any():
+            if not self._resets_singly:
+                overdue = running
+            rows.truncated |= overdue
+            rows.final.put(overdue, rows.inputs.take(overdue))
+        return overdue
+
+    def _keep_final_observations(self, info: dict[str, Any]) -> None:
+        rows = self._rows
+        if self._mode is not AutoresetMode.SAME_STEP:
+            return rows.final.put(rows.truncated, rows.inputs.take(rows.truncated))
+        if "final_obs" not in info:
+            raise EnvError(
+                f"{self.source.name} resets in the same step, but truncated an episode without "
+                'its final observation. Put that in info["final_obs"].'
+            )
+        for row in np.flatnonzero(rows.truncated).tolist():
+            self._observations.write(_of_row(info["final_obs"], row), rows.final, row)
+
+    def _show(self, observations: Any, info: dict[str, Any]) -> None:
+        try:
+            self._observations.write(observations, self._rows.inputs, _ALL)
+            if self._actions.logits:
+                self._show_masks(observations, info)
+        except EnvError as error:
+            raise EnvError(f"{self.source.name}: {error}") from None
+
+    def _show_masks(self, observations: Any, info: dict[str, Any]) -> None:
+        rows, given = self._rows, None
+        if self._observations.has_mask:
+            masks = observations[MASK_KEY]
+        elif MASK_KEY in info:
+            masks, given = info[MASK_KEY], info.get(f"_{MASK_KEY}")
+        elif self._ask_for_masks:
+            masks = self._ask_for_masks()
+        else:
+            if rows.masked:
+                rows.masks.fill(True)
+            return
+        rows.masked = True
+        if isinstance(masks, np.ndarray) and masks.dtype != object:
+            self._actions.write_mask(masks, rows.masks)
+        else:
+            by_leaf = self._observations.has_mask
+            for row, target in enumerate(rows.masks):
+                self._actions.write_mask(_of_row(masks, row, by_leaf), target)
+        if given is not None:
+            rows.masks[~given] = True
+
+
+def _of_row(batch: Any, row: int, by_leaf: bool = False) -> Any:
+    """One copy's part of a batch. Observations batch tuples leaf by leaf; infos do not."""
+    if isinstance(batch, dict):
+        return {k: _of_row(part, row, by_leaf) for k, part in batch.items() if str(k)[:1] != "_"}
+    if by_leaf and isinstance(batch, tuple):
+        return tuple(_of_row(part, row, by_leaf) for part in batch)
+    return batch[row]
+
+
+def _mask_method(env: Any, holds_scalars: bool) -> Callable[[], Any] | None:
+    base = getattr(env, "unwrapped", env)
+    if holds_scalars and all(base.call("has_wrapper_attr", "action_masks")):
+        return lambda: base.call("action_masks")
+    return getattr(env, "action_masks", getattr(base, "action_masks", None))

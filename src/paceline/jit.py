@@ -1,0 +1,64 @@
+"""How Paceline compiles with Numba: once for all shapes, cached on disk, and announced."""
+
+import hashlib
+import inspect
+import logging
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.core import event
+
+log = logging.getLogger(__name__)
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def kernel(
+    *, nogil: bool = False, variant: str = "", reorder_sums: bool = False
+) -> Callable[[Function], Function]:
+    """Compile a function that Python calls.
+
+    Numba's cache notices edits to the function's own file only. Its file name comes from the
+    qualified name, so a digest of the neighbouring sources (and of `variant`) goes there.
+    """
+
+    def decorate(function: Function) -> Function:
+        folder = Path(inspect.getfile(function)).parent
+        function.__qualname__ += f"_{_digest(folder)}{variant}"
+        fastmath = {"reassoc"} if reorder_sums else False
+        options = {"cache": True, "nogil": nogil, "fastmath": fastmath, "error_model": "numpy"}
+        return cast(Function, numba.njit(**options)(function))
+
+    return decorate
+
+
+def inner(function: Function) -> Function:
+    """Compile a function that only kernels call, without the wrappers that Python would need."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
+    return cast(Function, numba.njit(**options)(function))
+
+
+@cache
+def _digest(folder: Path) -> str:
+    sources = b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))
+    return hashlib.sha256(sources).hexdigest()[:12]
+
+
+class _CompileNotice(event.Listener):
+    """Says once that compilation has begun. Numba sends the event only on a cache miss."""
+
+    announced = False
+
+    def on_start(self, event: Any) -> None:
+        if not self.announced and event.data["dispatcher"].__module__.startswith("paceline."):
+            self.announced = True
+            log.warning("Compiling kernels for this processor (up to 30 s; cached for later runs)")
+
+    def on_end(self, event: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _CompileNotice())

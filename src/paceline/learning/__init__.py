@@ -1,0 +1,1 @@
+"""The half that learns: advantages, algorithms and the update."""

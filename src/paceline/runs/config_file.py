@@ -1,0 +1,63 @@
+"""Files of options: the user's own, and the resolved one in a run folder."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from paceline.config import Options, read_toml
+from paceline.errors import OptionError
+from paceline.storage import FORMAT, check_format, write_atomically
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    values: dict[str, Any]  # options, and perhaps `env`
+    unsaved: list[str]  # those that were Python objects, which a file cannot hold
+
+    @classmethod
+    def read(cls, path: Path) -> "ConfigFile":
+        values = {key.replace("-", "_"): value for key, value in read_toml(path).items()}
+        check_format(path, values.pop("format", FORMAT))
+        unsaved = values.pop("unsaved", [])
+        return cls(values, [str(name) for name in unsaved] if isinstance(unsaved, list) else [])
+
+    @classmethod
+    def of(cls, env: str | None, options: Options) -> "ConfigFile":
+        values: dict[str, Any] = {"env": env} if env else {}
+        unsaved = [] if env else ["env"]
+        for name, value in options:
+            if name in ("out", "quiet"):  # of this invocation, not of the run
+                continue
+            try:
+                values[name] = _as_toml(name, value)
+            except (TypeError, ValueError):
+                unsaved.append(name)
+        return cls(values, unsaved)
+
+    def write(self, path: Path) -> None:
+        unsaved = {"unsaved": self.unsaved} if self.unsaved else {}
+        write_atomically(path, tomli_w.dumps({"format": FORMAT, **unsaved, **self.values}).encode())
+
+    def overridden_by(
+        self, given: dict[str, Any], needed: list[str] | None = None
+    ) -> dict[str, Any]:
+        """The file's values under those `given`, which must supply what the file could not hold."""
+        if missing := [n for n in self.unsaved if n not in given and n in (needed or self.unsaved)]:
+            raise OptionError(
+                f"This run was given {' and '.join(missing)} as Python objects, which its "
+                f"config.toml cannot hold. Pass again: {', '.join(f'{n}=...' for n in missing)}"
+            )
+        return self.values | given
+
+
+def _as_toml(name: str, value: Any) -> Any:
+    if value is None:
+        return "none"
+    try:
+        tomli_w.dumps({name: value})
+    except TypeError:
+        return json.dumps(value)  # a None among env_kwargs, which TOML has no word for
+    return value

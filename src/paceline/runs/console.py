@@ -1,0 +1,85 @@
+"""What a run tells the user: a live bar on a terminal, plain lines elsewhere, and run.log."""
+
+import sys
+from contextlib import suppress
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from paceline.runs.progress import Row
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+_SECONDS_BETWEEN_LINES = 5.0
+
+
+class Console:
+    def __init__(self, log: Path, total_steps: int, *, quiet: bool) -> None:
+        self._log, self._total, self._quiet = log, total_steps, quiet
+        self._bar: Progress | None = None
+        self._shown: Row | None = None
+        self._latest: Row | None = None
+
+    def say(self, message: str) -> None:
+        self.record(message)
+        if not self._quiet:
+            print(message, flush=True)
+
+    def warn(self, message: str) -> None:
+        self.record(message)
+        print(message, file=sys.stderr, flush=True)
+
+    def show(self, row: Row) -> None:
+        if self._quiet:
+            return
+        self._latest = row
+        if sys.stdout.isatty():
+            self._bar = self._bar or _start_bar(self._total)
+            task = self._bar.task_ids[0]
+            self._bar.update(task, completed=row["TotalEnvInteracts"], description=_status(row))
+        elif not self._shown or row["Time"] - self._shown["Time"] >= _SECONDS_BETWEEN_LINES:
+            self._print(row)
+
+    def finish(self) -> None:
+        """Leave the last row on show."""
+        if self._bar:
+            self._bar.stop()
+        elif self._latest and self._latest is not self._shown:
+            self._print(self._latest)
+        self._bar = self._latest = None
+
+    def _print(self, row: Row) -> None:
+        steps, earlier = row["TotalEnvInteracts"], self._shown
+        line = f"{steps:,}/{self._total:,} steps  {_status(row)}"
+        if earlier and steps < self._total:
+            pace = (row["Time"] - earlier["Time"]) / max(1, steps - earlier["TotalEnvInteracts"])
+            line += f"  {timedelta(seconds=round(pace * (self._total - steps)))} left"
+        print(line, flush=True)
+        self._shown = row
+
+    def record(self, message: str) -> None:
+        stamp = datetime.now().isoformat(" ", "seconds")
+        # A full disk must not hide the message that says so.
+        with suppress(OSError), self._log.open("a", encoding="utf-8") as file:
+            file.write(f"{stamp} {message}\n")
+
+
+def _status(row: Row) -> str:
+    return f"return {row['AverageEpRet']:,.2f}  {row['StepsPerSec']:,.0f} steps/s"
+
+
+def _start_bar(total: int) -> "Progress":
+    from rich import progress  # slow to import, and of no use without a terminal
+
+    bar = progress.Progress(
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TextColumn("{task.completed:,.0f} steps  {task.description} "),
+        progress.TimeRemainingColumn(),
+        progress.TextColumn("left"),
+        refresh_per_second=4,
+    )
+    bar.add_task("", total=total)
+    bar.start()
+    return bar

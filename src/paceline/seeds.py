@@ -1,0 +1,24 @@
+"""Every random stream of a run, derived from its seed and the stream's place alone."""
+
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Stream(IntEnum):
+    ENVIRONMENT = 0
+    ACTIONS = 1
+    WEIGHTS = 2
+    MINIBATCHES = 3
+
+
+def derive_seed(seed: int, stream: Stream, *place: int) -> int:
+    """A 63-bit seed that is unrelated to that of any other stream or place."""
+    sequence = np.random.SeedSequence(seed, spawn_key=(stream, *place))
+    return int(sequence.generate_state(1, np.uint64)[0]) >> 1
+
+
+def random_states(seed: int | None, count: int = 1) -> NDArray[np.uint64]:
+    """Streams to sample actions from, outside a run. Without a seed they are unpredictable."""
+    return np.random.SeedSequence(seed).generate_state(count, np.uint64).astype(np.uint64)

@@ -1,0 +1,168 @@
+"""Actions as categorical branches followed by Gaussian dimensions, and their masks."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import NDArray
+
+from paceline.errors import EnvError
+from paceline.spaces.tree import Leaf, Space, assemble, children, leaves
+
+# Environments write the largest float32 where they mean "no bound".
+_NO_REAL_BOUND = 1e30
+
+
+@dataclass(frozen=True)
+class Choices:
+    """A countable leaf: one branch for each element."""
+
+    leaf: Leaf
+    columns: slice
+    lowest: NDArray[np.int64]
+
+    def decode(self, actions: NDArray[np.float32]) -> NDArray[Any]:
+        return actions[:, self.columns].astype(np.int64) + self.lowest
+
+
+@dataclass(frozen=True)
+class Controls:
+    """A Box leaf: `centre + spread * sample`, clipped, so that -1..1 covers a bounded range."""
+
+    leaf: Leaf
+    columns: slice
+    centre: NDArray[np.float64]
+    spread: NDArray[np.float64]
+    low: NDArray[np.float64]
+    high: NDArray[np.float64]
+    whole_numbers: bool
+
+    @classmethod
+    def of(cls, leaf: Leaf, columns: slice) -> "Controls":
+        box = leaf.space
+        low, high = box.low.ravel().astype(float), box.high.ravel().astype(float)
+        below = box.bounded_below.ravel() & (low > -_NO_REAL_BOUND)
+        above = box.bounded_above.ravel() & (high < _NO_REAL_BOUND)
+        whole_numbers = box.dtype.kind != "f"
+        centre, spread = np.zeros(leaf.size), np.ones(leaf.size)
+        centre[below] = np.maximum(0, low[below] + 1)
+        centre[above] = np.minimum(0, high[above] - 1)
+        both = below & above
+        centre[both] = (low[both] + high[both]) / 2
+        spread[both] = (high[both] - low[both] + whole_numbers) / 2
+        if whole_numbers:  # the largest 64-bit integers round up, out of range, as floats
+            high = np.where(high > 2**53, np.nextafter(high, 0), high)
+        return cls(leaf, columns, centre, spread, low, high, whole_numbers)
+
+    def decode(self, actions: NDArray[np.float32]) -> NDArray[Any]:
+        values = actions[:, self.columns] * self.spread + self.centre
+        if self.whole_numbers:
+            np.rint(values, out=values)
+        return np.minimum(np.maximum(values, self.low, out=values), self.high, out=values)
+
+
+class ActionLayout:
+    """A flat action holds the index chosen in each branch, then the unclipped Gaussian sample.
+
+    The policy gives `outputs` numbers: the logits of every branch, then the Gaussian means.
+    A flat mask has one entry for each logit.
+    """
+
+    def __init__(self, space: Space) -> None:
+        self.space = space
+        all_leaves = leaves(space)
+        counts = [leaf.categories()[0] for leaf in all_leaves if not _is_box(leaf)]
+        self.branches = np.concatenate([np.zeros(0, np.int64), *counts])
+        self.gaussians = sum(leaf.size for leaf in all_leaves if _is_box(leaf))
+        self.logits = int(self.branches.sum())
+        self.width = len(self.branches) + self.gaussians
+        self.outputs = self.logits + self.gaussians
+        if not self.width:
+            raise EnvError(f"The action space {space} is empty, so there is nothing to learn.")
+
+        self.parts: list[Choices | Controls] = []
+        branch, gaussian = 0, len(self.branches)
+        for leaf in all_leaves:
+            if _is_box(leaf):
+                self.parts.append(Controls.of(leaf, slice(gaussian, gaussian + leaf.size)))
+                gaussian += leaf.size
+            else:
+                lowest = leaf.categories()[1]
+                self.parts.append(Choices(leaf, slice(branch, branch + leaf.size), lowest))
+                branch += leaf.size
+
+    def decode_batch(self, actions: NDArray[np.float32]) -> Any:
+        """Flat actions [rows, width] as one batched value, which a vector environment takes."""
+        return assemble(self.space, (self._decode(part, actions) for part in self.parts))
+
+    def decode_each(self, actions: NDArray[np.float32]) -> list[Any]:
+        """Flat actions [rows, width] as one value of the space for each row."""
+        columns = [_unbatch(part.leaf, self._decode(part, actions)) for part in self.parts]
+        if not self.parts[0].leaf.path:
+            return columns[0]
+        return [assemble(self.space, iter(row)) for row in zip(*columns, strict=True)]
+
+    def legal(self, actions: NDArray[np.float32], masks: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """For each row: whether its mask allows every choice of its flat action."""
+        firsts = self.branches.cumsum() - self.branches
+        chosen = actions[:, : len(self.branches)].astype(np.int64) + firsts
+        return np.asarray(np.take_along_axis(masks, chosen, axis=1).all(axis=1))
+
+    def favourites(self, scores: NDArray[Any]) -> NDArray[np.float32]:
+        """Flat actions with each branch's choice of the highest score, and Gaussians at 0."""
+        actions = np.zeros((len(scores), self.width), np.float32)
+        for branch, own in enumerate(np.split(scores, self.branches.cumsum(), axis=1)[:-1]):
+            actions[:, branch] = own.argmax(axis=1)
+        return actions
+
+    def write_mask(self, mask: Any, target: NDArray[np.bool_]) -> None:
+        """Flatten a flat or nested mask into `target`, which is [logits] or [rows, logits]."""
+        try:
+            flat = _join_mask(mask, self.space, target.shape[:-1])
+            if flat.shape != target.shape:
+                raise ValueError(f"it has {flat.shape[-1]} entries")
+            if flat.dtype.kind not in "biuf" or (flat.dtype.kind == "f" and not (flat >= 0).all()):
+                raise ValueError("it has entries that are negative or not numbers")
+        except (TypeError, ValueError) as error:
+            raise EnvError(
+                f"The action mask does not fit {self.space}: {error}. Give {self.logits} entries, "
+                "flat or nested like the space, with 1 for a legal choice and 0 for an illegal one."
+            ) from None
+        target[...] = flat
+
+    @staticmethod
+    def _decode(part: Choices | Controls, actions: NDArray[np.float32]) -> NDArray[Any]:
+        space = part.leaf.space
+        return part.decode(actions).astype(space.dtype, copy=False).reshape(-1, *space.shape)
+
+
+def _is_box(leaf: Leaf) -> bool:
+    return isinstance(leaf.space, spaces.Box)
+
+
+def _unbatch(leaf: Leaf, batch: NDArray[Any]) -> list[Any]:
+    if isinstance(leaf.space, spaces.Discrete):
+        return list(batch.tolist())
+    return list(batch) if batch.ndim > 1 else [np.asarray(value) for value in batch]
+
+
+def _join_mask(mask: Any, space: Space, batch: tuple[int, ...]) -> NDArray[Any]:
+    if isinstance(mask, np.ndarray):
+        return mask.reshape(*batch, -1)
+    if mask is None:
+        return np.ones((*batch, ActionLayout(space).logits), bool)
+    subspaces = children(space)
+    if isinstance(mask, Mapping):
+        if subspaces is None or mask.keys() - dict(subspaces):
+            raise ValueError(f"it has the keys {list(mask)}")
+        parts = [_join_mask(mask.get(key), part, batch) for key, part in subspaces]
+    elif all(np.isscalar(entry) for entry in mask):
+        return np.reshape(mask, (*batch, -1))
+    elif subspaces is not None:
+        pairs = zip(mask, subspaces, strict=True)
+        parts = [_join_mask(entry, part, batch) for entry, (_, part) in pairs]
+    else:
+        parts = [_join_mask(entry, space, batch) for entry in mask]
+    return np.concatenate(parts, axis=-1)

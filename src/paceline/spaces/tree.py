@@ -1,0 +1,72 @@
+"""Walking nested spaces and their values."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import NDArray
+
+from paceline.errors import EnvError
+
+Space = spaces.Space[Any]
+Path = tuple[str | int, ...]
+
+_LEAF_TYPES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+class Leaf(NamedTuple):
+    path: Path
+    space: Any
+
+    @property
+    def size(self) -> int:
+        return int(np.prod(self.space.shape))
+
+    def pick(self, value: Any) -> Any:
+        """This leaf's part of a nested value."""
+        for key in self.path:
+            value = value[key]
+        return value
+
+    def categories(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """For each element of a countable leaf: how many values it has, and the lowest."""
+        if isinstance(self.space, spaces.MultiBinary):
+            return np.full(self.size, 2), np.zeros(self.size, np.int64)
+        counts = self.space.n if isinstance(self.space, spaces.Discrete) else self.space.nvec
+        return np.ravel(counts).astype(np.int64), np.ravel(self.space.start).astype(np.int64)
+
+
+def children(space: Space) -> list[tuple[str | int, Space]] | None:
+    """The keys and subspaces of a Dict or Tuple; None for any other space."""
+    if isinstance(space, spaces.Dict):
+        return list(space.spaces.items())
+    if isinstance(space, spaces.Tuple):
+        return list(enumerate(space.spaces))
+    return None
+
+
+def leaves(space: Space, path: Path = ()) -> list[Leaf]:
+    if (parts := children(space)) is not None:
+        return [leaf for key, part in parts for leaf in leaves(part, (*path, key))]
+    if not isinstance(space, _LEAF_TYPES):
+        place = f" at {name_of(path)!r}" if path else ""
+        raise EnvError(
+            f"The space {type(space).__name__}{place} is not supported. Use Box, Discrete, "
+            "MultiDiscrete, MultiBinary, or a Dict or Tuple of them; "
+            "gymnasium.wrappers.FilterObservation drops a key."
+        )
+    return [Leaf(path, space)]
+
+
+def assemble(space: Space, values: Iterator[Any]) -> Any:
+    """Nest one value for each leaf as `space` nests its leaves."""
+    if isinstance(space, spaces.Dict):
+        return {key: assemble(part, values) for key, part in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(assemble(part, values) for part in space.spaces)
+    return next(values)
+
+
+def name_of(path: Path) -> str:
+    return ".".join(map(str, path))

@@ -1,0 +1,1 @@
+"""The one loop, and how a run is set up for it."""

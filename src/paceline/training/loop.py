@@ -1,0 +1,152 @@
+"""The only training loop: publish weights, collect, update, report."""
+
+import shlex
+import time
+from collections.abc import Callable
+from contextlib import closing
+
+from paceline.collectors.base import Collector
+from paceline.errors import FileError, TrainingError
+from paceline.experience import Experience
+from paceline.rollout import Steps
+from paceline.runs.console import Console
+from paceline.runs.events import EventLog
+from paceline.runs.folder import CHECKPOINT, RunFolder
+from paceline.runs.progress import ProgressLog, Row
+from paceline.storage import reading
+from paceline.training.interrupts import Interrupts
+from paceline.training.state import RunState
+
+Callback = Callable[[Row], object]
+
+
+class Loop:
+    def __init__(self, state: RunState, folder: RunFolder, console: Console) -> None:
+        """Take up the folder's latest checkpoint, if it has one."""
+        self._state, self._folder, self._console = state, folder, console
+        self._options = state.options
+        if checkpoint := folder.latest_checkpoint():
+            with reading(checkpoint[0], CHECKPOINT):
+                state.restore(checkpoint[1])
+            console.say(f"Resuming from step {state.counters.steps:,}")
+        self._progress = ProgressLog(folder.progress, state.counters.updates)
+        self._events = EventLog(folder.events, state.counters.events_size)
+        self._mid_update = False
+        self._saved_at = self._ticked_at = time.perf_counter()
+
+    def run(self, open_collector: Callable[[], Collector], callback: Callback | None) -> None:
+        """Train to the planned total. However it stops between updates, it leaves a checkpoint."""
+        with Interrupts() as interrupts:
+            try:
+                if self._state.counters.steps < self._options.steps:
+                    with interrupts.allowed():
+                        collector = open_collector()
+                    with closing(collector):
+                        self._train(collector, callback, interrupts)
+            except BaseException as error:
+                self._console.finish()
+                if not (self._mid_update or isinstance(error, FileError)):
+                    self._save()
+                    self._console.warn(self._how_to_resume())
+                if isinstance(error, TrainingError):
+                    self._console.record(str(error))
+                raise
+            self._console.finish()
+            self._save()
+            self._console.say(self._summary())
+
+    def _train(self, collector: Collector, callback: Callback | None, signals: Interrupts) -> None:
+        state = self._state
+        for weights in state.requests:
+            collector.request(weights)
+        while state.counters.steps < self._options.steps:
+            asked = time.perf_counter()
+            with signals.allowed():
+                experience = collector.receive()
+            self._mid_update = True
+            figures = self._update(experience, waited=time.perf_counter() - asked)
+            if state.counters.steps < self._options.steps:
+                collector.request(state.requests[-1])
+            row = self._report(figures, experience)
+            self._mid_update = False
+
+            if time.perf_counter() - self._saved_at >= self._options.checkpoint_every:
+                self._save()
+            state.algorithm.after_update(dict(row))
+            verdict = callback(dict(row)) if callback else None
+            if verdict is not None and not verdict:
+                return
+
+    def _update(self, experience: Experience, waited: float) -> Row:
+        state, counters, began = self._state, self._state.counters, time.perf_counter()
+        steps = {name: Steps.gather(parts) for name, parts in experience.rollouts.items() if parts}
+        progress = counters.steps / self._options.steps
+        learned = [(len(s), state.learners[name].update(s, progress)) for name, s in steps.items()]
+        scores, is_best = state.scoreboard.record(steps, by_policy=len(state.learners) > 1)
+        if is_best:
+            state.best = state.requests[0]
+        state.requests.append(state.weights())
+        state.masked |= experience.masked
+        state.actors = experience.state
+
+        counters.updates += 1
+        counters.steps += experience.steps
+        counters.environment += experience.env_seconds
+        counters.acting += experience.acting_seconds
+        counters.learning += time.perf_counter() - began
+        counters.waiting += waited if self._options.actors or not experience.state else 0
+        return _weighted_means(learned) | scores
+
+    def _report(self, figures: Row, experience: Experience) -> Row:
+        counters, now = self._state.counters, time.perf_counter()
+        seconds, self._ticked_at = now - self._ticked_at, now
+        counters.elapsed += seconds
+        row = self._progress.append(
+            figures
+            | {
+                "Epoch": counters.updates,
+                "TotalEnvInteracts": counters.steps,
+                "Dropped": experience.dropped,
+                "StepsPerSec": experience.steps / seconds,
+                "Time": counters.elapsed,
+            }
+        )
+        self._events.append(row)
+        for notice in experience.notices:
+            self._console.warn(notice)
+        self._console.show(row)
+        return row
+
+    def _save(self) -> None:
+        state, folder = self._state, self._folder
+        state.counters.events_size = self._events.size
+        keep = self._options.keep_checkpoints
+        folder.write_checkpoint(state.counters.updates, state.describe(), keep)
+        state.policy_file(state.requests[-1]).write(folder.policy)
+        state.policy_file(state.best or state.requests[-1]).write(folder.best)
+        self._saved_at = time.perf_counter()
+
+    def _how_to_resume(self) -> str:
+        return (
+            f"Stopped at step {self._state.counters.steps:,}, with a checkpoint. To carry on: "
+            f"paceline resume {shlex.quote(str(self._folder.path))}"
+        )
+
+    def _summary(self) -> str:
+        c = self._state.counters
+        each = " in each actor" if self._options.actors else ""
+        summary = (
+            f"{c.steps:,} steps in {c.elapsed:.1f} s: environment {c.environment:.1f} s and acting "
+            f"{c.acting:.1f} s{each}, learning {c.learning:.1f} s, waiting {c.waiting:.1f} s\n"
+            f"Saved in {self._folder.path}"
+        )
+        return summary + f"\n{self._how_to_resume()}" * (c.steps < self._options.steps)
+
+
+def _weighted_means(learned: list[tuple[int, Row]]) -> Row:
+    """Each figure over the policies that have it, weighted by their steps."""
+    means = {}
+    for name in dict.fromkeys(name for _, figures in learned for name in figures):
+        pairs = [(count, figures[name]) for count, figures in learned if name in figures]
+        means[name] = sum(n * value for n, value in pairs) / sum(n for n, _ in pairs)
+    return means

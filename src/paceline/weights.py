@@ -1,0 +1,41 @@
+"""What a learner publishes and an actor acts with."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Standardised features are clipped here, so that one outlier cannot swamp a network.
+FEATURE_LIMIT = 10.0
+
+
+class Scaling(NamedTuple):
+    """Networks read `clip((x - shift) * scale, -limit, limit)`, column by column."""
+
+    shift: NDArray[np.float32]
+    scale: NDArray[np.float32]
+    limit: NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Weights:
+    """One version of one policy. Its arrays never change after it is published."""
+
+    version: int
+    parameters: NDArray[np.float32]
+    scaling: Scaling
+
+    def arrays(self) -> dict[str, NDArray[np.float32]]:
+        return {"parameters": self.parameters, **self.scaling._asdict()}
+
+    def describe(self) -> dict[str, Any]:
+        return {"version": self.version, **self.arrays()}
+
+    @classmethod
+    def rebuild(cls, description: dict[str, Any]) -> "Weights":
+        """The inverse of `describe`. It copies the arrays, which may be shared or read-only."""
+        parameters, *scaling = (
+            np.array(description[name], np.float32) for name in ("parameters", *Scaling._fields)
+        )
+        return cls(int(description["version"]), parameters, Scaling(*scaling))
