@@ -9,6 +9,7 @@ from typing import Any
 from paceline.acting.policy import Policy
 from paceline.acting.policy_file import PolicyFile
 from paceline.config import Options
+from paceline.engines import check_device
 from paceline.errors import FileError, OptionError
 from paceline.runs.config_file import ConfigFile
 from paceline.runs.folder import RunFolder
@@ -39,10 +40,10 @@ RESUME_OPTIONS = (
 class Run:
     """A run that has ended or been stopped."""
 
-    def __init__(self, path: Path, model: Factory | None = None) -> None:
-        self.path = path
+    def __init__(self, path: PathLike, model: Factory | None = None) -> None:
+        self.path = Path(path)
         self.policy = load(path, model=model)  # the latest
-        self.history = read_rows(RunFolder(path).progress)
+        self.history = read_rows(RunFolder(self.path).progress)
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
@@ -95,7 +96,10 @@ def resume(
         folder.claim()
         values = ConfigFile.read(folder.config).overridden_by(given)
         if "env" not in values:
-            raise FileError(f"{folder.config} names no environment. Pass env=...")
+            raise FileError(
+                f"{folder.config} names no environment. If this is a server's run, carry on with: "
+                f"paceline serve --out {run}"
+            )
         resumed = _resolve(values, callback)
         resumed.train(folder, callback)
         return Run(folder.path, resumed.options.model)
@@ -115,4 +119,6 @@ def _resolve(values: dict[str, Any], callback: object) -> LocalRun:
     if callback is not None and not callable(callback):
         raise OptionError(f"callback must be a function of one row, not {callback!r}.")
     env = values.pop("env")
-    return LocalRun.resolve(env, Options.parse(values))
+    options = Options.parse(values)
+    check_device(options.device)
+    return LocalRun.resolve(env, options)

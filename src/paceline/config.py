@@ -5,7 +5,7 @@ import re
 import tomllib
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
@@ -24,6 +24,8 @@ class Options(BaseModel):
     """Everything that shapes a run. `model_fields_set` tells which the user gave."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    # Whether the data comes from other people's programs, whose log-probabilities may be wrong.
+    remote: ClassVar[bool] = False
 
     algo: Any = _option(
         "ppo", "ppo, reinforce, vpg, ippo, mappo, or your own as module:name", chosen=True

@@ -16,6 +16,14 @@ def make_network(blueprint: Blueprint, engine: str, device: str = "cpu") -> Netw
     return TorchNetwork(blueprint, device)
 
 
+def check_device(name: str) -> None:
+    if name != "cpu":
+        require("torch", "torch", f"The device {name!r}")
+        from paceline.engines.torch.model import find_device
+
+        find_device(name)
+
+
 def memory_size(blueprint: Blueprint) -> int:
     """How many numbers of recurrent state the blueprint's model keeps for each row."""
     if blueprint.model in ("mlp", "cnn"):

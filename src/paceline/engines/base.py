@@ -20,6 +20,8 @@ ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-5
 # Stands in for minus infinity: its probability is exactly 0, and 0 times it is not NaN.
 MASKED_LOGIT = -1e30
+# A ratio is capped at e to this power, as an infinite one times an advantage of 0 would be NaN.
+MAX_LOG_RATIO = 20.0
 
 
 class Network(Protocol):
@@ -93,6 +95,10 @@ class Minibatch(NamedTuple):
     returns: "Tensor"
     features: "Tensor"
     actions: "Tensor"
+
+    def log_ratios(self) -> "Tensor":
+        """log(new probability / old probability)"""
+        return (self.log_probs - self.old_log_probs).clamp(max=MAX_LOG_RATIO)
 
 
 class Loss(Protocol):

@@ -9,12 +9,12 @@ from paceline.weights import Scaling
 
 def standardize(features: Floats, scaling: Scaling) -> Floats:
     result = np.empty_like(features)
-    _standardize(features, *scaling, result)
+    standardize_into(features, *scaling, result)
     return result
 
 
 @kernel()
-def _standardize(
+def standardize_into(
     features: Floats, shift: Floats, scale: Floats, limit: Floats, out: Floats
 ) -> None:
     for row in range(features.shape[0]):

@@ -29,7 +29,7 @@ class Algorithm:
         return _standardized(advantages), returns
 
     def policy_loss(self, batch: Minibatch, options: Options) -> "Tensor":
-        ratio = (batch.log_probs - batch.old_log_probs).exp()
+        ratio = batch.log_ratios().exp()
         held = ratio.clamp(1 - options.clip, 1 + options.clip)
         gain = (ratio * batch.advantages).minimum(held * batch.advantages)
         return -_with_entropy_bonus(gain, batch, options)

@@ -68,7 +68,7 @@ class Learner:
         lag = self.version - steps.versions
 
         units = engine.load(self._batch(steps))
-        trajectories, old_log_probs = self._assess(steps, stale=bool(lag.any()))
+        trajectories, old_log_probs = self._assess(steps, stale=options.remote or bool(lag.any()))
         advantages, returns = self._estimate(trajectories)
         self._moments["returns"].update(returns[:, None])
         shift, scale, _ = self._moments["returns"].scaling()

@@ -21,10 +21,17 @@ Callback = Callable[[Row], object]
 
 
 class Loop:
-    def __init__(self, state: RunState, folder: RunFolder, console: Console) -> None:
+    def __init__(
+        self,
+        state: RunState,
+        folder: RunFolder,
+        console: Console,
+        resume_command: str | None = None,
+    ) -> None:
         """Take up the folder's latest checkpoint, if it has one."""
         self._state, self._folder, self._console = state, folder, console
         self._options = state.options
+        self._resume_command = resume_command or f"paceline resume {shlex.quote(str(folder.path))}"
         if checkpoint := folder.latest_checkpoint():
             with reading(checkpoint[0], CHECKPOINT):
                 state.restore(checkpoint[1])
@@ -127,10 +134,8 @@ class Loop:
         self._saved_at = time.perf_counter()
 
     def _how_to_resume(self) -> str:
-        return (
-            f"Stopped at step {self._state.counters.steps:,}, with a checkpoint. To carry on: "
-            f"paceline resume {shlex.quote(str(self._folder.path))}"
-        )
+        step = self._state.counters.steps
+        return f"Stopped at step {step:,}, with a checkpoint. To carry on: {self._resume_command}"
 
     def _summary(self) -> str:
         c = self._state.counters

@@ -38,16 +38,16 @@ class FusedNetwork:
         self._layout = MlpLayout(blueprint)
         self._outputs = blueprint.actions.outputs
         parameters = aligned(self._layout.actor.stop)
-        self._net = Net.over(parameters, self._layout.actor_widths, blueprint.activation)
-        self._log_std = parameters[self._layout.log_std]
+        self.net = Net.over(parameters, self._layout.actor_widths, blueprint.activation)
+        self.log_std = parameters[self._layout.log_std]
 
     def load(self, parameters: Floats) -> None:
-        self._net.parameters[:] = parameters[self._layout.actor]
+        self.net.parameters[:] = parameters[self._layout.actor]
 
     def forward(self, features: Floats, inputs: Inputs) -> tuple[Floats, Floats, Floats]:
         outputs = np.empty((len(features), self._outputs), np.float32)
-        kernels.infer(self._net, features, np.arange(len(features)), outputs)
-        return outputs, self._log_std, inputs.memory
+        kernels.infer(self.net, features, np.arange(len(features)), outputs)
+        return outputs, self.log_std, inputs.memory
 
 
 @dataclass

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from paceline.engines.base import Floats, Indices
 from paceline.engines.fused.elementary import tanh
-from paceline.engines.fused.target import BLOCK_ROWS, STRIP, TARGET
+from paceline.engines.fused.target import BLOCK_ROWS, PANEL, STRIP, TARGET
 from paceline.engines.fused.tiles import Pointer, at, outer_tile, product_tile
 from paceline.jit import inner
 
@@ -90,24 +90,26 @@ def _product(
 
 @inner
 def _outer(out: Pointer, delta: Pointer, x: Pointer, height: int, width: int, pitch: int) -> None:
-    i = 0
-    while i < height:
-        tall = height - i >= _OUTER_TALL
-        deltas = at(delta, i * pitch)
-        j = 0
-        while j < width:
-            wide = width - j >= 4
-            o, features = at(out, i * width + j), at(x, j * pitch)
-            if tall and wide:
-                _outer_tall(o, deltas, features, width, pitch)
-            elif wide:
-                _outer_flat(o, deltas, features, width, pitch)
-            elif tall:
-                _outer_tall_single(o, deltas, features, width, pitch)
-            else:
-                _outer_single(o, deltas, features, width, pitch)
-            j += 4 if wide else 1
-        i += _OUTER_TALL if tall else 1
+    for panel in range(0, width, PANEL):
+        end = min(panel + PANEL, width)
+        i = 0
+        while i < height:
+            tall = height - i >= _OUTER_TALL
+            deltas = at(delta, i * pitch)
+            j = panel
+            while j < end:
+                wide = end - j >= 4
+                o, features = at(out, i * width + j), at(x, j * pitch)
+                if tall and wide:
+                    _outer_tall(o, deltas, features, width, pitch)
+                elif wide:
+                    _outer_flat(o, deltas, features, width, pitch)
+                elif tall:
+                    _outer_tall_single(o, deltas, features, width, pitch)
+                else:
+                    _outer_single(o, deltas, features, width, pitch)
+                j += 4 if wide else 1
+            i += _OUTER_TALL if tall else 1
 
 
 @inner

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.engines.base import MASKED_LOGIT, Floats, Indices
+from paceline.engines.base import MASKED_LOGIT, MAX_LOG_RATIO, Floats, Indices
 from paceline.engines.fused.elementary import exp, log
 from paceline.engines.fused.layers import ONE, ZERO, Net
 from paceline.engines.fused.target import BLOCK_ROWS
@@ -14,6 +14,7 @@ from paceline.engines.fused.tiles import Pointer, at
 from paceline.jit import inner
 
 _MASKED, _HALF = np.float32(MASKED_LOGIT), np.float32(0.5)
+_MAX_LOG_RATIO = np.float32(MAX_LOG_RATIO)
 _LOG_ROOT_TWO_PI = np.float32(math.log(2 * math.pi) / 2)
 
 # Places in the array of running totals.
@@ -150,7 +151,7 @@ def policy_loss(
 
     count = len(rows)
     for r in range(count):
-        weight[r] = log_prob[r] - objective.old_log_probs[rows[r]]
+        weight[r] = min(log_prob[r] - objective.old_log_probs[rows[r]], _MAX_LOG_RATIO)
     for r in range(pitch):
         ratio[r] = exp(weight[r])
     low, high = np.float32(1 - objective.clip), np.float32(1 + objective.clip)
@@ -163,7 +164,7 @@ def policy_loss(
         if objective.clipped:
             free, held = ratio[r] * advantage, min(max(ratio[r], low), high) * advantage
             gain += min(free, held)
-            slope = free * np.float32(free <= held)
+            slope = free * np.float32((free <= held) & (weight[r] < _MAX_LOG_RATIO))
         else:
             gain += log_prob[r] * advantage
             slope = advantage

@@ -80,7 +80,7 @@ class TorchEngine:
     @torch.no_grad()
     def measure(self, units: Indices, parts: Parts) -> Figures:
         batch = self._minibatch(self._data.select(units), parts)
-        ratio = (batch.log_probs - batch.old_log_probs).exp()
+        ratio = batch.log_ratios().exp()
         return Figures(
             float(self._checked(self._loss.policy_loss(batch, self._options))),
             float(self._loss.value_loss(batch, self._options)) if parts.critic else math.nan,
@@ -189,5 +189,5 @@ class TorchEngine:
 
 def _kl(batch: Minibatch) -> Tensor:
     """(ratio - 1) - log ratio: unbiased for KL(old, new), and never negative."""
-    log_ratio = batch.log_probs - batch.old_log_probs
+    log_ratio = batch.log_ratios()
     return log_ratio.expm1() - log_ratio
