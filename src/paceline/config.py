@@ -80,7 +80,9 @@ class Options(BaseModel):
 
     actors: int = _option(0, "actor processes; 0 acts in this process", chosen=True, ge=0)
     learners: int = _option(1, "data-parallel learners, which average their gradients", ge=1)
-    ray_address: str | None = _option(None, "run the actors on this Ray cluster, or on auto")
+    ray_address: str | None = _option(
+        None, "a running Ray cluster for actors and learners: host:port, or auto"
+    )
     max_lag: int = _option(0, "how many versions old the data may be; 0 is synchronous", ge=0)
     actor_timeout: float = _option(
         60.0, "seconds that an actor process may spend on one step or reset", gt=0

@@ -45,6 +45,7 @@ class Experience:
     acting_seconds: float = 0.0
     dropped: int = 0  # steps that were lost since the last update
     notices: list[str] = field(default_factory=list)  # for the user
+    learning_seconds: float = 0.0  # where learner processes have already learned from it
 
     @classmethod
     def join(cls, shares: Sequence["Experience"]) -> "Experience":

@@ -22,7 +22,7 @@ from paceline.experience import Experience
 from paceline.rollout import Rollout
 from paceline.weights import Weights
 
-_GRACE_SECONDS = 2.0  # for an actor to close its environments
+GRACE_SECONDS = 2.0  # for an actor to close its environments
 _ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
@@ -85,7 +85,7 @@ class ProcessWorker:
         self._connection, theirs = context.Pipe()
         # Not a daemon, which could not have an environment with processes of its own.
         self.process = context.Process(target=serve, args=(theirs, weights, rollouts, progress))
-        with _fit_for_a_child():
+        with fit_for_a_child():
             self.process.start()
         theirs.close()
         with suppress(OSError):  # `result` will tell of a worker that has died
@@ -104,8 +104,8 @@ class ProcessWorker:
                 raise EOFError  # its own children still hold the pipe
             reply: Experience | Exception = self._connection.recv()
         except (EOFError, OSError):
-            self.process.join(_GRACE_SECONDS)
-            raise ActorFailedError(_how_it_ended(self.process.exitcode)) from None
+            self.process.join(GRACE_SECONDS)
+            raise ActorFailedError(how_it_ended(self.process.exitcode)) from None
         if isinstance(reply, Exception):
             raise reply
         return replace(reply, rollouts=self._rollouts[self._open_slots.popleft()] | reply.rollouts)
@@ -115,21 +115,21 @@ class ProcessWorker:
 
     def stop(self) -> None:
         self.process.terminate()
-        self.process.join(_GRACE_SECONDS)
+        self.process.join(GRACE_SECONDS)
         self.process.kill()
         self.process.join()
         self._connection.close()
         self._rollouts.clear()
 
 
-def _how_it_ended(code: int | None) -> str:
+def how_it_ended(code: int | None) -> str:
     if code is not None and code < 0:
         return f"was killed by {signal.Signals(-code).name}"
     return f"exited with code {code}"
 
 
 @contextmanager
-def _fit_for_a_child() -> Iterator[None]:
+def fit_for_a_child() -> Iterator[None]:
     """Hide the user's script, which spawn would run again (so it needs no main guard), and keep
     the child's numerical libraries from each starting a thread for every core."""
     script = sys.modules["__main__"]

@@ -30,9 +30,7 @@ def serve(
     progress: SharedSlots,
 ) -> None:
     """Take a plan and a start, then answer each slot number with one rollout in that slot."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the trainer to handle
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
-    _end_with_trainer()
+    end_with_trainer()
     try:
         _collect_on_request(connection, weights, rollouts, progress)
     except Exception as error:
@@ -75,7 +73,9 @@ def _collect_on_request(
             weights, into = next_request()
 
 
-def _end_with_trainer() -> None:
+def end_with_trainer() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the trainer to handle
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     trainer = multiprocessing.parent_process()
     assert trainer is not None
 

@@ -130,7 +130,10 @@ class Engine(Protocol):
     def gradient(self, units: Indices, parts: Parts) -> Floats:
         """The gradient of the mean loss, laid out like the parameters."""
 
-    def apply(self, gradient: Floats, parts: Parts, rates: Rates) -> float:
+    def differentiate(self, units: Indices, parts: Parts) -> tuple[Any, Any]:
+        """`gradient` and the steps' mean KL, left on the engine's device. `apply` takes that."""
+
+    def apply(self, gradient: Any, parts: Parts, rates: Rates) -> float:
         """Clip each network's gradient and take an Adam step. Returns the policy's norm."""
 
     def epoch(self, units: Indices, minibatches: int, parts: Parts, rates: Rates) -> EpochFigures:

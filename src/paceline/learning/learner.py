@@ -86,8 +86,7 @@ class Learner:
                 "is intact. Lower lr, scale the rewards down, or check your own loss."
             )
         # Only now: until here, the networks had to see the observations as the actors did.
-        self._moments["features"].update(steps.inputs.features[: len(steps)])
-        self._moments["states"].update(steps.inputs.states[: len(steps)])
+        self._update_scaling(steps)
 
         figures = {
             "LossPi": before.policy_loss,
@@ -112,6 +111,10 @@ class Learner:
             states=standardize(steps.inputs.states, self._moments["states"].scaling()),
         )
         return Batch(inputs, steps.masks, steps.actions, steps.ends)
+
+    def _update_scaling(self, steps: Steps) -> None:
+        self._moments["features"].update(steps.inputs.features[: len(steps)])
+        self._moments["states"].update(steps.inputs.states[: len(steps)])
 
     def _assess(self, steps: Steps, *, stale: bool) -> tuple[Trajectories, Floats]:
         """Value the steps, and find their log-probabilities under the current weights.

@@ -21,13 +21,13 @@ class RunningMoments:
         self._mean, self._variance = np.zeros(len(tracked)), np.ones(len(tracked))
 
     def update(self, rows: Floats) -> None:
-        """Merge in a batch, by Chan's formula."""
-        if not self._tracked.any():
-            return
-        mean, variance = np.zeros((2, len(self._tracked)))
-        _column_moments(rows, mean, variance)
-        self._count += len(rows)
-        share, gap = len(rows) / self._count, mean - self._mean
+        if self._tracked.any():
+            self.merge(*moments_of(rows))
+
+    def merge(self, count: int, mean: NDArray[np.float64], variance: NDArray[np.float64]) -> None:
+        """Take in the moments of a batch, by Chan's formula."""
+        self._count += count
+        share, gap = count / self._count, mean - self._mean
         self._mean = self._mean + share * gap
         self._variance = (1 - share) * (self._variance + share * gap**2) + share * variance
 
@@ -46,6 +46,13 @@ class RunningMoments:
         self._count = int(state["count"])
         self._mean = state["mean"].reshape(self._mean.shape)
         self._variance = state["variance"].reshape(self._variance.shape)
+
+
+def moments_of(rows: Floats) -> tuple[int, NDArray[np.float64], NDArray[np.float64]]:
+    """The number of rows, and each column's mean and variance."""
+    mean, variance = np.zeros((2, rows.shape[1]))
+    _column_moments(rows, mean, variance)
+    return len(rows), mean, variance
 
 
 @kernel()

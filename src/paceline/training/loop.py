@@ -8,7 +8,6 @@ from contextlib import closing
 from paceline.collectors.base import Collector
 from paceline.errors import FileError, TrainingError
 from paceline.experience import Experience
-from paceline.rollout import Steps
 from paceline.runs.console import Console
 from paceline.runs.events import EventLog
 from paceline.runs.folder import CHECKPOINT, RunFolder
@@ -79,17 +78,15 @@ class Loop:
 
             if time.perf_counter() - self._saved_at >= self._options.checkpoint_every:
                 self._save()
-            state.algorithm.after_update(dict(row))
+            state.after_update(row)
             verdict = callback(dict(row)) if callback else None
             if verdict is not None and not verdict:
                 return
 
     def _update(self, experience: Experience, waited: float) -> Row:
         state, counters, began = self._state, self._state.counters, time.perf_counter()
-        steps = {name: Steps.gather(parts) for name, parts in experience.rollouts.items() if parts}
-        progress = counters.steps / self._options.steps
-        learned = [(len(s), state.learners[name].update(s, progress)) for name, s in steps.items()]
-        scores, is_best = state.scoreboard.record(steps, by_policy=len(state.learners) > 1)
+        lessons = state.learn(experience)
+        scores, is_best = state.scoreboard.record(lessons, by_policy=len(state.learners) > 1)
         if is_best:
             state.best = state.requests[0]
         state.requests.append(state.weights())
@@ -100,9 +97,10 @@ class Loop:
         counters.steps += experience.steps
         counters.environment += experience.env_seconds
         counters.acting += experience.acting_seconds
-        counters.learning += time.perf_counter() - began
+        counters.learning += time.perf_counter() - began + experience.learning_seconds
+        waited -= experience.learning_seconds
         counters.waiting += waited if self._options.actors or not experience.state else 0
-        return _weighted_means(learned) | scores
+        return _weighted_means([(own.steps, own.figures) for own in lessons.values()]) | scores
 
     def _report(self, figures: Row, experience: Experience) -> Row:
         counters, now = self._state.counters, time.perf_counter()

@@ -1,14 +1,25 @@
 """The returns of finished episodes: for the log, and for knowing the best policy."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from paceline.rollout import Steps
 from paceline.runs.progress import Row
 
 # A policy is judged on at least this many episodes, so that one lucky one cannot crown it.
 JUDGED_EPISODES = 20
+
+
+class Lesson(NamedTuple):
+    """What one policy's update leaves to report."""
+
+    steps: int
+    figures: Row
+    # One entry for each episode that finished.
+    episode_returns: NDArray[np.float64]
+    episode_lengths: NDArray[np.int64]
 
 
 @dataclass
@@ -17,11 +28,11 @@ class Scoreboard:
     recent_returns: list[float] = field(default_factory=list)
     best_score: float | None = None
 
-    def record(self, steps: dict[str, Steps], *, by_policy: bool) -> tuple[Row, bool]:
+    def record(self, lessons: dict[str, Lesson], *, by_policy: bool) -> tuple[Row, bool]:
         """This update's columns, and whether the policy that acted is the best so far."""
-        returns = np.concatenate([s.episode_returns for s in steps.values()])
+        returns = np.concatenate([s.episode_returns for s in lessons.values()])
         if by_policy:
-            for name, own in steps.items():
+            for name, own in lessons.items():
                 column = f"AverageEpRet/{name}"
                 self.figures.setdefault(column, np.nan)
                 if len(own.episode_returns):
@@ -33,7 +44,7 @@ class Scoreboard:
             "StdEpRet": float(returns.std()),
             "MaxEpRet": float(returns.max()),
             "MinEpRet": float(returns.min()),
-            "EpLen": float(np.concatenate([s.episode_lengths for s in steps.values()]).mean()),
+            "EpLen": float(np.concatenate([s.episode_lengths for s in lessons.values()]).mean()),
         }
         judged = (self.recent_returns + returns.tolist())[-max(JUDGED_EPISODES, len(returns)) :]
         self.recent_returns = judged[-JUDGED_EPISODES:]

@@ -9,11 +9,13 @@ from paceline.blueprint import Blueprint
 from paceline.config import Options
 from paceline.engines import make_engine
 from paceline.errors import OptionError
-from paceline.experience import ActorState
+from paceline.experience import ActorState, Experience
 from paceline.learning.algorithms import Algorithm
 from paceline.learning.learner import Learner
+from paceline.rollout import Steps
+from paceline.runs.progress import Row
 from paceline.seeds import Stream, derive_seed
-from paceline.training.scoreboard import Scoreboard
+from paceline.training.scoreboard import Lesson, Scoreboard
 from paceline.weights import Weights
 
 
@@ -37,11 +39,10 @@ class RunState:
         self, blueprints: dict[str, Blueprint], algorithm: Algorithm, options: Options, depth: int
     ) -> None:
         self.blueprints, self.algorithm, self.options = blueprints, algorithm, options
-        self.learners = {}
-        for index, (name, blueprint) in enumerate(blueprints.items()):
-            seed = derive_seed(options.seed, Stream.WEIGHTS, index)
-            engine = make_engine(blueprint, options, algorithm, seed)
-            self.learners[name] = Learner(blueprint, algorithm, options, engine, seed)
+        self.learners = {
+            name: self._new_learner(blueprint, derive_seed(options.seed, Stream.WEIGHTS, index))
+            for index, (name, blueprint) in enumerate(blueprints.items())
+        }
         # The weights of the `depth` open requests, oldest first. So rollout k is always gathered
         # by version k - depth + 1, however fast the actors are.
         self.requests = deque([self.weights()] * depth, maxlen=depth)
@@ -50,6 +51,20 @@ class RunState:
         self.masked: set[str] = set()
         self.best: dict[str, Weights] | None = None
         self.actors: ActorState | None = None
+
+    def learn(self, experience: Experience) -> dict[str, Lesson]:
+        """Update each policy that has rollouts."""
+        progress, lessons = self.counters.steps / self.options.steps, {}
+        for name, rollouts in experience.rollouts.items():
+            if rollouts:
+                steps = Steps.gather(rollouts)
+                figures = self.learners[name].update(steps, progress)
+                episodes = (steps.episode_returns, steps.episode_lengths)
+                lessons[name] = Lesson(len(steps), figures, *episodes)
+        return lessons
+
+    def after_update(self, row: Row) -> None:
+        self.algorithm.after_update(dict(row))
 
     def weights(self) -> dict[str, Weights]:
         return {name: learner.weights() for name, learner in self.learners.items()}
@@ -89,6 +104,10 @@ class RunState:
     def close(self) -> None:
         for learner in self.learners.values():
             learner.close()
+
+    def _new_learner(self, blueprint: Blueprint, seed: int) -> Learner:
+        engine = make_engine(blueprint, self.options, self.algorithm, seed)
+        return Learner(blueprint, self.algorithm, self.options, engine, seed)
 
     def _describe_blueprints(self) -> dict[str, Any]:
         return {name: blueprint.describe() for name, blueprint in self.blueprints.items()}

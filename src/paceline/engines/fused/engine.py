@@ -152,13 +152,15 @@ class FusedEngine:
         return Figures(policy_loss, value_loss, kl, entropy, clip_fraction)
 
     def gradient(self, units: Indices, parts: Parts) -> Floats:
-        halves = (self._actor, self._critic)
-        for half, moves in zip(halves, parts, strict=True):
-            if moves:
-                half.sweep(units, differentiate=True)
-            else:
-                half.gradient[:] = 0
-        return np.concatenate([half.gradient for half in halves])
+        return self.differentiate(units, parts)[0]
+
+    def differentiate(self, units: Indices, parts: Parts) -> tuple[Floats, float]:
+        actor, critic = self._actor, self._critic
+        kl = float(actor.sweep(units, differentiate=True)[0][losses.KL]) if parts.actor else 0.0
+        if parts.critic:
+            critic.sweep(units, differentiate=True)
+        halves = zip((actor.gradient, critic.gradient), parts, strict=True)
+        return np.concatenate([own if moves else np.zeros_like(own) for own, moves in halves]), kl
 
     def apply(self, gradient: Floats, parts: Parts, rates: Rates) -> float:
         def step(half: _Half, part: slice, rate: float) -> float:

@@ -90,14 +90,19 @@ class TorchEngine:
         )
 
     def gradient(self, units: Indices, parts: Parts) -> Floats:
-        self._model.train()
-        gradient, _ = self._gradient(self._data.select(units), parts)
-        self._model.eval()
-        return gradient.cpu().numpy()
+        return self.differentiate(units, parts)[0].cpu().numpy()
 
-    def apply(self, gradient: Floats, parts: Parts, rates: Rates) -> float:
+    def differentiate(self, units: Indices, parts: Parts) -> tuple[Tensor, Tensor]:
+        self._model.train()
+        gradient, batch = self._gradient(self._data.select(units), parts)
+        self._model.eval()
+        with torch.no_grad():
+            return gradient, _kl(batch).mean()
+
+    def apply(self, gradient: Floats | Tensor, parts: Parts, rates: Rates) -> float:
         self._optimizer.set_rates(rates)
-        return float(self._optimizer.step(torch.tensor(gradient, device=self._device), parts))
+        own = torch.asarray(gradient, device=self._device, copy=True)  # clipping writes to it
+        return float(self._optimizer.step(own, parts))
 
     def epoch(self, units: Indices, minibatches: int, parts: Parts, rates: Rates) -> EpochFigures:
         def step(selection: Selection) -> None:
