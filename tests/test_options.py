@@ -1,0 +1,124 @@
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gymnasium.vector import SyncVectorEnv
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from toys import TOYS, Toy, saved_arrays, train
+
+import paceline
+from paceline.config import Options
+from paceline.runs.config_file import ConfigFile
+
+
+@pytest.mark.parametrize(
+    ("env", "options", "message"),
+    [
+        (Toy, {"gama": 0.9}, "Did you mean 'gamma'"),
+        (Toy, {"learning_rate": 0.1}, "Did you mean 'lr'"),
+        (Toy, {"gamma": 1.5}, "gamma cannot be 1.5.*less than or equal to 1"),
+        (Toy, {"lr": float("nan")}, "lr cannot be nan"),
+        (Toy, {"steps": True}, "steps cannot be True"),
+        (Toy, {"hidden": (64, 0)}, "hidden cannot be"),
+        (Toy, {"activation": "gelu"}, "'tanh' or 'relu'"),
+        (Toy, {"algo": "reinforse"}, "Did you mean 'reinforce'"),
+        (Toy, {"algo": object()}, "does not derive from paceline.Algorithm"),
+        (Toy, {"algo": "mappo"}, "needs a PettingZoo environment"),
+        (Toy, {"model": "lsmt"}, "Did you mean 'lstm'"),
+        (Toy, {"model": "cnn"}, "needs an image"),
+        (Toy, {"model": "lstm", "engine": "fused"}, "not the lstm model"),
+        (Toy, {"device": "gpu"}, "no device 'gpu'"),
+        (Toy, {"actors": 9}, "9 actors cannot share 4 environments"),
+        (Toy, {"env_kwargs": {"lenght": 3}}, "does not take these env_kwargs"),
+        (Toy, {"config": "absent.toml"}, "Cannot read absent.toml"),
+        (Toy(), {}, "pass a function"),
+        (dict, {}, "gave a dict"),
+        (lambda: SyncVectorEnv([Toy] * 3), {}, "num_envs is 3 and not 4"),
+        ("cartpol-v1", {}, "Did you mean 'CartPole-v1'"),
+        ("LunarLander-v2", {}, "Did you mean 'LunarLander-v3'"),
+        ("nowhere:make", {}, "no module 'nowhere'"),
+        ("nowhere.py:make", {}, "Cannot read .*nowhere.py"),
+        (f"{TOYS}:Drfit", {}, "Did you mean 'Drift'"),
+        (None, {}, "Name an environment"),
+    ],
+)
+def test_a_mistake_is_named_and_leaves_no_folder(env, options, message):
+    with pytest.raises(paceline.PacelineError, match=message):
+        train(env, **options)
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "typed", "meant"),
+    [
+        ("steps", "1e6", 1_000_000),
+        ("steps", 2e5, 200_000),
+        ("steps", "50_000", 50_000),
+        ("steps", np.int64(5), 5),
+        ("lr", "3e-4", 3e-4),
+        ("hidden", "64,32", (64, 32)),
+        ("hidden", "[64, 32]", (64, 32)),
+        ("hidden", 8, (8,)),
+        ("target_kl", "None", None),
+        ("env_kwargs", '{"g": null}', {"g": None}),
+    ],
+)
+def test_values_are_read_as_people_type_them(name, typed, meant):
+    assert getattr(Options.parse({name: typed}), name) == meant
+
+
+def test_keywords_win_over_a_file_as_windows_saves_it():
+    lines = [f"env = '{TOYS}:Toy'", "gamma = 0.5", "lam = 0.5", "rollout-len = 8", "[env_kwargs]"]
+    Path("a.toml").write_text("\n".join([*lines, "length = 3"]), "utf-8-sig", newline="\r\n")
+    run = paceline.train(config="a.toml", lam=0.25, steps=1, quiet=True)
+    resolved = tomllib.loads((run.path / "config.toml").read_text())
+    assert [resolved[key] for key in ("gamma", "lam", "rollout_len")] == [0.5, 0.25, 8]
+    assert run.history[0]["EpLen"] == 3
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"algo = ppo", "not valid TOML.*line 1"),
+        ("lr = 1".encode("utf-16"), "Save it as UTF-8"),
+        (b"hidden = " + b"[" * 5000, "nested too deeply"),
+        (b"#" * 2**21, "larger than 1 MiB"),
+        (b"format = 2", "upgrade Paceline"),
+    ],
+    ids=lambda value: value[:12] if isinstance(value, str) else "",
+)
+def test_a_bad_file_of_options_is_explained(content, message):
+    Path("a.toml").write_bytes(content)
+    with pytest.raises(paceline.PacelineError, match=message):
+        train(Toy, config="a.toml")
+
+
+def test_a_runs_config_repeats_the_run():
+    first = train("Pendulum-v1", env_kwargs={"g": 3.0, "render_mode": None}, target_kl=None)
+    again = paceline.train(config=first.path / "config.toml", quiet=True)
+    assert saved_arrays(again) == saved_arrays(first)
+
+
+_values = st.recursive(
+    st.none() | st.booleans() | st.integers(-2, 99) | st.floats() | st.text(max_size=6),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=3), inner),
+    max_leaves=3,
+)
+
+
+@settings(max_examples=400, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.sampled_from(sorted(Options.model_fields.keys() - {"out", "quiet"})), _values)
+def test_any_value_is_refused_or_survives_the_config_file(name, value):
+    try:
+        options = Options.parse({name: value})
+    except paceline.PacelineError as error:
+        refusal = str(error)
+    else:
+        refusal = None
+        ConfigFile.of("id", options).write(Path("config.toml"))
+        values = ConfigFile.read(Path("config.toml")).values
+        assert values.pop("env") == "id"
+        assert name == "algo" or repr(Options.parse(values)) == repr(options)
+    assert refusal is None or name in refusal
