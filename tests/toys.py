@@ -1,5 +1,6 @@
 """Small environments with known answers, and ways to watch a run."""
 
+import ctypes
 import subprocess
 import sys
 from pathlib import Path
@@ -34,6 +35,13 @@ def saved_arrays(run):
 
 def column(run, name):
     return [row[name] for row in run.history]
+
+
+def timeless(run):
+    """The history without the columns that depend on the clock."""
+    return [
+        {k: v for k, v in row.items() if k not in ("Time", "StepsPerSec")} for row in run.history
+    ]
 
 
 def spying(base=paceline.Algorithm):
@@ -149,5 +157,54 @@ class Drift(Toy):
         return -abs(self.x)
 
 
+class Spot(Toy):
+    """Pays for saying which half of an image is lit."""
+
+    def __init__(self, shape=(8, 8, 3)):
+        super().__init__(length=1)
+        self.observation_space = Box(0, 255, shape, np.uint8)
+
+    def observe(self):
+        self.side = self.np_random.integers(2)
+        image = np.zeros(self.observation_space.shape, np.uint8)
+        np.array_split(image, 2, axis=1)[self.side][...] = 255
+        return image
+
+    def pay(self, action):
+        return float(action == self.side)
+
+
+class Recall(Toy):
+    """Shows a cue, allows only waiting (action 2) for a while, then asks for the cue."""
+
+    action_space = Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        gymnasium.Env.reset(self, seed=seed)
+        self.t, self.cue, self.length = 0, self.np_random.integers(2), self.np_random.integers(3, 7)
+        return np.array([2 * self.cue - 1], np.float32), self.info()
+
+    def observe(self):
+        return np.zeros(1, np.float32)
+
+    def info(self):
+        asking = self.t == self.length - 1
+        return {"action_mask": np.array([asking, asking, not asking])}
+
+    def pay(self, action):
+        assert self.info()["action_mask"][action], "illegal action"
+        return float(action == self.cue)
+
+
 def scalar_cartpole():
     return gymnasium.make("CartPole-v1")
+
+
+class Freezes(Toy):
+    """Hangs without letting go of the GIL, once a file called "freeze" appears."""
+
+    def pay(self, action):
+        if Path("freeze").exists():
+            Path("frozen").touch()
+            ctypes.PyDLL(None).sleep(600)
+        return 1.0

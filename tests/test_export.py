@@ -1,0 +1,154 @@
+"""Raw observations through ONNX Runtime give what `act` gives."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from hypothesis import HealthCheck, given, settings
+from strategies import any_space
+from test_models import WithStatistics
+from toys import Bandit, train
+
+import paceline
+from paceline.cli import main
+from paceline.spaces import ActionLayout
+from paceline.spaces.tree import leaves, name_of
+
+FAR = Box(90, 130, (3,))
+IMAGE = Box(0, 255, (9, 8, 3), np.uint8)
+EVERY_LAYOUT = Dict(
+    choice=Discrete(3, start=-1),
+    several=Tuple([MultiDiscrete([3, 2]), MultiBinary(2)]),
+    tight=Box(np.float32([-np.inf, 0, 5]), np.float32([np.inf, np.inf, 5.5])),
+    whole=Box(-9, 9, (2,), np.int32),
+)
+
+
+def random_mask(actions, random):
+    layout = ActionLayout(actions)
+    mask = random.random(layout.logits) < 0.5
+    mask[layout.branches.cumsum() - 1 - random.integers(layout.branches)] = True
+    return mask
+
+
+def check_export(observations, actions, masked, **options):
+    random = np.random.default_rng(0)
+    masked = masked and ActionLayout(actions).logits > 0
+    mask = random_mask(actions, random) if masked else None
+
+    def make():
+        return Bandit(actions, lambda _: random.normal(), observations, mask)
+
+    # A high rate takes the outputs far from their start, out to where actions are clipped.
+    policy = train(make, steps=128, hidden=(16, 8), lr=0.05, target_kl=None, **options).policy
+    policy.export_onnx("policy.onnx")
+    session = onnxruntime.InferenceSession(Path("policy.onnx").read_bytes())
+    observations.seed(0)
+    for size in (1, 7):
+        steps = 3 if options.get("model") == "lstm" else 1
+        seen = [[observations.sample() for _ in range(size)] for _ in range(steps)]
+        if observations == FAR:
+            seen[0][0] *= 1e4  # past the normaliser's limit
+        masks = [random_mask(actions, random) if masked else None for _ in range(size)]
+        compare(policy, session, seen, masks, observations, actions)
+
+
+def compare(policy, session, seen, masks, observations, actions):
+    """`seen` is [step][row]."""
+    widths = {value.name: value.shape[1:] for value in session.get_inputs()}
+    extra = {"mask": np.array(masks)} if masks[0] is not None else {}
+    if "memory" in widths:
+        extra["memory"] = np.zeros((len(masks), *widths["memory"]), np.float32)
+    for batch in seen:
+        feed = {
+            name_of(("obs", *leaf.path)): np.array([leaf.pick(o) for o in batch], leaf.space.dtype)
+            for leaf in leaves(observations)
+        }
+        assert set(feed | extra) == set(widths)
+        names = [value.name for value in session.get_outputs()]
+        outputs = dict(zip(names, session.run(None, feed | extra), strict=True))
+        if "memory" in widths:
+            extra["memory"] = outputs["next_memory"]
+    for row, mask in enumerate(masks):
+        policy.reset()
+        action = [policy.act(batch[row], mask) for batch in seen][-1]
+        for leaf in leaves(actions):
+            exported = outputs[name_of(("action", *leaf.path))][row]
+            assert (exported.dtype, exported.shape) == (leaf.space.dtype, leaf.space.shape)
+            tolerance = 2e-3 if leaf.space.dtype == np.float16 else 1e-4
+            assert np.allclose(exported, leaf.pick(action), rtol=tolerance, atol=1e-4)
+
+
+@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(any_space, any_space)
+def test_the_mlp_in_any_spaces(observations, actions):
+    check_export(observations, actions, masked=True)
+
+
+@pytest.mark.parametrize(
+    ("observations", "actions", "masked", "options"),
+    [
+        (FAR, Discrete(4), False, {"activation": "relu"}),
+        (FAR, EVERY_LAYOUT, True, {"engine": "torch"}),
+        (IMAGE, Discrete(4), False, {"model": "mlp", "normalize_obs": False}),
+        (IMAGE, EVERY_LAYOUT, False, {"model": "cnn"}),
+        (Dict(eye=IMAGE, far=FAR, cell=Discrete(4)), EVERY_LAYOUT, True, {"model": "cnn"}),
+        (FAR, EVERY_LAYOUT, True, {"model": "lstm"}),
+        (Box(0, 255, (2, 14, 14), np.uint8), Box(-1, 1, (2,)), False, {"model": "lstm"}),
+        (FAR, Discrete(3), True, {"model": WithStatistics}),
+    ],
+    ids=["relu", "torch", "flat image", "cnn", "cnn in a Dict", "lstm", "lstm on images", "own"],
+)
+def test_every_model(observations, actions, masked, options):
+    check_export(observations, actions, masked, **options)
+    assert [path.name for path in Path().glob("*.onnx*")] == ["policy.onnx"]
+    assert b"site-packages" not in Path("policy.onnx").read_bytes()
+
+
+def test_a_mask_among_the_observations_even_a_nested_one():
+    actions = Dict([("b", Discrete(3)), ("free", Discrete(2)), ("a", Discrete(2))])
+    masks = Dict(a=Box(0, 1, (2,), np.int8), b=Box(0, 1, (3,), np.int8))
+    observations = Dict(seen=FAR, action_mask=masks)
+
+    def observe(a, b):
+        mask = {"a": np.eye(2, dtype=np.int8)[a], "b": np.eye(3, dtype=np.int8)[b]}
+        return {"seen": FAR.low, "action_mask": mask}
+
+    class Masked(Bandit):
+        def observe(self):
+            return observe(0, 0)
+
+    policy = train(lambda: Masked(actions, observation_space=observations)).policy
+    policy.export_onnx("policy.onnx")
+    seen = [[observe(n % 2, n % 3) for n in range(7)]]
+    compare(
+        policy, onnxruntime.InferenceSession("policy.onnx"), seen, [None] * 7, observations, actions
+    )
+
+
+def test_the_command_exports_one_agents_policy():
+    run = train("classic/tictactoe-v3", policies="agent")
+    assert main(["export", str(run.path)]) == 1
+    assert main(["export", str(run.path), "--agent", "player_2"]) == 0
+    board, mask = np.zeros((1, 3, 3, 2), np.int8), np.int8([[0, 1, 1, 0, 1, 0, 1, 1, 0]])
+    session = onnxruntime.InferenceSession(run.path / "policy.onnx")
+    (action,) = session.run(None, {"obs.observation": board, "obs.action_mask": mask})
+    observation = {"observation": board[0], "action_mask": mask[0]}
+    assert action[0] == paceline.load(run.path).act(observation, agent="player_2")
+
+
+def test_the_mlp_exports_without_pytorch():
+    run = train("CartPole-v1", engine="torch")
+    script = f"import sys, paceline; paceline.load({str(run.path)!r}).export_onnx('pole.onnx')"
+    subprocess.run(
+        [sys.executable, "-c", script + "; assert 'torch' not in sys.modules"], check=True
+    )
+    session = onnxruntime.InferenceSession("pole.onnx")
+    assert [value.name for value in (*session.get_inputs(), *session.get_outputs())] == [
+        "obs",
+        "action",
+    ]

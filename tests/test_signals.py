@@ -1,0 +1,112 @@
+"""A trainer that is interrupted or killed."""
+
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from toys import TOYS, saved_arrays, timeless, train
+
+import paceline
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and /dev/shm")
+SMALL = ["--num-envs", "4", "--rollout-len", "16", "--out", "a run"]
+
+
+def start(*words):
+    words = [sys.executable, "-m", "paceline", *words]
+    pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+    return psutil.Popen(words, start_new_session=True, **pipes)
+
+
+def rows_written():
+    progress = Path("a run/progress.txt")
+    return progress.read_text().count("\n") - 1 if progress.exists() else 0
+
+
+def wait_until(condition, trainer):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert trainer.poll() is None, trainer.stderr.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def survivors(processes):
+    deadline = time.monotonic() + 5
+
+    def alive(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    while any(map(alive, processes)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return list(filter(alive, processes))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_leaves_no_process_no_shared_memory_and_a_run_that_resumes(number):
+    trainer = start("train", f"{TOYS}:Drift", "--actors", "2", "--max-lag", "1", *SMALL)
+    wait_until(lambda: rows_written() >= 3, trainer)
+    children = trainer.children(recursive=True)
+    shared = [m.path for m in trainer.memory_maps() if "pym-" in m.path]
+    assert len(children) >= 2
+    assert shared
+    # A terminal and a service manager signal the whole group; nothing does so for a kill.
+    (os.kill if number == signal.SIGKILL else os.killpg)(trainer.pid, number)
+    errors = trainer.communicate(timeout=30)[1]
+    assert not survivors(children)
+    assert not any(Path(path.removesuffix(" (deleted)")).exists() for path in shared)
+
+    updates = rows_written() + 2
+    if number != signal.SIGKILL:
+        assert trainer.returncode == 128 + number
+        assert "paceline resume 'a run'" in errors
+        assert "Traceback" not in errors
+        assert Path(f"a run/checkpoints/update-{updates - 2:09}.safetensors").exists()
+    settings = {"actors": 0, "quiet": True, "callback": lambda row: row["Epoch"] < updates}
+    unbroken = train(f"{TOYS}:Drift", steps=1_000_000, max_lag=1, **settings)
+    assert saved_arrays(paceline.resume("a run", **settings)) == saved_arrays(unbroken)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_even_a_frozen_actor_ends_with_the_trainer(number):
+    trainer = start("train", f"{TOYS}:Freezes", "--actors", "1", *SMALL)
+    wait_until(rows_written, trainer)
+    Path("freeze").touch()
+    wait_until(Path("frozen").exists, trainer)
+    children = trainer.children(recursive=True)
+    trainer.send_signal(number)
+    assert not survivors([trainer, *children])
+    trainer.communicate()
+
+
+def test_twenty_kills_at_random_moments_each_leave_a_run_that_resumes():
+    moments = random.Random(0)
+    first = ["train", f"{TOYS}:Drift", "--actors", "0", "--checkpoint-every", "0", *SMALL]
+    for kill in range(20):
+        if kill == 0:  # before any checkpoint
+            trainer = start(*first)
+            wait_until(Path("a run/config.toml").exists, trainer)
+        else:  # while one is being written, as often as not
+            before = rows_written()
+            trainer = start("resume", "a run")
+            wait_until(lambda before=before: rows_written() > before, trainer)
+            time.sleep(moments.uniform(0, 0.05))
+        trainer.kill()
+        trainer.communicate()
+
+    updates = rows_written() + 2
+    settings = {"quiet": True, "callback": lambda row: row["Epoch"] < updates}
+    resumed = paceline.resume("a run", **settings)
+    unbroken = train(f"{TOYS}:Drift", steps=1_000_000, **settings)
+    assert updates > 20
+    assert saved_arrays(resumed) == saved_arrays(unbroken)
+    assert timeless(resumed) == timeless(unbroken)
