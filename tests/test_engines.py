@@ -143,7 +143,11 @@ def test_every_shape_shares_one_compilation():
         with closing(fused), closing(reference):
             fused.epoch(np.arange(9), 2, BOTH, RATES)
             fused.measure(np.arange(9), BOTH)
-    assert [len(k.signatures) for k in (kernels.infer, kernels.sweep, kernels.epoch)] == [1, 1, 1]
+    assert [len(k.signatures) for k in (kernels.infer_all, kernels.sweep, kernels.epoch)] == [
+        1,
+        1,
+        1,
+    ]
 
 
 @pytest.mark.parametrize("engine", ["fused", "torch"])

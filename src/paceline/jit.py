@@ -1,7 +1,6 @@
 """How Paceline compiles with Numba: once for all shapes, cached on disk, and announced."""
 
 import hashlib
-import inspect
 import logging
 from collections.abc import Callable
 from functools import cache
@@ -22,12 +21,11 @@ def kernel(
     """Compile a function that Python calls.
 
     Numba's cache notices edits to the function's own file only. Its file name comes from the
-    qualified name, so a digest of the neighbouring sources (and of `variant`) goes there.
+    qualified name, so a digest of all the kernels' sources (and `variant`) goes there.
     """
 
     def decorate(function: Function) -> Function:
-        folder = Path(inspect.getfile(function)).parent
-        function.__qualname__ += f"_{_digest(folder)}{variant}"
+        function.__qualname__ += f"_{_digest()}{variant}"
         fastmath = {"reassoc"} if reorder_sums else False
         options = {"cache": True, "nogil": nogil, "fastmath": fastmath, "error_model": "numpy"}
         return cast(Function, numba.njit(**options)(function))
@@ -42,9 +40,12 @@ def inner(function: Function) -> Function:
 
 
 @cache
-def _digest(folder: Path) -> str:
-    sources = b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))
-    return hashlib.sha256(sources).hexdigest()[:12]
+def _digest() -> str:
+    package = Path(__file__).parent
+    sources = [path.read_bytes() for path in sorted(package.rglob("*.py"))]
+    compiled = [text for text in sources if b"paceline.jit" in text or b"from numba" in text]
+    constants = (package / "engines" / "base.py").read_bytes()
+    return hashlib.sha256(b"".join([constants, *compiled])).hexdigest()[:12]
 
 
 class _CompileNotice(event.Listener):

@@ -120,10 +120,12 @@ class Actor:
             envs.allow([len(range(copy, plan.episodes, plan.num_envs)) for copy in envs.copies])
 
         slot, slots = plan.first_slot, plan.first_slot + plan.rollout_len
+        actions = {}
         while envs.playing if plan.episodes else slot < slots:
             if slot == slots:
                 slots = self._make_room(slot)
-            actions = {name: r.act(slot, deterministic) for name, r in recorders.items()}
+            for name, recorder in recorders.items():
+                actions[name] = recorder.act(slot, deterministic)
             stepping = time.perf_counter()
             steps += envs.step(actions)
             env_seconds += time.perf_counter() - stepping
@@ -133,12 +135,13 @@ class Actor:
 
         rollouts = {name: [recorder.finish()] for name, recorder in recorders.items()}
         arrays = {key: array.copy() for key, array in self._arrays().items()}
+        taken = {name: own.actions[plan.first_slot : slot] for name, (own,) in rollouts.items()}
         notices, self._notices = self._notices, []
         return Experience(
             rollouts,
             steps,
             masked=frozenset(name for name, rows in envs.rows.items() if rows.masked),
-            state=ActorState(arrays, envs.open_episodes()),
+            state=ActorState(arrays, envs.open_episodes(taken)),
             env_seconds=env_seconds,
             acting_seconds=time.perf_counter() - began - env_seconds,
             notices=notices,

@@ -32,10 +32,24 @@ class Decider:
     ) -> tuple[Floats, Floats]:
         """Every row's action and its log-probability. The memory and random state of the
         `acting` rows move on, in place."""
-        features = standardize(inputs.features, self.weights.scaling)
-        outputs, log_std, memory = self.network.forward(features, inputs)
         actions = np.empty((len(acting), self.blueprint.actions.width), np.float32)
         log_probs = np.empty(len(acting), np.float32)
+        features = standardize(inputs.features, self.weights.scaling)
+        self.decide_into(actions, log_probs, features, inputs, masks, acting, random, deterministic)
+        return actions, log_probs
+
+    def decide_into(
+        self,
+        actions: Floats,
+        log_probs: Floats,
+        standardized: Floats,
+        inputs: Inputs,
+        masks: Flags,
+        acting: Flags,
+        random: RandomStates,
+        deterministic: bool,
+    ) -> None:
+        outputs, log_std, memory = self.network.forward(standardized, inputs)
         kernels.choose(
             outputs,
             log_std,
@@ -49,7 +63,6 @@ class Decider:
         )
         if memory.size:
             inputs.memory[acting] = memory[acting]
-        return actions, log_probs
 
     def find_fault(self, inputs: Inputs, masks: Flags, acting: Flags) -> tuple[int, str] | None:
         """The first acting row that no action can be chosen for, and why."""

@@ -88,20 +88,21 @@ class _RandomDecider(Decider):
         super().__init__(like.blueprint, like.network)
         self.weights, self._random = like.weights, random
 
-    def decide(
+    def decide_into(
         self,
+        actions: Floats,
+        log_probs: Floats,
+        standardized: Floats,
         inputs: Inputs,
         masks: Flags,
         acting: Flags,
         random: RandomStates,
-        *,
-        deterministic: bool = False,
-    ) -> tuple[Floats, Floats]:
+        deterministic: bool,
+    ) -> None:
         layout = self.blueprint.actions
-        actions = layout.favourites(masks * (1 + self._random.random(masks.shape)))
+        actions[...] = layout.favourites(masks * (1 + self._random.random(masks.shape)))
         gaussians = actions[:, len(layout.branches) :]
         gaussians[...] = self._random.uniform(-1, 1, gaussians.shape)
-        return actions, np.zeros(len(acting), np.float32)
 
 
 def _cast(policy: Policy, task: Task, at_random: list[str], seed: int) -> dict[str, Decider]:

@@ -9,7 +9,7 @@ from paceline.engines.base import MASKED_LOGIT
 from paceline.engines.onnx.graph import Graph
 from paceline.engines.onnx.network import network_graph
 from paceline.spaces import MASK_KEY, ActionLayout
-from paceline.spaces.actions import Choices, Controls
+from paceline.spaces.actions import Part
 from paceline.spaces.tree import Leaf, leaves, name_of
 from paceline.storage import FORMAT, write_atomically
 
@@ -70,7 +70,7 @@ def _in_action_order(graph: Graph, masks: list[Leaf], actions: ActionLayout) -> 
     always = graph.add("Or", any_column, np.True_)
     ordered: dict[str, None] = {}
     for part in actions.parts:
-        if isinstance(part, Choices):
+        if not part.is_box:
             path = part.leaf.path
             own = [v for at, v in values.items() if at[: len(path)] == path[: len(at)]]
             width = actions.branches[part.columns].sum()
@@ -84,20 +84,21 @@ def _write_action(graph: Graph, actions: ActionLayout, outputs: str, mask: str |
         logits = graph.add("Where", mask, logits, np.float32(MASKED_LOGIT))
     firsts = actions.branches.cumsum() - actions.branches
     for part in actions.parts:
-        if isinstance(part, Choices):
+        if not part.is_box:
             spans = zip(firsts[part.columns], actions.branches[part.columns], strict=True)
             best = [graph.add("ArgMax", graph.columns(logits, *span), axis=1) for span in spans]
-            value = graph.add("Add", graph.join(best), part.lowest)
+            value = graph.join(best)
         else:
             first = actions.logits + part.columns.start - len(actions.branches)
-            value = _scale(graph, part, graph.columns(outputs, first, part.leaf.size))
+            value = graph.columns(outputs, first, part.leaf.size)
         space = part.leaf.space
-        value = graph.reshape(graph.cast(value, space.dtype), space.shape)
+        value = graph.reshape(graph.cast(_decode(graph, part, value), space.dtype), space.shape)
         graph.output(name_of(("action", *part.leaf.path)), value, space.dtype, space.shape)
 
 
-def _scale(graph: Graph, part: Controls, means: str) -> str:
-    value = graph.add("Add", graph.add("Mul", graph.cast(means, float), part.spread), part.centre)
+def _decode(graph: Graph, part: Part, flat: str) -> str:
+    centre, spread, low, high = part.mapping
+    value = graph.add("Add", graph.add("Mul", graph.cast(flat, float), spread), centre)
     if part.whole_numbers:
         value = graph.add("Round", value)
-    return graph.add("Min", graph.add("Max", value, part.low), part.high)
+    return graph.add("Min", graph.add("Max", value, low), high)

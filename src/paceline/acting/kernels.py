@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline.engines.base import Floats, Indices
+from paceline.engines.scaling import standardize_into
 from paceline.jit import inner, kernel
 
 Flags = NDArray[np.bool_]
@@ -103,6 +104,29 @@ def find_unusable(
 
 
 @kernel()
+def admit(
+    slot: int,
+    shown: tuple[Floats, Floats, Flags, Flags],
+    rollout: tuple[Floats, Floats, Flags, Flags],
+    scaling: tuple[Floats, Floats, Floats],
+    branches: Indices,
+    standardized: Floats,
+) -> int:
+    """Record and standardise what the rows are shown. Returns the first that is unusable."""
+    features, states, masks, acting = shown
+    for row in range(len(acting)):
+        for column in range(features.shape[1]):
+            rollout[0][slot, row, column] = features[row, column]
+        for column in range(states.shape[1]):
+            rollout[1][slot, row, column] = states[row, column]
+        for column in range(masks.shape[1]):
+            rollout[2][slot, row, column] = masks[row, column]
+        rollout[3][slot, row] = acting[row]
+    standardize_into(features, scaling[0], scaling[1], scaling[2], standardized)
+    return find_unusable(features, states, masks, branches, acting)
+
+
+@kernel()
 def credit(
     slot: int,
     outcome: tuple[Doubles, Flags, Flags],
@@ -112,8 +136,8 @@ def credit(
 ) -> tuple[int, int]:
     """Give each row's reward and ending to its latest action, however long ago that was.
 
-    Fills `ended_at` with the slot of each episode that was truncated. Returns how many were,
-    and the first row whose reward is not finite.
+    Clears `outcome`, and fills `ended_at` with the slot of each episode that was truncated.
+    Returns how many were, and the first row whose reward is not finite.
     """
     new_rewards, now_terminated, now_truncated = outcome
     latest, returns, lengths = tallies
@@ -139,4 +163,5 @@ def credit(
                     truncated[at, row], ended_at[row] = True, at
                     truncations += 1
             latest[row], returns[row], lengths[row] = NONE, 0, 0
+        new_rewards[row], now_terminated[row], now_truncated[row] = 0, False, False
     return truncations, NONE

@@ -7,12 +7,11 @@ from numpy.typing import NDArray
 
 from paceline.acting import kernels
 from paceline.acting.decider import Decider
-from paceline.acting.kernels import NONE, Flags, RandomStates
+from paceline.acting.kernels import NONE, RandomStates
 from paceline.engines.base import Floats
 from paceline.envs import Envs
 from paceline.errors import EnvError
 from paceline.rollout import Rollout
-from paceline.spaces import Inputs
 
 
 class Recorder:
@@ -28,6 +27,7 @@ class Recorder:
         self._latest = np.full(count, NONE)  # the slot of each row's latest action, while open
         self._returns, self._lengths = np.zeros(count), np.zeros(count, np.int64)
         self._ended_at = np.empty(count, np.int64)
+        self._standardized = np.empty_like(self._rows.inputs.features)
         self._held = Rollout.allocate(decider.blueprint, 1, count) if holds_back else None
 
     def begin(self, rollout: Rollout) -> None:
@@ -44,30 +44,40 @@ class Recorder:
     def continue_in(self, rollout: Rollout, slot: int) -> None:
         self.rollout = r = rollout
         r.versions[slot:] = self.decider.weights.version
-        ends = (r.terminated, r.truncated, r.episode_returns, r.episode_lengths)
-        self._outcomes = (r.valid, r.rewards, *ends)
+        # The kernels' arguments, gathered once: they are the same at every step.
+        rows = self._rows
+        self._admission = (
+            (rows.inputs.features, rows.inputs.states, rows.masks, rows.acting),
+            (r.inputs.features, r.inputs.states, r.masks, r.valid),
+            self.decider.weights.scaling[:],
+            self.decider.blueprint.actions.branches,
+            self._standardized,
+        )
+        self._crediting = (
+            (rows.rewards, rows.terminated, rows.truncated),
+            (self._latest, self._returns, self._lengths),
+            (r.valid, r.rewards, r.terminated, r.truncated, r.episode_returns, r.episode_lengths),
+            self._ended_at,
+        )
 
     def act(self, slot: int, deterministic: bool) -> Floats:
         rows, rollout = self._rows, self.rollout
-        self._refuse_faults(rows.inputs, rows.masks, rows.acting)
-        rollout.inputs.put(slot, rows.inputs)
-        rollout.masks[slot] = rows.masks
-        rollout.valid[slot] = rows.acting
-        actions, rollout.log_probs[slot] = self.decider.decide(
-            rows.inputs, rows.masks, rows.acting, self._random, deterministic=deterministic
-        )
-        rollout.actions[slot] = actions
+        if kernels.admit(slot, *self._admission) != NONE:
+            self._refuse_faults()
+        inputs = rows.inputs
+        if inputs.pixels.size:
+            rollout.inputs.pixels[slot] = inputs.pixels
+        if inputs.memory.size:
+            rollout.inputs.memory[slot] = inputs.memory
+        actions: Floats = rollout.actions[slot]
+        step = (self._standardized, inputs, rows.masks, rows.acting, self._random)
+        self.decider.decide_into(actions, rollout.log_probs[slot], *step, deterministic)
         return actions
 
     def observe(self, slot: int) -> None:
         rows = self._rows
-        truncations, faulty = kernels.credit(
-            slot,
-            (rows.rewards, rows.terminated, rows.truncated),
-            (self._latest, self._returns, self._lengths),
-            self._outcomes,
-            self._ended_at,
-        )
+        ended = rows.terminated | rows.truncated if rows.inputs.memory.size else None
+        truncations, faulty = kernels.credit(slot, *self._crediting)
         if faulty != NONE:
             reason = f"The reward is {rows.rewards[faulty]}. Every reward must be finite."
             raise self._error(faulty, self._lengths[faulty], reason)
@@ -80,13 +90,13 @@ class Recorder:
                 raise self._error(row, length, fault[1])
             (which,) = truncated.nonzero()
             self.rollout.final.put((self._ended_at[which], which), rows.final.take(which))
-        if rows.inputs.memory.size:
-            rows.inputs.memory[rows.terminated | rows.truncated] = 0
+        if ended is not None:
+            rows.inputs.memory[ended] = 0
 
     def finish(self) -> Rollout:
         """Give every trajectory that the rollout cuts something to bootstrap from."""
         rows, rollout = self._rows, self.rollout
-        self._refuse_faults(rows.inputs, rows.masks, rows.acting)
+        self._refuse_faults()
         is_open = self._latest != NONE
         (cut,) = (is_open & rows.acting).nonzero()
         rollout.final.put((self._latest[cut], cut), rows.inputs.take(cut))
@@ -119,8 +129,9 @@ class Recorder:
             if len(earlier) and not rollout.truncated[earlier[-1], row]:
                 rollout.final.put((earlier[-1], row), held.inputs.take((0, row)))
 
-    def _refuse_faults(self, inputs: Inputs, masks: Flags, acting: Flags) -> None:
-        if fault := self.decider.find_fault(inputs, masks, acting):
+    def _refuse_faults(self) -> None:
+        rows = self._rows
+        if fault := self.decider.find_fault(rows.inputs, rows.masks, rows.acting):
             row, reason = fault
             raise self._error(row, self._lengths[row], reason)
 

@@ -16,6 +16,9 @@ class Seat:
     def __init__(self, policy: str, rows: Rows, row: int) -> None:
         self.policy, self.rows, self.row = policy, rows, row
         self.ask_for_mask: Callable[[], Any] | None = None
+        # A memoryview sets one element in a fraction of the time that an array takes.
+        self.rewards: Any = rows.rewards.data
+        self._acting: Any = rows.acting.data
         self._observations = rows.blueprint.observations
         self._actions = rows.blueprint.actions
 
@@ -23,7 +26,7 @@ class Seat:
         """It is this agent's turn."""
         rows = self.rows
         self._observations.write(observation, rows.inputs, self.row)
-        rows.acting[self.row] = True
+        self._acting[self.row] = True
         if not self._actions.logits:
             return
         mask = observation.get(MASK_KEY) if self._observations.has_mask else None

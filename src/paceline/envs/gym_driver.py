@@ -30,7 +30,7 @@ class GymDriver(Driver):
         seat = self._seat
         outcome = self.env.step(actions[seat.policy][seat.row])
         try:
-            observation, seat.rows.rewards[seat.row], terminated, truncated, info = outcome
+            observation, seat.rewards[seat.row], terminated, truncated, info = outcome
         except (TypeError, ValueError) as error:
             raise EnvError(
                 "step() should return (observation, reward, terminated, truncated, info), with a "

@@ -81,7 +81,7 @@ class _ManyAgents(Driver):
 
     def _pay(self, rewards: dict[Any, Any]) -> None:
         for agent, seat in self._alive.items():
-            seat.rows.rewards[seat.row] = rewards.get(agent, 0)
+            seat.rewards[seat.row] = rewards.get(agent, 0)
 
     def _share_state(
         self, observe: Callable[[Any], Any], acting: Iterable[Any], truncated: Iterable[Any]

@@ -26,7 +26,7 @@ class Rows:
         self.masks = np.ones((count, blueprint.actions.logits), bool)
         self.acting = np.zeros(count, bool)
         self.masked = False  # whether the environment has ever given a mask
-        # After a step: what came of each row's latest action.
+        # After a step: what came of each row's latest action. The actor clears what it has read.
         self.rewards = np.zeros(count)
         self.terminated = np.zeros(count, bool)
         self.truncated = np.zeros(count, bool)
@@ -64,8 +64,9 @@ class Envs(ABC):
         """Let each copy play this many episodes and then wait."""
 
     @abstractmethod
-    def open_episodes(self) -> list[dict[str, Any] | None]:
-        """What `replay` needs to bring each copy back to where it is now."""
+    def open_episodes(self, taken: Actions) -> list[dict[str, Any] | None]:
+        """What `replay` needs to bring each copy back to where it is now, given the actions
+        `taken` since the last call, as [step, row, ...]."""
 
     @abstractmethod
     def replay(self, episodes: Sequence[dict[str, Any] | None], seeds: Sequence[int]) -> list[int]:

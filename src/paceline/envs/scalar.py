@@ -43,7 +43,10 @@ class ScalarEnvs(Envs):
             self._drivers.append(driver(env, seats, source.max_episode_steps, global_state))
             pulse(0)
         self._episodes_left = [_ENDLESS] * len(copies)
-        self._journals = [bytearray() for _ in copies]  # the flat actions of each open episode
+        self._decoders = {name: own.actions.decode_each for name, own in blueprints.items()}
+        # The flat actions of each open episode, as [step, every agent's joined].
+        self._widths = [len(own.agents) * own.actions.width for own in blueprints.values()]
+        self._journals = [np.zeros((0, sum(self._widths)), np.float32) for _ in copies]
         self._first_movers: dict[int, list[NDArray[np.bool_]]] = {}  # of the copies that wait
 
     def start(self, seeds: Sequence[int]) -> None:
@@ -51,26 +54,15 @@ class ScalarEnvs(Envs):
             self._begin(copy, {"seed": seed})
 
     def step(self, actions: Actions) -> int:
-        native = {}
-        for name, rows in self.rows.items():
-            native[name] = rows.blueprint.actions.decode_each(actions[name])
-            rows.rewards.fill(0)
-            rows.terminated.fill(False)
-            rows.truncated.fill(False)
-        by_copy = np.concatenate([a.reshape(len(self.copies), -1) for a in actions.values()], 1)
-        entries, size = by_copy.tobytes(), by_copy.strides[0]
-
-        steps = 0
+        native = {name: decode(actions[name]) for name, decode in self._decoders.items()}
+        steps, left, pulse = 0, self._episodes_left, self._pulse
         try:
             for copy, driver in enumerate(self._drivers):
-                if not self._episodes_left[copy]:
-                    continue
-                steps += 1
-                if driver.step(native):
-                    self._next_episode(copy)
-                elif driver.steps <= LONGEST_REPLAY:
-                    self._journals[copy] += entries[copy * size : (copy + 1) * size]
-                self._pulse(1)
+                if left[copy]:
+                    steps += 1
+                    if driver.step(native):
+                        self._next_episode(copy)
+                    pulse(1)
         except EnvError as error:
             raise self._placed(error, copy) from None
         return steps
@@ -82,17 +74,21 @@ class ScalarEnvs(Envs):
             if not count:
                 self._make_wait(copy)
 
-    def open_episodes(self) -> list[dict[str, Any] | None]:
-        return [
-            {
-                "origin": driver.origin,
-                "actions": np.frombuffer(bytes(self._journals[copy]), np.float32),
-                "checksum": self._checksum(copy),
-            }
-            if driver.steps <= LONGEST_REPLAY
-            else None
-            for copy, driver in enumerate(self._drivers)
+    def open_episodes(self, taken: Actions) -> list[dict[str, Any] | None]:
+        by_copy = [
+            actions.reshape(len(actions), len(self.copies), -1) for actions in taken.values()
         ]
+        recent = np.concatenate(by_copy, axis=2)
+        episodes: list[dict[str, Any] | None] = []
+        for copy, driver in enumerate(self._drivers):
+            if driver.steps > LONGEST_REPLAY:
+                episodes.append(None)
+                continue
+            known = np.concatenate([self._journals[copy], recent[:, copy]])
+            self._journals[copy] = actions = known[len(known) - driver.steps :]
+            checksum = self._checksum(copy)
+            episodes.append({"origin": driver.origin, "actions": actions, "checksum": checksum})
+        return episodes
 
     def replay(self, episodes: Sequence[dict[str, Any] | None], seeds: Sequence[int]) -> list[int]:
         failed = []
@@ -103,6 +99,9 @@ class ScalarEnvs(Envs):
             if not arrived:
                 self._begin(copy, {"seed": seeds[copy]})
                 failed.append(copy)
+        for rows in self.rows.values():
+            for outcome in (rows.rewards, rows.terminated, rows.truncated):
+                outcome.fill(0)
         return failed
 
     def close(self) -> None:
@@ -110,7 +109,6 @@ class ScalarEnvs(Envs):
             driver.env.close()
 
     def _begin(self, copy: int, origin: dict[str, Any]) -> None:
-        self._journals[copy].clear()
         try:
             self._drivers[copy].begin(origin)
         except EnvError as error:
@@ -118,7 +116,6 @@ class ScalarEnvs(Envs):
         self._pulse(0)
 
     def _next_episode(self, copy: int) -> None:
-        self._journals[copy].clear()
         self._drivers[copy].begin_next()
         if self._episodes_left[copy] != _ENDLESS:
             self._episodes_left[copy] -= 1
@@ -150,10 +147,9 @@ class ScalarEnvs(Envs):
 
     def _replay(self, copy: int, episode: dict[str, Any]) -> bool:
         self._begin(copy, episode["origin"])
-        widths = [len(r.blueprint.agents) * r.blueprint.actions.width for r in self.rows.values()]
-        for entry in episode["actions"].reshape(-1, sum(widths)):
+        for entry in episode["actions"]:
             native = {}
-            parts = np.split(entry, np.cumsum(widths)[:-1])
+            parts = np.split(entry, np.cumsum(self._widths)[:-1])
             for (name, rows), part in zip(self.rows.items(), parts, strict=True):
                 layout, own = rows.blueprint.actions, rows.of_copy(copy)
                 actions = part.reshape(-1, layout.width)
@@ -163,7 +159,7 @@ class ScalarEnvs(Envs):
             if self._drivers[copy].step(native):
                 return False
             self._pulse(0)
-        self._journals[copy] += episode["actions"].tobytes()
+        self._journals[copy] = episode["actions"]
         return bool(self._checksum(copy) == episode["checksum"])
 
     def _placed(self, error: EnvError, copy: int) -> EnvError:

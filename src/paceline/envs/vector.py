@@ -11,6 +11,7 @@ from paceline.blueprint import Blueprint
 from paceline.envs.rows import Actions, Envs, Pulse
 from paceline.envs.source import EnvSource
 from paceline.errors import EnvError
+from paceline.jit import kernel
 from paceline.spaces import MASK_KEY
 
 Flags = NDArray[np.bool_]
@@ -38,6 +39,7 @@ class VectorEnvs(Envs):
         self._resets_singly = holds_scalars or self._mode is AutoresetMode.DISABLED
         self._ask_for_masks = _mask_method(env, holds_scalars)
         self._steps = np.zeros(len(copies), np.int64)
+        self._finished = np.zeros(len(copies), bool)
         self._episodes_left: NDArray[np.int64] | None = None
 
     def start(self, seeds: Sequence[int]) -> None:
@@ -46,29 +48,21 @@ class VectorEnvs(Envs):
     def step(self, actions: Actions) -> int:
         rows = self._rows
         outcome = self._env.step(self._actions.decode_batch(actions[self._policy]))
-        observations, rewards, terminated, truncated, info = outcome
-        acted = rows.acting
-        steps = int(np.count_nonzero(acted))
+        observations, rows.rewards[:], rows.terminated[:], rows.truncated[:], info = outcome
+        steps, truncations = _settle(
+            rows.acting, rows.rewards, rows.terminated, rows.truncated, self._finished, self._steps
+        )
         self._pulse(steps)
-        self._steps += acted
-        rows.rewards.fill(0)
-        np.copyto(rows.rewards, rewards, where=acted)
-        np.logical_and(terminated, acted, out=rows.terminated)
-        np.logical_and(truncated, acted, out=rows.truncated)
-        finished = np.logical_or(terminated, truncated)
         self._show(observations, info)
-
-        if np.count_nonzero(rows.truncated):
+        if truncations:
             self._keep_final_observations(info)
-        restart = finished if self._mode is AutoresetMode.DISABLED else None
-        if self.source.max_episode_steps:
-            overdue = self._truncate_overdue(finished)
-            restart = overdue if restart is None else restart | overdue
+        restart = self._truncate_overdue() if self.source.max_episode_steps else None
         if self._mode is AutoresetMode.NEXT_STEP:
-            np.logical_not(finished, out=rows.acting)
+            np.logical_not(self._finished, out=rows.acting)
         else:
             rows.acting.fill(True)
-        self._steps[finished] = 0
+        if self._mode is AutoresetMode.DISABLED:
+            restart = self._finished.copy() if restart is None else restart | self._finished
         if restart is not None and restart.any():
             self._reset_some(restart)
         if self._episodes_left is not None:
@@ -86,7 +80,7 @@ class VectorEnvs(Envs):
     def playing(self) -> bool:
         return self._episodes_left is None or bool(self._episodes_left.any())
 
-    def open_episodes(self) -> list[dict[str, Any] | None]:
+    def open_episodes(self, taken: Actions) -> list[dict[str, Any] | None]:
         return [None] * len(self.copies)
 
     def replay(self, episodes: Sequence[dict[str, Any] | None], seeds: Sequence[int]) -> list[int]:
@@ -114,9 +108,9 @@ class VectorEnvs(Envs):
         rows.acting[which] = True
         self._steps[which] = 0
 
-    def _truncate_overdue(self, finished: Flags) -> Flags:
+    def _truncate_overdue(self) -> Flags:
         rows = self._rows
-        running = rows.acting & ~finished
+        running = rows.acting & ~self._finished
         overdue: Flags = running & (self._steps >= (self.source.max_episode_steps or 0))
         if overdue.any():
             if not self._resets_singly:
@@ -166,6 +160,28 @@ class VectorEnvs(Envs):
                 self._actions.write_mask(_of_row(masks, row, by_leaf), target)
         if given is not None:
             rows.masks[~given] = True
+
+
+@kernel()
+def _settle(
+    acted: Flags,
+    rewards: NDArray[np.float64],
+    terminated: Flags,
+    truncated: Flags,
+    finished: Flags,
+    episode_steps: NDArray[np.int64],
+) -> tuple[int, int]:
+    """Note which copies have `finished`, and erase the outcomes of those that had not `acted`.
+    Returns the number of steps and of truncations."""
+    steps = truncations = 0
+    for row in range(len(acted)):
+        finished[row] = terminated[row] or truncated[row]
+        episode_steps[row] = 0 if finished[row] else episode_steps[row] + acted[row]
+        if not acted[row]:
+            rewards[row], terminated[row], truncated[row] = 0, False, False
+        steps += acted[row]
+        truncations += truncated[row]
+    return steps, truncations
 
 
 def _of_row(batch: Any, row: int, by_leaf: bool = False) -> Any:

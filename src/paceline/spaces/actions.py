@@ -9,6 +9,7 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from paceline.errors import EnvError
+from paceline.jit import kernel
 from paceline.spaces.tree import Leaf, Space, assemble, children, leaves
 
 # Environments write the largest float32 where they mean "no bound".
@@ -16,31 +17,29 @@ _NO_REAL_BOUND = 1e30
 
 
 @dataclass(frozen=True)
-class Choices:
-    """A countable leaf: one branch for each element."""
+class Part:
+    """One leaf, whose value is `centre + spread * flat action`, rounded if need be, and clipped.
+
+    A countable leaf has one branch for each element. For a Box, -1..1 covers a bounded range.
+    """
 
     leaf: Leaf
     columns: slice
-    lowest: NDArray[np.int64]
-
-    def decode(self, actions: NDArray[np.float32]) -> NDArray[Any]:
-        return actions[:, self.columns].astype(np.int64) + self.lowest
-
-
-@dataclass(frozen=True)
-class Controls:
-    """A Box leaf: `centre + spread * sample`, clipped, so that -1..1 covers a bounded range."""
-
-    leaf: Leaf
-    columns: slice
-    centre: NDArray[np.float64]
-    spread: NDArray[np.float64]
-    low: NDArray[np.float64]
-    high: NDArray[np.float64]
+    mapping: NDArray[np.float64]  # rows: centre, spread, low, high
     whole_numbers: bool
 
+    @property
+    def is_box(self) -> bool:
+        return _is_box(self.leaf)
+
     @classmethod
-    def of(cls, leaf: Leaf, columns: slice) -> "Controls":
+    def of_choices(cls, leaf: Leaf, columns: slice) -> "Part":
+        counts, lowest = leaf.categories()
+        mapping = np.array([lowest, np.ones(leaf.size), lowest, lowest + counts - 1])
+        return cls(leaf, columns, mapping, whole_numbers=True)
+
+    @classmethod
+    def of_box(cls, leaf: Leaf, columns: slice) -> "Part":
         box = leaf.space
         low, high = box.low.ravel().astype(float), box.high.ravel().astype(float)
         below = box.bounded_below.ravel() & (low > -_NO_REAL_BOUND)
@@ -54,13 +53,29 @@ class Controls:
         spread[both] = (high[both] - low[both] + whole_numbers) / 2
         if whole_numbers:  # the largest 64-bit integers round up, out of range, as floats
             high = np.where(high > 2**53, np.nextafter(high, 0), high)
-        return cls(leaf, columns, centre, spread, low, high, whole_numbers)
+        return cls(leaf, columns, np.array([centre, spread, low, high]), whole_numbers)
 
     def decode(self, actions: NDArray[np.float32]) -> NDArray[Any]:
-        values = actions[:, self.columns] * self.spread + self.centre
-        if self.whole_numbers:
-            np.rint(values, out=values)
-        return np.minimum(np.maximum(values, self.low, out=values), self.high, out=values)
+        space, actions = self.leaf.space, np.ascontiguousarray(actions)
+        values = np.empty((len(actions), self.mapping.shape[1]))
+        _map(actions, self.columns.start, self.mapping, self.whole_numbers, values)
+        typed = values.astype(space.dtype)
+        return typed if len(space.shape) == 1 else typed.reshape(-1, *space.shape)
+
+
+@kernel()
+def _map(
+    actions: NDArray[np.float32],
+    first: int,
+    mapping: NDArray[np.float64],
+    whole_numbers: bool,
+    values: NDArray[np.float64],
+) -> None:
+    for row in range(values.shape[0]):
+        for i in range(values.shape[1]):
+            value = actions[row, first + i] * mapping[1, i] + mapping[0, i]
+            value = np.rint(value) if whole_numbers else value
+            values[row, i] = min(max(value, mapping[2, i]), mapping[3, i])
 
 
 class ActionLayout:
@@ -82,26 +97,25 @@ class ActionLayout:
         if not self.width:
             raise EnvError(f"The action space {space} is empty, so there is nothing to learn.")
 
-        self.parts: list[Choices | Controls] = []
+        self.parts: list[Part] = []
         branch, gaussian = 0, len(self.branches)
         for leaf in all_leaves:
             if _is_box(leaf):
-                self.parts.append(Controls.of(leaf, slice(gaussian, gaussian + leaf.size)))
+                self.parts.append(Part.of_box(leaf, slice(gaussian, gaussian + leaf.size)))
                 gaussian += leaf.size
             else:
-                lowest = leaf.categories()[1]
-                self.parts.append(Choices(leaf, slice(branch, branch + leaf.size), lowest))
+                self.parts.append(Part.of_choices(leaf, slice(branch, branch + leaf.size)))
                 branch += leaf.size
 
     def decode_batch(self, actions: NDArray[np.float32]) -> Any:
         """Flat actions [rows, width] as one batched value, which a vector environment takes."""
-        return assemble(self.space, (self._decode(part, actions) for part in self.parts))
+        return assemble(self.space, (part.decode(actions) for part in self.parts))
 
     def decode_each(self, actions: NDArray[np.float32]) -> list[Any]:
         """Flat actions [rows, width] as one value of the space for each row."""
-        columns = [_unbatch(part.leaf, self._decode(part, actions)) for part in self.parts]
-        if not self.parts[0].leaf.path:
-            return columns[0]
+        if not (only := self.parts[0]).leaf.path:
+            return _unbatch(only.leaf, only.decode(actions))
+        columns = [_unbatch(part.leaf, part.decode(actions)) for part in self.parts]
         return [assemble(self.space, iter(row)) for row in zip(*columns, strict=True)]
 
     def legal(self, actions: NDArray[np.float32], masks: NDArray[np.bool_]) -> NDArray[np.bool_]:
@@ -132,20 +146,15 @@ class ActionLayout:
             ) from None
         target[...] = flat
 
-    @staticmethod
-    def _decode(part: Choices | Controls, actions: NDArray[np.float32]) -> NDArray[Any]:
-        space = part.leaf.space
-        return part.decode(actions).astype(space.dtype, copy=False).reshape(-1, *space.shape)
-
 
 def _is_box(leaf: Leaf) -> bool:
     return isinstance(leaf.space, spaces.Box)
 
 
 def _unbatch(leaf: Leaf, batch: NDArray[Any]) -> list[Any]:
-    if isinstance(leaf.space, spaces.Discrete):
-        return list(batch.tolist())
-    return list(batch) if batch.ndim > 1 else [np.asarray(value) for value in batch]
+    if batch.ndim > 1:
+        return list(batch)
+    return list(map(np.asarray, batch) if _is_box(leaf) else batch.tolist())
 
 
 def _join_mask(mask: Any, space: Space, batch: tuple[int, ...]) -> NDArray[Any]:

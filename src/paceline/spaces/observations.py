@@ -65,7 +65,8 @@ class ObservationLayout:
         for leaf in leaves(space):
             if leaf.path[:1] != (MASK_KEY,):
                 self._add(leaf)
-        self._plain = isinstance(space, spaces.Box) and space.shape == (self.features,)
+        is_flat = isinstance(space, spaces.Box) and space.shape == (self.features,)
+        self._flat_shape = space.shape if is_flat else None
 
     @property
     def image_shapes(self) -> list[tuple[int, ...]]:
@@ -80,10 +81,12 @@ class ObservationLayout:
         return continuous
 
     def write(self, observation: Any, inputs: Inputs, rows: int | slice) -> None:
-        """Flatten one observation into a row, or a batch of them into a slice of rows."""
-        if self._plain and getattr(observation, "shape", None) == self.space.shape:
-            inputs.features[rows] = observation
-            return
+        """Flatten one observation into a row, or a batch of them into `slice(None)`."""
+        if type(observation) is np.ndarray and self._flat_shape:
+            wanted = self._flat_shape if type(rows) is int else inputs.features.shape
+            if observation.shape == wanted:
+                inputs.features[rows] = observation
+                return
         for part in self.parts:
             target = (inputs.pixels if part.is_image else inputs.features)[rows, part.columns]
             try:

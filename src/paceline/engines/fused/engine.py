@@ -36,7 +36,6 @@ _WORTH_A_THREAD = 2_000_000
 class FusedNetwork:
     def __init__(self, blueprint: Blueprint) -> None:
         self._layout = MlpLayout(blueprint)
-        self._outputs = blueprint.actions.outputs
         parameters = aligned(self._layout.actor.stop)
         self.net = Net.over(parameters, self._layout.actor_widths, blueprint.activation)
         self.log_std = parameters[self._layout.log_std]
@@ -45,9 +44,7 @@ class FusedNetwork:
         self.net.parameters[:] = parameters[self._layout.actor]
 
     def forward(self, features: Floats, inputs: Inputs) -> tuple[Floats, Floats, Floats]:
-        outputs = np.empty((len(features), self._outputs), np.float32)
-        kernels.infer(self.net, features, np.arange(len(features)), outputs)
-        return outputs, self.log_std, inputs.memory
+        return kernels.infer_all(self.net[:], features), self.log_std, inputs.memory
 
 
 @dataclass
@@ -126,10 +123,7 @@ class FusedEngine:
         steps = np.arange(len(self._actor.objective.actions))
 
         def values() -> Floats:
-            inputs = self._critic.objective.inputs
-            outputs = np.empty((len(inputs), 1), np.float32)
-            kernels.infer(self._critic.net, inputs, np.arange(len(inputs)), outputs)
-            return outputs[:, 0]
+            return kernels.infer_all(self._critic.net[:], self._critic.objective.inputs)[:, 0]
 
         return self._both(parts, len(steps), lambda: self._actor.sweep(steps)[1], values)
 

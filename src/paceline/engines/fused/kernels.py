@@ -1,7 +1,7 @@
-"""The kernels that Python calls. Each works on one network and allocates nothing."""
+"""The kernels that Python calls. Each works on one network; those that learn allocate nothing."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,6 +35,14 @@ def infer(net: Net, inputs: Floats, rows: Indices, outputs: Floats) -> None:
         for r in range(len(block)):
             for j in range(outputs.shape[1]):
                 outputs[start + r, j] = results[j * pitch + r]
+
+
+@kernel(variant=TARGET.name)
+def infer_all(net: tuple[Any, ...], inputs: Floats) -> Floats:
+    """`infer` on every row. Numba takes a plain tuple from Python much faster than a `Net`."""
+    outputs = np.empty((len(inputs), net[0][-1]), np.float32)
+    infer(Net(*net), inputs, np.arange(len(inputs)), outputs)
+    return outputs
 
 
 @kernel(nogil=True, variant=TARGET.name)
