@@ -120,5 +120,6 @@ def _resolve(values: dict[str, Any], callback: object) -> LocalRun:
         raise OptionError(f"callback must be a function of one row, not {callback!r}.")
     env = values.pop("env")
     options = Options.parse(values)
-    check_device(options.device)
+    if options.ray_address is None or options.learners == 1:  # else only the cluster needs it
+        check_device(options.device)
     return LocalRun.resolve(env, options)
