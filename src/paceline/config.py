@@ -42,7 +42,7 @@ class Options(BaseModel):
     )
 
     num_envs: int = _option(16, "environments in all", chosen=True, ge=1, le=2**20)
-    rollout_len: int = _option(128, "steps of each environment an update", chosen=True, ge=1)
+    rollout_len: int = _option(128, "steps of each environment an update", ge=1)
     episodes_per_update: int = _option(8, "reinforce and vpg: whole episodes an update", ge=1)
     vf_iters: int = _option(20, "reinforce: baseline steps an update", ge=1)
 
@@ -58,7 +58,7 @@ class Options(BaseModel):
         0.95, "lambda of generalised advantage estimation", chosen=True, ge=0, le=1
     )
     clip: float = _option(0.2, "how far PPO lets a probability ratio move from 1", gt=0)
-    ent_coef: float = _option(0.0, "weight of the entropy bonus", chosen=True, ge=0)
+    ent_coef: float = _option(0.01, "weight of the entropy bonus", chosen=True, ge=0)
     vf_coef: float = _option(0.5, "weight of the value loss", ge=0)
     max_grad_norm: float | None = _option(
         0.5, "limit on the gradient norm of the policy, and of the critic; none for no limit", gt=0

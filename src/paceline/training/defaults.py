@@ -1,39 +1,63 @@
-"""The defaults that depend on the task. They follow from its spaces and the step budget alone."""
+"""The defaults that depend on the task. They follow from its kind and spaces, never its name."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from paceline.config import Options
+from paceline.envs.task import Kind
 from paceline.learning.algorithms import Algorithm
 from paceline.spaces import ActionLayout, ObservationLayout
 from paceline.spaces.tree import Space
 
+# One gradient step an update, so it has to be a long one.
+WHOLE_EPISODES = {"epochs": 1, "minibatch_size": None, "lr": 5e-3, "vf_lr": 3e-3}
+IMAGES = {
+    "hidden": (512,),
+    "activation": "relu",
+    "num_envs": 8,
+    "epochs": 4,
+    "lr": 5e-4,
+    "vf_lr": 5e-4,
+}
+# Self-play narrows to a few lines of play, and forgets the rest, unless it keeps exploring.
+TURNS = {"ent_coef": 0.2, "gamma": 0.95, "lam": 0.8}
+# The others' exploration is noise in every agent's return, and a short horizon lets in less.
+MANY_AGENTS = {
+    "gamma": 0.9,
+    "lam": 0.7,
+    "hidden": (128, 128),
+    "activation": "relu",
+    "epochs": 5,
+    "minibatch_size": 512,
+    "lr": 2e-3,
+    "vf_lr": 2e-3,
+}
+
 
 def with_task_defaults(
-    options: Options, algorithm: Algorithm, spaces: Iterable[tuple[Space, Space]]
+    options: Options,
+    algorithm: Algorithm,
+    spaces: Iterable[tuple[Space, Space]],
+    kind: Kind = Kind.SCALAR,
 ) -> Options:
     """Earlier rules win over later ones, and the user over all."""
     agents = list(spaces)
     has_images = any(ObservationLayout(seen, keep_images=True).pixels for seen, _ in agents)
     continuous = any(ActionLayout(actions).gaussians for _, actions in agents)
 
-    options = options.with_defaults(**dict(_given(Options.parse(algorithm.defaults))))
+    own = Options.parse(algorithm.defaults)
+    options = options.with_defaults(**{name: getattr(own, name) for name in own.model_fields_set})
     options = options.with_defaults(model="cnn" if has_images else "mlp")
-    if "lr" in options.model_fields_set and not algorithm.whole_episodes:
-        options = options.with_defaults(vf_lr=options.lr)
-    if algorithm.whole_episodes:
-        options = options.with_defaults(
-            num_envs=min(options.episodes_per_update, 16),
-            epochs=1,
-            minibatch_size=None,
-            lr=5e-3,
-            vf_lr=3e-3,
-        )
-    if options.model == "cnn":
-        options = options.with_defaults(
-            hidden=(512,), activation="relu", epochs=4, lr=5e-4, vf_lr=5e-4, num_envs=8
-        )
-    return options.with_defaults(ent_coef=0.0 if continuous else 0.01)
-
-
-def _given(options: Options) -> Iterable[tuple[str, object]]:
-    return ((name, getattr(options, name)) for name in options.model_fields_set)
+    rules: list[tuple[bool, dict[str, Any]]] = [
+        (algorithm.whole_episodes, WHOLE_EPISODES),
+        (algorithm.whole_episodes, {"num_envs": min(options.episodes_per_update, 16)}),
+        ("lr" in options.model_fields_set, {"vf_lr": options.lr}),
+        (options.model == "cnn", IMAGES),
+        (continuous, {"ent_coef": 0.0}),  # a bonus would widen a Gaussian without end
+        (kind is Kind.TURNS, TURNS),
+        (kind in (Kind.TURNS, Kind.PARALLEL), MANY_AGENTS),
+    ]
+    for applies, defaults in rules:
+        if applies:
+            options = options.with_defaults(**defaults)
+    return options
