@@ -27,6 +27,11 @@ def test_the_number_of_actors_does_not_change_one_bit(options):
     assert not [c for c in psutil.Process().children() if "spawn_main" in " ".join(c.cmdline())]
 
 
+def test_an_actor_may_have_no_episode_to_play():
+    run = train(Toy, algo="vpg", episodes_per_update=1, actors=2, steps=10)
+    assert column(run, "Episodes") == [1, 1]
+
+
 class Reporting(Toy):
     """Leaves a file named after each seed that it is given."""
 

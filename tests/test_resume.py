@@ -46,6 +46,13 @@ def test_real_environments_resume_exactly(env):
     assert saved_arrays(paceline.resume(stopped.path)) == saved_arrays(train(env, **settings))
 
 
+def test_after_a_resume_every_actor_has_the_saved_statistics_from_its_first_step():
+    stopped = train(Drift, lr=0, callback=stop_after(2))
+    # With a frozen policy, the KL is that between what the actors did and what the learner expects.
+    resumed = paceline.resume(stopped.path, env=Drift, actors=2, quiet=True)
+    assert column(resumed, "KL") == pytest.approx([0] * 4, abs=1e-12)
+
+
 class Unrepeatable(Toy):
     ticks = itertools.count()
 

@@ -58,8 +58,10 @@ class ProcessSite:
         return slot
 
     def launch(self, start: Start) -> "ProcessWorker":
-        self._workers.append(ProcessWorker(self._plan, start, self._weights, self._slots))
-        return self._workers[-1]
+        worker = ProcessWorker(self._plan, start, self._weights, self._slots)
+        self._workers.append(worker)  # before anything that can wait, and so be interrupted
+        worker.brief(pack(self._plan, start))
+        return worker
 
     def close(self) -> None:
         for worker in self._workers:
@@ -70,7 +72,6 @@ class ProcessSite:
 
 class ProcessWorker:
     def __init__(self, plan: Plan, start: Start, weights: SharedSlots, slots: int) -> None:
-        orders = pack(plan, start)
         shapes = {name: plan.rollout_shape(name, start.copies) for name in plan.blueprints}
         rollouts = SharedSlots({name: Rollout.layout(*s) for name, s in shapes.items()}, slots)
         progress = SharedSlots({"": {"counters": ((2,), np.int64)}}, 1)
@@ -88,6 +89,8 @@ class ProcessWorker:
         with fit_for_a_child():
             self.process.start()
         theirs.close()
+
+    def brief(self, orders: bytes) -> None:
         with suppress(OSError):  # `result` will tell of a worker that has died
             self._connection.send_bytes(orders)
 

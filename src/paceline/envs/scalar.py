@@ -75,10 +75,8 @@ class ScalarEnvs(Envs):
                 self._make_wait(copy)
 
     def open_episodes(self, taken: Actions) -> list[dict[str, Any] | None]:
-        by_copy = [
-            actions.reshape(len(actions), len(self.copies), -1) for actions in taken.values()
-        ]
-        recent = np.concatenate(by_copy, axis=2)
+        parts = zip(taken.values(), self._widths, strict=True)
+        recent = np.concatenate([own.reshape(-1, len(self.copies), n) for own, n in parts], axis=2)
         episodes: list[dict[str, Any] | None] = []
         for copy, driver in enumerate(self._drivers):
             if driver.steps > LONGEST_REPLAY:

@@ -9,6 +9,7 @@ import tomli_w
 
 from paceline.config import Options, read_toml
 from paceline.errors import OptionError
+from paceline.imports import Reference
 from paceline.storage import FORMAT, check_format, write_atomically
 
 
@@ -56,6 +57,8 @@ class ConfigFile:
 def _as_toml(name: str, value: Any) -> Any:
     if value is None:
         return "none"
+    if name in ("algo", "model") and isinstance(value, str) and ".py:" in value:
+        return str(Reference.parse(value))  # absolute, to be found from any folder
     try:
         tomli_w.dumps({name: value})
     except TypeError:

@@ -2,12 +2,14 @@
 
 import itertools
 import re
+import shlex
 from pathlib import Path
 from typing import Any
 
 import filelock
 
 from paceline.errors import FileError, did_you_mean
+from paceline.runs.config_file import ConfigFile
 from paceline.storage import PARTIAL_SUFFIX, read_tree, write_tree, writing
 
 CHECKPOINT = "checkpoint"
@@ -64,6 +66,12 @@ class RunFolder:
 
     def close(self) -> None:
         self._lock.release()
+
+    def resume_command(self) -> str:
+        if unsaved := ConfigFile.read(self.config).unsaved:
+            again = ", ".join(f"{name}=..." for name in unsaved)
+            return f"paceline.resume({str(self.path)!r}, {again})"
+        return f"paceline resume {shlex.quote(str(self.path))}"
 
     def checkpoints(self) -> list[Path]:
         """Oldest first."""

@@ -1,9 +1,8 @@
 """The only training loop: publish weights, collect, update, report."""
 
-import shlex
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 from paceline.collectors.base import Collector
 from paceline.errors import FileError, TrainingError
@@ -30,7 +29,7 @@ class Loop:
         """Take up the folder's latest checkpoint, if it has one."""
         self._state, self._folder, self._console = state, folder, console
         self._options = state.options
-        self._resume_command = resume_command or f"paceline resume {shlex.quote(str(folder.path))}"
+        self._resume_command = resume_command or folder.resume_command()
         if checkpoint := folder.latest_checkpoint():
             with reading(checkpoint[0], CHECKPOINT):
                 state.restore(checkpoint[1])
@@ -45,9 +44,9 @@ class Loop:
         with Interrupts() as interrupts:
             try:
                 if self._state.counters.steps < self._options.steps:
-                    with interrupts.allowed():
-                        collector = open_collector()
-                    with closing(collector):
+                    with ExitStack() as stack:
+                        with interrupts.allowed():
+                            collector = stack.enter_context(closing(open_collector()))
                         self._train(collector, callback, interrupts)
             except BaseException as error:
                 self._console.finish()

@@ -1,0 +1,38 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import paceline
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    """Code that needs a server or a cluster is marked `py`, and has tests of its own."""
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_the_python_on_each_page_runs_and_leaves_a_policy(page):
+    for code in blocks(page, "python"):
+        exec(code, {"__name__": "__main__"})
+    assert list(Path("runs").glob("*/policy.safetensors"))
+
+
+def test_the_sample_file_of_options_trains():
+    Path("sample.toml").write_text(blocks(ROOT / "docs/options.md", "toml")[0])
+    assert len(paceline.train(config="sample.toml", steps=1, quiet=True).history) == 1
+
+
+def test_the_table_of_options_is_current():
+    table = runpy.run_path(str(ROOT / "docs/options_table.py"))
+    assert table["PAGE"].read_text() == table["page"](), "run python docs/options_table.py"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
