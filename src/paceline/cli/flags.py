@@ -35,10 +35,16 @@ def add_command(commands: Any, name: str, function: Callable[..., object], summa
     return parser
 
 
-def add_option_flags(parser: Parser, names: Iterable[str], *, show_defaults: bool = True) -> None:
+def add_option_flags(
+    parser: Parser,
+    names: Iterable[str],
+    *,
+    show_defaults: bool = True,
+    declared_in: type[Options] = Options,
+) -> None:
     """Values stay text here: `Options` reads and checks them, as it does those from TOML."""
     for name in names:
-        field = Options.model_fields[name]
+        field = declared_in.model_fields[name]
         text = f"{field.description} (default: {default_of(field)})"
         settings: dict[str, Any] = {"help": text if show_defaults else field.description}
         if field.annotation is bool:

@@ -1,0 +1,1 @@
+"""Other people's programs as a collector. Only `options` and `ledger` work without gRPC."""

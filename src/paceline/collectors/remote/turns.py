@@ -1,0 +1,82 @@
+"""Reading the turns of a client that has the server act for it, and writing the answers."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from paceline.acting.agent.tape import Tape
+from paceline.blueprint import Blueprint
+from paceline.spaces import ActionLayout
+from paceline.spaces.tree import assemble, leaves, name_of
+from paceline.wire import relay_pb2 as pb
+from paceline.wire.fragments import Ending
+from paceline.wire.tensors import pack, unpack
+from paceline.wire.terms import RelayError
+
+
+@dataclass(frozen=True)
+class Move:
+    """A turn that has been checked, and can no longer fail."""
+
+    tape: Tape
+    rewards: list[tuple[int, float]]
+    ending: Ending
+    acts: bool
+    masked: bool
+
+    @classmethod
+    def stage(cls, turn: pb.Turn, tape: Tape, blueprint: Blueprint) -> "Move":
+        if turn.ending not in pb.Ending.values():
+            raise RelayError(f"There is no ending {turn.ending}.")
+        rewards, pending = [], defaultdict[int, float](float)
+        for reward in turn.rewards:
+            step = reward.step if reward.HasField("step") else None
+            slot, _ = tape.weigh(reward.value, step)
+            rewards.append(tape.weigh(reward.value, step, pending[slot]))
+            pending[slot] += reward.value
+        ending, obs = Ending(turn.ending), _read_observation(turn, blueprint)
+        acts, masked = ending is Ending.OPEN and obs is not None, False
+        with np.errstate(over="ignore", invalid="ignore"):  # what overflows is refused as infinite
+            if acts:
+                masked = tape.stage(obs, unpack(turn.mask, "mask") if turn.mask.data else None)
+                tape.check_staged(masked)
+            elif ending is Ending.TRUNCATED:
+                tape.stage_final(obs)
+        return cls(tape, rewards, ending, acts, masked)
+
+
+def encode_action(layout: ActionLayout, action: Any) -> pb.Action:
+    tensors = []
+    for part in layout.parts:
+        space = part.leaf.space
+        if space.dtype.kind == "f":
+            dtype: Any = np.promote_types(space.dtype, np.float32)
+        else:  # the narrower where it will do: JavaScript reads 64-bit integers only as BigInt
+            dtype = np.int32 if np.abs(part.mapping[2:]).max() < 2**31 else np.int64
+        tensors.append(pack(np.asarray(part.leaf.pick(action), dtype)))
+    return pb.Action(leaves=tensors)
+
+
+def _read_observation(turn: pb.Turn, blueprint: Blueprint) -> Any:
+    if not turn.observation:
+        return None
+    space = blueprint.observations.space
+    expected = leaves(space)
+    if len(turn.observation) != len(expected):
+        raise RelayError(
+            f"observation has {len(turn.observation)} tensors, and needs one for each of the "
+            f"{len(expected)} leaves of {space}."
+        )
+    values = []
+    for leaf, tensor in zip(expected, turn.observation, strict=True):
+        name = name_of(("observation", *leaf.path))
+        values.append(value := unpack(tensor, name))
+        if value.shape != leaf.space.shape:
+            raise RelayError(
+                f"{name} must have the shape {list(leaf.space.shape)}, not {list(value.shape)}."
+            )
+        if leaf.space.dtype == np.uint8 and not ((value >= 0) & (value <= 255)).all():
+            raise RelayError(f"{name} holds bytes, so its numbers must be from 0 to 255.")
+    return assemble(space, iter(values))

@@ -1,0 +1,60 @@
+"""A PyTorch model as an ONNX graph whose weights are inputs.
+
+An export takes seconds and an update may take milliseconds, so a server exports only once.
+"""
+
+import itertools
+import logging
+import warnings
+
+import torch
+
+from paceline.blueprint import Blueprint
+from paceline.engines.onnx.graph import OPSET
+from paceline.engines.onnx.runtime import PARAMETERS
+from paceline.engines.torch import build_model
+
+
+def open_graph(blueprint: Blueprint) -> bytes:
+    """Like `network_graph`, with the weights as further inputs, and `log_std` as a further
+    output if the action has Gaussians."""
+    model = build_model(blueprint, seed=0)
+    paths = {t: path for path, t in (*model.named_parameters(), *model.named_buffers())}
+    tensors = [tensor for group in model.groups() for tensor in group]
+    starts = itertools.accumulate((tensor.numel() for tensor in tensors), initial=0)
+    example = blueprint.new_inputs(2)._asdict()
+    names = [name for name in ("features", "pixels", "memory") if example[name].size]
+    wanted = {"outputs": 1, "next_memory": model.memory_size, "log_std": len(model.log_std)}
+
+    class Opened(torch.nn.Module):
+        def forward(
+            self, inputs: list[torch.Tensor], weights: list[torch.Tensor]
+        ) -> list[torch.Tensor]:
+            given, empty = dict(zip(names, inputs, strict=True)), inputs[0][:, :0].float()
+            parts = tuple(given.get(name, empty) for name in ("features", "pixels", "memory"))
+            state = {paths[t]: new.to(t.dtype) for t, new in zip(tensors, weights, strict=True)}
+            outputs = torch.func.functional_call(model, state, parts)
+            results = zip((*outputs, state.get("log_std", empty)), wanted.values(), strict=True)
+            return [result.clone() for result, width in results if width]
+
+    # The exporter warns of its own internals, and of optional packages that it lacks.
+    logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):
+        program = torch.onnx.export(
+            Opened().eval(),
+            (
+                [torch.from_numpy(example[name]) for name in names],
+                [tensor.detach().float().clone() for tensor in tensors],
+            ),
+            input_names=[*names, *(f"{PARAMETERS}{start}" for start in list(starts)[:-1])],
+            output_names=[name for name, width in wanted.items() if width],
+            dynamic_shapes=([{0: torch.export.Dim.DYNAMIC}] * len(names), [None] * len(tensors)),
+            opset_version=OPSET,
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    proto = program.model_proto
+    for node in proto.graph.node:
+        del node.metadata_props[:]  # stack traces, with the paths of the server's machine
+    return proto.SerializeToString()

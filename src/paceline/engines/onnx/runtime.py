@@ -1,0 +1,46 @@
+"""Acting through ONNX Runtime, with a graph from `open_graph`: no PyTorch needed."""
+
+import math
+import os
+from typing import Any
+
+import numpy as np
+
+from paceline.engines.base import Floats
+from paceline.spaces import Inputs
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read on import
+
+import onnxruntime
+
+# An input named "parameters_120" is the stretch of the flat parameters that begins at 120.
+PARAMETERS = "parameters_"
+
+
+def open_session(graph: bytes) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1  # idle ones would spin, on the cores of the user's program
+    return onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+
+
+class OnnxNetwork:
+    """The weights are inputs of the graph, so every version shares one session."""
+
+    def __init__(self, session: Any) -> None:
+        self._session = session
+        self._shapes = {value.name: value.shape for value in session.get_inputs()}
+        self._outputs = [value.name for value in session.get_outputs()]
+
+    def load(self, parameters: Floats) -> None:
+        self._parameters = {}
+        for name, shape in self._shapes.items():
+            if name.startswith(PARAMETERS):
+                start = int(name.removeprefix(PARAMETERS))
+                self._parameters[name] = parameters[start : start + math.prod(shape)].reshape(shape)
+
+    def forward(self, features: Floats, inputs: Inputs) -> tuple[Floats, Floats, Floats]:
+        given = {"features": features, "pixels": inputs.pixels, "memory": inputs.memory}
+        feed = self._parameters | {n: part for n, part in given.items() if n in self._shapes}
+        results = dict(zip(self._outputs, self._session.run(self._outputs, feed), strict=True))
+        log_std = results.get("log_std", np.zeros(0, np.float32))
+        return results["outputs"], log_std, results.get("next_memory", inputs.memory)

@@ -1,0 +1,118 @@
+"""Fragments and weights as messages. Decoding checks all that the kernels take on trust."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline.blueprint import Blueprint
+from paceline.spaces import ActionLayout
+from paceline.weights import Scaling, Weights
+from paceline.wire import relay_pb2 as pb
+from paceline.wire.fragments import HEAD, Ending, Fragments, Records, step_type
+from paceline.wire.tensors import expect, pack, unpack
+from paceline.wire.terms import LARGEST_NUMBER, RelayError, Terms
+
+_INPUTS = ("features", "pixels", "memory")
+_OUTCOMES = ("masks", "actions", "log_probs", "rewards", "versions")
+_HEADS = HEAD.names or ()
+_LARGEST_COUNT = 2**62
+
+
+def encode_weights(weights: Weights) -> pb.Weights:
+    tensors = {name: pack(array) for name, array in weights.arrays().items()}
+    return pb.Weights(version=weights.version, **tensors)
+
+
+def decode_weights(message: pb.Weights) -> dict[str, Any]:
+    """In the form of `Weights.describe`."""
+    names = ("parameters", *Scaling._fields)
+    return {"version": message.version} | {n: unpack(getattr(message, n), n) for n in names}
+
+
+def encode_fragments(fragments: Fragments) -> pb.Fragments:
+    def tensors(records: Records, names: tuple[str, ...]) -> dict[str, Any]:
+        return {name: pack(records[name]) for name in names if records[name].size}
+
+    followed = fragments.heads["endings"] != Ending.TERMINATED
+    return pb.Fragments(
+        inputs=pb.Inputs(**tensors(fragments.steps, _INPUTS)),
+        finals=pb.Inputs(**tensors(fragments.finals[followed], _INPUTS)),
+        **tensors(fragments.steps, _OUTCOMES),
+        **tensors(fragments.heads, _HEADS),
+    )
+
+
+def decode_fragments(message: pb.Fragments, blueprint: Blueprint, terms: Terms) -> Fragments:
+    """Nothing is allocated for a size until bytes have been found to back it."""
+    heads = _decode_heads(message, terms)
+    step, count = step_type(blueprint), int(heads["lengths"].sum())
+    columns = _columns(message.inputs, "inputs.", _INPUTS, step, count)
+    columns |= _columns(message, "", _OUTCOMES, step, count)
+    _check_actions(blueprint.actions, columns["actions"], columns["masks"])
+    _check_range("versions", columns["versions"], 0, _LARGEST_COUNT)
+
+    followed = heads["endings"] != Ending.TERMINATED
+    if followed.any() and not message.finals.ListFields():
+        raise RelayError(
+            "A fragment that is OPEN or TRUNCATED needs its final observation, in finals."
+        )
+    finals = np.zeros(len(heads), step)
+    for name, column in _columns(message.finals, "finals.", _INPUTS, step, followed.sum()).items():
+        finals[name][followed] = column
+    return Fragments(_records(columns, step, count), heads, finals)
+
+
+def _decode_heads(message: pb.Fragments, terms: Terms) -> Records:
+    count = unpack(message.lengths, "lengths").size
+    if not count:
+        raise RelayError("lengths is empty. To send no experience, leave fragments out.")
+    columns = {n: expect(getattr(message, n), n, HEAD[n], (count,)) for n in _HEADS}
+    _check_range("lengths", columns["lengths"], 1, terms.longest_fragment)
+    _check_range("endings", columns["endings"], min(Ending).value, max(Ending).value)
+    _check_range("episodes", columns["episodes"], 0, 2**63 - 1)
+    _check_range("first_steps", columns["first_steps"], 0, _LARGEST_COUNT)
+    _check_range("returns", columns["returns"], -(LARGEST_NUMBER**2), LARGEST_NUMBER**2)
+    if terms.whole_episodes and (columns["endings"] == Ending.OPEN).any():
+        raise RelayError("This algorithm has no critic, so no fragment may be OPEN.")
+    return _records(columns, HEAD, count)
+
+
+def _columns(
+    message: Any, prefix: str, names: tuple[str, ...], record: np.dtype[Any], rows: int
+) -> dict[str, NDArray[Any]]:
+    columns = {}
+    for name in names:
+        dtype, shape = record[name].base, (int(rows), *record[name].shape)
+        columns[name] = expect(getattr(message, name), prefix + name, dtype, shape)
+        if dtype.kind == "f":
+            _check_range(prefix + name, columns[name], -LARGEST_NUMBER, LARGEST_NUMBER)
+    return columns
+
+
+def _records(columns: dict[str, NDArray[Any]], record: np.dtype[Any], count: int) -> Records:
+    records = np.zeros(count, record)
+    for name, column in columns.items():
+        records[name] = column
+    return records
+
+
+def _check_range(name: str, values: NDArray[Any], low: float, high: float) -> None:
+    if values.size and not (values.min() >= low and values.max() <= high):  # NaN fails both
+        place = tuple(np.argwhere(~((values >= low) & (values <= high)))[0].tolist())
+        raise RelayError(
+            f"{name}{list(place)} is {values[place]}. It must be from {low:g} to {high:g}."
+        )
+
+
+def _check_actions(layout: ActionLayout, actions: NDArray[Any], masks: NDArray[Any]) -> None:
+    choices = actions[:, : len(layout.branches)]
+    exist = ((choices >= 0) & (choices < layout.branches) & (choices == np.rint(choices))).all(1)
+    if not exist.all():
+        step = exist.argmin()
+        raise RelayError(
+            f"actions[{step}] chooses {choices[step].tolist()}. Each choice must be a whole "
+            f"number from 0 to below {layout.branches.tolist()}."
+        )
+    if not (legal := layout.legal(actions, masks)).all():
+        raise RelayError(f"actions[{legal.argmin()}] is forbidden by its own mask.")

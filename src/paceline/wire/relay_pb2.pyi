@@ -1,0 +1,232 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class DType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    DTYPE_UNSPECIFIED: _ClassVar[DType]
+    BOOL: _ClassVar[DType]
+    UINT8: _ClassVar[DType]
+    INT32: _ClassVar[DType]
+    INT64: _ClassVar[DType]
+    FLOAT32: _ClassVar[DType]
+    FLOAT64: _ClassVar[DType]
+
+class Ending(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    OPEN: _ClassVar[Ending]
+    TERMINATED: _ClassVar[Ending]
+    TRUNCATED: _ClassVar[Ending]
+
+class Intake(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    TAKEN: _ClassVar[Intake]
+    CROWDED: _ClassVar[Intake]
+    FULL: _ClassVar[Intake]
+    FINISHED: _ClassVar[Intake]
+DTYPE_UNSPECIFIED: DType
+BOOL: DType
+UINT8: DType
+INT32: DType
+INT64: DType
+FLOAT32: DType
+FLOAT64: DType
+OPEN: Ending
+TERMINATED: Ending
+TRUNCATED: Ending
+TAKEN: Intake
+CROWDED: Intake
+FULL: Intake
+FINISHED: Intake
+
+class Tensor(_message.Message):
+    __slots__ = ("dtype", "shape", "data")
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    dtype: DType
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    data: bytes
+    def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class JoinRequest(_message.Message):
+    __slots__ = ("protocol", "policy", "observation_space", "action_space", "acts_locally")
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    OBSERVATION_SPACE_FIELD_NUMBER: _ClassVar[int]
+    ACTION_SPACE_FIELD_NUMBER: _ClassVar[int]
+    ACTS_LOCALLY_FIELD_NUMBER: _ClassVar[int]
+    protocol: int
+    policy: str
+    observation_space: str
+    action_space: str
+    acts_locally: bool
+    def __init__(self, protocol: _Optional[int] = ..., policy: _Optional[str] = ..., observation_space: _Optional[str] = ..., action_space: _Optional[str] = ..., acts_locally: bool = ...) -> None: ...
+
+class JoinReply(_message.Message):
+    __slots__ = ("server", "policy", "blueprint", "terms", "weights", "graph")
+    SERVER_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    BLUEPRINT_FIELD_NUMBER: _ClassVar[int]
+    TERMS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_FIELD_NUMBER: _ClassVar[int]
+    server: str
+    policy: str
+    blueprint: str
+    terms: Terms
+    weights: Weights
+    graph: bytes
+    def __init__(self, server: _Optional[str] = ..., policy: _Optional[str] = ..., blueprint: _Optional[str] = ..., terms: _Optional[_Union[Terms, _Mapping]] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., graph: _Optional[bytes] = ...) -> None: ...
+
+class Terms(_message.Message):
+    __slots__ = ("fragment_len", "longest_fragment", "whole_episodes", "reward_window", "max_message_bytes")
+    FRAGMENT_LEN_FIELD_NUMBER: _ClassVar[int]
+    LONGEST_FRAGMENT_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_EPISODES_FIELD_NUMBER: _ClassVar[int]
+    REWARD_WINDOW_FIELD_NUMBER: _ClassVar[int]
+    MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    fragment_len: int
+    longest_fragment: int
+    whole_episodes: bool
+    reward_window: int
+    max_message_bytes: int
+    def __init__(self, fragment_len: _Optional[int] = ..., longest_fragment: _Optional[int] = ..., whole_episodes: bool = ..., reward_window: _Optional[int] = ..., max_message_bytes: _Optional[int] = ...) -> None: ...
+
+class Weights(_message.Message):
+    __slots__ = ("version", "parameters", "shift", "scale", "limit")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    SHIFT_FIELD_NUMBER: _ClassVar[int]
+    SCALE_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    parameters: Tensor
+    shift: Tensor
+    scale: Tensor
+    limit: Tensor
+    def __init__(self, version: _Optional[int] = ..., parameters: _Optional[_Union[Tensor, _Mapping]] = ..., shift: _Optional[_Union[Tensor, _Mapping]] = ..., scale: _Optional[_Union[Tensor, _Mapping]] = ..., limit: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class Caller(_message.Message):
+    __slots__ = ("server", "policy", "client", "sequence")
+    SERVER_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    server: str
+    policy: str
+    client: str
+    sequence: int
+    def __init__(self, server: _Optional[str] = ..., policy: _Optional[str] = ..., client: _Optional[str] = ..., sequence: _Optional[int] = ...) -> None: ...
+
+class Inputs(_message.Message):
+    __slots__ = ("features", "pixels", "memory")
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
+    PIXELS_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
+    features: Tensor
+    pixels: Tensor
+    memory: Tensor
+    def __init__(self, features: _Optional[_Union[Tensor, _Mapping]] = ..., pixels: _Optional[_Union[Tensor, _Mapping]] = ..., memory: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class Fragments(_message.Message):
+    __slots__ = ("inputs", "masks", "actions", "log_probs", "rewards", "versions", "lengths", "endings", "episodes", "first_steps", "returns", "finals")
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    MASKS_FIELD_NUMBER: _ClassVar[int]
+    ACTIONS_FIELD_NUMBER: _ClassVar[int]
+    LOG_PROBS_FIELD_NUMBER: _ClassVar[int]
+    REWARDS_FIELD_NUMBER: _ClassVar[int]
+    VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    ENDINGS_FIELD_NUMBER: _ClassVar[int]
+    EPISODES_FIELD_NUMBER: _ClassVar[int]
+    FIRST_STEPS_FIELD_NUMBER: _ClassVar[int]
+    RETURNS_FIELD_NUMBER: _ClassVar[int]
+    FINALS_FIELD_NUMBER: _ClassVar[int]
+    inputs: Inputs
+    masks: Tensor
+    actions: Tensor
+    log_probs: Tensor
+    rewards: Tensor
+    versions: Tensor
+    lengths: Tensor
+    endings: Tensor
+    episodes: Tensor
+    first_steps: Tensor
+    returns: Tensor
+    finals: Inputs
+    def __init__(self, inputs: _Optional[_Union[Inputs, _Mapping]] = ..., masks: _Optional[_Union[Tensor, _Mapping]] = ..., actions: _Optional[_Union[Tensor, _Mapping]] = ..., log_probs: _Optional[_Union[Tensor, _Mapping]] = ..., rewards: _Optional[_Union[Tensor, _Mapping]] = ..., versions: _Optional[_Union[Tensor, _Mapping]] = ..., lengths: _Optional[_Union[Tensor, _Mapping]] = ..., endings: _Optional[_Union[Tensor, _Mapping]] = ..., episodes: _Optional[_Union[Tensor, _Mapping]] = ..., first_steps: _Optional[_Union[Tensor, _Mapping]] = ..., returns: _Optional[_Union[Tensor, _Mapping]] = ..., finals: _Optional[_Union[Inputs, _Mapping]] = ...) -> None: ...
+
+class ExchangeRequest(_message.Message):
+    __slots__ = ("caller", "version", "fragments")
+    CALLER_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    FRAGMENTS_FIELD_NUMBER: _ClassVar[int]
+    caller: Caller
+    version: int
+    fragments: Fragments
+    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., version: _Optional[int] = ..., fragments: _Optional[_Union[Fragments, _Mapping]] = ...) -> None: ...
+
+class ExchangeReply(_message.Message):
+    __slots__ = ("intake", "weights", "too_old")
+    INTAKE_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    TOO_OLD_FIELD_NUMBER: _ClassVar[int]
+    intake: Intake
+    weights: Weights
+    too_old: int
+    def __init__(self, intake: _Optional[_Union[Intake, str]] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., too_old: _Optional[int] = ...) -> None: ...
+
+class Reward(_message.Message):
+    __slots__ = ("value", "step")
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    value: float
+    step: int
+    def __init__(self, value: _Optional[float] = ..., step: _Optional[int] = ...) -> None: ...
+
+class Turn(_message.Message):
+    __slots__ = ("episode", "step", "rewards", "observation", "mask", "ending")
+    EPISODE_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    REWARDS_FIELD_NUMBER: _ClassVar[int]
+    OBSERVATION_FIELD_NUMBER: _ClassVar[int]
+    MASK_FIELD_NUMBER: _ClassVar[int]
+    ENDING_FIELD_NUMBER: _ClassVar[int]
+    episode: int
+    step: int
+    rewards: _containers.RepeatedCompositeFieldContainer[Reward]
+    observation: _containers.RepeatedCompositeFieldContainer[Tensor]
+    mask: Tensor
+    ending: Ending
+    def __init__(self, episode: _Optional[int] = ..., step: _Optional[int] = ..., rewards: _Optional[_Iterable[_Union[Reward, _Mapping]]] = ..., observation: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., mask: _Optional[_Union[Tensor, _Mapping]] = ..., ending: _Optional[_Union[Ending, str]] = ...) -> None: ...
+
+class ActRequest(_message.Message):
+    __slots__ = ("caller", "turns", "frozen")
+    CALLER_FIELD_NUMBER: _ClassVar[int]
+    TURNS_FIELD_NUMBER: _ClassVar[int]
+    FROZEN_FIELD_NUMBER: _ClassVar[int]
+    caller: Caller
+    turns: _containers.RepeatedCompositeFieldContainer[Turn]
+    frozen: bool
+    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., turns: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., frozen: bool = ...) -> None: ...
+
+class Action(_message.Message):
+    __slots__ = ("leaves",)
+    LEAVES_FIELD_NUMBER: _ClassVar[int]
+    leaves: _containers.RepeatedCompositeFieldContainer[Tensor]
+    def __init__(self, leaves: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ...) -> None: ...
+
+class ActReply(_message.Message):
+    __slots__ = ("actions", "version", "intake")
+    ACTIONS_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    INTAKE_FIELD_NUMBER: _ClassVar[int]
+    actions: _containers.RepeatedCompositeFieldContainer[Action]
+    version: int
+    intake: Intake
+    def __init__(self, actions: _Optional[_Iterable[_Union[Action, _Mapping]]] = ..., version: _Optional[int] = ..., intake: _Optional[_Union[Intake, str]] = ...) -> None: ...

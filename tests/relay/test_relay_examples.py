@@ -1,0 +1,47 @@
+"""The programs in examples/relay, run as their readers would."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from relay_kit import ROOT, serve_command
+
+import paceline
+
+EXAMPLES = ROOT / "examples" / "relay"
+
+
+def output_of(*command):
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def test_a_gymnasium_agent_plays_until_the_serve_command_has_learned_enough():
+    flags = "--spaces-from CartPole-v1 --steps 5000 --address 127.0.0.1:0 --out run"
+    with serve_command(*flags.split()) as (server, address):
+        assert "Played" in output_of(
+            sys.executable, EXAMPLES / "gym_agent.py", "CartPole-v1", address
+        )
+        assert server.wait() == 0
+    assert paceline.load("run").act([0, 0, 0, 0]) in (0, 1)
+    assert 'env = "CartPole-v1"' in (paceline.Run("run").path / "config.toml").read_text()
+
+
+def test_the_scheduler_trains_and_is_compared_on_unseen_traces():
+    report = output_of(sys.executable, EXAMPLES / "scheduler.py", "--steps", "10000")
+    slowdowns = dict(re.findall(r"^(first fit|learned): ([\d.]+)$", report, re.MULTILINE))
+    assert min(float(slowdowns["first fit"]), float(slowdowns["learned"])) >= 1
+
+
+@pytest.mark.skipif(not shutil.which("npm"), reason="needs Node.js")
+def test_the_node_client_learns_with_nothing_but_the_proto_file(monkeypatch):
+    shutil.copytree(EXAMPLES / "node", "client", ignore=shutil.ignore_patterns("node_modules"))
+    quietly = ("--no-audit", "--no-fund", "--no-update-notifier", "--ignore-scripts")
+    subprocess.run([shutil.which("npm"), "install", *quietly], cwd="client", check=True)
+    monkeypatch.setenv("PACELINE_TOKEN", "secret")
+    with paceline.Server(obs_dim=1, act_dim=2, steps=20_000, address="127.0.0.1:0") as server:
+        proto = ROOT / "src/paceline/wire/relay.proto"
+        assert "Steps to the middle" in output_of("node", "client/client.js", server.address, proto)
+        policy = server.wait().policy
+    assert [policy.act([position]) for position in (-4, -2, 2, 4)] == [1, 1, 0, 0]
