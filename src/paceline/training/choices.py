@@ -83,15 +83,27 @@ def draw_blueprint(
 def choose_actors(plan: Plan, options: Options) -> int:
     """For a scalar environment the choice never changes the result, so it may rest on a timing."""
     cores = usable_cores()
-    if cores == 1 or plan.task.fixed_copies or not _can_travel(plan):
+    if cores <= options.learners or plan.task.fixed_copies or not _can_travel(plan):
         return 0
     if plan.task.kind is Kind.VECTOR:  # already batched: a process helps only by overlapping
-        return int(options.max_lag > 0)
+        return options.learners if options.max_lag else 0
     if _seconds_a_step(plan) * options.steps < _WORTH_PROCESSES_SECONDS:
         return 0
-    # The fewest actors whose largest share is as small as the cores allow.
-    actors = math.ceil(plan.num_envs / math.ceil(plan.num_envs / cores))
-    return actors if actors > 1 or options.max_lag else 0
+    actors = _fewest_actors(plan.num_envs, cores)
+    return max(actors, options.learners) if actors > options.learners or options.max_lag else 0
+
+
+def choose_cluster_actors(plan: Plan, options: Options, free_cpus: int) -> int:
+    """As many as fit. A vector environment's results depend on the number, so it is the least."""
+    cpus = free_cpus - (options.learners if options.learners > 1 else 0)
+    if plan.task.kind is Kind.VECTOR or cpus < options.learners:
+        return 0 if options.learners > 1 else 1
+    return max(options.learners, _fewest_actors(plan.num_envs, cpus))
+
+
+def _fewest_actors(num_envs: int, cores: int) -> int:
+    """The fewest whose largest share is as small as the cores allow."""
+    return math.ceil(num_envs / math.ceil(num_envs / cores))
 
 
 def _can_travel(plan: Plan) -> bool:

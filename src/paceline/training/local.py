@@ -5,11 +5,8 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from paceline.acting.actor import Plan, Start
+from paceline.acting.actor import Plan
 from paceline.collectors.base import Collector
-from paceline.collectors.inline import InlineCollector
-from paceline.collectors.pool import ActorPool
-from paceline.collectors.processes import ProcessSite, pack
 from paceline.config import Options
 from paceline.envs import EnvSource, Task
 from paceline.envs.teams import form_teams
@@ -18,9 +15,11 @@ from paceline.learning.algorithms import Algorithm, find_algorithm
 from paceline.runs.config_file import ConfigFile
 from paceline.runs.console import Console
 from paceline.runs.folder import RunFolder
-from paceline.training.choices import choose_actors, choose_engine, draw_blueprint
+from paceline.training.choices import choose_engine, draw_blueprint
 from paceline.training.defaults import with_task_defaults
+from paceline.training.group import GroupState, LearnerGroup, check_group
 from paceline.training.loop import Callback, Loop
+from paceline.training.placement import Placement, count_actors, take_places
 from paceline.training.state import RunState
 
 
@@ -46,7 +45,8 @@ class LocalRun:
                 "has a single agent. Use algo ppo."
             )
         options = options.with_defaults(algo="ippo" if task.many_agents else "ppo")
-        options = with_task_defaults(_count_copies(task, options), algorithm, task.spaces.values())
+        options = _count_copies(task, options)
+        options = with_task_defaults(options, algorithm, task.spaces.values(), task.kind)
         engine, reason = choose_engine(options, algorithm)
 
         state_size = task.global_state.size if task.global_state else 0
@@ -57,16 +57,9 @@ class LocalRun:
         episodes = options.episodes_per_update if algorithm.whole_episodes else None
         sizes = (options.num_envs, options.rollout_len, episodes)
         plan = Plan(task, blueprints, options.seed, *sizes, engine, options.device)
-        actors = options.actors
-        if "actors" not in options.model_fields_set:
-            actors = choose_actors(plan, options)
-        if actors > options.num_envs:
-            raise OptionError(
-                f"{actors} actors cannot share {options.num_envs} environments. "
-                "Lower actors or raise num_envs."
-            )
-        if actors:
-            pack(plan)
+        if options.learners > 1:
+            check_group(plan, algorithm, options)
+        actors = count_actors(plan, options)
         options = options.model_copy(update={"engine": engine, "actors": actors})
         return cls(plan, options, algorithm, reason)
 
@@ -78,39 +71,40 @@ class LocalRun:
             config.write(folder.config)  # first of all, so that even now a kill leaves a run
         console = Console(folder.log, options.steps, quiet=options.quiet)
         console.say(self._headline())
-        state = RunState(plan.blueprints, self.algorithm, options, depth=options.max_lag + 1)
-        with closing(state):
+        kind = GroupState if options.learners > 1 else RunState
+        state = kind(plan.blueprints, self.algorithm, options, depth=options.max_lag + 1)
+        with closing(state), take_places(plan, options) as placement:
             loop = Loop(state, folder, console)
             config.write(folder.config)  # what a resume changed, now that it has proved to fit
-            loop.run(lambda: self._open_collector(state, console), callback)
-
-    def _open_collector(self, state: RunState, console: Console) -> Collector:
-        plan, options = self.plan, self.options
-        starts = [
-            Start(share, state.actors and state.actors.select(share), state.counters.updates)
-            for share in plan.shares(options.actors or 1)
-        ]
-        if not options.actors:
-            return InlineCollector(plan, starts[0])
-        site = ProcessSite(plan, state.requests[0], len(state.requests))
-        return ActorPool(site, starts, options, console.warn)
+            loop.run(lambda: _open_collector(placement, state, console), callback)
 
     def _headline(self) -> str:
         options = self.options
         algo = options.algo if isinstance(options.algo, str) else type(self.algorithm).__name__
         where = f"{options.actors} actor process{'es' * (options.actors > 1)}"
+        if options.learners > 1:
+            where = f"{where}, for " * bool(options.actors) + f"{options.learners} learners"
+        elif not options.actors:
+            where = "this process"
+        if options.ray_address is not None:
+            where += f" on the Ray cluster at {options.ray_address}"
         return (
             f"Training {self.plan.task.source.name} with {algo} on the {options.engine} engine "
-            f"({self.engine_reason}): {options.num_envs} environments in "
-            f"{where if options.actors else 'this process'}"
+            f"({self.engine_reason}): {options.num_envs} environments in {where}"
         )
+
+
+def _open_collector(placement: Placement, state: RunState, console: Console) -> Collector:
+    if isinstance(state, GroupState):
+        return LearnerGroup(placement, state, console)
+    return placement.open_actors(state, console.warn)
 
 
 def _count_copies(task: Task, options: Options) -> Options:
     """A vector environment that the user's function makes has its own size, once an actor."""
     if task.fixed_copies is None:
         return options
-    copies = task.fixed_copies * max(1, options.actors)
+    copies = task.fixed_copies * (options.actors or options.learners)
     options = options.with_defaults(num_envs=copies)
     if options.num_envs != copies:
         raise OptionError(

@@ -1,0 +1,1 @@
+"""Workers on a Ray cluster that the user started. Importing any module here imports Ray."""

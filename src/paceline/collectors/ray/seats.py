@@ -1,0 +1,85 @@
+"""A run's reservation on the cluster: one seat for each actor and learner."""
+
+import time
+from collections import Counter
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
+
+from paceline.errors import OptionError
+
+Needs = dict[str, int]  # of one worker, such as {"CPU": 1}
+
+# What another run has just given up takes a moment to show as free.
+_PATIENCE_SECONDS = 5.0
+_RESERVING_SECONDS = 60.0
+_FIX = "Ask for fewer actors or learners, add nodes, or wait for other jobs to end."
+
+
+def free_cpus() -> int:
+    return int(ray.available_resources().get("CPU", 0))
+
+
+def check_room(needs: list[Needs], purpose: str) -> None:
+    """Refuse, saying what is missing, unless the cluster has this much free."""
+    wanted = sum(map(Counter, needs), Counter[str]())
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        free, total = ray.available_resources(), ray.cluster_resources()
+        short = {name: count for name, count in wanted.items() if free.get(name, 0) < count}
+        if not short:
+            return
+        hopeless = any(total.get(name, 0) < count for name, count in short.items())
+        if hopeless or time.monotonic() > deadline:
+            break
+        time.sleep(0.1)
+    shortfalls = "; ".join(
+        f"{count} {name}s are needed and the Ray cluster has {free.get(name, 0):g} free of "
+        f"{total.get(name, 0):g}, so it lacks {count - free.get(name, 0):g}"
+        for name, count in short.items()
+    )
+    raise OptionError(f"For {purpose}, {shortfalls}. {_FIX}")
+
+
+class Seats:
+    """A placement group holds the resources, and Ray frees it however the trainer ends.
+
+    Workers sit beside their bundles and not in them. Ray would keep the worker of a lost node
+    waiting until the cluster had room; this way it moves in with the survivors.
+    """
+
+    def __init__(self, needs: list[Needs], purpose: str) -> None:
+        check_room(needs, purpose)
+        self._needs = needs
+        self._group = ray.util.placement_group(needs, strategy="SPREAD")
+        try:
+            if not self._group.wait(_RESERVING_SECONDS):
+                raise OptionError(
+                    f"The Ray cluster did not find room for {purpose} in {_RESERVING_SECONDS:g} s. "
+                    f"Each needs a whole CPU, on the same node as its GPU if it has one. {_FIX}"
+                )
+            self.locate()
+        except BaseException:
+            self.close()
+            raise
+
+    def locate(self) -> None:
+        """Find the seats anew: Ray moves those of a lost node as soon as there is room."""
+        self._nodes = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
+
+    def options(self, seat: int) -> dict[str, Any]:
+        """Ray's options for the worker in this seat."""
+        if gpus := self._needs[seat].get("GPU"):  # which cannot be shared, and Ray must assign
+            inside = PlacementGroupSchedulingStrategy(self._group, seat)
+            return {"num_cpus": 1, "num_gpus": gpus, "scheduling_strategy": inside}
+        node = self._nodes[seat]
+        beside = NodeAffinitySchedulingStrategy(node, soft=True) if node else "SPREAD"
+        # One byte, since Ray ignores the strategy of an actor that asks for nothing at all.
+        return {"num_cpus": 0, "memory": 1, "scheduling_strategy": beside}
+
+    def close(self) -> None:
+        ray.util.remove_placement_group(self._group)
