@@ -1,8 +1,10 @@
 """Measuring a policy, with the same actor that trains one."""
 
+import os
 from collections.abc import Callable, Collection
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from paceline.acting.decider import Decider
 from paceline.acting.kernels import Flags, RandomStates
 from paceline.acting.policy import Policy, decider_for
 from paceline.acting.policy_file import Member
+from paceline.acting.video import Video
 from paceline.config import Options
 from paceline.engines.base import Floats
 from paceline.envs import EnvSource, Task
@@ -46,11 +49,12 @@ def evaluate(
     env_kwargs: dict[str, Any] | None = None,
     max_episode_steps: int | None = None,
     random_agents: Collection[str] = (),
+    video: str | os.PathLike[str] | None = None,
 ) -> Evaluation:
     """Play whole episodes. The policy does not change, and neither does its normaliser.
 
     `max_episode_steps` defaults to that of training. `random_agents` choose uniformly among
-    their legal actions, as opponents or as a baseline.
+    their legal actions, as opponents or as a baseline. `video` names an MP4 file to record to.
     """
     if not isinstance(policy, Policy):
         raise OptionError(f"evaluate needs a policy, not {policy!r}. Use paceline.load(path).")
@@ -59,7 +63,7 @@ def evaluate(
     limit = max_episode_steps or policy._file.max_episode_steps
     options = Options.parse({"seed": seed, "env_kwargs": env_kwargs, "max_episode_steps": limit})
     source = EnvSource.of(env, options.env_kwargs, options.max_episode_steps)
-    task = Task.survey(source, exact_episodes=True)
+    task = Task.survey(source.rendering() if video else source, exact_episodes=True)
     at_random = [random_agents] if isinstance(random_agents, str) else list(random_agents)
     deciders = _cast(policy, task, at_random, options.seed)
 
@@ -68,7 +72,16 @@ def evaluate(
     plan = Plan(task, blueprints, options.seed, len(copies), _FIRST_ROOM, episodes=len(copies))
     weights = {agent: decider.weights for agent, decider in deciders.items()}
     rounds = []  # each is [agent, return or length, copy]
-    with closing(Actor(plan, Start(copies), deciders)) as actor:
+    film = Video(Path(video)) if video else None
+
+    def after_step(steps: int) -> None:
+        if film and steps:
+            film.add_frame(actor.envs.first_env())
+
+    with ExitStack() as stack:
+        actor = stack.enter_context(closing(Actor(plan, Start(copies), deciders, after_step)))
+        if film:
+            stack.callback(film.close)
         for _ in range(-(-episodes // len(copies))):
             played = actor.collect(weights, plan.new_rollouts(copies), deterministic=deterministic)
             rollouts = [rollout for (rollout,) in played.rollouts.values()]

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from paceline.cli import evaluate, export, serve, train
+from paceline.cli import evaluate, export, report, serve, train
 from paceline.cli.flags import Parser
 from paceline.errors import PacelineError
 
@@ -14,7 +14,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = Parser(prog="paceline", description="Fast actor-learner reinforcement learning.")
     parser.add_argument("--version", action="version", version=version("paceline"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (train, evaluate, export, serve):
+    for module in (train, evaluate, export, serve, report):
         module.add_commands(commands)
     try:
         values = vars(parser.parse_args(arguments))

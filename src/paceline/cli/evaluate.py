@@ -18,7 +18,8 @@ def add_commands(commands: Any) -> None:
     parser = add_command(commands, "eval", _evaluate, "Measure a policy's return.")
     parser.add_argument("run", metavar="RUN", type=Path, help="a run folder or a policy file")
     parser.add_argument("--env", help=f"by default the run's own; {ENV_HELP}")
-    parser.add_argument("--episodes", type=int, default=100, help="how many (default: 100)")
+    parser.add_argument("--episodes", type=int, help="how many (default: 100, or 3 for a video)")
+    parser.add_argument("--video", nargs="?", const="policy.mp4", metavar="FILE", help="record MP4")
     parser.add_argument("--sample", action="store_true", help="sample actions, as in training")
     parser.add_argument(
         "--random-agents", nargs="+", default=(), metavar="AGENT", help="these play at random"
@@ -28,8 +29,13 @@ def add_commands(commands: Any) -> None:
 
 
 def _evaluate(
-    run: Path, episodes: int, random_agents: list[str], sample: bool = False, **given: Any
+    run: Path,
+    random_agents: list[str],
+    sample: bool = False,
+    video: str | None = None,
+    **given: Any,
 ) -> None:
+    episodes = given.pop("episodes", 3 if video else 100)
     values = given
     config = RunFolder(run if run.is_dir() else run.parent).config
     if run.exists() and config.exists():
@@ -52,6 +58,7 @@ def _evaluate(
         env_kwargs=options.env_kwargs,
         max_episode_steps=options.max_episode_steps,
         random_agents=random_agents,
+        video=video,
     )
     print(
         f"Mean return {result.mean_return:.2f} (std {result.std_return:.2f}) over {episodes} "
@@ -60,3 +67,5 @@ def _evaluate(
     if len(result.agent_returns) > 1:
         for agent, returns in result.agent_returns.items():
             print(f"  {agent}{' (random)' * (agent in random_agents)}: {fmean(returns):.2f}")
+    if video:
+        print(f"Wrote {video}")

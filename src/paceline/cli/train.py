@@ -1,21 +1,41 @@
 """`paceline train` and `paceline resume`."""
 
+import shlex
+from pathlib import Path
 from typing import Any
 
 from paceline.api import RESUME_OPTIONS, resume, train
 from paceline.cli.flags import add_command, add_option_flags
 from paceline.config import Options
+from paceline.errors import OptionError
+from paceline.runs.config_file import ConfigFile
 
 ENV_HELP = "a Gymnasium or PettingZoo id, module:id, module:factory or file.py:factory"
 
 
 def add_commands(commands: Any) -> None:
-    parser = add_command(commands, "train", train, "Train a policy.")
+    parser = add_command(commands, "train", _train, "Train a policy.")
     parser.add_argument("env", metavar="ENV", nargs="?", default=None, help=ENV_HELP)
     parser.add_argument("--config", metavar="FILE", help="a TOML file of options; flags win")
+    parser.add_argument("--seeds", type=int, metavar="N", help="train N seeds, into OUT/seed-K")
     add_option_flags(parser, Options.model_fields)
 
     parser = add_command(commands, "resume", resume, "Carry a run on from its latest checkpoint.")
     parser.add_argument("run", metavar="RUN", help="a run folder")
     parser.add_argument("--env", help=f"where the run's was a Python object: {ENV_HELP}")
     add_option_flags(parser, RESUME_OPTIONS, show_defaults=False)
+
+
+def _train(env: str | None, seeds: int | None = None, **given: Any) -> None:
+    if seeds is None:
+        train(env, **given)
+        return
+    if seeds < 1:
+        raise OptionError(f"--seeds must be at least 1, not {seeds}.")
+    stored = ConfigFile.read(Path(given["config"])).values if "config" in given else {}
+    first = Options.parse({name: (stored | given).get(name) for name in ("seed", "out")})
+    paths = []
+    for seed in range(first.seed, first.seed + seeds):
+        out = first.out and first.out / f"seed-{seed}"
+        paths.append(train(env, **given | {"seed": seed, "out": out}).path)
+    print(f"To compare them: {shlex.join(['paceline', 'report', *map(str, paths)])}")

@@ -73,6 +73,10 @@ class Envs(ABC):
         """In place of `start`. Returns the copies that had to begin anew, from `seeds`."""
 
     @abstractmethod
+    def first_env(self) -> Any:
+        """The object that the first copy lives in."""
+
+    @abstractmethod
     def close(self) -> None: ...
 
     @property

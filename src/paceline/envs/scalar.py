@@ -102,6 +102,9 @@ class ScalarEnvs(Envs):
                 outcome.fill(0)
         return failed
 
+    def first_env(self) -> Any:
+        return self._drivers[0].env
+
     def close(self) -> None:
         for driver in self._drivers:
             driver.env.close()

@@ -1,6 +1,7 @@
 """From what the user calls an environment to something that makes one, in any process."""
 
 import importlib.util
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -48,6 +49,16 @@ class EnvSource:
             return False
         limit_holds = self.max_episode_steps is None or entry.max_episode_steps is not None
         return entry.entry_point is None or (limit_holds and not exact_episodes)
+
+    def rendering(self) -> "EnvSource":
+        """The same, drawn to arrays, if it takes a render mode at all."""
+        entry = self._entry()
+        if not isinstance(entry, EnvSpec):
+            try:
+                inspect.signature(entry).bind_partial(render_mode=None)
+            except TypeError:
+                return self
+        return replace(self, kwargs=self.kwargs | {"render_mode": "rgb_array"})
 
     def make(self) -> Any:
         entry = self._entry()

@@ -87,6 +87,9 @@ class VectorEnvs(Envs):
         self.start(seeds)
         return list(range(len(self.copies)))
 
+    def first_env(self) -> Any:
+        return self._env
+
     def close(self) -> None:
         self._env.close()
 

@@ -1,0 +1,18 @@
+"""`paceline report`."""
+
+from pathlib import Path
+from typing import Any
+
+from paceline.cli.flags import add_command
+from paceline.runs.report import write_report
+
+
+def add_commands(commands: Any) -> None:
+    parser = add_command(commands, "report", _report, "Compare runs on one HTML page.")
+    parser.add_argument("runs", metavar="RUN", nargs="+", type=Path, help="or a folder of runs")
+    parser.add_argument("--out", type=Path, default="report.html", help="(default: report.html)")
+
+
+def _report(runs: list[Path], out: Path) -> None:
+    write_report(runs, out)
+    print(f"Wrote {out}")

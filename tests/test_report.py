@@ -1,0 +1,81 @@
+"""Several seeds, the HTML report, and videos."""
+
+from html.parser import HTMLParser
+from pathlib import Path
+
+import imageio_ffmpeg
+import numpy as np
+import pytest
+from toys import TOYS, Toy, saved_arrays, train
+
+import paceline
+from paceline.cli import main
+from paceline.runs.report.settings import Band, read_settings
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.attributes, self.texts = [], set(), []
+        self.feed(Path(path).read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.attributes |= dict(attributes).keys()
+
+    def handle_data(self, text):
+        self.texts.append(text)
+
+
+def test_seeds_of_one_setting_make_one_band_and_differences_are_listed():
+    small = [f"{TOYS}:Drift", "--steps", "256", "--num-envs", "2", "--rollout-len", "32"]
+    assert main(["train", *small, "--seeds", "2", "--seed", "5", "--out", "all/a"]) == 0
+    assert main(["train", *small, "--lr", "0.01", "--out", "all/b"]) == 0
+    assert saved_arrays("all/a/seed-5") != saved_arrays("all/a/seed-6")
+
+    first, second = read_settings([Path("all")])
+    assert (first.label, len(first.runs)) == ("lr 0.001", 2)
+    assert second.options == {"lr": 0.01, "vf_lr": 0.01}
+    assert main(["report", "all"]) == 0
+    page = Page("report.html")
+    assert {"lr 0.01", "vf_lr", "Return by time", "KL", "Waiting"} <= set(page.texts)
+    assert page.tags.count("polygon") == 2 * page.tags.count("svg") == 22
+    assert not page.attributes & {"src", "href"}
+
+
+def test_a_band_counts_each_run_only_as_far_as_it_went():
+    band = Band.of([np.array([[0.0, 10], [0, 10]]), np.array([[0.0, 5], [4, 9]])])
+    assert (band.low[0], band.mean[0], band.high[0]) == (0, 2, 4)
+    assert (band.low[-1], band.mean[-1], band.high[-1]) == (10, 10, 10)
+
+
+def test_users_text_stays_text_and_odd_runs_are_shown():
+    markup = '"><script>alert(1)</script>'
+
+    class Odd(paceline.Algorithm):
+        def metrics(self, steps, options):
+            return {markup: 1}
+
+    train(lambda note: Toy(999), algo=Odd, env_kwargs={"note": markup}, out="runs/<b>", steps=1)
+    train(Toy, algo="vpg")
+    assert main(["report", "runs", "--out", "odd.html"]) == 0
+    page = Page("odd.html")
+    assert not {"script", "b"} & set(page.tags)
+    assert markup in page.texts
+    assert "nan" not in Path("odd.html").read_text()
+    assert main(["report", "nowhere"]) == 1
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "mpe2:mpe/simple_spread-v4"])
+def test_a_video_has_a_frame_for_each_step(env, monkeypatch):
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    run = train(env, max_episode_steps=5)
+    assert main(["eval", str(run.path), "--video", "--episodes", "2"]) == 0
+    _, *frames = imageio_ffmpeg.read_frames("policy.mp4")
+    assert len(frames) == 10
+    assert len(set(frames)) > 1
+
+
+def test_an_environment_that_draws_nothing_is_explained():
+    with pytest.raises(paceline.PacelineError, match="rgb_array"):
+        paceline.evaluate(train(Toy).policy, Toy, video="toy.mp4")
