@@ -1,10 +1,12 @@
 """Starting, guarding, stopping and restarting a server."""
 
+import http.client
 import json
 import math
 import shutil
 import signal
 import socket
+import ssl
 import subprocess
 import threading
 import urllib.error
@@ -127,7 +129,10 @@ def test_tls_serves_only_agents_that_trust_the_certificate():
                 Agent(server.address, tls=tls, timeout=0.2)
         with Agent(server.address, tls="ours.pem") as agent:
             play(agent, 3)
-    assert agent.status.sent == 3
+        trusting = ssl.create_default_context(cafile="ours.pem")
+        page = http.client.HTTPSConnection(server.metrics_address, context=trusting)
+        page.request("GET", "/metrics")
+        assert b'received_total{policy="agent"} 3.0' in page.getresponse().read()
 
 
 def test_a_port_in_use_is_an_error_that_leaves_nothing_behind():
@@ -143,7 +148,7 @@ def test_a_port_in_use_is_an_error_that_leaves_nothing_behind():
         socket.create_server(("127.0.0.1", int(address.split(":")[1]))).close()
 
 
-def test_health_needs_no_token_and_tells_of_a_failed_run():
+def test_health_needs_no_token_and_tells_of_a_failed_run(caplog):
     def status():
         request = health_pb2.HealthCheckRequest(service=SERVICE)
         return health_pb2_grpc.HealthStub(channel_to(server.address)).Check(request).status
@@ -155,6 +160,11 @@ def test_health_needs_no_token_and_tells_of_a_failed_run():
         with pytest.raises(ZeroDivisionError):
             server.wait()
         assert status() == health_pb2.HealthCheckResponse.NOT_SERVING
+        agent = Agent(server.address, token="secret")
+        play(agent, 5)
+        until(lambda: "has stopped training" in caplog.text)
+        assert agent.status.buffered == 5
+        agent.close(timeout=0)
 
 
 def test_steps_past_max_lag_are_dropped_and_counted():

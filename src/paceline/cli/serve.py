@@ -9,7 +9,7 @@ from paceline.server import Server
 from paceline.training.interrupts import Interrupts
 from paceline.wire.terms import TOKEN_VARIABLE
 
-_LINGER_SECONDS = 1.0  # for agents to fetch the last weights, and hear that the run is over
+_LINGER_SECONDS = 2.0  # for agents to fetch the last weights, and hear that the run is over
 
 
 def add_commands(commands: Any) -> None:

@@ -24,7 +24,7 @@ from paceline.wire.terms import (
 
 CALL_SECONDS = 30.0
 # The server may be down, overloaded, or new: the same call may well succeed later.
-PASSING = (
+_PASSING = (
     grpc.StatusCode.UNAVAILABLE,
     grpc.StatusCode.DEADLINE_EXCEEDED,
     grpc.StatusCode.CANCELLED,
@@ -80,7 +80,7 @@ class Connection:
             try:
                 return self.join(max(deadline - time.monotonic(), 1.0))
             except grpc.RpcError as error:
-                if error.code() not in PASSING:
+                if error.code() not in _PASSING:
                     raise RelayError(
                         f"The server at {self.address} refused this agent: {error.details()}"
                     ) from None

@@ -26,7 +26,7 @@ from paceline.wire.terms import ENVELOPE_BYTES, RelayError, Terms
 log = logging.getLogger("paceline.agent")
 
 _GATHER_SECONDS = 0.01  # between uploads, so that short episodes share one
-_POLL_SECONDS = 0.5  # the longest between questions after new weights
+_POLL_SECONDS = 1.0  # the longest between questions after new weights
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.05, 2.0
 _UPLOAD_BYTES = 1 << 20
 _SECONDS_BETWEEN_WARNINGS = 60.0

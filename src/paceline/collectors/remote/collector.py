@@ -14,10 +14,15 @@ from paceline.weights import Weights
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.codec import encode_weights
 from paceline.wire.fragments import Fragments
+from paceline.wire.terms import RelayError
 
 
 class Closed(Exception):  # noqa: N818 - it is how a server stops, not a failure
     """Ends the training loop, which leaves a checkpoint."""
+
+
+class StoppedError(RelayError):
+    pass
 
 
 class RemoteCollector:
@@ -58,7 +63,7 @@ class RemoteCollector:
         )
 
     def close(self) -> None:
-        """From any thread: `receive` raises Closed, and nothing more is taken."""
+        """From any thread: `receive` raises Closed from now on."""
         with self._changed:
             self._closed = True
             self._changed.notify_all()
@@ -76,8 +81,10 @@ class RemoteCollector:
                 return pb.FINISHED, 0
             if sequence is not None and sequence <= self.ledger.note(client):
                 return pb.TAKEN, 0
+            if self._closed and self._steps_left > 0 and sequence is not None:
+                raise StoppedError("It has stopped training. Keep the steps for its next start.")
             crowded = backlog.make_room()
-            if backlog.full or self._closed:
+            if backlog.full:
                 backlog.dropped["no_room"] += len(fragments) if sequence is None else 0
                 return pb.FULL, 0
             # A server that went back to a checkpoint hears of versions that it has yet to reach.

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Mapping
 
 MOST_CLIENTS = 10_000
-PRESENT_SECONDS = 5.0  # an Agent calls at least twice a second
+PRESENT_SECONDS = 5.0  # an Agent calls about once a second, or more
 
 
 class Ledger:

@@ -9,7 +9,7 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from paceline.collectors.remote.collector import RemoteCollector
+from paceline.collectors.remote.collector import RemoteCollector, StoppedError
 from paceline.collectors.remote.stand_in import NoRoomError, StandIn, UnknownEpisodeError
 from paceline.errors import did_you_mean
 from paceline.seeds import Stream, derive_seed
@@ -33,6 +33,7 @@ _CODES = {
     RestartedError: grpc.StatusCode.ABORTED,
     UnknownEpisodeError: grpc.StatusCode.NOT_FOUND,
     NoRoomError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    StoppedError: grpc.StatusCode.UNAVAILABLE,
     RelayError: grpc.StatusCode.INVALID_ARGUMENT,
 }
 
