@@ -105,8 +105,8 @@ def test_a_failed_actor_is_restarted_and_the_cause_is_logged(how, where):
     assert ("in fail_in" in log) == (how == "raise")
     assert column(run, "TotalEnvInteracts") == list(range(64, 641, 64))
     assert max(column(run, "PolicyLag")) == 1
-    # Two copies share the actor, and the failing call comes 3 steps into a rollout, or 14.
-    assert sum(column(run, "Dropped")) == (6 if where == "step" else 28)
+    # Two copies share the actor, and the failing call comes 3 steps into a rollout, or 15.
+    assert sum(column(run, "Dropped")) == (6 if where == "step" else 30)
 
 
 @pytest.mark.parametrize(("how", "where"), [("raise", "step"), ("exit", "reset")])

@@ -95,11 +95,10 @@ def resume(
     with closing(RunFolder.existing(Path(run))) as folder:
         folder.claim()
         values = ConfigFile.read(folder.config).overridden_by(given)
+        if "spaces" in values:
+            raise FileError(f"{run} is a server's run. To carry on: paceline serve --out {run}")
         if "env" not in values:
-            raise FileError(
-                f"{folder.config} names no environment. If this is a server's run, carry on with: "
-                f"paceline serve --out {run}"
-            )
+            raise FileError(f"{folder.config} names no environment. Pass env=...")
         resumed = _resolve(values, callback)
         resumed.train(folder, callback)
         return Run(folder.path, resumed.options.model)

@@ -66,5 +66,9 @@ class Driver(ABC):
         """Start the episode that follows this one."""
 
     @abstractmethod
-    def step(self, actions: dict[str, list[Any]]) -> bool:
-        """Take each policy's actions, by row. Returns whether the episode is over."""
+    def act(self, actions: dict[str, list[Any]]) -> Any:
+        """Step the environment with each policy's actions, by row, and return what it gave."""
+
+    @abstractmethod
+    def read(self, outcome: Any) -> bool:
+        """Write what `act` returned into the rows, and say whether the episode is over."""

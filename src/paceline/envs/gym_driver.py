@@ -26,9 +26,11 @@ class GymDriver(Driver):
         origin = {"seed": self.origin["seed"], "random": getattr(self._generator(), "state", None)}
         self._show_first(self.env.reset(), origin)
 
-    def step(self, actions: dict[str, list[Any]]) -> bool:
+    def act(self, actions: dict[str, list[Any]]) -> Any:
+        return self.env.step(actions[self._seat.policy][self._seat.row])
+
+    def read(self, outcome: Any) -> bool:
         seat = self._seat
-        outcome = self.env.step(actions[seat.policy][seat.row])
         try:
             observation, seat.rewards[seat.row], terminated, truncated, info = outcome
         except (TypeError, ValueError) as error:

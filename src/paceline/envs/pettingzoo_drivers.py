@@ -103,9 +103,13 @@ class ParallelDriver(_ManyAgents):
         self._admit(self.env.agents)
         return self._show(observations, infos, [])
 
-    def step(self, actions: dict[str, list[Any]]) -> bool:
-        chosen = {agent: actions[seat.policy][seat.row] for agent, seat in self._acting.items()}
-        observations, rewards, terminated, truncated, infos = self.env.step(chosen)
+    def act(self, actions: dict[str, list[Any]]) -> Any:
+        return self.env.step(
+            {a: actions[seat.policy][seat.row] for a, seat in self._acting.items()}
+        )
+
+    def read(self, outcome: Any) -> bool:
+        observations, rewards, terminated, truncated, infos = outcome
         self.steps += 1
         self._pay(rewards)
         self._stand_down()
@@ -141,11 +145,13 @@ class TurnDriver(_ManyAgents):
         self.env.reset(seed=seed)
         return self._find_next_turn()
 
-    def step(self, actions: dict[str, list[Any]]) -> bool:
+    def act(self, actions: dict[str, list[Any]]) -> None:
         seat = self._seat_of[self.env.agent_selection]
-        self.env.step(actions[seat.policy][seat.row])
-        self.steps += 1
         seat.rows.acting[seat.row] = False
+        self.env.step(actions[seat.policy][seat.row])
+
+    def read(self, outcome: None) -> bool:
+        self.steps += 1
         self._pay(self.env.rewards)
         if self.steps == self._limit:
             for agent in list(self._alive):

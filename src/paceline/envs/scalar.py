@@ -55,17 +55,20 @@ class ScalarEnvs(Envs):
 
     def step(self, actions: Actions) -> int:
         native = {name: decode(actions[name]) for name, decode in self._decoders.items()}
-        steps, left, pulse = 0, self._episodes_left, self._pulse
+        # Two passes, so that our code and the environment's do not evict each other from the
+        # processor's caches at every copy.
+        outcomes, left, pulse = [], self._episodes_left, self._pulse
+        for copy, driver in enumerate(self._drivers):
+            if left[copy]:
+                outcomes.append((copy, driver, driver.act(native)))
+                pulse(1)
         try:
-            for copy, driver in enumerate(self._drivers):
-                if left[copy]:
-                    steps += 1
-                    if driver.step(native):
-                        self._next_episode(copy)
-                    pulse(1)
+            for copy, driver, outcome in outcomes:
+                if driver.read(outcome):
+                    self._next_episode(copy)
         except EnvError as error:
             raise self._placed(error, copy) from None
-        return steps
+        return len(outcomes)
 
     def allow(self, episodes: Sequence[int]) -> None:
         self._episodes_left = list(episodes)
@@ -118,6 +121,7 @@ class ScalarEnvs(Envs):
 
     def _next_episode(self, copy: int) -> None:
         self._drivers[copy].begin_next()
+        self._pulse(0)
         if self._episodes_left[copy] != _ENDLESS:
             self._episodes_left[copy] -= 1
             if not self._episodes_left[copy]:
@@ -157,7 +161,7 @@ class ScalarEnvs(Envs):
                 if not layout.legal(actions, rows.masks[own])[rows.acting[own]].all():
                     return False
                 native[name] = [None] * own.start + layout.decode_each(actions)
-            if self._drivers[copy].step(native):
+            if self._drivers[copy].read(self._drivers[copy].act(native)):
                 return False
             self._pulse(0)
         self._journals[copy] = episode["actions"]

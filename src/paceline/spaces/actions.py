@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,19 @@ class Part:
     columns: slice
     mapping: NDArray[np.float64]  # rows: centre, spread, low, high
     whole_numbers: bool
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.leaf.space.shape)
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(self.leaf.space.dtype)
+
+    @cached_property
+    def written_as(self) -> np.dtype[Any]:
+        """The kernel is compiled for each type that it writes, so it gets only the usual ones."""
+        return self.dtype if self.dtype in (np.float32, np.int64) else np.dtype(float)
 
     @property
     def is_box(self) -> bool:
@@ -56,11 +70,9 @@ class Part:
         return cls(leaf, columns, np.array([centre, spread, low, high]), whole_numbers)
 
     def decode(self, actions: NDArray[np.float32]) -> NDArray[Any]:
-        space, actions = self.leaf.space, np.ascontiguousarray(actions)
-        values = np.empty((len(actions), self.mapping.shape[1]))
-        _map(actions, self.columns.start, self.mapping, self.whole_numbers, values)
-        typed = values.astype(space.dtype)
-        return typed if len(space.shape) == 1 else typed.reshape(-1, *space.shape)
+        values = np.empty((len(actions), *self.shape), self.written_as)
+        _map(actions, self.columns.start, self.mapping, self.whole_numbers, values.ravel())
+        return values if self.written_as is self.dtype else values.astype(self.dtype)
 
 
 @kernel()
@@ -69,13 +81,14 @@ def _map(
     first: int,
     mapping: NDArray[np.float64],
     whole_numbers: bool,
-    values: NDArray[np.float64],
+    values: NDArray[Any],
 ) -> None:
-    for row in range(values.shape[0]):
-        for i in range(values.shape[1]):
+    size = mapping.shape[1]
+    for row in range(len(actions)):
+        for i in range(size):
             value = actions[row, first + i] * mapping[1, i] + mapping[0, i]
             value = np.rint(value) if whole_numbers else value
-            values[row, i] = min(max(value, mapping[2, i]), mapping[3, i])
+            values[row * size + i] = min(max(value, mapping[2, i]), mapping[3, i])
 
 
 class ActionLayout:
