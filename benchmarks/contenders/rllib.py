@@ -11,14 +11,14 @@ from stopwatch import Stopwatch
 from workloads import Workload
 
 
-def measure(workload: Workload, seconds: float) -> float:
+def measure(workload: Workload, seconds: float, **settings: int) -> float:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
         keep_ray_on_loopback(Path(home))
         import ray  # It reads those settings on import.
 
         ray.init(address="local", num_cpus=usable_cores(), include_dashboard=False)
         try:
-            return time_training(workload, seconds)
+            return time_training(workload, seconds, **settings)
         finally:
             ray.shutdown()
 
@@ -32,16 +32,18 @@ def keep_ray_on_loopback(home: Path) -> None:
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Binds to loopback, on Linux too.
 
 
-def time_training(workload: Workload, seconds: float) -> float:
+def time_training(
+    workload: Workload, seconds: float, runners: int | None = None, threads: int = 1
+) -> float:
     import torch
     from ray.rllib.algorithms.ppo import PPOConfig
     from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 
-    torch.set_num_threads(1)
+    torch.set_num_threads(threads)
     torch.distributions.Distribution.set_default_validate_args(False)
     # A runner a core beats sampling in the driver. The learner stays in the driver, as a remote
     # one would reserve a core that it leaves idle during sampling.
-    runners = workload.workers_for(usable_cores())
+    runners = workload.workers_for(usable_cores()) if runners is None else runners
     has_vector_env = gymnasium.spec(workload.env_id).vector_entry_point is not None
     network = DefaultModelConfig(
         fcnet_hiddens=list(workload.hidden),
@@ -55,7 +57,7 @@ def time_training(workload: Workload, seconds: float) -> float:
         .environment(workload.env_id, disable_env_checking=True)
         .env_runners(
             num_env_runners=runners,
-            num_envs_per_env_runner=workload.num_envs // runners,
+            num_envs_per_env_runner=workload.num_envs // max(1, runners),
             rollout_fragment_length=workload.rollout_len,
             gym_env_vectorize_mode="vector_entry_point" if has_vector_env else "sync",
         )
