@@ -49,7 +49,8 @@ class ConfigFile:
         if missing := [n for n in self.unsaved if n not in given and n in (needed or self.unsaved)]:
             raise OptionError(
                 f"This run was given {' and '.join(missing)} as Python objects, which its "
-                f"config.toml cannot hold. Pass again: {', '.join(f'{n}=...' for n in missing)}"
+                f"config.toml cannot hold. Pass again: {', '.join(f'{n}=...' for n in missing)} "
+                f"({', '.join('--' + n.replace('_', '-') for n in missing)} on the command line)."
             )
         return self.values | given
 

@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 
+import numpy as np
+
 from paceline.collectors.base import Collector
 from paceline.errors import FileError, TrainingError
 from paceline.experience import Experience
@@ -79,7 +81,7 @@ class Loop:
                 self._save()
             state.after_update(row)
             verdict = callback(dict(row)) if callback else None
-            if verdict is not None and not verdict:
+            if verdict is False or verdict is np.False_:
                 return
 
     def _update(self, experience: Experience, waited: float) -> Row:
