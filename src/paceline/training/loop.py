@@ -51,15 +51,16 @@ class Loop:
                             collector = stack.enter_context(closing(open_collector()))
                         self._train(collector, callback, interrupts)
             except BaseException as error:
-                self._console.finish()
                 if not (self._mid_update or isinstance(error, FileError)):
                     self._save()
                     self._console.warn(self._how_to_resume())
                 if isinstance(error, TrainingError):
                     self._console.record(str(error))
                 raise
-            self._console.finish()
-            self._save()
+            else:
+                self._save()
+            finally:
+                self._console.finish()  # after saving: the console may be a pipe that has closed
             self._console.say(self._summary())
 
     def _train(self, collector: Collector, callback: Callback | None, signals: Interrupts) -> None:
@@ -77,6 +78,9 @@ class Loop:
             row = self._report(figures, experience)
             self._mid_update = False
 
+            for notice in experience.notices:
+                self._console.warn(notice)
+            self._console.show(row)
             if time.perf_counter() - self._saved_at >= self._options.checkpoint_every:
                 self._save()
             state.after_update(row)
@@ -118,9 +122,6 @@ class Loop:
             }
         )
         self._events.append(row)
-        for notice in experience.notices:
-            self._console.warn(notice)
-        self._console.show(row)
         return row
 
     def _save(self) -> None:
