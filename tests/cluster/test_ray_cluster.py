@@ -6,8 +6,11 @@ import signal
 import socket
 import sys
 import tempfile
+import threading
 import types
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
+from socketserver import TCPServer
 
 import psutil
 import pytest
@@ -183,6 +186,13 @@ def test_learners_on_ray_survive_a_lost_node_with_the_weights_of_an_unbroken_run
     alone = train(WATCHED, **options | {"actors": 0})
     for ours, reference in zip(timeless(run), timeless(alone), strict=True):
         assert ours == pytest.approx(reference, rel=1e-3, abs=1e-5, nan_ok=True)
+
+
+def test_a_port_where_something_else_listens_is_refused():
+    with TCPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as dashboard:
+        threading.Thread(target=dashboard.handle_request, daemon=True).start()
+        with pytest.raises(paceline.PacelineError, match="something else is listening there"):
+            train("CartPole-v1", ray_address=f"127.0.0.1:{dashboard.server_address[1]}", actors=1)
 
 
 @pytest.mark.parametrize("address", ["closed", "local", "", "127.0.0.1", "ray://127.0.0.1:1"])

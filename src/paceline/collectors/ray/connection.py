@@ -16,6 +16,9 @@ from paceline.errors import OptionError
 _PROBE_SECONDS = 5.0
 # How often Ray tries to reach the head. Its own 20 attempts take minutes at a wrong address.
 _ATTEMPTS = "RAY_gcs_server_port_wait_time_s"
+# HTTP/2's opening words, then an empty settings frame. A gRPC server replies with its own.
+_SETTINGS = b"\4"
+_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes(3) + _SETTINGS + bytes(5)
 _HOW = (
     "Start a cluster with `ray start --head`, run Paceline on one of its nodes, and give the "
     "head's host:port (port 6379 by default) or auto."
@@ -42,18 +45,27 @@ def connected(address: str) -> Iterator[None]:
 
 
 def _find_head(address: str) -> str:
-    """The host:port that `address` stands for, where something is listening."""
+    """The host:port that `address` stands for, where a gRPC server is listening."""
     if "://" in address:
         raise OptionError(f"ray_address cannot be a URL or use Ray Client, as {address} is. {_HOW}")
     try:
         head: str | None = canonicalize_bootstrap_address(address)
         if head is None:  # "local", at which ray.init would start a cluster
             raise ValueError("Paceline does not start one")
-        socket.create_connection(_endpoint(head), _PROBE_SECONDS).close()
+        _probe(head)
     except (OSError, OverflowError, ValueError) as error:
         reason = getattr(error, "strerror", None) or str(error).split(". ")[0]
         raise OptionError(f"There is no Ray cluster at {address!r}: {reason}. {_HOW}") from None
     return head
+
+
+def _probe(head: str) -> None:
+    """Ray itself needs most of a minute to give up on a port that something else has."""
+    with socket.create_connection(_endpoint(head), _PROBE_SECONDS) as connection:
+        if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):
+            connection.sendall(_GREETING)
+            if connection.recv(9)[3:4] != _SETTINGS:
+                raise ValueError("something else is listening there")
 
 
 def _endpoint(head: str) -> tuple[str, int]:
