@@ -62,10 +62,10 @@ def cpu_seconds(work: Callable[[], object], repeats: int = 7) -> float:
 
 
 def measure(address: str) -> Costs:
-    from paceline.collectors.ray.site import ActorService
+    from paceline.collectors.ray.site import ParcelService
 
     run, state = resolve(1)
-    with closing(ActorService(run.plan, Start(range(ENVS_EACH)), lambda steps: None)) as actor:
+    with closing(ParcelService(run.plan, Start(range(ENVS_EACH)), lambda steps: None)) as actor:
         acting = cpu_seconds(lambda: actor.answer(state.weights())) / SHARE
         step_bytes = len(pickle.dumps(actor.answer(state.weights()), protocol=5)) / SHARE
 

@@ -36,6 +36,6 @@ def _train(env: str | None, seeds: int | None = None, **given: Any) -> None:
     first = Options.parse({name: (stored | given).get(name) for name in ("seed", "out")})
     paths = []
     for seed in range(first.seed, first.seed + seeds):
-        out = first.out and first.out / f"seed-{seed}"
-        paths.append(train(env, **given | {"seed": seed, "out": out}).path)
+        given |= {"seed": seed, "out": first.out and first.out / f"seed-{seed}"}
+        paths.append(train(env, **given).path)
     print(f"To compare them: {shlex.join(['paceline', 'report', *map(str, paths)])}")

@@ -1,35 +1,26 @@
-"""Actor processes on this machine, as the trainer sees them."""
+"""Actor processes on this machine, which share memory with the trainer."""
 
-import multiprocessing
-import os
-import signal
-import sys
-import types
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 import cloudpickle
-import numpy as np
 
 from paceline.acting.actor import Plan, Start
-from paceline.collectors.pool import ActorFailedError, Progress
+from paceline.collectors.child import ChildWorker
+from paceline.collectors.service import ActorService
 from paceline.collectors.shared_memory import SharedSlots, layout_of
-from paceline.collectors.worker import serve
+from paceline.envs import Pulse
 from paceline.errors import OptionError
 from paceline.experience import Experience
 from paceline.rollout import Rollout
 from paceline.weights import Weights
 
-GRACE_SECONDS = 2.0  # for an actor to close its environments
-_ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
-
-def pack(plan: Plan, start: Start | None = None) -> bytes:
+def pack(orders: object) -> bytes:
     """Lambdas, and classes from a script or notebook, travel by value."""
     try:
-        return bytes(cloudpickle.dumps((plan, start)))
+        return bytes(cloudpickle.dumps(orders))
     except Exception as error:
         raise OptionError(
             f"The environment or model cannot be sent to an actor process: {error}. Create such "
@@ -58,90 +49,59 @@ class ProcessSite:
         return slot
 
     def launch(self, start: Start) -> "ProcessWorker":
-        worker = ProcessWorker(self._plan, start, self._weights, self._slots)
-        self._workers.append(worker)  # before anything that can wait, and so be interrupted
-        worker.brief(pack(self._plan, start))
-        return worker
+        self._workers.append(ProcessWorker(self._plan, start, self._weights, self._slots))
+        return self._workers[-1]
 
     def close(self) -> None:
         for worker in self._workers:
-            worker.process.terminate()
+            worker.dismiss()
         for worker in self._workers:
             worker.stop()
 
 
-class ProcessWorker:
+class ProcessWorker(ChildWorker):
+    """The trainer's end. A ticket is the number of a slot."""
+
     def __init__(self, plan: Plan, start: Start, weights: SharedSlots, slots: int) -> None:
         shapes = {name: plan.rollout_shape(name, start.copies) for name in plan.blueprints}
         rollouts = SharedSlots({name: Rollout.layout(*s) for name, s in shapes.items()}, slots)
-        progress = SharedSlots({"": {"counters": ((2,), np.int64)}}, 1)
-        self._rollouts = [
-            {policy: [Rollout.from_arrays(arrays)] for policy, arrays in slot.items()}
-            for slot in rollouts.views()
-        ]
-        self._counters = progress.views()[0][""]["counters"]
+        self._rollouts = _rollouts_in(rollouts)
         self._open_slots: deque[int] = deque()
-
-        context = multiprocessing.get_context("spawn")
-        self._connection, theirs = context.Pipe()
-        # Not a daemon, which could not have an environment with processes of its own.
-        self.process = context.Process(target=serve, args=(theirs, weights, rollouts, progress))
-        with fit_for_a_child():
-            self.process.start()
-        theirs.close()
-
-    def brief(self, orders: bytes) -> None:
-        with suppress(OSError):  # `result` will tell of a worker that has died
-            self._connection.send_bytes(orders)
+        super().__init__(pack(partial(_SlotService, plan, start)), weights, rollouts)
 
     def submit(self, ticket: int) -> None:
         self._open_slots.append(ticket)
-        with suppress(OSError):
-            self._connection.send(ticket)
+        super().submit(ticket)
 
     def result(self, timeout: float) -> Experience | None:
-        try:
-            if not self._connection.poll(timeout):
-                if self.process.is_alive() or self._connection.poll():
-                    return None
-                raise EOFError  # its own children still hold the pipe
-            reply: Experience | Exception = self._connection.recv()
-        except (EOFError, OSError):
-            self.process.join(GRACE_SECONDS)
-            raise ActorFailedError(how_it_ended(self.process.exitcode)) from None
-        if isinstance(reply, Exception):
-            raise reply
-        return replace(reply, rollouts=self._rollouts[self._open_slots.popleft()] | reply.rollouts)
-
-    def progress(self) -> Progress:
-        return Progress(*self._counters.tolist())
+        share: Experience | None = super().result(timeout)
+        if share is None:
+            return None
+        shared = {name: [own] for name, own in self._rollouts[self._open_slots.popleft()].items()}
+        return replace(share, rollouts=shared | share.rollouts)
 
     def stop(self) -> None:
-        self.process.terminate()
-        self.process.join(GRACE_SECONDS)
-        self.process.kill()
-        self.process.join()
-        self._connection.close()
+        self.dismiss()
+        super().stop()
         self._rollouts.clear()
 
 
-def how_it_ended(code: int | None) -> str:
-    if code is not None and code < 0:
-        return f"was killed by {signal.Signals(-code).name}"
-    return f"exited with code {code}"
+class _SlotService(ActorService):
+    """The actor's end."""
+
+    def __init__(
+        self, plan: Plan, start: Start, pulse: Pulse, weights: SharedSlots, rollouts: SharedSlots
+    ) -> None:
+        super().__init__(plan, start, pulse)
+        self._published, self._rollouts = weights.views(), _rollouts_in(rollouts)
+
+    def answer(self, slot: int) -> Experience:
+        into = self._rollouts[slot]
+        share = self.collect(self._published[slot], into)
+        # Only whole episodes that outgrew their slot travel through the pipe.
+        outgrown = {name: own for name, own in share.rollouts.items() if own[0] is not into[name]}
+        return replace(share, rollouts=outgrown)
 
 
-@contextmanager
-def fit_for_a_child() -> Iterator[None]:
-    """Hide the user's script, which spawn would run again (so it needs no main guard), and keep
-    the child's numerical libraries from each starting a thread for every core."""
-    script = sys.modules["__main__"]
-    unset = [name for name in _ONE_THREAD if name not in os.environ]
-    sys.modules["__main__"] = types.ModuleType("__main__")
-    os.environ.update(dict.fromkeys(unset, "1"))
-    try:
-        yield
-    finally:
-        sys.modules["__main__"] = script
-        for name in unset:
-            del os.environ[name]
+def _rollouts_in(memory: SharedSlots) -> list[dict[str, Rollout]]:
+    return [{name: Rollout.from_arrays(a) for name, a in slot.items()} for slot in memory.views()]

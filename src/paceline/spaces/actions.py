@@ -35,7 +35,8 @@ class Part:
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(self.leaf.space.dtype)
+        dtype: np.dtype[Any] = self.leaf.space.dtype
+        return dtype
 
     @cached_property
     def written_as(self) -> np.dtype[Any]:

@@ -7,10 +7,11 @@ from typing import Any
 import cloudpickle
 import ray
 
-from paceline.acting.actor import Actor, Plan, Start
+from paceline.acting.actor import Plan, Start
 from paceline.collectors.ray.parcels import Parcel
 from paceline.collectors.ray.seats import Seats
 from paceline.collectors.ray.worker import RayWorker
+from paceline.collectors.service import ActorService
 from paceline.envs import Pulse
 from paceline.experience import Experience
 from paceline.weights import Weights
@@ -34,7 +35,7 @@ class RaySite:
         seat = self._seat_of[start.copies]
         if seat in self._workers:
             self._seats.locate()
-        opener = cloudpickle.dumps(partial(ActorService, self._plan, start))
+        opener = cloudpickle.dumps(partial(ParcelService, self._plan, start))
         self._workers[seat] = RayActorWorker(opener, self._seats.options(seat))
         return self._workers[seat]
 
@@ -54,24 +55,16 @@ class RayActorWorker(RayWorker):
         return replace(share, rollouts={name: [own.open()] for name, own in parcels.items()})
 
 
-class ActorService:
+class ParcelService(ActorService):
     """Answers each version of the weights with one rollout."""
 
     def __init__(self, plan: Plan, start: Start, pulse: Pulse) -> None:
-        self._plan, self._start, self._pulse = plan, start, pulse
+        super().__init__(plan, start, pulse)
         self._rollouts = plan.new_rollouts(start.copies)
-        self._actor: Actor | None = None
 
-    def answer(self, order: dict[str, Weights]) -> Delivery:
-        weights = {name: Weights.rebuild(own.describe()) for name, own in order.items()}
-        if self._actor is None:
-            deciders = self._plan.warm_deciders(weights)
-            self._pulse(0)
-            self._actor = Actor(self._plan, self._start, deciders, self._pulse)
-        share = self._actor.collect(weights, self._rollouts)
+    def answer(self, weights: dict[str, Weights]) -> Delivery:
+        share = self.collect(
+            {name: own.describe() for name, own in weights.items()}, self._rollouts
+        )
         parcels = {name: Parcel.of(rollout) for name, (rollout,) in share.rollouts.items()}
         return replace(share, rollouts={}), parcels
-
-    def close(self) -> None:
-        if self._actor:
-            self._actor.close()

@@ -8,8 +8,7 @@ from typing import Any
 import ray
 
 from paceline.collectors.pool import ActorFailedError, Progress
-from paceline.collectors.processes import GRACE_SECONDS
-from paceline.collectors.service import Host
+from paceline.collectors.service import GRACE_SECONDS, Host
 
 
 class _DismissedError(Exception):

@@ -35,7 +35,7 @@ class PastRun:
     def series(self, x: str, y: str) -> NDArray[np.float64]:
         """The points, as [x or y, point], where the run has a figure for `y`."""
         points = np.array([(row[x], row.get(y, np.nan)) for row in self.rows], float).reshape(-1, 2)
-        return points[np.isfinite(points).all(axis=1)].T
+        return np.asarray(points[np.isfinite(points).all(axis=1)].T)
 
 
 @dataclass(frozen=True)
