@@ -22,7 +22,7 @@ AGENT = Path(__file__).resolve().parents[1] / "examples" / "relay" / "gym_agent.
 TASKS = {
     "cartpole": ("CartPole-v1", "ppo", 100_000, 475),
     "cartpole-reinforce": ("CartPole-v1", "reinforce", 300_000, 450),
-    "lunar": ("LunarLander-v3", "ppo", 600_000, 200),
+    "lunar": ("LunarLander-v3", "ppo", 400_000, 200),
 }
 JUDGED_EPISODES = 50
 

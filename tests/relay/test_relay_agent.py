@@ -166,15 +166,18 @@ def test_a_batch_acts_and_records_as_single_calls_do():
 
 def test_many_threads_lose_no_step_while_weights_are_swapped():
     def work(thread):
-        while agent.policy_version < 3:
+        version = 0
+        while version < 3:
+            version = agent.policy_version
             play(agent, 10, OBS + thread)
             played.append(thread)
             time.sleep(0.001)
 
     played = []
     with serve(record=True, max_lag=10**6, queue_steps=10**7) as server:
-        with Agent(server.address) as agent, ThreadPoolExecutor(4) as pool:
+        with Agent(server.address, buffer_steps=10**7) as agent, ThreadPoolExecutor(4) as pool:
             list(pool.map(work, range(4)))
+            until(lambda: not agent.status.buffered)
         assert (agent.status.sent, agent.status.dropped) == (10 * len(played), 0)
     rows = recorded(server.path)
     assert sorted(row["features"][0] for row in rows[::10]) == sorted(played)

@@ -34,12 +34,16 @@ from relay_kit import (
 
 import paceline
 from paceline import Agent, PacelineError, Server
+from paceline.blueprint import Blueprint
+from paceline.collectors.remote.backlog import Backlog, Batching
 from paceline.collectors.remote.listener import Access
 from paceline.collectors.remote.options import ServeOptions
 from paceline.config import read_toml
 from paceline.runs.progress import read_rows
+from paceline.spaces import ActionLayout, ObservationLayout
 from paceline.wire import relay_pb2 as pb
-from paceline.wire.terms import SERVICE
+from paceline.wire.codec import decode_fragments
+from paceline.wire.terms import SERVICE, Terms
 
 LOCAL = {"address": "127.0.0.1:0", "quiet": True}
 
@@ -183,19 +187,35 @@ def test_steps_past_max_lag_are_dropped_and_counted():
     assert (rows[-1]["TotalEnvInteracts"], rows[-1]["EpLen"]) == (192, 74)
 
 
-def test_newer_steps_go_first_and_displace_older_ones_from_a_full_queue():
-    rows, may_go_on = [], threading.Event()
-    with serve(
-        queue_steps=128, callback=lambda row: rows.append(row) or may_go_on.wait(60)
-    ) as server:
+def test_a_full_queue_drops_what_came_before_the_latest_update_and_else_pushes_back():
+    def hold(row):
+        rows.append(row)
+        turns.acquire(timeout=60)
+
+    rows, turns = [], threading.Semaphore(0)
+    with serve(queue_steps=128, callback=hold, steps=256) as server:
         client = Client(server.address)
-        client.send(episode_message(64, 0))
+        client.send(episode_message(64))
         until(lambda: rows)
-        intakes = [client.send(episode_message(64, version)).intake for version in (0, 0, 1)]
-        may_go_on.set()
-        until(lambda: len(rows) == 3)
-    assert intakes == [pb.TAKEN, pb.TAKEN, pb.CROWDED]
-    assert [(row["PolicyLag"], row["Dropped"]) for row in rows] == [(0, 0), (0, 64), (2, 0)]
+        intakes = [client.send(episode_message(64)).intake for _ in range(3)]
+        turns.release()
+        until(lambda: len(rows) == 2)
+        intakes += [client.send(episode_message(64, 2)).intake for _ in range(3)]
+        turns.release(3)
+        server.wait()
+    assert intakes == [pb.TAKEN, pb.TAKEN, pb.FULL, pb.TAKEN, pb.CROWDED, pb.FULL]
+    assert [(row["PolicyLag"], row["Dropped"]) for row in rows] == [(0, 0), (1, 0), (0, 64), (1, 0)]
+
+
+def test_a_burst_feeds_only_three_updates_while_other_steps_are_coming():
+    backlog = Backlog(Batching(size=4, counts_fragments=False, capacity=100, max_lag=64))
+    blueprint = Blueprint(("agent",), ObservationLayout(OBSERVATIONS), ActionLayout(ACTIONS))
+    for _ in range(5):
+        backlog.add(decode_fragments(episode_message(4), blueprint, Terms(4, 4, False, 4, 4096)))
+    while backlog.take(100, leftovers=False):
+        backlog.advance(backlog.version + 1)
+    assert (backlog.version, backlog.steps) == (3, 8)
+    assert len(backlog.take(100, leftovers=True)) == 4
 
 
 class KeepWeights(paceline.Algorithm):

@@ -1,6 +1,7 @@
 """Where the threads that serve agents meet the training loop."""
 
 import threading
+import time
 from collections.abc import Mapping
 
 import numpy as np
@@ -15,6 +16,10 @@ from paceline.wire import relay_pb2 as pb
 from paceline.wire.codec import encode_weights
 from paceline.wire.fragments import Fragments
 from paceline.wire.terms import RelayError
+
+# The learner turns to a backlog's leftovers when no steps have come for the first of these
+# times, or when it has waited the second for a batch.
+_SILENCE_SECONDS, _PATIENCE_SECONDS = 0.3, 2.0
 
 
 class Closed(Exception):  # noqa: N818 - it is how a server stops, not a failure
@@ -38,7 +43,7 @@ class RemoteCollector:
         self.weights: dict[str, tuple[Weights, pb.Weights]] = {}
         self.finished = False  # the run takes no more steps
         self._steps_left, self._recording = steps_left, recording
-        self._reported_drops, self._closed = 0, False
+        self._reported_drops, self._heard_at, self._closed = 0, 0.0, False
         self._changed = threading.Condition()
 
     def request(self, weights: dict[str, Weights]) -> None:
@@ -50,9 +55,11 @@ class RemoteCollector:
                     self.weights[name] = (own, message)
 
     def receive(self) -> Experience:
+        asked_at = time.monotonic()
         with self._changed:
-            while not (batches := self._take()):
-                self._changed.wait()
+            while not (batches := self._take(asked_at)):
+                queued = any(backlog.steps for backlog in self.backlogs.values())
+                self._changed.wait(_SILENCE_SECONDS if queued else None)
             dropped = sum(backlog.dropped.total() for backlog in self.backlogs.values())
         dropped, self._reported_drops = dropped - self._reported_drops, dropped
         return Experience(
@@ -92,24 +99,24 @@ class RemoteCollector:
             np.minimum(versions, backlog.version, out=versions)
             too_old = backlog.add(fragments)
             self.ledger.note(client, sequence or 0)
-            if backlog.ready or self._holds_the_rest():
-                self._changed.notify()
+            self._heard_at = time.monotonic()
+            self._changed.notify()
         if self._recording:
             self._recording.add(policy, client, fragments)
         return pb.CROWDED if crowded else pb.TAKEN, too_old
 
-    def _take(self) -> dict[str, Fragments]:
+    def _take(self, asked_at: float) -> dict[str, Fragments]:
         if self._closed:
             raise Closed
-        batches, last = {}, self._holds_the_rest()
+        now = time.monotonic()
+        leftovers = now - self._heard_at >= _SILENCE_SECONDS or now - asked_at >= _PATIENCE_SECONDS
+        available = {name: own.available(leftovers) for name, own in self.backlogs.items()}
+        # A run's last update does not wait for a full batch, which may never come.
+        batches, last = {}, sum(available.values()) >= self._steps_left
         for name, backlog in self.backlogs.items():
-            if backlog.ready or last:
-                most = min(backlog.steps, self._steps_left) if last else self._steps_left
-                if batch := backlog.take(most):
+            if backlog.ready(leftovers) or last:
+                most = min(available[name], self._steps_left) if last else self._steps_left
+                if batch := backlog.take(most, leftovers):
                     batches[name] = batch
                     self._steps_left -= len(batch)
         return batches
-
-    def _holds_the_rest(self) -> bool:
-        """A run's last update does not wait for a full batch, which may never come."""
-        return sum(backlog.steps for backlog in self.backlogs.values()) >= self._steps_left
