@@ -20,7 +20,7 @@ from tables import markdown_table
 AGENT = Path(__file__).resolve().parents[1] / "examples" / "relay" / "gym_agent.py"
 # Environment, algorithm, steps and goal.
 TASKS = {
-    "cartpole": ("CartPole-v1", "ppo", 100_000, 475),
+    "cartpole": ("CartPole-v1", "ppo", 200_000, 475),
     "cartpole-reinforce": ("CartPole-v1", "reinforce", 300_000, 450),
     "lunar": ("LunarLander-v3", "ppo", 400_000, 200),
 }

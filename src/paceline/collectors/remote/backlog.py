@@ -79,17 +79,17 @@ class Backlog:
         parts: list[tuple[int, Fragments]] = []
         for version in self._order(leftovers):
             while version in self._shelves and size > 0 and most_steps > 0:
-                part = self._fresh(self._pop(version))
+                part = self._fresh(self._pop(version, newest=True))
                 count = int(np.searchsorted(part.stops, most_steps)) + 1
                 enough = size if counts_fragments else int(np.searchsorted(part.stops, size)) + 1
                 part, rest = part.split(min(count, enough))
-                self._push(version, rest, first=True)
+                self._push(version, rest)
                 size -= len(part.heads) if counts_fragments else len(part)
                 most_steps -= len(part)
                 parts.append((version, part))
         if not parts or (size > 0 and most_steps > 0):
             for version, part in reversed(parts):
-                self._push(version, part, first=True)
+                self._push(version, part)
             return None
         batch = Fragments.join([part for _, part in parts])
         self.learned += len(batch)
@@ -107,15 +107,15 @@ class Backlog:
         self.dropped["too_old"] += len(fragments) - len(fresh)
         return fresh
 
-    def _push(self, version: int, fragments: Fragments, *, first: bool = False) -> None:
+    def _push(self, version: int, fragments: Fragments) -> None:
         if len(fragments):
             shelf = self._shelves.setdefault(version, _Shelf())
-            shelf.entries.insert(0 if first else len(shelf.entries), fragments)
+            shelf.entries.append(fragments)
             self._count(shelf, fragments, +1)
 
-    def _pop(self, version: int) -> Fragments:
+    def _pop(self, version: int, *, newest: bool = False) -> Fragments:
         shelf = self._shelves[version]
-        fragments = shelf.entries.popleft()
+        fragments = shelf.entries.pop() if newest else shelf.entries.popleft()
         self._count(shelf, fragments, -1)
         if not shelf.entries:
             del self._shelves[version]
