@@ -10,7 +10,6 @@ from paceline.collectors.base import Collector
 from paceline.errors import FileError, TrainingError
 from paceline.experience import Experience
 from paceline.runs.console import Console
-from paceline.runs.events import EventLog
 from paceline.runs.folder import CHECKPOINT, RunFolder
 from paceline.runs.progress import ProgressLog, Row
 from paceline.storage import reading
@@ -29,6 +28,8 @@ class Loop:
         resume_command: str | None = None,
     ) -> None:
         """Take up the folder's latest checkpoint, if it has one."""
+        from paceline.runs.events import EventLog  # a program that only acts needs no TensorBoard
+
         self._state, self._folder, self._console = state, folder, console
         self._options = state.options
         self._resume_command = resume_command or folder.resume_command()
