@@ -7,11 +7,10 @@ from contextlib import ExitStack, closing
 from typing import Any, Self
 
 from paceline.api import PathLike, Run
-from paceline.errors import OptionError
+from paceline.errors import OptionError, require
 from paceline.runs.folder import RunFolder
 from paceline.spaces.tree import Space
 from paceline.training.loop import Callback
-from paceline.wire.terms import require_relay
 
 Spaces = Space | Mapping[str, Space]
 
@@ -35,7 +34,8 @@ class Server:
         those of `train` and those in docs/relay.md, and win over the file `config`: TOML, or a
         RelayRL config.json. `callback` runs in the server's own thread.
         """
-        require_relay("A Server")
+        for module in ("grpc", "grpc_health", "prometheus_client"):
+            require(module, "relay", "A Server")
         from paceline.collectors.remote.listener import Access
         from paceline.server.settings import Settings
         from paceline.training.served import ServedRun, Serving
