@@ -3,7 +3,8 @@
 import json
 import re
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -172,17 +173,25 @@ OTHER_NAMES = {
 }
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+@contextmanager
+def reading_options(path: Path) -> Iterator[None]:
+    """Refuse an oversized file of options, and word the failures that every format shares."""
     try:
         if path.stat().st_size > MAX_CONFIG_BYTES:
             raise FileError(f"{path} is larger than 1 MiB, which no file of options is.")
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        yield
     except OSError as error:
         raise FileError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise FileError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except RecursionError:
         raise FileError(f"{path} is nested too deeply to be a file of options.") from None
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        with reading_options(path):
+            return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except tomllib.TOMLDecodeError as error:
         raise FileError(
             f'{path} is not valid TOML: {error}. Write lines such as algo = "ppo" and lr = 0.001.'

@@ -4,6 +4,17 @@ import difflib
 import importlib.util
 from collections.abc import Iterable, Mapping
 
+# What rebuilding an object from a malformed description may raise.
+MALFORMED = (
+    ArithmeticError,
+    AssertionError,  # how Gymnasium's spaces refuse their arguments
+    AttributeError,
+    LookupError,
+    RecursionError,
+    TypeError,
+    ValueError,
+)
+
 
 class PacelineError(Exception):
     """A mistake in options, environments or files. The message names the cause and the fix."""

@@ -12,11 +12,12 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from paceline.errors import FileError
+from paceline.errors import MALFORMED, FileError
 
 FORMAT = 1
 PARTIAL_SUFFIX = ".partial"
 _ARRAY = "$array"
+_UNREADABLE = (safetensors.SafetensorError, *MALFORMED)
 
 
 @contextmanager
@@ -71,16 +72,7 @@ def reading(path: Path, kind: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise FileError(f"Cannot read {path}: {error.strerror or error}.") from None
-    except (
-        safetensors.SafetensorError,
-        ArithmeticError,
-        AssertionError,  # how Gymnasium's spaces refuse their arguments
-        AttributeError,
-        LookupError,
-        RecursionError,
-        TypeError,
-        ValueError,
-    ) as error:
+    except _UNREADABLE as error:
         raise FileError(
             f"{path} is not a whole Paceline {kind}: it is cut off, damaged or of another kind "
             f"({error}). Paceline reads safetensors files only, and never a pickle."

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from paceline.config import MAX_CONFIG_BYTES
+from paceline.config import reading_options
 from paceline.errors import FileError
 from paceline.runs.config_file import ConfigFile
 from paceline.wire.terms import join_address
@@ -54,15 +54,8 @@ def read_relayrl(path: Path) -> tuple[ConfigFile, list[str]]:
 
 def _load(path: Path) -> Any:
     try:
-        if path.stat().st_size > MAX_CONFIG_BYTES:
-            raise FileError(f"{path} is larger than 1 MiB, which no file of options is.")
-        return json.loads(path.read_bytes())  # which knows UTF-8 and UTF-16, and their marks
-    except OSError as error:
-        raise FileError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise FileError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except RecursionError:
-        raise FileError(f"{path} is nested too deeply to be a file of options.") from None
+        with reading_options(path):
+            return json.loads(path.read_bytes())  # which knows UTF-8 and UTF-16, and their marks
     except ValueError as error:
         raise FileError(f"{path} is not valid JSON: {error}.") from None
 

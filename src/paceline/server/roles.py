@@ -11,7 +11,7 @@ from paceline.blueprint import SOLE_AGENT
 from paceline.collectors.remote.options import ServeOptions
 from paceline.envs import EnvSource, Task
 from paceline.envs.teams import form_teams
-from paceline.errors import OptionError
+from paceline.errors import MALFORMED, OptionError
 from paceline.spaces.description import describe, rebuild
 from paceline.spaces.tree import Space, leaves
 from paceline.training.served import Role
@@ -93,15 +93,7 @@ def _read_space(key: str, value: object) -> Space:
         return value
     try:
         return rebuild(json.loads(value) if isinstance(value, str) else _complete(value))
-    except (
-        ArithmeticError,
-        AssertionError,  # how Gymnasium's spaces refuse their arguments
-        AttributeError,
-        LookupError,
-        RecursionError,
-        TypeError,
-        ValueError,
-    ) as error:
+    except MALFORMED as error:
         raise OptionError(
             f"{key} is not a space ({error}). Give a Gymnasium space, or in a file a table such "
             f"as {_EXAMPLE}."
