@@ -184,7 +184,8 @@ def test_samples_log_probabilities_and_entropy_are_those_of_torch_distributions(
     ],
 )
 def test_elementary_functions_are_accurate_to_float32(name, inputs):
-    function, inputs = getattr(elementary, name), inputs.astype(np.float32)
+    tanh = elementary._elementary(elementary.emit_tanh)
+    function, inputs = getattr(elementary, name, tanh), inputs.astype(np.float32)
     compiled = numba.njit(lambda x: function(x))
     expected = getattr(np, name)(inputs.astype(float))
     assert [compiled(x) for x in inputs] == pytest.approx(expected, rel=2e-6, abs=1e-7)

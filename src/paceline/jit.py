@@ -43,7 +43,8 @@ def inner(function: Function) -> Function:
 def _digest() -> str:
     package = Path(__file__).parent
     sources = [path.read_bytes() for path in sorted(package.rglob("*.py"))]
-    compiled = [text for text in sources if b"paceline.jit" in text or b"from numba" in text]
+    signs = (b"paceline.jit", b"from numba", b"fused.vectors")
+    compiled = [text for text in sources if any(sign in text for sign in signs)]
     constants = (package / "engines" / "base.py").read_bytes()
     return hashlib.sha256(b"".join([constants, *compiled])).hexdigest()[:12]
 

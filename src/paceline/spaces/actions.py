@@ -123,6 +123,8 @@ class ActionLayout:
 
     def decode_batch(self, actions: NDArray[np.float32]) -> Any:
         """Flat actions [rows, width] as one batched value, which a vector environment takes."""
+        if not (only := self.parts[0]).leaf.path:
+            return only.decode(actions)
         return assemble(self.space, (part.decode(actions) for part in self.parts))
 
     def decode_each(self, actions: NDArray[np.float32]) -> list[Any]:

@@ -11,6 +11,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from paceline.engines.fused.vectors import multiply_add
+
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
 _MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
 
@@ -31,26 +33,21 @@ def _elementary(emit: Callable[[Any, Any], Any]) -> Callable[[Any], Any]:
     return intrinsic(typed)  # type: ignore[no-any-return]
 
 
-def _multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
-    kind = ir.FunctionType(_FLOAT, [_FLOAT] * 3)
-    return builder.call(builder.module.declare_intrinsic("llvm.fmuladd", [_FLOAT], kind), [a, b, c])
-
-
 def _polynomial(builder: Any, x: Any, coefficients: Sequence[float]) -> Any:
-    value = _FLOAT(coefficients[-1])
+    value = x.type(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
-        value = _multiply_add(builder, value, x, _FLOAT(coefficient))
+        value = multiply_add(builder, value, x, x.type(coefficient))
     return value
 
 
 def _clamp(builder: Any, x: Any, limit: float) -> Any:
-    for comparison, bound in ((">", _FLOAT(limit)), ("<", _FLOAT(-limit))):
+    for comparison, bound in ((">", x.type(limit)), ("<", x.type(-limit))):
         x = builder.select(builder.fcmp_ordered(comparison, x, bound), bound, x)
     return x
 
 
-@_elementary
-def tanh(builder: Any, x: Any) -> Any:
+def emit_tanh(builder: Any, x: Any) -> Any:
+    """Of a vector, for the tiles."""
     x = _clamp(builder, x, _TANH_RANGE)
     square = builder.fmul(x, x)
     numerator = builder.fmul(x, _polynomial(builder, square, _TANH_P))
@@ -62,10 +59,10 @@ def exp(builder: Any, x: Any) -> Any:
     """2^n exp(rest), with Taylor's series for the rest. Exactly 0 far below zero."""
     clamped = _clamp(builder, x, _EXP_RANGE)
     # Truncation rounds to nearest once the bias and a half have made the number positive.
-    shifted = _multiply_add(builder, clamped, _FLOAT(1 / math.log(2)), _FLOAT(_EXPONENT_BIAS + 0.5))
+    shifted = multiply_add(builder, clamped, _FLOAT(1 / math.log(2)), _FLOAT(_EXPONENT_BIAS + 0.5))
     exponent = builder.fptosi(shifted, _INT)
     n = builder.sitofp(builder.sub(exponent, _INT(_EXPONENT_BIAS)), _FLOAT)
-    rest = _multiply_add(builder, n, _FLOAT(-math.log(2)), clamped)
+    rest = multiply_add(builder, n, _FLOAT(-math.log(2)), clamped)
     series = _polynomial(builder, rest, [1 / math.factorial(k) for k in range(8)])
     power = builder.bitcast(builder.shl(exponent, _INT(_MANTISSA_BITS)), _FLOAT)
     vanishes = builder.fcmp_ordered("<", x, _FLOAT(-_EXP_RANGE))
@@ -82,4 +79,4 @@ def log(builder: Any, x: Any) -> Any:
     s = builder.fdiv(builder.fsub(m, _FLOAT(1)), builder.fadd(m, _FLOAT(1)))
     series = _polynomial(builder, builder.fmul(s, s), [2 / k for k in (1, 3, 5, 7, 9)])
     rest = builder.fmul(s, series)
-    return _multiply_add(builder, builder.sitofp(n, _FLOAT), _FLOAT(math.log(2)), rest)
+    return multiply_add(builder, builder.sitofp(n, _FLOAT), _FLOAT(math.log(2)), rest)

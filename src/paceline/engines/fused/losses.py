@@ -10,7 +10,7 @@ from paceline.engines.base import MASKED_LOGIT, MAX_LOG_RATIO, Floats, Indices
 from paceline.engines.fused.elementary import exp, log
 from paceline.engines.fused.layers import ONE, ZERO, Net
 from paceline.engines.fused.target import BLOCK_ROWS
-from paceline.engines.fused.tiles import Pointer, at
+from paceline.engines.fused.vectors import Pointer, at
 from paceline.jit import inner
 
 _MASKED, _HALF = np.float32(MASKED_LOGIT), np.float32(0.5)
@@ -56,14 +56,14 @@ def value_loss(
 @inner
 def log_probs_of(net: Net) -> Pointer:
     """Where `policy_loss` leaves the log-probability of each row's action."""
-    return at(net.vectors, 2 * BLOCK_ROWS)
+    return at(net.scratch, 0)
 
 
 @inner
 def _softmax(net: Net, z: Pointer, p: Pointer, size: int, pitch: int) -> Pointer:
     """Turn one branch's logits `z` into log-probabilities, fill `p`, and return the entropy."""
-    top, total = at(net.vectors, 5 * BLOCK_ROWS), at(net.vectors, 6 * BLOCK_ROWS)
-    entropy = at(net.vectors, 7 * BLOCK_ROWS)
+    top, total = at(net.scratch, 3 * BLOCK_ROWS), at(net.scratch, 4 * BLOCK_ROWS)
+    entropy = at(net.scratch, 5 * BLOCK_ROWS)
     for r in range(pitch):
         top[r], total[r], entropy[r] = _MASKED, ZERO, ZERO
     for j in range(0, size * pitch, pitch):
@@ -93,7 +93,7 @@ def _distribution(
     Leaves `deltas[0]` as d log-probability / d output, and `outputs` as the gradient of
     `-bonus * entropy` (for logits) or the action's z-score (for means).
     """
-    log_prob, entropy = log_probs_of(net), at(net.vectors, 3 * BLOCK_ROWS)
+    log_prob, entropy = log_probs_of(net), at(net.scratch, BLOCK_ROWS)
     for r in range(pitch):
         log_prob[r], entropy[r] = ZERO, ZERO
 
@@ -146,8 +146,8 @@ def policy_loss(
     """
     bonus = np.float32(objective.coefficient * share)
     _distribution(net, objective, rows, outputs, pitch, bonus)
-    log_prob, entropy = log_probs_of(net), at(net.vectors, 3 * BLOCK_ROWS)
-    weight, ratio = at(net.vectors, 4 * BLOCK_ROWS), at(net.vectors, 5 * BLOCK_ROWS)
+    log_prob, entropy = log_probs_of(net), at(net.scratch, BLOCK_ROWS)
+    weight, ratio = at(net.scratch, 2 * BLOCK_ROWS), at(net.scratch, 3 * BLOCK_ROWS)
 
     count = len(rows)
     for r in range(count):

@@ -49,5 +49,3 @@ TARGET = TARGETS.get(os.environ.get("PACELINE_TILES", "")) or target_for(_compil
 BLOCK_ROWS = 96
 # A block's rows are padded to a multiple of the product tile's width.
 STRIP = TARGET.lanes * TARGET.product_vectors
-# The weights' gradient takes a layer's inputs this many at a time, for the same cache.
-PANEL = 32
