@@ -2,12 +2,10 @@
 
 import argparse
 import tempfile
-from dataclasses import asdict
-from pathlib import Path
 
-import paceline
 import psutil
 
+from contenders.ours import train
 from workloads import WORKLOADS
 
 
@@ -22,10 +20,8 @@ def main() -> None:
             megabytes = psutil.Process().memory_info().rss / 1e6
             print(f"{marks.pop(0):>12,} steps: {megabytes:.1f} MB", flush=True)
 
-    options = asdict(WORKLOADS["cartpole"]) | {"target_kl": None, "actors": 0, "quiet": True}
     with tempfile.TemporaryDirectory() as folder:
-        out = Path(folder) / "run"
-        paceline.train(options.pop("env_id"), steps=steps, out=out, callback=note, **options)
+        train(WORKLOADS["cartpole"], folder, note, steps=steps, actors=0)
 
 
 if __name__ == "__main__":

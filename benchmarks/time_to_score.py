@@ -1,20 +1,20 @@
-"""Times whole training commands: Paceline's defaults against Stable-Baselines3's RL Zoo settings.
+"""Times whole training commands: Paceline's defaults against its peers with RL Zoo settings.
 
 Run it with a Python that has Paceline. Progress goes to stderr, a Markdown report to stdout, and
-the learning curves to benchmarks/results/.
+a chart of each task's learning curves to benchmarks/results/.
 """
 
 import argparse
-import json
 import math
 import sys
 import tempfile
 from collections.abc import Iterable
-from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 import machine
+from curves import return_by_time
 from peer_venvs import InstallError
 from tables import markdown_table
 from timed_runs import (
@@ -22,9 +22,9 @@ from timed_runs import (
     Task,
     TimedRun,
     run_paceline,
-    run_sb3,
+    run_peer,
     warm_up_paceline,
-    warm_up_sb3,
+    warm_up_peer,
 )
 
 RESULTS = Path(__file__).resolve().parent / "results"
@@ -33,7 +33,9 @@ TASKS = {
     "cartpole": Task("CartPole-v1", goal=475, paceline_steps=60_000),
     "lunar": Task("LunarLander-v3", goal=240, paceline_steps=500_000),
 }
-CONTENDERS = {"paceline": (warm_up_paceline, run_paceline), "sb3": (warm_up_sb3, run_sb3)}
+CONTENDERS = {"paceline": (warm_up_paceline, run_paceline)} | {
+    peer: (partial(warm_up_peer, peer), partial(run_peer, peer)) for peer in ("sb3", "sbx")
+}
 
 Runs = dict[str, list[TimedRun]]
 
@@ -43,9 +45,10 @@ def main() -> None:
     for name in args.tasks:
         task = TASKS[name]
         runs = race(task, args.contenders, args.seeds)
-        save_curves(RESULTS / f"time_to_score_{name}.json", task, runs)
+        RESULTS.mkdir(exist_ok=True)
+        (RESULTS / f"{name}.svg").write_text(return_by_time(task, runs))
         print(f"## {task.env_id} to {task.goal:g}\n\n{run_table(task, runs)}\n")
-        if runs.keys() == CONTENDERS.keys():
+        if runs.keys() >= {"paceline", "sb3"}:
             print(f"{ratios(task, runs['paceline'], runs['sb3'])}\n")
     print(f"{machine.describe()}\n\n{machine.library_versions()}")
 
@@ -65,16 +68,6 @@ def race(task: Task, contenders: list[str], seeds: int) -> Runs:
             outcome = f"{run.score:.1f} in {run.seconds:.1f} s"
             print(f"{task.env_id}, seed {seed}, {name}: {outcome}", file=sys.stderr)
     return runs
-
-
-def save_curves(path: Path, task: Task, runs: Runs) -> None:
-    record = {
-        **asdict(task),
-        "machine": machine.describe(),
-        "runs": {name: [asdict(run) for run in each] for name, each in runs.items()},
-    }
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(json.dumps(record))
 
 
 def run_table(task: Task, runs: Runs) -> str:

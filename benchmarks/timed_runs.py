@@ -7,8 +7,10 @@ import os
 import subprocess
 import sys
 import time
+from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 
 from peer_venvs import peer_python
 
@@ -38,8 +40,8 @@ class TimedRun:
         return next((seconds for seconds, value in self.curve if value >= goal), math.inf)
 
 
-def run_sb3(task: Task, seed: int, folder: Path) -> TimedRun:
-    zoo = [peer_python("sb3"), ZOO]
+def run_peer(peer: str, task: Task, seed: int, folder: Path) -> TimedRun:
+    zoo = [peer_python(peer), ZOO, peer]
     started, seconds = timed(*zoo, "train", task.env_id, seed, folder)
     points = json.loads((folder / "curve.json").read_text())
     score = float(output_of(*zoo, "evaluate", task.env_id, folder).split()[-1])
@@ -61,14 +63,20 @@ def read_curve(progress: Path, started: float) -> list[tuple[float, float]]:
         rows = list(csv.DictReader(file, delimiter="\t"))
     # `Time` leaves out start-up. The file's own time stamp says when its last row was written.
     start_up = progress.stat().st_mtime - started - float(rows[-1]["Time"])
-    points = [(start_up + float(row["Time"]), float(row["AverageEpRet"] or "nan")) for row in rows]
-    return [(seconds, value) for seconds, value in points if not math.isnan(value)]
+    latest: deque[float] = deque(maxlen=100)  # as many as Stable-Baselines3 averages
+    curve = []
+    for row in rows:
+        latest.extend([float(row["AverageEpRet"])] * int(row["Episodes"]))
+        if latest:
+            curve.append((start_up + float(row["Time"]), fmean(latest)))
+    return curve
 
 
-def warm_up_sb3(task: Task, _folder: Path) -> None:
+def warm_up_peer(peer: str, task: Task, _folder: Path) -> None:
     """Fills the disk cache, as any earlier run would have."""
-    script = f"from stable_baselines3 import PPO; PPO('MlpPolicy', '{task.env_id}')"
-    output_of(peer_python("sb3"), "-c", script)
+    module = "stable_baselines3" if peer == "sb3" else peer
+    script = f"from {module} import PPO; PPO('MlpPolicy', '{task.env_id}')"
+    output_of(peer_python(peer), "-c", script)
 
 
 def warm_up_paceline(task: Task, folder: Path) -> None:

@@ -1,9 +1,10 @@
-"""Stable-Baselines3 with its RL Zoo settings, as a command for time_to_score.py to time.
+"""Stable-Baselines3 or SBX with RL Zoo settings, as a command for time_to_score.py to time.
 
-python zoo.py train ENV SEED FOLDER     writes model.zip and curve.json
-python zoo.py evaluate ENV FOLDER       prints the mean return of 100 episodes
+python zoo.py sb3|sbx train ENV SEED FOLDER     writes model.zip and curve.json
+python zoo.py sb3|sbx evaluate ENV FOLDER       prints the mean return of 100 episodes
 """
 
+import importlib
 import json
 import statistics
 import sys
@@ -12,12 +13,12 @@ from pathlib import Path
 
 import gymnasium
 import torch
-from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.utils import LinearSchedule
 
 EVALUATION_EPISODES = 100
+MODULES = {"sb3": "stable_baselines3", "sbx": "sbx"}
 
 # From hyperparams/ppo.yml of DLR-RM/rl-baselines3-zoo: steps, environments, arguments of PPO.
 # LunarLander's are those listed for its version 2.
@@ -66,19 +67,19 @@ class RecordCurve(BaseCallback):
         return True
 
 
-def train(env_id: str, seed: str, folder: str) -> None:
+def train(ppo: type, env_id: str, seed: str, folder: str) -> None:
     steps, num_envs, arguments = SETTINGS[env_id]
     # make_vec_env would otherwise set a render mode, which slows LunarLander.
     envs = make_vec_env(env_id, num_envs, int(seed), env_kwargs={"render_mode": None})
     curve = RecordCurve()
-    model = PPO("MlpPolicy", envs, seed=int(seed), device="cpu", **arguments)
+    model = ppo("MlpPolicy", envs, seed=int(seed), device="cpu", **arguments)
     model.learn(steps, callback=curve)
     model.save(Path(folder, "model.zip"))
     Path(folder, "curve.json").write_text(json.dumps(curve.points))
 
 
-def evaluate(env_id: str, folder: str) -> None:
-    model = PPO.load(Path(folder, "model.zip"), device="cpu")
+def evaluate(ppo: type, env_id: str, folder: str) -> None:
+    model = ppo.load(Path(folder, "model.zip"), device="cpu")
     env = gymnasium.make(env_id)
     total = 0.0
     for seed in range(EVALUATION_EPISODES):
@@ -95,5 +96,6 @@ def evaluate(env_id: str, folder: str) -> None:
 if __name__ == "__main__":
     torch.set_num_threads(1)  # Faster than several, for networks this small.
     torch.distributions.Distribution.set_default_validate_args(False)
-    command, *arguments = sys.argv[1:]
-    {"train": train, "evaluate": evaluate}[command](*arguments)
+    peer, command, *arguments = sys.argv[1:]
+    library = importlib.import_module(MODULES[peer])
+    {"train": train, "evaluate": evaluate}[command](library.PPO, *arguments)

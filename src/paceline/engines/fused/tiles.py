@@ -36,6 +36,10 @@ def _product(
     return [emit.builder.load(total) for total in sums]
 
 
+def _is_relu(builder: Any, activation: Any) -> Any:
+    return builder.icmp_signed("==", activation, activation.type(RELU))
+
+
 def forward_tile(height: int) -> Tile:
     """y[i, r] = max(floor, bias[i] + sum over k of w[i, k] * x[k, r]), for a strip of rows.
 
@@ -47,8 +51,9 @@ def forward_tile(height: int) -> Tile:
         builder = emit.builder
         biases = [emit.broadcast(emit.step(bias, i)) for i in range(height)]
         sums = _product(emit, biases, w, depth, 1, x, pitch, depth)
-        is_relu = builder.icmp_signed("==", activation, activation.type(RELU))
-        floor = builder.select(is_relu, emit.vector(0.0), emit.vector(-math.inf))
+        floor = builder.select(
+            _is_relu(builder, activation), emit.vector(0.0), emit.vector(-math.inf)
+        )
         for i, total in enumerate(sums):
             value = builder.select(builder.fcmp_ordered(">", floor, total), floor, total)
             emit.store(value, emit.step(y, i, pitch))
@@ -73,14 +78,17 @@ def backward_tile(height: int) -> Tile:
         earlier, x, w, delta, width, depth, pitch, activation = arguments
         builder, zero, one = emit.builder, emit.vector(0.0), emit.vector(1.0)
         sums = _product(emit, [zero] * height, w, 1, width, delta, pitch, depth)
-        for kind, through in (
-            (RELU, lambda d, y: builder.select(builder.fcmp_ordered(">", y, zero), d, zero)),
-            (TANH, lambda d, y: builder.fmul(d, multiply_add(builder, builder.fneg(y), y, one))),
-        ):
-            with builder.if_then(builder.icmp_signed("==", activation, activation.type(kind))):
-                for j, total in enumerate(sums):
-                    activated = emit.load(emit.step(x, j, pitch))
-                    emit.store(through(total, activated), emit.step(earlier, j, pitch))
+
+        def store(through: Callable[[Any, Any], Any]) -> None:
+            for j, total in enumerate(sums):
+                activated = emit.load(emit.step(x, j, pitch))
+                emit.store(through(total, activated), emit.step(earlier, j, pitch))
+
+        with builder.if_else(_is_relu(builder, activation)) as (relu, tanh):
+            with relu:
+                store(lambda d, y: builder.select(builder.fcmp_ordered(">", y, zero), d, zero))
+            with tanh:
+                store(lambda d, y: builder.fmul(d, multiply_add(builder, builder.fneg(y), y, one)))
 
     return inlined(generate, STRIP, pointers=4, numbers=4)
 

@@ -100,7 +100,7 @@ class Emitter:
         """A power of two of vectors, end to end."""
         while len(parts) > 1:
             lanes = list(range(2 * parts[0].type.count))
-            parts = [self.shuffle(*parts[i : i + 2], lanes) for i in range(0, len(parts), 2)]
+            parts = [self.shuffle(parts[i], parts[i + 1], lanes) for i in range(0, len(parts), 2)]
         return parts[0]
 
     def transposed(self, a: Any, b: Any, c: Any, d: Any) -> list[Any]:
