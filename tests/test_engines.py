@@ -99,7 +99,8 @@ def test_losses_and_gradients_agree(blueprint, steps, algorithm):
         units = np.random.default_rng(0).permutation(steps)[: max(1, steps - 3)]
         assert_close(fused.measure(units, BOTH), reference.measure(units, BOTH))
         for parts in (BOTH, Parts(True, False), Parts(False, True)):
-            assert_close(fused.gradient(units, parts), reference.gradient(units, parts))
+            ours, theirs = fused.gradient(units, parts), reference.gradient(units, parts)
+            assert_close(ours[0], theirs[0].numpy())
 
 
 @given(blueprints, st.integers(3, 220), st.integers(1, 3), st.sampled_from([0.05, None]))
@@ -118,7 +119,7 @@ def test_optimiser_steps_agree(blueprint, steps, minibatches, max_grad_norm):
         for engine, expected in ((fused, ours), (reference, theirs)):
             engine.restore(start)
             for part in split(units, minibatches):
-                engine.apply(engine.gradient(part, BOTH), BOTH, RATES)
+                engine.apply(engine.gradient(part, BOTH)[0], BOTH, RATES)
             assert_close(engine.parameters(), expected["parameters"], 1e-7)
 
 

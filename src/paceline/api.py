@@ -22,16 +22,8 @@ Factory = str | Callable[..., Any]
 
 # What a resumed run may change, and what it may need to be told again.
 RESUME_OPTIONS = (
-    *(
-        "steps",
-        "actors",
-        "learners",
-        "ray_address",
-        "engine",
-        "device",
-        "actor_timeout",
-        "max_restarts",
-    ),
+    *("steps", "actors", "learners", "ray_address", "engine", "device"),
+    *("actor_timeout", "max_restarts"),
     *("checkpoint_every", "keep_checkpoints", "quiet"),
     *("model", "algo", "env_kwargs", "policies"),
 )

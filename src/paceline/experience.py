@@ -15,9 +15,7 @@ class ActorState:
     """Where some environments stand between rollouts: enough to carry on exactly."""
 
     arrays: dict[str, NDArray[Any]]  # each is [environment, ...]
-    episodes: list[
-        dict[str, Any] | None
-    ]  # how to replay each open episode; None if there is no way
+    episodes: list[dict[str, Any] | None]  # how to replay each open one, if there is a way
 
     def select(self, envs: range) -> "ActorState":
         share = slice(envs.start, envs.stop)

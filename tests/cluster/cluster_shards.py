@@ -65,6 +65,6 @@ def _gradients(case, shard, wrap):
     both = Parts(actor=True, critic=True)
     engine.aim(Targets(engine.predict(both)[0] + normal() / 4, normal(), normal()))
     samples = (np.arange(units), random.permutation(units)[: units // 3])
-    gradients = [engine.gradient(sample, both) for sample in samples]
+    gradients = [np.array(engine.gradient(sample, both)[0].tolist()) for sample in samples]
     engine.close()
     return gradients

@@ -127,11 +127,11 @@ class Engine(Protocol):
 
     def measure(self, units: Indices, parts: Parts) -> Figures: ...
 
-    def gradient(self, units: Indices, parts: Parts) -> Floats:
-        """The gradient of the mean loss, laid out like the parameters."""
+    def gradient(self, units: Indices, parts: Parts) -> tuple[Any, Any]:
+        """The gradient of the mean loss, laid out like the parameters, and the steps' mean KL.
 
-    def differentiate(self, units: Indices, parts: Parts) -> tuple[Any, Any]:
-        """`gradient` and the steps' mean KL, left on the engine's device. `apply` takes that."""
+        Both stay on the engine's device.
+        """
 
     def apply(self, gradient: Any, parts: Parts, rates: Rates) -> float:
         """Clip each network's gradient and take an Adam step. Returns the policy's norm."""

@@ -31,10 +31,12 @@ class ScalarEnvs(Envs):
     ) -> None:
         super().__init__(source, blueprints, copies, pulse)
         self._drivers: list[Driver] = []
+        made = set()
         for copy in range(len(copies)):
             env = source.make()
-            if any(env is earlier.env for earlier in self._drivers):
+            if id(env) in made:
                 raise EnvError(f"{source.name} returned the same object twice. Make a new one.")
+            made.add(id(env))
             seats = {
                 agent: Seat(policy, rows, rows.of_copy(copy).start + index)
                 for policy, rows in self.rows.items()

@@ -17,7 +17,9 @@ from paceline.runs.console import Console
 from paceline.runs.folder import RunFolder
 from paceline.training.choices import choose_engine, draw_blueprint
 from paceline.training.defaults import with_task_defaults
-from paceline.training.group import GroupState, LearnerGroup, check_group
+from paceline.training.group.checks import check_group
+from paceline.training.group.learners import LearnerGroup
+from paceline.training.group.state import GroupState
 from paceline.training.loop import Callback, Loop
 from paceline.training.placement import Placement, count_actors, take_places
 from paceline.training.state import RunState

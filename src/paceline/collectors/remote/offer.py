@@ -56,4 +56,4 @@ def _graph(blueprint: Blueprint) -> bytes:
         require(module, "onnx", "Serving a model other than the built-in MLP")
     from paceline.engines.onnx.open_graph import open_graph
 
-    return open_graph(blueprint)
+    return open_graph(blueprint).SerializeToString()

@@ -145,10 +145,7 @@ class FusedEngine:
         value_loss = value[losses.LOSS] if value else math.nan
         return Figures(policy_loss, value_loss, kl, entropy, clip_fraction)
 
-    def gradient(self, units: Indices, parts: Parts) -> Floats:
-        return self.differentiate(units, parts)[0]
-
-    def differentiate(self, units: Indices, parts: Parts) -> tuple[Floats, float]:
+    def gradient(self, units: Indices, parts: Parts) -> tuple[Floats, float]:
         actor, critic = self._actor, self._critic
         kl = float(actor.sweep(units, differentiate=True)[0][losses.KL]) if parts.actor else 0.0
         if parts.critic:

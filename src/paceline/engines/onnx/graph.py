@@ -51,8 +51,6 @@ class Graph:
         for value in inner.input:
             source = inputs[value.name.removeprefix(prefix)]
             self._proto.node.append(helper.make_node("Identity", [source], [value.name]))
-        for node in inner.node:
-            del node.metadata_props[:]  # stack traces, with the paths of the user's machine
         self._proto.node.extend(inner.node)
         self._proto.initializer.extend(inner.initializer)
         return [value.name for value in inner.output]

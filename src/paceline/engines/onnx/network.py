@@ -1,15 +1,13 @@
 """A policy's network alone as an ONNX graph."""
 
-import logging
-import warnings
-
 import numpy as np
 import onnx
 
 from paceline.blueprint import Blueprint
 from paceline.engines.base import Floats
 from paceline.engines.mlp import MlpLayout, layers
-from paceline.engines.onnx.graph import OPSET, Graph
+from paceline.engines.onnx.graph import Graph
+from paceline.engines.onnx.parameters import as_inputs
 from paceline.errors import require
 
 
@@ -30,39 +28,17 @@ def network_graph(blueprint: Blueprint, parameters: Floats) -> onnx.ModelProto:
 
 def _from_torch(blueprint: Blueprint, parameters: Floats) -> onnx.ModelProto:
     require("onnxscript", "onnx", "Exporting a PyTorch model")
-    import torch
+    from onnxscript.optimizer import optimize
 
-    from paceline.engines.torch import build_model
+    from paceline.engines.onnx.open_graph import open_graph
 
-    model = build_model(blueprint, seed=0)
-    model.load_flat(parameters)
-    example = blueprint.new_inputs(2)._asdict()
-    names = [name for name in ("features", "pixels", "memory") if example[name].size]
-
-    class Used(torch.nn.Module):
-        """The model without the inputs and outputs that have no width."""
-
-        def __init__(self) -> None:
-            super().__init__()
-            self.model = model
-
-        def forward(self, inputs: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-            given, empty = dict(zip(names, inputs, strict=True)), inputs[0][:, :0].float()
-            parts = (given.get(name, empty) for name in ("features", "pixels", "memory"))
-            return tuple(self.model(*parts)[: 1 + ("memory" in names)])
-
-    # The exporter warns of its own internals, and of optional packages that it lacks.
-    logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):
-        program = torch.onnx.export(
-            Used().eval(),
-            ([torch.from_numpy(example[name]) for name in names],),
-            input_names=names,
-            output_names=["outputs", "next_memory"][: 1 + ("memory" in names)],
-            dynamic_shapes=([{0: torch.export.Dim.DYNAMIC}] * len(names),),
-            opset_version=OPSET,
-            dynamo=True,
-            verbose=False,
-        )
-    assert program is not None
-    return program.model_proto
+    model = open_graph(blueprint)
+    graph = model.graph
+    shapes = {v.name: [d.dim_value for d in v.type.tensor_type.shape.dim] for v in graph.input}
+    weights = as_inputs(parameters, shapes)
+    graph.initializer.extend(onnx.numpy_helper.from_array(w, name) for name, w in weights.items())
+    for values in (graph.input, graph.output):
+        for value in [own for own in values if own.name in (*weights, "log_std")]:
+            values.remove(value)
+    # Drops the critic, and works out whatever depends on the weights alone.
+    return optimize(model, input_size_limit=len(parameters), output_size_limit=len(parameters))

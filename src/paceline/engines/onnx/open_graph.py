@@ -7,15 +7,16 @@ import itertools
 import logging
 import warnings
 
+import onnx
 import torch
 
 from paceline.blueprint import Blueprint
 from paceline.engines.onnx.graph import OPSET
-from paceline.engines.onnx.runtime import PARAMETERS
+from paceline.engines.onnx.parameters import PREFIX
 from paceline.engines.torch import build_model
 
 
-def open_graph(blueprint: Blueprint) -> bytes:
+def open_graph(blueprint: Blueprint) -> onnx.ModelProto:
     """Like `network_graph`, with the weights as further inputs, and `log_std` as a further
     output if the action has Gaussians."""
     model = build_model(blueprint, seed=0)
@@ -46,7 +47,7 @@ def open_graph(blueprint: Blueprint) -> bytes:
                 [torch.from_numpy(example[name]) for name in names],
                 [tensor.detach().float().clone() for tensor in tensors],
             ),
-            input_names=[*names, *(f"{PARAMETERS}{start}" for start in list(starts)[:-1])],
+            input_names=[*names, *(f"{PREFIX}{start}" for start in list(starts)[:-1])],
             output_names=[name for name, width in wanted.items() if width],
             dynamic_shapes=([{0: torch.export.Dim.DYNAMIC}] * len(names), [None] * len(tensors)),
             opset_version=OPSET,
@@ -56,5 +57,5 @@ def open_graph(blueprint: Blueprint) -> bytes:
     assert program is not None
     proto = program.model_proto
     for node in proto.graph.node:
-        del node.metadata_props[:]  # stack traces, with the paths of the server's machine
-    return proto.SerializeToString()
+        del node.metadata_props[:]  # stack traces, with the paths of the user's machine
+    return proto

@@ -1,20 +1,17 @@
 """Acting through ONNX Runtime, with a graph from `open_graph`: no PyTorch needed."""
 
-import math
 import os
 from typing import Any
 
 import numpy as np
 
 from paceline.engines.base import Floats
+from paceline.engines.onnx.parameters import as_inputs
 from paceline.spaces import Inputs
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read on import
 
 import onnxruntime
-
-# An input named "parameters_120" is the stretch of the flat parameters that begins at 120.
-PARAMETERS = "parameters_"
 
 
 def open_session(graph: bytes) -> Any:
@@ -32,11 +29,7 @@ class OnnxNetwork:
         self._outputs = [value.name for value in session.get_outputs()]
 
     def load(self, parameters: Floats) -> None:
-        self._parameters = {}
-        for name, shape in self._shapes.items():
-            if name.startswith(PARAMETERS):
-                start = int(name.removeprefix(PARAMETERS))
-                self._parameters[name] = parameters[start : start + math.prod(shape)].reshape(shape)
+        self._parameters = as_inputs(parameters, self._shapes)
 
     def forward(self, features: Floats, inputs: Inputs) -> tuple[Floats, Floats, Floats]:
         given = {"features": features, "pixels": inputs.pixels, "memory": inputs.memory}

@@ -89,10 +89,7 @@ class TorchEngine:
             float(((ratio - 1).abs() > self._options.clip).float().mean()),
         )
 
-    def gradient(self, units: Indices, parts: Parts) -> Floats:
-        return self.differentiate(units, parts)[0].cpu().numpy()
-
-    def differentiate(self, units: Indices, parts: Parts) -> tuple[Tensor, Tensor]:
+    def gradient(self, units: Indices, parts: Parts) -> tuple[Tensor, Tensor]:
         self._model.train()
         gradient, batch = self._gradient(self._data.select(units), parts)
         self._model.eval()

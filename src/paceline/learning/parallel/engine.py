@@ -64,10 +64,7 @@ class AveragingEngine:
         counts, figures = zip(*(shard for shard in shards if shard[0]), strict=True)
         return Figures._make(np.average(figures, axis=0, weights=counts).tolist())
 
-    def gradient(self, units: Indices, parts: Parts) -> Floats:
-        return self._average(units, parts)[:-2].cpu().numpy()
-
-    def differentiate(self, units: Indices, parts: Parts) -> tuple[Any, Any]:
+    def gradient(self, units: Indices, parts: Parts) -> tuple[Any, Any]:
         means = self._average(units, parts)
         return means[:-2] if means.is_cuda else means[:-2].numpy(), means[-2]
 
@@ -77,7 +74,7 @@ class AveragingEngine:
     def epoch(self, units: Indices, minibatches: int, parts: Parts, rates: Rates) -> EpochFigures:
         kls, steps, norms = [], [], []
         for minibatch in split(units, minibatches):
-            gradient, kl = self.differentiate(minibatch, parts)
+            gradient, kl = self.gradient(minibatch, parts)
             norms.append(self.apply(gradient, parts, rates))
             kls.append(float(kl))
             steps.append(float(self._sums[-1]))
@@ -106,7 +103,7 @@ class AveragingEngine:
         own, steps = self._own(units)
         sums = self._sums
         if steps:
-            gradient, kl = self._engine.differentiate(own, parts)
+            gradient, kl = self._engine.gradient(own, parts)
             sums[:-2], sums[-2], sums[-1] = torch.as_tensor(gradient), kl, 1
             sums *= steps
         else:

@@ -22,7 +22,7 @@ class Assignment:
     restarts: int  # of its actors: unless 0, they start new episodes
 
     def open(self, pulse: Pulse) -> Service:
-        from paceline.training.member import Member  # the trainer has no need of PyTorch
+        from paceline.training.group.member import Member  # the trainer needs no PyTorch
 
         return Member(self, pulse)
 

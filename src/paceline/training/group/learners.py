@@ -1,30 +1,20 @@
 """Data-parallel learners, as the trainer sees them: a collector whose data comes back learned."""
 
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from operator import methodcaller
 from typing import TYPE_CHECKING, Any
 
 import cloudpickle
-import numpy as np
 
-from paceline.acting.actor import Plan
-from paceline.blueprint import Blueprint
 from paceline.collectors.pool import POLL_SECONDS, ActorFailedError, Watch, check_restart
-from paceline.config import Options
-from paceline.engines import make_engine
-from paceline.errors import OptionError, require
 from paceline.experience import Experience
 from paceline.imports import Reference
-from paceline.learning.algorithms import Algorithm
-from paceline.learning.learner import Learner
 from paceline.learning.parallel import PeerLostError
 from paceline.runs.console import Console
-from paceline.runs.progress import Row
-from paceline.training.assignment import Assignment, Report
+from paceline.training.group.assignment import Assignment
+from paceline.training.group.state import GroupState, Learned
 from paceline.training.placement import Placement
-from paceline.training.scoreboard import Lesson
-from paceline.training.state import RunState
 from paceline.weights import Weights
 
 if TYPE_CHECKING:
@@ -35,67 +25,6 @@ if TYPE_CHECKING:
 _LEAST_TIMEOUT_SECONDS = 5.0
 # After one learner has lost touch, the one at fault has this long to come to light.
 _INQUEST_SECONDS = 3.0
-
-
-def check_group(plan: Plan, algorithm: Algorithm, options: Options) -> None:
-    """Refuse what `options.learners` processes could not do."""
-    learners = options.learners
-    require("torch", "torch", f"Averaging the gradients of {learners} learners")
-    if learners > options.num_envs:
-        raise OptionError(
-            f"{learners} learners cannot share {options.num_envs} environments. "
-            "Lower learners or raise num_envs."
-        )
-    kind, _, index = options.device.partition(":")
-    if kind not in ("cpu", "cuda") or (index and not index.isdigit()):
-        raise OptionError(
-            f"Several learners cannot use the device {options.device!r}. Use cpu or cuda."
-        )
-    if kind == "cuda" and options.ray_address is None:
-        import torch
-
-        if (missing := int(index or 0) + learners - torch.cuda.device_count()) > 0:
-            raise OptionError(
-                f"{learners} learners need a GPU each, from {options.device} on, and this machine "
-                f"lacks {missing}. Lower learners, or use the device cpu."
-            )
-    try:
-        cloudpickle.dumps((plan, algorithm, options))
-    except Exception as error:
-        raise OptionError(
-            f"The environment, model or algorithm cannot be sent to a learner process: {error}. "
-            "Create such objects where they are used, or set learners=1."
-        ) from None
-
-
-@dataclass(frozen=True)
-class Learned(Experience):
-    """An update that has been made. Its rollouts stayed with the learners."""
-
-    reports: list[Report] = field(default_factory=list)
-
-
-class GroupState(RunState):
-    """Its learners do no learning. They hold a copy of the group's state after every update,
-    for checkpoints and for restarting the group."""
-
-    last_row: Row | None = None  # that the group's copies of the algorithm have yet to see
-
-    def learn(self, experience: Experience) -> dict[str, Lesson]:
-        assert isinstance(experience, Learned)
-        reports = experience.reports
-        for name, saved in (reports[0].learners or {}).items():
-            self.learners[name].restore(saved)
-        return {name: _join([r.lessons[name] for r in reports]) for name in reports[0].lessons}
-
-    def after_update(self, row: Row) -> None:
-        super().after_update(row)
-        self.last_row = row
-
-    def _new_learner(self, blueprint: Blueprint, seed: int) -> Learner:
-        options = self.options.model_copy(update={"device": "cpu"})
-        engine = make_engine(blueprint, options, self.algorithm, seed)
-        return Learner(blueprint, self.algorithm, options, engine, seed)
 
 
 class _LearnerFailedError(Exception):
@@ -222,12 +151,3 @@ class LearnerGroup:
             worker.dismiss()
         while self._workers:
             self._workers.pop().stop()
-
-
-def _join(shards: list[Lesson]) -> Lesson:
-    return Lesson(
-        sum(shard.steps for shard in shards),
-        shards[0].figures,
-        np.concatenate([shard.episode_returns for shard in shards]),
-        np.concatenate([shard.episode_lengths for shard in shards]),
-    )

@@ -19,7 +19,7 @@ from paceline.learning.learner import Learner
 from paceline.learning.parallel.learner import ShardLearner
 from paceline.learning.parallel.peers import Peers, Venue
 from paceline.runs.progress import Row
-from paceline.training.assignment import Assignment, Report
+from paceline.training.group.assignment import Assignment, Report
 from paceline.training.state import RunState
 
 

@@ -1,0 +1,1 @@
+"""Data-parallel learners, each in a process of its own."""
