@@ -1,4 +1,4 @@
-"""Trains with default options, and prints how each seed's final policy scores."""
+"""Trains with default options, and prints how each seed scores, in training and afterwards."""
 
 import argparse
 import tempfile
@@ -7,6 +7,7 @@ from pathlib import Path
 import paceline
 
 from learning_tasks import TASKS
+from returns import moving_returns
 
 
 def main() -> None:
@@ -21,7 +22,8 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as folder:
                 settings = {"seed": seed, "actors": args.actors, "out": Path(folder) / "run"}
                 run = paceline.train(task.env, quiet=True, **settings, **task.options)
-            scores = task.score(run.policy, task.env)
+            _, in_training = list(moving_returns(run.history, episodes=100))[-1]
+            scores = {"training return": in_training} | task.score(run.policy, task.env)
             figures = ", ".join(f"{label} {value:.2f}" for label, value in scores.items())
             steps = run.history[-1]["TotalEnvInteracts"]
             print(f"{name}, seed {seed}, {steps:,} steps: {figures}", flush=True)

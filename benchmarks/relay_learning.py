@@ -15,6 +15,7 @@ import paceline
 
 import machine
 from relay_server import serving
+from returns import moving_returns
 from tables import markdown_table
 
 AGENT = Path(__file__).resolve().parents[1] / "examples" / "relay" / "gym_agent.py"
@@ -81,12 +82,8 @@ def judge(task: str, run: paceline.Run) -> list[str]:
 
 def steps_to(goal: float, run: paceline.Run) -> str:
     """Steps learned from when the latest training episodes first averaged `goal`."""
-    returns: list[float] = []
-    for row in run.history:
-        returns += [row["AverageEpRet"]] * int(row["Episodes"])
-        if len(returns) >= JUDGED_EPISODES and fmean(returns[-JUDGED_EPISODES:]) >= goal:
-            return f"{row['TotalEnvInteracts']:,}"
-    return "never"
+    reached = (row for row, mean in moving_returns(run.history, JUDGED_EPISODES) if mean >= goal)
+    return next((f"{row['TotalEnvInteracts']:,}" for row in reached), "never")
 
 
 if __name__ == "__main__":

@@ -1,18 +1,18 @@
 """Whole training commands, timed from process start to exit, and then scored."""
 
-import csv
 import json
 import math
 import os
 import subprocess
 import sys
 import time
-from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
+
+import paceline
 
 from peer_venvs import peer_python
+from returns import moving_returns
 
 ZOO = Path(__file__).resolve().with_name("zoo.py")
 
@@ -49,27 +49,19 @@ def run_peer(peer: str, task: Task, seed: int, folder: Path) -> TimedRun:
 
 
 def run_paceline(task: Task, seed: int, folder: Path) -> TimedRun:
-    import paceline  # Here, so that the other side can be run without it.
-
     out = folder / "run"
     flags = ["--steps", task.paceline_steps, "--seed", seed, "--out", out, "--quiet"]
     started, seconds = timed(sys.executable, "-m", "paceline", "train", task.env_id, *flags)
-    score = paceline.evaluate(paceline.load(out), task.env_id, episodes=100, seed=0).mean_return
-    return TimedRun(seed, seconds, float(score), read_curve(out / "progress.txt", started))
+    run = paceline.Run(out)
+    score = paceline.evaluate(run.policy, task.env_id, episodes=100, seed=0).mean_return
+    return TimedRun(seed, seconds, float(score), read_curve(run, started))
 
 
-def read_curve(progress: Path, started: float) -> list[tuple[float, float]]:
-    with progress.open(newline="") as file:
-        rows = list(csv.DictReader(file, delimiter="\t"))
+def read_curve(run: paceline.Run, started: float) -> list[tuple[float, float]]:
     # `Time` leaves out start-up. The file's own time stamp says when its last row was written.
-    start_up = progress.stat().st_mtime - started - float(rows[-1]["Time"])
-    latest: deque[float] = deque(maxlen=100)  # as many as Stable-Baselines3 averages
-    curve = []
-    for row in rows:
-        latest.extend([float(row["AverageEpRet"])] * int(row["Episodes"]))
-        if latest:
-            curve.append((start_up + float(row["Time"]), fmean(latest)))
-    return curve
+    start_up = (run.path / "progress.txt").stat().st_mtime - started - run.history[-1]["Time"]
+    # Stable-Baselines3 averages as many episodes.
+    return [(start_up + row["Time"], mean) for row, mean in moving_returns(run.history, 100)]
 
 
 def warm_up_peer(peer: str, task: Task, _folder: Path) -> None:

@@ -25,6 +25,14 @@ def test_stale_steps_get_the_targets_of_v_trace():
     assert steps.gae(0.9, 1.0)[1] == pytest.approx([2.591625, 4.0925, 2.325])
 
 
+def test_a_weight_above_one_counts_for_its_own_step_and_does_not_grow_along_the_trace():
+    # With lambda 0.8, v[t] - V[t] is 2 * 3.3, 2 * 2.35 + 0.72 * 6.6, and 2.1 + 0.72 * 9.452.
+    steps = trajectories([1, 2, 3], [0.5, 1, 1.5], [1, 1.5, 2], [0, 0, 1], [1.5, 2, 2])
+    advantages, targets = steps.gae(0.9, 0.8)
+    assert targets == pytest.approx([9.40544, 10.452, 8.1])
+    assert advantages == pytest.approx([8.20544, 7.102, 3.3])
+
+
 def test_returns_to_go_bootstrap_only_at_an_end():
     steps = trajectories([1, 1, 1, 4], [9, 9, 9, 9], [9, 0, 9, 10], [0, 1, 0, 1])
     assert steps.returns_to_go(0.5) == pytest.approx([1.5, 1, 5.5, 9])

@@ -43,7 +43,7 @@ class Options(BaseModel):
     )
 
     num_envs: int = _option(16, "environments in all", chosen=True, ge=1, le=2**20)
-    rollout_len: int = _option(128, "steps of each environment an update", ge=1)
+    rollout_len: int = _option(128, "steps of each environment an update", chosen=True, ge=1)
     episodes_per_update: int = _option(8, "reinforce and vpg: whole episodes an update", ge=1)
     vf_iters: int = _option(20, "reinforce: baseline steps an update", ge=1)
 

@@ -10,7 +10,7 @@ from paceline.config import Options
 from paceline.engines.base import Batch, Engine, Floats, Indices, Parts, Rates, Targets
 from paceline.engines.scaling import standardize
 from paceline.errors import TrainingError
-from paceline.learning.advantages import Trajectories
+from paceline.learning.advantages import LARGEST_WEIGHT, Trajectories
 from paceline.learning.algorithms import Algorithm
 from paceline.learning.moments import RunningMoments
 from paceline.rollout import Steps
@@ -133,7 +133,7 @@ class Learner:
             next_values[:-1] = values[1:]
             next_values[steps.terminated] = 0
             next_values[steps.bootstrapped] = final_values
-        weights = np.exp(np.minimum(log_probs - steps.log_probs, 0))
+        weights = np.exp(np.minimum(log_probs - steps.log_probs, math.log(LARGEST_WEIGHT)))
         features = steps.inputs.features[:count]
         return Trajectories(
             features, steps.actions, steps.rewards, values, next_values, steps.ends, weights

@@ -1,4 +1,4 @@
-"""The defaults that depend on the task. They follow from its kind and spaces, never its name."""
+"""The defaults that follow from a task's kind, spaces and step budget, and never its name."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -32,6 +32,13 @@ MANY_AGENTS = {
     "lr": 2e-3,
     "vf_lr": 2e-3,
 }
+# A short run needs frequent updates and long steps. A long one can afford quieter gradients.
+SHORT_RUN_STEPS, SHORT_RUN = 200_000, {"rollout_len": 64, "minibatch_size": 128, "lr": 1e-3}
+LONG_RUN_STEPS, LONG_RUN = 3_000_000, {"num_envs": 32, "rollout_len": 256, "minibatch_size": 512}
+# At a higher rate the Gaussians narrow around the first gait that does not fall over.
+CONTROLS = {"lr": 4e-4}
+# At the usual discount, putting off a risky ending for ever looks nearly as good as a success.
+CHOICES = {"gamma": 0.997, "lam": 0.97}
 
 
 def with_task_defaults(
@@ -48,6 +55,10 @@ def with_task_defaults(
     own = Options.parse(algorithm.defaults)
     options = options.with_defaults(**{name: getattr(own, name) for name in own.model_fields_set})
     options = options.with_defaults(model="cnn" if has_images else "mlp")
+    many_agents = kind in (Kind.TURNS, Kind.PARALLEL)
+    plain = options.model == "mlp" and not (many_agents or algorithm.whole_episodes)
+    # A server's budget is often just "long", and smaller updates would only age its data.
+    budgeted = plain and not options.remote
     rules: list[tuple[bool, dict[str, Any]]] = [
         (algorithm.whole_episodes, WHOLE_EPISODES),
         (algorithm.whole_episodes, {"num_envs": min(options.episodes_per_update, 16)}),
@@ -55,7 +66,10 @@ def with_task_defaults(
         (options.model == "cnn", IMAGES),
         (continuous, {"ent_coef": 0.0}),  # a bonus would widen a Gaussian without end
         (kind is Kind.TURNS, TURNS),
-        (kind in (Kind.TURNS, Kind.PARALLEL), MANY_AGENTS),
+        (many_agents, MANY_AGENTS),
+        (budgeted and options.steps <= SHORT_RUN_STEPS, SHORT_RUN),
+        (budgeted and options.steps >= LONG_RUN_STEPS, LONG_RUN),
+        (plain, CONTROLS if continuous else CHOICES),
     ]
     for applies, defaults in rules:
         if applies:
