@@ -20,17 +20,15 @@ def test_gae_matches_a_worked_example():
 
 
 def test_stale_steps_get_the_targets_of_v_trace():
+    # Truncated at a half and rescaled, the weights are w = 0.5, 1 and 0.25.
     # v[t] - V[t] = w[t] * (delta[t] + 0.9 * (v[t + 1] - V[t + 1])): 0.825, 3.0925, 2.091625.
-    steps = trajectories([1, 2, 3], [0.5, 1, 1.5], [1, 1.5, 2], [0, 0, 1], [0.5, 1, 0.25])
+    steps = trajectories([1, 2, 3], [0.5, 1, 1.5], [1, 1.5, 2], [0, 0, 1], [0.25, 2, 0.125])
     assert steps.gae(0.9, 1.0)[1] == pytest.approx([2.591625, 4.0925, 2.325])
 
 
-def test_a_weight_above_one_counts_for_its_own_step_and_does_not_grow_along_the_trace():
-    # With lambda 0.8, v[t] - V[t] is 2 * 3.3, 2 * 2.35 + 0.72 * 6.6, and 2.1 + 0.72 * 9.452.
-    steps = trajectories([1, 2, 3], [0.5, 1, 1.5], [1, 1.5, 2], [0, 0, 1], [1.5, 2, 2])
-    advantages, targets = steps.gae(0.9, 0.8)
-    assert targets == pytest.approx([9.40544, 10.452, 8.1])
-    assert advantages == pytest.approx([8.20544, 7.102, 3.3])
+def test_slightly_stale_steps_keep_the_whole_horizon():
+    steps = trajectories([1, 2, 3], [0.5, 1, 1.5], [1, 1.5, 2], [0, 0, 1], [0.6, 1.4, 0.8])
+    assert steps.gae(0.9, 0.8)[0] == pytest.approx([4.80272, 4.726, 3.3])
 
 
 def test_returns_to_go_bootstrap_only_at_an_end():

@@ -11,6 +11,7 @@ from toys import TOYS, Toy, saved_arrays, train
 import paceline
 from paceline.config import Options
 from paceline.runs.config_file import ConfigFile
+from paceline.training.local import LocalRun
 
 
 @pytest.mark.parametrize(
@@ -122,3 +123,18 @@ def test_any_value_is_refused_or_survives_the_config_file(name, value):
         assert values.pop("env") == "id"
         assert name == "algo" or repr(Options.parse(values)) == repr(options)
     assert refusal is None or name in refusal
+
+
+@pytest.mark.parametrize(
+    ("env", "given", "expected"),
+    [
+        ("CartPole-v1", {"steps": 200_000}, {"rollout_len": 64, "gamma": 0.997}),
+        ("Pendulum-v1", {"steps": 200_000}, {"minibatch_size": 128, "lr": 1e-3}),
+        ("Pendulum-v1", {}, {"rollout_len": 128, "lr": 4e-4, "vf_lr": 1e-3, "gamma": 0.995}),
+        ("Pendulum-v1", {"steps": 3_000_000, "num_envs": 5}, {"num_envs": 5, "rollout_len": 256}),
+        ("CartPole-v1", {"steps": 9, "algo": "vpg"}, {"minibatch_size": None, "gamma": 0.99}),
+    ],
+)
+def test_defaults_follow_the_spaces_and_the_budget(env, given, expected):
+    options = LocalRun.resolve(env, Options.parse(given | {"actors": 0})).options
+    assert {name: getattr(options, name) for name in expected} == expected

@@ -8,9 +8,12 @@ from numpy.typing import NDArray
 from paceline.engines.base import Floats
 from paceline.jit import kernel
 
-# V-trace's rho-bar. At 1, an action that has gained favour since it was taken counts too little,
-# and the policy overshoots and swings back.
+# The cap on a step's importance weight in the policy's loss. At 1, an action that has gained
+# favour since it was taken counts too little, and the policy overshoots and swings back.
 LARGEST_WEIGHT = 2.0
+# Where V-trace truncates the ratios. At 1, the chance spread of the ratios of nearly fresh data
+# cuts the horizon to about ten steps.
+TRACE_LEVEL = 0.5
 
 
 @dataclass(frozen=True)
@@ -26,33 +29,36 @@ class Trajectories:
     values: Floats
     next_values: Floats  # of the observation that followed; 0 after a true ending
     ends: NDArray[np.bool_]  # the last step of its trajectory, whatever the reason
-    weights: Floats  # min(2, current policy / acting policy): 1 unless the data is stale
+    weights: Floats  # current policy / acting policy, capped: 1 unless the data is stale
 
     def gae(self, gamma: float, lam: float) -> tuple[Floats, Floats]:
         """Generalised advantage estimates and their value targets, with V-trace's correction.
 
         delta[t]     = rewards[t] + gamma * next_values[t] - values[t]
-        gain[t]      = weights[t] * delta[t] + gamma * lam * min(1, weights[t]) * gain[t + 1]
-        advantage[t] = delta[t] + gamma * lam * gain[t + 1]
-        target[t]    = values[t] + gain[t]
+        trust[t]     = min(weights[t], TRACE_LEVEL) / TRACE_LEVEL
+        advantage[t] = delta[t] + gamma * lam * trust[t + 1] * advantage[t + 1]
+        target[t]    = values[t] + trust[t] * advantage[t]
         """
         deltas = self.rewards + np.float32(gamma) * self.next_values - self.values
-        decays = np.where(self.ends, 0, float(gamma * lam))
-        gains = discounted_sums(self.weights * deltas, decays * np.minimum(self.weights, 1))
-        return deltas + decays.astype(np.float32) * np.roll(gains, -1), self.values + gains
+        trust = np.minimum(self.weights, TRACE_LEVEL) / TRACE_LEVEL
+        advantages = discounted_sums(deltas, trust, self.ends, float(gamma * lam))
+        return advantages, self.values + trust * advantages
 
     def returns_to_go(self, gamma: float) -> Floats:
         """return[t] = rewards[t] + gamma * return[t + 1], from `next_values` at an end."""
         rewards = self.rewards + np.float32(gamma) * self.next_values * self.ends
-        return discounted_sums(rewards, np.where(self.ends, 0, float(gamma)))
+        return discounted_sums(rewards, np.ones_like(rewards), self.ends, float(gamma))
 
 
 @kernel()
-def discounted_sums(terms: Floats, decays: NDArray[np.float64]) -> Floats:
-    """sums[t] = terms[t] + decays[t] * sums[t + 1]"""
+def discounted_sums(
+    terms: Floats, weights: Floats, ends: NDArray[np.bool_], decay: float
+) -> Floats:
+    """sums[t] = terms[t] + decay * weights[t + 1] * sums[t + 1], within each trajectory."""
     sums = np.empty_like(terms)
     later = 0.0
     for t in range(len(terms) - 1, -1, -1):
-        later = terms[t] + decays[t] * later
-        sums[t] = later
+        total = terms[t] + (0.0 if ends[t] else decay * later)
+        sums[t] = total
+        later = weights[t] * total
     return sums

@@ -36,7 +36,7 @@ MANY_AGENTS = {
 SHORT_RUN_STEPS, SHORT_RUN = 200_000, {"rollout_len": 64, "minibatch_size": 128, "lr": 1e-3}
 LONG_RUN_STEPS, LONG_RUN = 3_000_000, {"num_envs": 32, "rollout_len": 256, "minibatch_size": 512}
 # At a higher rate the Gaussians narrow around the first gait that does not fall over.
-CONTROLS = {"lr": 4e-4}
+CONTROLS = {"lr": 4e-4, "gamma": 0.995}
 # At the usual discount, putting off a risky ending for ever looks nearly as good as a success.
 CHOICES = {"gamma": 0.997, "lam": 0.97}
 
