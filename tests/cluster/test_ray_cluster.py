@@ -46,6 +46,7 @@ def nodes():
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         patch.setenv("HOME", home)
         patch.setenv("RAY_TMPDIR", home)
+        patch.setenv("RAY_gcs_server_port_wait_time_s", "120")  # from a cold disk, 30 is too few
         patch.delenv("RAY_ADDRESS", raising=False)
         nodes = cluster_utils.Cluster(shutdown_at_exit=False)
         try:

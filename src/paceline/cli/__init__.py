@@ -1,5 +1,6 @@
 """The `paceline` command."""
 
+import gc
 import signal
 import sys
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from paceline.errors import PacelineError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    gc.freeze()  # the libraries' objects last to the end, and looking them over slows the exit
     parser = Parser(prog="paceline", description="Fast actor-learner reinforcement learning.")
     parser.add_argument("--version", action="version", version=version("paceline"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
