@@ -32,12 +32,15 @@ MANY_AGENTS = {
     "lr": 2e-3,
     "vf_lr": 2e-3,
 }
-# A short run needs frequent updates and long steps. A long one can afford quieter gradients.
-SHORT_RUN_STEPS, SHORT_RUN = 200_000, {"rollout_len": 64, "minibatch_size": 128, "lr": 1e-3}
-LONG_RUN_STEPS, LONG_RUN = 3_000_000, {"num_envs": 32, "rollout_len": 256, "minibatch_size": 512}
-# At a higher rate the Gaussians narrow around the first gait that does not fall over.
-CONTROLS = {"lr": 4e-4, "gamma": 0.995}
-# At the usual discount, putting off a risky ending for ever looks nearly as good as a success.
+# A short run needs frequent updates. A long one can afford large batches, which bear a high rate.
+SHORT_RUN_STEPS, LONG_RUN_STEPS = 200_000, 3_000_000
+SHORT_RUN = {"rollout_len": 64, "minibatch_size": 128, "lr": 1e-3}
+LONG_RUN = {"num_envs": 32, "rollout_len": 256, "minibatch_size": 512, "lr": 1e-3}
+# At a higher rate the Gaussians narrow around the first posture that does not fall over. The
+# longer horizon teaches sooner not to fall, but its noise hides the small costs of rough control,
+# which a long run has the time to remove.
+CONTROLS, LONG_RUN_OF_CONTROLS = {"lr": 4e-4, "gamma": 0.995}, {"gamma": 0.99}
+# At a discount of 0.99, putting off a risky ending for ever looks nearly as good as a success.
 CHOICES = {"gamma": 0.997, "lam": 0.97}
 
 
@@ -59,6 +62,7 @@ def with_task_defaults(
     plain = options.model == "mlp" and not (many_agents or algorithm.whole_episodes)
     # A server's budget is often just "long", and smaller updates would only age its data.
     budgeted = plain and not options.remote
+    long_run = budgeted and options.steps >= LONG_RUN_STEPS
     rules: list[tuple[bool, dict[str, Any]]] = [
         (algorithm.whole_episodes, WHOLE_EPISODES),
         (algorithm.whole_episodes, {"num_envs": min(options.episodes_per_update, 16)}),
@@ -68,7 +72,8 @@ def with_task_defaults(
         (kind is Kind.TURNS, TURNS),
         (many_agents, MANY_AGENTS),
         (budgeted and options.steps <= SHORT_RUN_STEPS, SHORT_RUN),
-        (budgeted and options.steps >= LONG_RUN_STEPS, LONG_RUN),
+        (long_run, LONG_RUN),
+        (long_run and continuous, LONG_RUN_OF_CONTROLS),
         (plain, CONTROLS if continuous else CHOICES),
     ]
     for applies, defaults in rules:
