@@ -21,7 +21,7 @@ from tables import markdown_table
 from workloads import WORKLOADS
 
 BASE = WORKLOADS["cartpole"]
-BASE_STEPS = {"vector": 100 * BASE.steps_per_update, "scalar": 30 * BASE.steps_per_update}
+BASE_STEPS = {"vector": 50 * BASE.steps_per_update, "scalar": 20 * BASE.steps_per_update}
 FACTORS = {"as it is": (1, 1), "10 times the environments": (10, 1), "10 times the steps": (1, 10)}
 
 
