@@ -40,7 +40,7 @@ class Trajectories:
         target[t]    = values[t] + trust[t] * advantage[t]
         """
         deltas = self.rewards + np.float32(gamma) * self.next_values - self.values
-        trust = np.minimum(self.weights, TRACE_LEVEL) / TRACE_LEVEL
+        trust: Floats = np.minimum(self.weights / np.float32(TRACE_LEVEL), 1)
         advantages = discounted_sums(deltas, trust, self.ends, float(gamma * lam))
         return advantages, self.values + trust * advantages
 
