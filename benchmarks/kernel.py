@@ -72,7 +72,7 @@ def random_episode(spec: ModelSpec, steps: int, random: np.random.Generator) -> 
 def epoch_timer(workload: Workload) -> Callable[[], float]:
     env, steps, random = workload.make_env(), workload.steps_per_update, np.random.default_rng(0)
     layouts = ObservationLayout(env.observation_space), ActionLayout(env.action_space)
-    spec, options = ModelSpec(("agent",), *layouts, hidden=workload.hidden), Options()
+    spec, options = ModelSpec(("agent",), *layouts, hidden=workload.hidden), Options(threads=1)
     engine = FusedEngine(spec, options, seed=0)
     engine.load(random_episode(spec, steps, random))
     log_probs = engine.predict([ACTOR])[ACTOR]

@@ -170,6 +170,9 @@ class EngineOptions(OptionGroup):
 
     engine: Literal["auto", "fused", "torch"] = option("auto", "auto, fused or torch")
     device: str = option("cpu", "PyTorch device: cpu, cuda, cuda:N or mps")
+    threads: int | None = option(
+        None, "of the fused learner; none to choose from the cores and the minibatch", ge=1, le=256
+    )
     normalize_obs: bool = option(True, "standardise observations with running statistics")
     log_std_init: float | None = option(
         None,

@@ -27,7 +27,7 @@ class Case(NamedTuple):
 
 CASES = [
     *(Case(engine, "mlp", cut) for engine in ("fused", "torch") for cut in (50, 10, 0)),
-    Case("torch", "lstm", 30),
+    *(Case(engine, "lstm", 30) for engine in ("fused", "torch")),
 ]
 
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from contextlib import closing
+from dataclasses import replace
 
 import numba
 import numpy as np
@@ -19,7 +20,7 @@ from strategies import any_space
 from toys import Drift, saved_arrays, timeless, train
 
 from paceline.acting.sampler import Sampler
-from paceline.algorithms.ppo import Algorithm, FusedValueLoss
+from paceline.algorithms.ppo import Algorithm
 from paceline.algorithms.reinforce import Reinforce
 from paceline.data.model_spec import ModelSpec
 from paceline.data.sample_batch import Ending
@@ -27,35 +28,41 @@ from paceline.data.seeds import random_states
 from paceline.data.spaces import ActionLayout, Inputs, ObservationLayout
 from paceline.data.steps import StepTable
 from paceline.data.weights import Weights
-from paceline.engines import make_engine, make_network
+from paceline.engines import make_engine, make_network, rnn_size
 from paceline.engines.base import ACTOR, CRITIC, split
 from paceline.engines.fused import FusedMlp
 from paceline.engines.kernels import elementary
-from paceline.engines.kernels import network as kernels
+from paceline.engines.kernels.descent import work_through
+from paceline.engines.kernels.network import MlpModel, infer
 from paceline.engines.kernels.target import TARGET, target_for
+from paceline.engines.lstm import layout_of
 from paceline.engines.mlp import MlpLayout, layers
 from paceline.engines.normalizer import RunningMoments
-from paceline.runtime.machine import usable_cores
 from paceline.training.options import Options
 
 OPTIONS, RATES = Options(ent_coef=0.1), {ACTOR: 1e-3, CRITIC: 3e-3}
 LOSS = ppo_loss(OPTIONS)
 
-specs = st.builds(
-    lambda features, actions, hidden, activation, state: ModelSpec(
-        ("agent",),
-        ObservationLayout(Box(-9, 9, (features,))),
-        ActionLayout(actions),
-        hidden=tuple(hidden),
-        activation=activation,
-        state_size=state,
-    ),
-    st.integers(1, 40),
-    any_space,
-    st.lists(st.integers(1, 75), max_size=3),
-    st.sampled_from(["tanh", "relu"]),
-    st.sampled_from([0, 5]),
-)
+
+def make_spec(features, actions, hidden, activation, state, model):
+    layouts = ObservationLayout(Box(-9, 9, (features,))), ActionLayout(actions)
+    spec = ModelSpec(("agent",), *layouts, model, tuple(hidden), activation, state)
+    return replace(spec, rnn_size=rnn_size(spec))
+
+
+def specs_of(*models):
+    return st.builds(
+        make_spec,
+        st.integers(1, 40),
+        any_space,
+        st.lists(st.integers(1, 75), max_size=3),
+        st.sampled_from(["tanh", "relu"]),
+        st.sampled_from([0, 5]),
+        st.sampled_from(models),
+    )
+
+
+each_model = pytest.mark.parametrize("model", ["mlp", "lstm"])
 
 
 def sample_actions(spec, engine, parameters, batch):
@@ -69,17 +76,21 @@ def sample_actions(spec, engine, parameters, batch):
     return batch.column("actions"), batch.column("log_probs")
 
 
-def loaded_engines(spec, steps, max_grad_norm=0.5):
-    """Both engines with the same weights, on a batch whose ratios stray past the clip."""
+def loaded_engines(spec, steps, max_grad_norm=0.5, threads=None):
+    """Both engines with the same weights, on a batch whose ratios stray past the clip. Also gives
+    the log-probabilities of acting, and the units in a random order."""
     random, layout = np.random.default_rng(steps), spec.actions
+    options = {"max_grad_norm": max_grad_norm, "sequence_len": (3, 32, 150)[steps % 3]}
     engines = [
-        make_engine(spec, Options(engine=name, max_grad_norm=max_grad_norm), 0)
+        make_engine(spec, Options(engine=name, threads=threads, **options), 0)
         for name in ("fused", "torch")
     ]
     state = engines[0].state()
     state["parameters"] += random.normal(0, 0.05, len(state["parameters"])).astype("f")
-    lengths = [1, steps - 1] if steps > 1 else [1]
+    lengths = np.diff(np.unique([0, 1, *random.integers(0, steps, 2), steps]))
     batch = random_batch(spec, lengths, random, Ending.TRUNCATED)
+    for records in (batch.steps, batch.finals):
+        records["rnn_state"] = random.normal(0, 0.5, records["rnn_state"].shape)
     masks = random.random((steps, layout.logits)) < 0.7
     kept = layout.argmax(random.random(masks.shape))[:, : len(layout.branches)].astype(int)
     np.put_along_axis(masks, kept + layout.branches.cumsum() - layout.branches, True, axis=1)
@@ -88,9 +99,9 @@ def loaded_engines(spec, steps, max_grad_norm=0.5):
     old, advantages, returns = random.normal(0, [[0.3], [1], [1]], (3, steps)).astype("f")
     for engine in engines:
         engine.restore(state)
-        engine.load(batch)
+        units = engine.load(batch)
         engine.set_targets(old_log_probs=log_probs + old, advantages=advantages, returns=returns)
-    return engines, log_probs
+    return engines, log_probs, random.permutation(units)
 
 
 def assert_close(ours, reference, tolerance=2e-5):
@@ -101,53 +112,51 @@ def assert_close(ours, reference, tolerance=2e-5):
     assert np.allclose(ours, reference, rtol=0, atol=tolerance * max(1, np.abs(reference).max()))
 
 
-@given(specs, st.integers(1, 220), st.sampled_from([Algorithm, Reinforce]))
-def test_losses_and_gradients_agree(spec, steps, algorithm):
-    (fused, reference), acted_log_probs = loaded_engines(spec, steps)
+@each_model
+@given(st.data(), st.integers(1, 320), st.sampled_from([Algorithm, Reinforce]))
+def test_losses_and_gradients_agree(model, data, steps, algorithm):
+    spec = data.draw(specs_of(model))
+    algorithm = Algorithm if spec.rnn_size else algorithm  # which saves a compilation
+    (fused, reference), acted_log_probs, units = loaded_engines(spec, steps)
     with closing(fused), closing(reference):
         ours, theirs = fused.predict(BOTH), reference.predict(BOTH)
         for network in BOTH:
             assert_close(ours[network], theirs[network])
-        assert_close(ours[ACTOR], acted_log_probs)
-        units = np.random.default_rng(0).permutation(steps)[: max(1, steps - 3)]
+        # Only a sequence's first step starts from the state that it was acted with.
+        firsts = 1 if spec.rnn_size else steps
+        assert_close(ours[ACTOR][:firsts], acted_log_probs[:firsts])
+        units = units[: max(1, len(units) - 1)]
         for networks in (BOTH, (ACTOR,), (CRITIC,)):
             loss = ppo_loss(OPTIONS, algorithm, networks)
             assert_close(fused.measure(loss, units), reference.measure(loss, units))
             ours, theirs = fused.gradient(loss, units), reference.gradient(loss, units)
+            if ACTOR not in networks:  # shared layers are the actor's, so no step follows theirs
+                theirs[0][layout_of(spec).actor] = 0
             for own, its_reference in zip(ours, theirs, strict=True):
                 assert_close(own, its_reference.numpy())
 
 
-@given(specs, st.integers(1, 220))
+@given(specs_of("mlp"), st.integers(1, 220))
 def test_gradients_of_the_inputs_agree(spec, steps):
     layout, random = MlpLayout(spec), np.random.default_rng(steps)
     parameters, widths = layout.initial_parameters(0)[layout.critic], layout.critic_widths
     parameters += random.normal(0, 0.05, len(parameters))
-    inputs = random.normal(size=(steps + 3, widths[0])).astype("f")
-    returns, order = random.normal(size=len(inputs)).astype("f"), random.permutation(len(inputs))
-    rows, others = order[:steps], order[steps:]
+    inputs, slopes = (random.normal(size=(steps, n)).astype("f") for n in (widths[0], 1))
+    ours = FusedMlp(parameters, widths, spec.activation, None).backward(inputs, slopes)
 
-    mlp, ours = FusedMlp(parameters, widths, spec.activation, None), np.full_like(inputs, 7)
-    loss = FusedValueLoss(float(steps), returns)  # the sum over the rows, so that none is tiny
-    mlp.sweep(loss, inputs, rows, backpropagate=True, input_gradient=ours)
-    of_parameters = mlp.gradient.copy()
-
-    value = leaf = torch.tensor(inputs[rows], requires_grad=True)
+    value = leaf = torch.tensor(inputs, requires_grad=True)
     for depth, layer in enumerate(layers(parameters, widths)):
         value = getattr(torch, spec.activation)(value) if depth else value
         value = torch.nn.functional.linear(value, *map(torch.tensor, layer))
-    (value[:, 0] - torch.tensor(returns[rows])).square().sum().backward()
-    assert_close(ours[rows], leaf.grad.numpy())
-    assert (ours[others] == 7).all()
-
-    mlp.sweep(loss, inputs, rows, backpropagate=True)
-    assert mlp.gradient.tobytes() == of_parameters.tobytes()
+    value.backward(torch.tensor(slopes))
+    assert_close(ours, leaf.grad.numpy())
 
 
-@given(specs, st.integers(3, 220), st.integers(1, 3), st.sampled_from([0.05, None]))
-def test_optimiser_steps_agree(spec, steps, minibatches, max_grad_norm):
-    (fused, reference), _ = loaded_engines(spec, steps, max_grad_norm)
-    units, start = np.random.default_rng(0).permutation(steps), fused.state()
+@each_model
+@given(st.data(), st.integers(3, 320), st.integers(1, 3), st.sampled_from([0.05, None]))
+def test_optimiser_steps_agree(model, data, steps, minibatches, max_grad_norm):
+    (fused, reference), _, units = loaded_engines(data.draw(specs_of(model)), steps, max_grad_norm)
+    minibatches, start = min(minibatches, len(units)), fused.state()
     with closing(fused), closing(reference):
         metrics = fused.epoch(LOSS, units, minibatches, RATES)
         assert_close(metrics, reference.epoch(LOSS, units, minibatches, RATES), 1e-3)
@@ -164,55 +173,70 @@ def test_optimiser_steps_agree(spec, steps, minibatches, max_grad_norm):
             assert_close(engine.parameters(), expected["parameters"], 1e-7)
 
 
-@given(specs, st.integers(1, 120))
-def test_acting_agrees_and_no_row_depends_on_its_neighbours(spec, rows):
-    (fused, reference), _ = loaded_engines(spec, 3)
+@each_model
+@given(st.data(), st.integers(1, 120))
+def test_acting_agrees_and_no_row_depends_on_its_neighbours(model, data, rows):
+    spec = data.draw(specs_of(model))
+    (fused, reference), *_ = loaded_engines(spec, 3)
     fused.close(), reference.close()
     inputs = spec.new_inputs(rows)
-    inputs.features[:] = np.random.default_rng(rows).normal(size=inputs.features.shape)
+    for part in (inputs.features, inputs.rnn_state):
+        part[:] = np.random.default_rng(rows).normal(size=part.shape)
     ours, theirs = (make_network(spec, engine) for engine in ("fused", "torch"))
     ours.load(fused.parameters()), theirs.load(fused.parameters())
     outputs = ours.forward(inputs)[0]
-    assert_close(outputs, theirs.forward(inputs)[0])
+    assert_close(np.hstack(ours.forward(inputs)[::2]), np.hstack(theirs.forward(inputs)[::2]))
+    if not spec.state_size:
+        assert_close(ours.value(inputs), theirs.value(inputs))
     assert (ours.forward(Inputs._make(part[-1:] for part in inputs))[0] == outputs[-1]).all()
 
 
-@pytest.mark.skipif(sys.platform != "linux" or usable_cores() < 2, reason="needs two cores")
-def test_one_and_two_learner_threads_give_the_same_bits():
-    def train_and_count_threads():
-        def count(row):  # the second thread starts with the first work that it is given
+@each_model
+@given(st.data(), st.integers(1, 2500), st.integers(1, 3), st.sampled_from([2, 3, 5, 8]))
+def test_threads_never_change_a_bit(model, data, steps, minibatches, threads):
+    spec, outcomes = data.draw(specs_of(model)), []
+    for count in (1, threads):
+        (fused, reference), _, units = loaded_engines(spec, steps, threads=count)
+        with closing(fused), closing(reference):
+            metrics = [
+                fused.epoch(LOSS, units, min(minibatches, len(units)), rates)
+                for rates in (RATES, {ACTOR: 1e-3}, {CRITIC: 1e-3})
+            ]
+            arrays = [*fused.state().values(), *fused.predict(BOTH).values()]
+            outcomes.append((repr(metrics), [array.tobytes() for array in arrays]))
+    assert outcomes[0] == outcomes[1]
+
+
+@each_model
+def test_a_run_has_as_many_threads_as_it_asks_for_and_the_same_weights_with_any(model):
+    def train_and_count(threads):
+        def count(row):
             names = [thread.name for thread in set(threading.enumerate()) - earlier]
             counts.add(1 + sum(name.startswith("paceline-learner") for name in names))
 
         counts, earlier = set(), set(threading.enumerate())
-        return train(Drift, engine="fused", rollout_len=256, steps=3072, callback=count), counts
+        sizes = {"rollout_len": 256, "steps": 3072, "minibatch_size": 512, "epochs": 2}
+        run = train(Drift, engine="fused", model=model, threads=threads, callback=count, **sizes)
+        assert counts == {threads}
+        assert set(threading.enumerate()) <= earlier
+        return saved_arrays(run), timeless(run)
 
-    two, threads = train_and_count_threads()
-    assert threads == {2}
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, [min(cores)])
-    try:
-        one, threads = train_and_count_threads()
-    finally:
-        os.sched_setaffinity(0, cores)
-    assert threads == {1}
-    assert saved_arrays(one) == saved_arrays(two)
-    assert timeless(one) == timeless(two)
+    assert train_and_count(1) == train_and_count(2) == train_and_count(5)
 
 
 def test_every_shape_shares_one_compilation_for_each_loss():
     for hidden in ((), (5,), (70, 3, 9)):
         spec = ModelSpec((), ObservationLayout(Box(0, 1)), ActionLayout(Box(0, 1)), hidden=hidden)
-        (fused, reference), _ = loaded_engines(spec, 9)
+        (fused, reference), *_ = loaded_engines(spec, 9)
         with closing(fused), closing(reference):
             fused.predict(BOTH)
             fused.epoch(LOSS, np.arange(9), 2, RATES)
             fused.measure(LOSS, np.arange(9))
-    assert len(kernels.infer.signatures) == 1
-    for kernel in (kernels.sweep, kernels.epoch):
-        # A loss is known by its class and by that of its first field, where an objective goes.
-        losses = [(loss.instance_class, loss[0]) for _, loss, *_ in kernel.signatures]
-        assert len(losses) == len(set(losses)) >= 2
+    assert len(infer.signatures) == 1
+    # A loss is known by its class and by that of its first field, where an objective goes.
+    models = [model for model, *_ in work_through.signatures if model.instance_class is MlpModel]
+    losses = [(model[1].instance_class, model[1][0]) for model in models]
+    assert len(losses) == len(set(losses)) >= 2
 
 
 @pytest.mark.parametrize("engine", ["fused", "torch"])
@@ -275,14 +299,16 @@ def test_tiles_follow_the_instruction_set():
 def test_other_processors(tiles, settings):
     if tiles == "avx2" and (platform.machine() != "x86_64" or TARGET.name == "generic"):
         pytest.skip("this processor cannot run AVX2")
-    tests = (
-        test_losses_and_gradients_agree,
-        test_gradients_of_the_inputs_agree,
-        test_optimiser_steps_agree,
-        test_acting_agrees_and_no_row_depends_on_its_neighbours,
-        test_tiles_follow_the_instruction_set,
-    )
-    words = [sys.executable, "-m", "pytest", "-q", *(f"{__file__}::{t.__name__}" for t in tests)]
+    tests = [
+        "test_losses_and_gradients_agree[mlp]",
+        "test_gradients_of_the_inputs_agree",
+        "test_optimiser_steps_agree[mlp]",
+        "test_acting_agrees_and_no_row_depends_on_its_neighbours[mlp]",
+        "test_tiles_follow_the_instruction_set",
+    ]
+    if tiles == "avx2":  # the LSTM's kernels depend on the tiles through their width alone
+        tests.append("test_optimiser_steps_agree[lstm]")
+    words = [sys.executable, "-m", "pytest", "-q", *(f"{__file__}::{test}" for test in tests)]
     environment = os.environ | settings | {"EXPECTED_TILES": tiles}
     result = subprocess.run(words, env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -9,7 +9,7 @@ from toys import TOYS, Bandit, Drift, Recall, Spot, Toy, column, saved_arrays, t
 
 import paceline
 from paceline.cli import main
-from paceline.engines.torch.data import sequence_starts
+from paceline.data.sample_batch import SampleBatch
 
 
 @pytest.mark.parametrize(
@@ -58,8 +58,8 @@ def test_a_model_gets_each_image_channels_first_and_between_0_and_1(channels_las
 
 
 def test_sequences_never_cross_an_ending():
-    ends = np.array([0, 0, 0, 0, 1, 1, 0, 0, 1], bool)
-    assert list(sequence_starts(ends, 2)) == [0, 2, 4, 5, 6, 8]
+    batch = SampleBatch.of_episodes(np.zeros(9), np.array([0, 5, 6]))
+    assert list(batch.sequence_starts(2)) == [0, 2, 4, 5, 6, 8]
 
 
 def test_memory_solves_a_masked_task_that_the_mlp_cannot():

@@ -7,7 +7,7 @@ import pytest
 from gymnasium.vector import SyncVectorEnv
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from toys import TOYS, Toy, saved_arrays, train
+from toys import TOYS, Spot, Toy, saved_arrays, train
 
 import paceline
 from paceline.runs.config_file import ConfigFile
@@ -30,7 +30,7 @@ from paceline.training.options import Options
         (Toy, {"algo": "mappo"}, "needs a PettingZoo environment"),
         (Toy, {"model": "lsmt"}, "Did you mean 'lstm'"),
         (Toy, {"model": "cnn"}, "needs an image"),
-        (Toy, {"model": "lstm", "engine": "fused"}, "not the lstm model"),
+        (Spot, {"model": "lstm", "engine": "fused"}, "not the lstm model on images"),
         (Toy, {"device": "gpu"}, "no device 'gpu'"),
         (Toy, {"actors": 9}, "9 actors cannot share 4 environments"),
         (Toy, {"env_kwargs": {"lenght": 3}}, "does not take these env_kwargs"),

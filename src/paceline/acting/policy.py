@@ -21,8 +21,8 @@ from paceline.errors import EnvError, OptionError, did_you_mean, require
 
 
 def sampler_for(policy: PolicyState) -> Sampler:
-    """The MLP acts on the fused engine, whichever trained it."""
-    engine = "fused" if policy.spec.model == "mlp" else "torch"
+    """A model acts on the fused engine if it can, whichever trained it."""
+    engine = "fused" if policy.spec.fusable else "torch"
     return Sampler(policy.spec, make_network(policy.spec, engine), policy.weights)
 
 

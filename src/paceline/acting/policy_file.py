@@ -10,8 +10,9 @@ import numpy as np
 from paceline.data.model_spec import OWN_MODEL, ModelSpec
 from paceline.data.storage import read_tree, reading, write_tree
 from paceline.data.weights import Weights
+from paceline.engines import rnn_size
 from paceline.engines.distributions import DISTRIBUTIONS
-from paceline.engines.mlp import MlpLayout
+from paceline.engines.lstm import layout_of
 from paceline.errors import FileError
 from paceline.runtime.imports import Reference
 
@@ -45,8 +46,10 @@ class PolicyState:
             raise ValueError("its normaliser does not fit its observation space")
         if spec.distribution not in DISTRIBUTIONS:
             raise ValueError(f"its action distribution, {spec.distribution!r}, is unknown")
-        if spec.model == "mlp":
-            layout = MlpLayout(spec)  # the critic's part may be left out
+        if spec.fusable:
+            if spec.rnn_size != rnn_size(spec):
+                raise ValueError("its recurrent state does not fit its layers")
+            layout = layout_of(spec)  # the critic's part may be left out
             if weights.parameters.shape not in ((layout.size,), (layout.actor.stop,)):
                 raise ValueError("its parameters do not fit its layers")
         if not all(np.isfinite(part).all() for part in (weights.parameters, *weights.scaling[:2])):

@@ -71,6 +71,11 @@ class ModelSpec:
         parts = self.observations.parts
         return [p for p in parts if p.is_image or (any_type and has_image_shape(p.leaf.space))]
 
+    @property
+    def fusable(self) -> bool:
+        """Whether the fused engine has this model, so that it needs no PyTorch."""
+        return self.model == "mlp" or (self.model == "lstm" and not self.images)
+
     @cached_property
     def plain_features(self) -> NDArray[np.bool_]:
         """Which of the features belong to no image."""

@@ -76,6 +76,13 @@ class SampleBatch:
         ends[self.stops - 1] = True
         return ends
 
+    def sequence_starts(self, longest: int) -> NDArray[np.int64]:
+        """Cut trajectories into sequences. None crosses an ending, so none needs a reset inside."""
+        steps, lengths = np.arange(len(self)), self.heads["lengths"]
+        if longest == 1:
+            return steps
+        return np.flatnonzero((steps - np.repeat(self.stops - lengths, lengths)) % longest == 0)
+
     def column(self, name: str) -> NDArray[Any]:
         """One field of every step, as a contiguous copy."""
         return np.array(self.steps[name])

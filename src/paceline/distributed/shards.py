@@ -21,7 +21,6 @@ from paceline.engines.base import (
     Rates,
     split,
 )
-from paceline.engines.torch.data import sequence_starts
 
 
 class ShardedEngine(Engine):
@@ -42,7 +41,7 @@ class ShardedEngine(Engine):
     def load(self, batch: SampleBatch) -> int:
         steps = len(self.shard)
         units = self._engine.load(self.shard) if steps else 0
-        firsts = sequence_starts(self.shard.ends(), self._sequence_len) if steps else np.arange(0)
+        firsts = self.shard.sequence_starts(self._sequence_len)
         self._unit_steps = np.diff(firsts, append=steps)
         sizes = np.array(self._peers.gather((steps, units)))
         first_step, self._first_unit = sizes[: self._peers.rank].sum(axis=0)

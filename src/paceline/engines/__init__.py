@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from paceline.data.model_spec import ModelSpec
 from paceline.engines.base import Engine
-from paceline.engines.fused import FusedEngine, FusedNetwork
+from paceline.engines.fused import FusedEngine, FusedLstmNetwork, FusedNetwork
+from paceline.engines.lstm import LstmLayout
 from paceline.errors import require
 from paceline.options import EngineOptions
 
@@ -25,9 +26,9 @@ def make_engine(spec: ModelSpec, options: EngineOptions, seed: int) -> Engine:
 
 def make_network(
     spec: ModelSpec, engine: str, device: str = "cpu"
-) -> "FusedNetwork | TorchNetwork":
+) -> "FusedNetwork | FusedLstmNetwork | TorchNetwork":
     if engine == "fused":
-        return FusedNetwork(spec)
+        return FusedLstmNetwork(spec) if spec.rnn_size else FusedNetwork(spec)
     require("torch", "torch", f"The model {spec.model!r} on the torch engine")
     from paceline.engines.torch.network import TorchNetwork
 
@@ -46,6 +47,8 @@ def rnn_size(spec: ModelSpec) -> int:
     """How many numbers of recurrent state the model keeps for each row."""
     if spec.model in ("mlp", "cnn"):
         return 0
+    if spec.fusable:
+        return 2 * LstmLayout(spec).width
     from paceline.engines.torch.model import build_model
 
     return build_model(spec, seed=0).rnn_size

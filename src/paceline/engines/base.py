@@ -53,7 +53,8 @@ class Loss(Protocol):
         """All the Python values that `torch` reads, or None where that is a user's code."""
 
     def fused(self, network: str, columns: Columns, distribution: Any) -> Any:
-        """One network's part, as a FusedLoss."""
+        """One network's part, as a FusedLoss. A recurrent model asks for both, and runs those that
+        are among `networks`."""
 
     def torch(self, forward: Mapping[str, "Tensor"]) -> "Tensor":
         """The loss of a minibatch. `forward` has its `log_probs`, `entropy`, `outputs`, `values`,

@@ -177,7 +177,7 @@ class CategoricalGaussian(NamedTuple):
                 for r in range(count):
                     delta[r] *= slopes[r]
                     widening += slopes[r] * (kept[r] * kept[r] - ONE)
-                gradient[len(gradient) - width + j] += widening - bonus * count
+                gradient[len(gradient) - width + j] += widening - bonus * np.float32(count)
             for r in range(count, pitch):
                 delta[r] = ZERO
 

@@ -1,4 +1,4 @@
-"""The loss that belongs to no algorithm."""
+"""The losses that belong to no algorithm."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -54,3 +54,27 @@ class FusedOutputGradient(NamedTuple):
             delta = at(net.deltas, j * pitch)
             for r in range(pitch):
                 delta[r] = np.float32(share) * self.slopes[rows[r], j] if r < len(rows) else ZERO
+
+
+class Outputs(NamedTuple):
+    """A FusedLoss that only fills in the network's `outputs`."""
+
+    outputs: Floats  # [row, output]
+
+    @staticmethod
+    def metrics() -> tuple[str, ...]:
+        return ()
+
+    def differentiate(
+        self,
+        net: Net,
+        rows: Indices,
+        outputs: Pointer,
+        share: float,
+        gradient: Floats,
+        totals: Floats,
+    ) -> None:
+        pitch = pitch_for(len(rows))
+        for j in range(self.outputs.shape[1]):
+            for r in range(len(rows)):
+                self.outputs[rows[r], j] = outputs[j * pitch + r]

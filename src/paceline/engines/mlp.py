@@ -26,12 +26,12 @@ class MlpLayout:
         features, hidden = spec.observations.features, spec.hidden
         self.actor_widths = (features, *hidden, distribution_of(spec).outputs(spec.actions))
         self.critic_widths = (features + spec.state_size, *hidden, 1)
-        layers_end = _count(self.actor_widths)
+        layers_end = count_parameters(self.actor_widths)
         self.log_std = slice(
             layers_end, layers_end + distribution_of(spec).own_parameters(spec.actions)
         )
         self.actor = slice(0, self.log_std.stop)
-        self.size = self.actor.stop + _count(self.critic_widths)
+        self.size = self.actor.stop + count_parameters(self.critic_widths)
         self.critic = slice(self.actor.stop, self.size)
 
     def initial_parameters(self, seed: int) -> Floats:
@@ -47,11 +47,11 @@ def initial_layers(
     widths: tuple[int, ...], last_gain: float, random: np.random.Generator
 ) -> Floats:
     """Orthogonal weights (Saxe, McClelland and Ganguli, 2014) and zero biases."""
-    parameters = np.zeros(_count(widths), np.float32)
+    parameters = np.zeros(count_parameters(widths), np.float32)
     *hidden, (last, _) = layers(parameters, widths)
     for weights, _ in hidden:
-        weights[...] = HIDDEN_GAIN * _orthogonal(random, *weights.shape)
-    last[...] = last_gain * _orthogonal(random, *last.shape)
+        weights[...] = HIDDEN_GAIN * orthogonal(random, *weights.shape)
+    last[...] = last_gain * orthogonal(random, *last.shape)
     return parameters
 
 
@@ -65,11 +65,11 @@ def layers(parameters: Floats, widths: tuple[int, ...]) -> Iterator[tuple[Floats
         yield weights, parameters[biases:start]
 
 
-def _count(widths: tuple[int, ...]) -> int:
+def count_parameters(widths: tuple[int, ...]) -> int:
     return sum((inputs + 1) * outputs for inputs, outputs in pairwise(widths))
 
 
-def _orthogonal(random: np.random.Generator, rows: int, columns: int) -> Floats:
+def orthogonal(random: np.random.Generator, rows: int, columns: int) -> Floats:
     q, r = np.linalg.qr(random.standard_normal((max(rows, columns), min(rows, columns))))
     tall: Floats = (q * np.sign(np.diag(r))).astype(np.float32)
     return tall if rows >= columns else tall.T

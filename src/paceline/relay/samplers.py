@@ -5,15 +5,15 @@ from collections.abc import Callable
 from paceline.acting.sampler import Sampler
 from paceline.data.model_spec import ModelSpec
 from paceline.data.weights import Weights
-from paceline.engines.fused import FusedNetwork
+from paceline.engines import make_network
 from paceline.errors import require
 
 
 def sampler_factory(spec: ModelSpec, graph: bytes) -> Callable[[Weights], Sampler]:
     """Makes a Sampler for each new version, so that no thread ever acts with half of one."""
-    if spec.model == "mlp":
-        return lambda weights: Sampler(spec, FusedNetwork(spec), weights)
-    require("onnxruntime", "onnx", "Acting with a model other than the built-in MLP")
+    if spec.fusable:
+        return lambda weights: Sampler(spec, make_network(spec, "fused"), weights)
+    require("onnxruntime", "onnx", "Acting with a PyTorch model")
     from paceline.engines.onnx.runtime import OnnxNetwork, open_session
 
     session = open_session(graph)

@@ -1,8 +1,8 @@
-"""A thread to hand calls to."""
+"""Threads to hand calls to."""
 
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
 from typing import Any
 
@@ -32,3 +32,26 @@ class SerialExecutor(Executor):
                 future.set_result(call())
             except BaseException as error:
                 future.set_exception(error)
+
+
+class ThreadTeam:
+    """The calling thread and as many more as its calls need, which are started on first use."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._helpers = name, list[SerialExecutor]()
+
+    def run(self, calls: Sequence[Callable[[], object]]) -> None:
+        """Make each call on a thread of its own. None outlasts this one, whatever is raised."""
+        while len(self._helpers) < len(calls) - 1:
+            self._helpers.append(SerialExecutor(self._name))
+        own, *others = calls
+        futures = [helper.submit(call) for helper, call in zip(self._helpers, others, strict=False)]
+        try:
+            own()
+        finally:
+            for future in futures:
+                future.result()
+
+    def close(self) -> None:
+        while self._helpers:
+            self._helpers.pop().shutdown()

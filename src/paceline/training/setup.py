@@ -79,10 +79,10 @@ def resolve(
     traits = TaskTraits(kind, continuous, options.model, options.steps, options.episodes_per_update)
     options = options.with_defaults(**algorithm.task_defaults(options, traits))
 
-    engine, reason = _choose_engine(options, algorithm)
-    options = options.model_copy(update={"engine": engine})
     distribution = algorithm.action_distribution
     specs = {n: make_spec(own, options, state_size, distribution) for n, own in policies.items()}
+    engine, reason = _choose_engine(options, algorithm, all(s.fusable for s in specs.values()))
+    options = options.model_copy(update={"engine": engine})
     for spec in specs.values():
         _check_storable(spec)
     check_memory(specs.values(), options, algorithm.whole_episodes)
@@ -147,21 +147,25 @@ def _check_storable(spec: ModelSpec) -> None:
         )
 
 
-def _choose_engine(options: Options, algorithm: BaseAlgorithm) -> tuple[str, str]:
+def _choose_engine(options: Options, algorithm: BaseAlgorithm, fusable: bool) -> tuple[str, str]:
     """The engine, and the reason for it."""
     needs_torch = None
-    if options.model != "mlp":
+    if not fusable:
         needs_torch = f"the {options.model if options.model in BUILT_IN_MODELS else 'given'} model"
+        needs_torch += " on images" * (options.model == "lstm")
     elif not algorithm.has_fused_loss():
         needs_torch = "the algorithm's own loss"
     elif options.device != "cpu":
         needs_torch = f"the device {options.device}"
     if options.engine == "fused" and needs_torch:
         raise OptionError(
-            f"The fused engine runs the built-in MLP and losses on a CPU, so not {needs_torch}. "
-            "Leave engine at auto, or set it to torch."
+            f"The fused engine runs the built-in MLP, LSTM and losses on a CPU, so not "
+            f"{needs_torch}. Leave engine at auto, or set it to torch."
         )
     if not needs_torch and options.engine != "torch":
-        return "fused", f"built-in MLP and loss on a CPU, {TARGET.name} tiles"
+        return (
+            "fused",
+            f"built-in {str(options.model).upper()} and loss on a CPU, {TARGET.name} tiles",
+        )
     require("torch", "torch", f"Training with {needs_torch or 'the torch engine'}")
     return "torch", f"needed for {needs_torch}" if needs_torch else "as asked"

@@ -27,7 +27,7 @@ from paceline.training.run import Run
 
 # What a resumed run may change, and what it may need to be told again.
 RESUME_OPTIONS = (
-    *("steps", "actors", "learners", "ray_address", "engine", "device"),
+    *("steps", "actors", "learners", "ray_address", "engine", "device", "threads"),
     *("actor_timeout", "max_restarts"),
     *("checkpoint_every", "keep_checkpoints", "quiet"),
     *("eval_every", "eval_episodes", "eval_env", "eval_env_kwargs"),

@@ -1,5 +1,6 @@
 """One block of rows through a network, forward and backward."""
 
+import math
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -40,9 +41,10 @@ class Net(NamedTuple):
 
 
 def aligned(*shape: int) -> Floats:
-    """Zeros that start on a cache line, so that no vector load straddles two."""
-    size = int(np.prod(shape))
-    spare = np.zeros(size + 32, np.float32)
+    """Zeros that start on a cache line, so that no vector load straddles two. A tile may reach a
+    strip past their end."""
+    size = math.prod(shape)
+    spare = np.zeros(size + 16 + STRIP, np.float32)
     start = -spare.ctypes.data % 64 // 4
     return spare[start : start + size].reshape(shape)
 
@@ -54,11 +56,11 @@ def pitch_for(count: int) -> int:
 
 @inner
 def forward(net: Net, inputs: Floats, rows: Indices, pitch: int) -> Pointer:
-    """Run `inputs[rows]` through the network; returns its outputs as [output, row]."""
+    """Run the first columns of `inputs[rows]` through the network. Returns [output, row]."""
     x = at(net.activations, 0)
     features = net.widths[0]
     for r in range(len(rows)):
-        source = at(inputs, rows[r] * features)
+        source = at(inputs, rows[r] * inputs.shape[1])
         for feature in range(features):
             x[feature * pitch + r] = source[feature]
     for r in range(len(rows), pitch):

@@ -7,7 +7,7 @@ from paceline.runtime.jit import inner
 
 _OUTER_TALL = TARGET.outer_height
 _forward, _backward = tiles.forward_tiles(), tiles.backward_tiles()
-_gradient = tiles.gradient_tiles()
+_adding = tiles.adding_tiles()
 _outer_tall, _outer_flat = tiles.outer_tile(_OUTER_TALL, 4), tiles.outer_tile(1, 4)
 _outer_tall_single, _outer_single = tiles.outer_tile(_OUTER_TALL, 1), tiles.outer_tile(1, 1)
 _tanh, _turn = tiles.tanh_tile(), tiles.turning_tile()
@@ -53,7 +53,7 @@ def add_weight_gradient(
     in_strips = width - width % STRIP if height >= _WORTH_TURNING else 0
     for strip in range(0, in_strips, STRIP):
         _turn((turned, at(x, strip * pitch)), (pitch,))
-        _gradient((at(out, strip), delta, turned), (height, width, pitch))
+        _adding((at(out, strip), delta, turned), (height, width, pitch, 1, STRIP, pitch))
 
     i = 0
     while i < height:

@@ -113,22 +113,24 @@ def backward_tiles() -> Tile:
     return inlined(generate, STRIP, pointers=4, numbers=4)
 
 
-def gradient_tiles() -> Tile:
-    """out[i, j] += sum over rows r of delta[i, r] * turned[r, j], for a strip of inputs."""
+def adding_tiles() -> Tile:
+    """out[i * stride + j] += sum over k of a[i * across + k * along] * b[k * pitch + j]
+
+    for a strip of j. The sum is made first, so it does not depend on what `out` held.
+    """
 
     def generate(emit: Emitter, *arguments: Any) -> None:
-        out, delta, turned, outputs, width, pitch = arguments
+        out, a, b, count, stride, across, along, pitch, depth = arguments
 
         def tile(first: Any, height: int) -> None:
-            places = [emit.step(emit.step(out, first, width), i, width) for i in range(height)]
-            starts, own = [*map(emit.load, places)], emit.step(delta, first, pitch)
-            sums = _product(emit, starts, own, pitch, 1, turned, STRIP, pitch)
-            for total, place in zip(sums, places, strict=True):
-                emit.store(total, place)
+            zeros, own = [emit.vector(0.0)] * height, emit.step(a, first, across)
+            for i, total in enumerate(_product(emit, zeros, own, across, along, b, pitch, depth)):
+                place = emit.step(emit.step(out, first, stride), i, stride)
+                emit.store(emit.builder.fadd(emit.load(place), total), place)
 
-        _cover(emit, outputs, tile)
+        _cover(emit, count, tile)
 
-    return inlined(generate, STRIP, pointers=3, numbers=3)
+    return inlined(generate, STRIP, pointers=3, numbers=6)
 
 
 def turning_tile() -> Tile:
@@ -150,7 +152,7 @@ def outer_tile(height: int, width: int) -> Tile:
     """out[i * stride + j] += sum over rows r of delta[i, r] * x[j, r]
 
     for `height` values of i and `width` values of j, where `width` is 4 or 1. It ends by adding
-    across lanes, which is slow, so it serves only what is too thin for `gradient_tiles`.
+    across lanes, which is slow, so it serves only what is too thin for `adding_tiles`.
     """
 
     def generate(emit: Emitter, out: Any, delta: Any, x: Any, stride: Any, pitch: Any) -> None:

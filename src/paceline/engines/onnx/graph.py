@@ -12,7 +12,7 @@ OPSET, IR_VERSION = 18, 8  # of 2022, so that runtimes in the field can load the
 
 
 class Graph:
-    """Values are known by name. Every input and output has the batch as its first axis."""
+    """Values are known by name. Inputs and outputs have the batch as their first axis."""
 
     def __init__(self) -> None:
         self._proto = onnx.GraphProto(name="policy")
@@ -24,6 +24,17 @@ class Graph:
     def output(self, name: str, value: str, dtype: DTypeLike, shape: Sequence[int]) -> None:
         self._proto.node.append(helper.make_node("Identity", [value], [name]))
         self._proto.output.append(_batched(name, dtype, shape))
+
+    def weights(self, name: str, shape: Sequence[int]) -> str:
+        """An input that is the same for the whole batch."""
+        self._proto.input.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape))
+        return name
+
+    def unbatched_output(self, name: str, value: str, size: int) -> None:
+        self._proto.node.append(helper.make_node("Identity", [value], [name]))
+        self._proto.output.append(
+            helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [size])
+        )
 
     def add(self, operator: str, *operands: Any, **attributes: Any) -> str:
         """Apply an operator. An operand that is not a name becomes a constant."""

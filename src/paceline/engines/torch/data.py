@@ -37,7 +37,7 @@ class DeviceData:
             self.put(name, batch.column(name))
         self.masked = not batch.steps["masks"].all()
         self.steps, inputs = len(batch), len(standardized.features)
-        firsts = sequence_starts(batch.ends(), self._sequence_len or 1)
+        firsts = batch.sequence_starts(self._sequence_len or 1)
         self.units = len(firsts)
         # Each input that is only bootstrapped from is one more unit, after those that train.
         self._bounds = np.concatenate([firsts, np.arange(self.steps, inputs + 1)])
@@ -68,11 +68,3 @@ class DeviceData:
             self._tensors[name] = values.new_empty(shape, device=self._device)
             self.generation += 1
         self._tensors[name][: len(values)] = values
-
-
-def sequence_starts(ends: NDArray[np.bool_], longest: int) -> Indices:
-    """Cut trajectories into sequences. None crosses an ending, so none needs a reset inside."""
-    steps = np.arange(len(ends))
-    begins = np.concatenate([[True], ends[:-1]])
-    age = steps - np.maximum.accumulate(steps * begins)
-    return np.flatnonzero(age % longest == 0)

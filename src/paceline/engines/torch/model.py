@@ -12,7 +12,8 @@ from paceline.data.spaces.observations import channels_first
 from paceline.data.weights import FEATURE_LIMIT
 from paceline.engines.base import Floats
 from paceline.engines.distributions import distribution_of
-from paceline.engines.mlp import INITIAL_LOG_STD, MlpLayout
+from paceline.engines.lstm import layout_of
+from paceline.engines.mlp import INITIAL_LOG_STD
 from paceline.engines.torch.builtin import Cnn, Lstm, Mlp, ModelShape
 from paceline.errors import OptionError
 from paceline.runtime.imports import Reference
@@ -153,8 +154,8 @@ def build_model(spec: ModelSpec, seed: int) -> Model:
         _check_parts(module)
         model = Model(module, spec).float().eval()
         _check_outputs(model, spec, shape.outputs)
-    if spec.model == "mlp":  # so that both engines start alike
-        model.load_flat(MlpLayout(spec).initial_parameters(seed))
+    if spec.fusable:  # so that both engines start alike
+        model.load_flat(layout_of(spec).initial_parameters(seed))
     return model
 
 

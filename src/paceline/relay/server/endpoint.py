@@ -57,10 +57,11 @@ class PolicyEndpoint:
 
 
 def _graph(spec: ModelSpec) -> bytes:
+    """Agents have the fused models built in, but those of release 0.1 only the MLP."""
     if spec.model == "mlp":
         return b""
-    for module in ("onnxscript", "onnxruntime"):
+    for module in ("onnx",) if spec.fusable else ("onnxscript", "onnxruntime"):
         require(module, "onnx", "Serving a model other than the built-in MLP")
-    from paceline.engines.onnx.open_graph import open_graph
+    from paceline.engines.onnx.network import open_graph
 
     return open_graph(spec).SerializeToString()

@@ -1,7 +1,4 @@
-"""A PyTorch model as an ONNX graph whose weights are inputs.
-
-An export takes seconds and an update may take milliseconds, so a server exports only once.
-"""
+"""A PyTorch model as an ONNX graph."""
 
 import itertools
 import logging
@@ -10,16 +7,29 @@ from typing import Any
 
 import onnx
 import torch
+from onnxscript.optimizer import optimize
 
 from paceline.data.model_spec import ModelSpec
+from paceline.engines.base import Floats
 from paceline.engines.onnx.graph import OPSET
-from paceline.engines.onnx.parameters import PREFIX
+from paceline.engines.onnx.parameters import PREFIX, as_inputs
 from paceline.engines.torch.model import build_model
 
 
+def network_graph(spec: ModelSpec, parameters: Floats) -> onnx.ModelProto:
+    model = open_graph(spec)
+    graph = model.graph
+    shapes = {v.name: [d.dim_value for d in v.type.tensor_type.shape.dim] for v in graph.input}
+    weights = as_inputs(parameters, shapes)
+    graph.initializer.extend(onnx.numpy_helper.from_array(w, name) for name, w in weights.items())
+    for values in (graph.input, graph.output):
+        for value in [own for own in values if own.name in (*weights, "log_std")]:
+            values.remove(value)
+    # Drops the critic, and works out whatever depends on the weights alone.
+    return optimize(model, input_size_limit=len(parameters), output_size_limit=len(parameters))
+
+
 def open_graph(spec: ModelSpec) -> onnx.ModelProto:
-    """Like `network_graph`, with the weights as further inputs, and `log_std` as a further
-    output if the action has Gaussians."""
     model = build_model(spec, seed=0)
     paths = {t: path for path, t in (*model.named_parameters(), *model.named_buffers())}
     tensors = [tensor for group in model.groups() for tensor in group]

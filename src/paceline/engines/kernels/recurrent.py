@@ -1,0 +1,109 @@
+"""The built-in recurrent model under its losses, and for acting."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from paceline.engines.base import Floats, Indices
+from paceline.engines.kernels.layers import Net, backward, forward, pitch_for
+from paceline.engines.kernels.lstm import (
+    AT_OUTPUT,
+    CELL,
+    Lstm,
+    backpropagate_through_time,
+    turn_weights,
+    unroll,
+)
+from paceline.engines.kernels.network import FusedLoss, infer
+from paceline.engines.kernels.target import BLOCK_ROWS, TARGET
+from paceline.engines.kernels.vectors import at
+from paceline.runtime.jit import inner, kernel
+
+
+class Head(NamedTuple):
+    """An MLP that reads the LSTM's output."""
+
+    net: Net
+    loss: FusedLoss
+    runs: bool
+    # In the flat parameters: where its layers begin, and where its group ends.
+    start: int
+    stop: int
+    first_metric: int
+
+
+class RecurrentModel(NamedTuple):
+    """An Lstm and two heads as a Model. Its units are sequences of steps.
+
+    The Lstm counts as the actor's, so no gradient reaches it while the critic runs alone.
+    """
+
+    lstm: Lstm
+    actor: Head
+    critic: Head
+    features: Floats
+    states: Floats
+    rnn_state: Floats
+    bounds: Indices  # each sequence's first step, and then the end
+    rows: Indices  # counts from 0
+
+    def differentiate_block(
+        self, units: Indices, share: float, backpropagate: bool, gradient: Floats, totals: Floats
+    ) -> None:
+        lstm, deep = self.lstm, backpropagate and self.actor.runs
+        turn_weights(lstm)
+        count = unroll(lstm, self.features, self.rnn_state, self.bounds, units)
+        for row in range(count):
+            for j in range(self.states.shape[1]):
+                lstm.outputs[row, lstm.width + j] = self.states[lstm.steps[row], j]
+        slopes = at(lstm.lines[AT_OUTPUT], 0)
+        for n in range(count * lstm.lines.shape[2]):
+            slopes[n] = 0
+        for first in range(0, count, BLOCK_ROWS):
+            rows = self.rows[first : min(first + BLOCK_ROWS, count)]
+            _run_head(self.actor, lstm, rows, share, backpropagate, deep, gradient, totals)
+            _run_head(self.critic, lstm, rows, share, backpropagate, deep, gradient, totals)
+        if deep:
+            backpropagate_through_time(lstm, count, gradient)
+
+
+@inner
+def _run_head(
+    head: Head,
+    lstm: Lstm,
+    rows: Indices,
+    share: float,
+    backpropagate: bool,
+    deep: bool,
+    gradient: Floats,
+    totals: Floats,
+) -> None:
+    if not head.runs:
+        return
+    net, pitch, steps = head.net, pitch_for(len(rows)), lstm.steps[rows[0] : rows[-1] + 1]
+    outputs = forward(net, lstm.outputs, rows, pitch)
+    own = gradient[head.start : head.stop]
+    head.loss.differentiate(net, steps, outputs, share, own, totals[head.first_metric :])
+    if backpropagate:
+        at_inputs, lines = backward(net, own, outputs, pitch, deep), lstm.lines[AT_OUTPUT]
+        for r in range(len(rows) * deep):
+            slopes = at(lines, rows[r] * lines.shape[1])
+            for j in range(lstm.width):
+                slopes[j] += at_inputs[j * pitch + r]
+
+
+@kernel(variant=TARGET.name)
+def infer_step(
+    fields: tuple[Any, ...], head: tuple[Any, ...], features: Floats, rnn_state: Floats
+) -> tuple[Floats, Floats]:
+    """Like `infer`: one step of each row through the Lstm with these `fields`, whose weights have
+    been turned, and through a head. Also returns the next recurrent state."""
+    lstm, bounds = Lstm(*fields), np.arange(len(features) + 1)
+    following, width, room = np.empty_like(rnn_state), lstm.width, len(lstm.inputs)
+    for first in range(0, len(features), room):
+        rows = bounds[first : min(first + room, len(features))]
+        for row in range(unroll(lstm, features, rnn_state, bounds, rows)):
+            for j in range(width):
+                following[first + row, j] = lstm.outputs[row, j]
+                following[first + row, width + j] = lstm.lines[CELL, row, j]
+    return infer(head, following), following
