@@ -3,6 +3,7 @@
 from paceline.acting.policy import Policy
 from paceline.algorithms.ppo import Algorithm
 from paceline.api import resume, train
+from paceline.envs.compiled.env import CompiledEnv
 from paceline.errors import PacelineError
 from paceline.relay.client import Agent
 from paceline.relay.server import Server
@@ -15,6 +16,7 @@ from paceline.training.trainer import Trainer
 __all__ = [
     "Agent",
     "Algorithm",
+    "CompiledEnv",
     "Evaluation",
     "PacelineError",
     "Policy",

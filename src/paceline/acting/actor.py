@@ -4,14 +4,16 @@ import itertools
 import pickle
 import time
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from paceline.acting.players import PlayerRows
+from paceline.acting.rollout import roll_out
 from paceline.acting.sampler import Sampler
 from paceline.data.experience import ActorState, Experience
 from paceline.data.model_spec import ModelSpec
@@ -23,7 +25,9 @@ from paceline.data.weights import Weights
 from paceline.engines import make_network
 from paceline.envs import Envs, Heartbeat, Task
 from paceline.envs.calls import EnvCall
+from paceline.envs.compiled.batch import CompiledEnvs
 from paceline.envs.global_random import GlobalStreams, callers_state_kept
+from paceline.envs.rows import no_heartbeat
 from paceline.errors import EnvError
 
 # Whole episodes are held in memory, so one that never ends has to be stopped somewhere.
@@ -43,6 +47,12 @@ class ActorConfig:
     engine: str = "fused"
     device: str = "cpu"
     evaluation: bool = False  # whose seeds are none of training's
+
+    @property
+    def in_one_kernel(self) -> bool:
+        """Whether `roll_out` can collect its rollouts."""
+        plain = all(spec.model == "mlp" for spec in self.specs.values()) and not self.episodes
+        return self.task.compiled and self.engine == "fused" and plain
 
     def make_samplers(self) -> dict[str, Sampler]:
         """With their kernels loaded, and no weights yet."""
@@ -92,14 +102,15 @@ class Actor:
         self,
         config: ActorConfig,
         start: ActorStart,
-        heartbeat: Heartbeat = lambda steps: None,
+        heartbeat: Heartbeat = no_heartbeat,
         samplers: dict[str, Sampler] | None = None,
         players: Mapping[str, PlayerRows] | None = None,
     ) -> None:
         """A policy's entry in `players` has the last word on its actions."""
         self._config = config
         samplers = samplers or config.make_samplers()
-        heartbeat(0)
+        if not config.task.compiled:  # compiling counts as starting
+            heartbeat(0)
         with callers_state_kept():
             self.envs = config.task.open(config.specs, start.copies, heartbeat)
         seed = config.seed_of_env(start.copies.start, start.update, start.attempt)
@@ -108,8 +119,14 @@ class Actor:
             n: _PolicyActor(config, self.envs, n, s, (players or {}).get(n))
             for n, s in samplers.items()
         }
+        self.frees_the_gil = (
+            config.in_one_kernel and isinstance(self.envs, CompiledEnvs) and not players
+        )
         try:
-            with callers_state_kept(), self._streams:
+            for policy in self._policies.values() if self.frees_the_gil else ():
+                policy.roll_out(0, False)  # loads the kernel
+            heartbeat(0)
+            with self._own_streams():
                 self._begin(start)
         except BaseException:
             self.close()
@@ -117,22 +134,33 @@ class Actor:
 
     def collect(self, weights: Mapping[str, Weights], *, deterministic: bool = False) -> Experience:
         """Gather one update's data, after loading the `weights` of the policies that they name."""
-        with callers_state_kept(), self._streams:
+        if isinstance(self.envs, CompiledEnvs):  # which cannot draw from global generators
+            return self._collect(weights, bool(deterministic))
+        with self._own_streams():
             return self._collect(weights, bool(deterministic))
 
     def call(self, call: EnvCall) -> list[Any] | str:
         """What each copy returns, or else what went wrong, which leaves the actor running."""
         try:
-            with callers_state_kept(), self._streams:
+            with self._own_streams():
                 return [_sendable(result) for result in self.envs.call(call)]
         except EnvError as error:
             return str(error)
         except Exception:
             return f"It raised:\n{traceback.format_exc().rstrip()}"
 
+    def halt(self) -> None:
+        """From another thread, before `close`: step no more, so that `collect` returns soon."""
+        self.envs.allow([0] * len(self.envs.copies))
+
     def close(self) -> None:
-        with callers_state_kept(), self._streams:
+        with self._own_streams():
             self.envs.close()
+
+    @contextmanager
+    def _own_streams(self) -> Iterator[None]:
+        with callers_state_kept(), self._streams:
+            yield
 
     def _collect(self, weights: Mapping[str, Weights], deterministic: bool) -> Experience:
         config, envs, policies = self._config, self.envs, self._policies
@@ -145,6 +173,8 @@ class Actor:
             envs.allow([len(range(n, config.episodes, config.num_envs)) for n in envs.copies])
 
         rounds = 0
+        for policy in policies.values() if self.frees_the_gil else ():
+            rounds, steps = config.rollout_len, policy.roll_out(config.rollout_len, deterministic)
         while envs.playing if config.episodes else rounds < config.rollout_len:
             for policy in policies.values():
                 policy.act(deterministic)
@@ -190,7 +220,7 @@ class Actor:
             self.envs.notices.append(
                 f"The open episodes of {len(anew)} of {len(seeds)} environments could not be "
                 "replayed, so they start new episodes and the run will differ from an unbroken "
-                "one. Exact resuming needs a deterministic scalar environment."
+                f"one. {self.envs.why_anew}"
             )
 
     def _arrays(self) -> dict[str, NDArray[Any]]:
@@ -264,7 +294,21 @@ class _PolicyActor:
         if self._rnn_state.size:
             rows.finals.inputs.rnn_state[:] = self._rnn_state
             self._rnn_state[rows.terminated | rows.truncated] = 0
-        truncations, faulty = buffer.add_outcomes(self._outcomes)
+        self._settle(*buffer.add_outcomes(self._outcomes))
+
+    def roll_out(self, rounds: int, deterministic: bool) -> int:
+        """`act`, step and `observe` so many times, in one kernel. Returns the number of steps."""
+        envs, sampler = cast(CompiledEnvs, self._envs), self.sampler
+        settings = (self._random, deterministic, sampler.version, self._rows.steps.largest)
+        slot, *last = envs.run(
+            roll_out, rounds, self.buffer.tables, *settings, *sampler.for_kernel()
+        )
+        self.buffer.skip_to(slot)
+        self._settle(*last)  # or else `finish` raises, if the kernel has stopped early
+        return envs.count(slot * len(envs.copies))
+
+    def _settle(self, truncations: int, faulty: int) -> None:
+        rows, buffer = self._rows, self.buffer
         if faulty != NONE:
             reason = f"The reward is {rows.rewards[faulty]}. Every reward must be finite."
             raise self._placed(faulty, buffer.lengths[faulty], reason)

@@ -17,7 +17,7 @@ from paceline.engines.fused import FusedNetwork
 from paceline.engines.kernels.network import infer
 from paceline.engines.kernels.target import TARGET
 from paceline.engines.normalizer import standardize
-from paceline.runtime.jit import kernel
+from paceline.runtime.jit import inner, kernel
 
 
 class Sampler:
@@ -62,17 +62,8 @@ class Sampler:
                 steps.check(acting, first)  # raises, with the reason
             return None
         outputs, log_std, rnn_state = self.network.forward(self.inputs(steps, acting, first))
-        _choose(
-            table,
-            first,
-            offsets,
-            acting,
-            random,
-            mode,
-            version,
-            self._distribution(log_std),
-            outputs,
-        )
+        distribution = self._distribution(log_std)
+        _choose(table[first:], offsets, acting, random, mode, version, distribution, outputs)
         return rnn_state if self.spec.rnn_size else None
 
     def inputs(self, steps: StepTable, acting: Flags, first: int = 0) -> Inputs:
@@ -80,6 +71,12 @@ class Sampler:
         steps.check(acting, first)
         inputs = Inputs._make(part[first : first + len(acting)].copy() for part in steps.inputs)
         return inputs._replace(features=standardize(inputs.features, *self._scaling))
+
+    def for_kernel(self) -> tuple[Distribution, Any, Floats]:
+        """Of the fused MLP: the last arguments of `sample_rows`."""
+        assert self._fused
+        _, log_std, net, scaling = self._fused
+        return self._distribution(log_std), net, scaling
 
     def probabilities(self, step: StepTable) -> Floats:
         """Of each choice of one step."""
@@ -93,7 +90,6 @@ class Sampler:
 @kernel()
 def _choose(
     table: NDArray[np.uint8],
-    first: int,
     offsets: Offsets,
     acting: Flags,
     random: RandomStates,
@@ -102,7 +98,7 @@ def _choose(
     distribution: Distribution,
     outputs: Floats,
 ) -> None:
-    versions, _, masks, actions, log_probs = fields_of(table[first:], offsets)
+    versions, _, masks, actions, log_probs = fields_of(table, offsets)
     for row in range(len(acting)):
         log_prob, state = distribution.sample(
             outputs[row], masks[row], random[row], mode, actions[row]
@@ -135,12 +131,30 @@ def _fused_kernel(kind: type[Distribution]) -> Callable[..., bool]:
         net: tuple[Any, ...],
         scaling: Floats,
     ) -> bool:
-        rows = table[first : first + len(acting)]
-        if find_unusable(rows, offsets, branches, acting, largest) != NONE:
-            return False
-        features = standardize(fields_of(rows, offsets)[1], scaling[0], scaling[1], scaling[2])
-        outputs, distribution = infer(net, features), kind(branches, log_std)
-        _choose(table, first, offsets, acting, random, mode, version, distribution, outputs)
-        return True
+        rows, distribution = table[first : first + len(acting)], kind(branches, log_std)
+        return sample_rows(
+            rows, offsets, acting, random, mode, version, largest, distribution, net, scaling
+        )
 
     return sample_fused
+
+
+@inner
+def sample_rows(
+    table: NDArray[np.uint8],
+    offsets: Offsets,
+    acting: Flags,
+    random: RandomStates,
+    mode: bool,
+    version: int,
+    largest: float,
+    distribution: Any,
+    net: tuple[Any, ...],
+    scaling: Floats,
+) -> bool:
+    """`Sampler.sample` for the fused MLP. It does nothing unless every step is usable."""
+    if find_unusable(table, offsets, distribution.branches, acting, largest) != NONE:
+        return False
+    features = standardize(fields_of(table, offsets)[1], scaling[0], scaling[1], scaling[2])
+    _choose(table, offsets, acting, random, mode, version, distribution, infer(net, features))
+    return True

@@ -7,11 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline.data.model_spec import ModelSpec
-from paceline.data.sample_batch import HEAD, Ending, SampleBatch, take
-from paceline.data.steps import NONE, Flags, StepTable
-from paceline.runtime.jit import kernel
+from paceline.data.sample_batch import HEAD, Ending, SampleBatch
+from paceline.data.steps import NONE, Flags, Offsets, Records, StepTable, find_unusable
+from paceline.runtime.jit import inner, kernel
 
 Outcomes = tuple[NDArray[np.float64], Flags, Flags]  # each row's reward, terminated and truncated
+Words = NDArray[np.int64]  # step records, eight bytes at a time
+Tables = tuple[Words, Words, Any, Any]  # a buffer as kernels take it
 
 _OPEN, _TERMINATED, _TRUNCATED = map(int, Ending)
 _ARRAYS = ("_steps", "_finals", "_valid", "_endings", "_returns", "_lengths")
@@ -57,13 +59,17 @@ class RolloutBuffer:
         Clears `outcomes`. Returns how many episodes were truncated, which then need `add_finals`,
         and the first row whose reward is not finite, or NONE.
         """
-        return _credit(self._slot, outcomes, *self._views)
+        return credit(self._slot, outcomes, *self.tables[2:])
 
     def add_finals(self, finals: StepTable) -> None:
         """Check and record what followed the episodes that have just been truncated."""
-        truncated = self._truncated_at != NONE
-        finals.check(truncated)
-        self._finals[self._truncated_at[truncated], truncated] = finals.records[truncated]
+        at = self._truncated_at
+        if not record_finals(finals.bytes, finals.offsets, finals.largest, at, self.tables[1]):
+            finals.check(at != NONE, final=True)  # raises, with the reason
+
+    def skip_to(self, slot: int) -> None:
+        """After a kernel has filled the `tables` that far."""
+        self._slot = slot
 
     def last_length(self, row: int) -> int:
         """Of the row's open episode, or of the one that has just been truncated."""
@@ -81,7 +87,10 @@ class RolloutBuffer:
         """
         is_open = self._latest != NONE
         cut, waiting = np.flatnonzero(is_open & acting), np.flatnonzero(is_open & ~acting)
-        self._finals[self._latest[cut], cut] = following.records[cut]
+        self.tables[1][self._latest[cut], cut] = following.bytes.view(np.int64)[cut]
+        if not len(waiting):
+            batch, self._valid[0] = self._flatten(), False
+            return batch
         held = self._steps[self._latest[waiting], waiting]
         self._valid[self._latest[waiting], waiting] = False
         for row, step in zip(waiting, held, strict=True):
@@ -98,27 +107,48 @@ class RolloutBuffer:
         return fields | {"valid": self._valid[0]}
 
     def _flatten(self) -> SampleBatch:
-        rows, times = np.nonzero(self._valid.T)
-        slots = times * self._valid.shape[1] + rows
-        is_last = (self._endings.take(slots) != _OPEN) | (np.diff(rows, append=-1) != 0)
-        lasts = slots[is_last]
-        heads = np.zeros(len(lasts), HEAD)
-        heads["lengths"] = np.diff(np.flatnonzero(is_last), prepend=-1)
-        heads["endings"], heads["episodes"] = self._endings.take(lasts), rows[is_last]
-        heads["first_steps"] = self._lengths.take(lasts) - heads["lengths"]
-        heads["returns"] = self._returns.take(lasts)
-        return SampleBatch(take(self._steps, slots), heads, take(self._finals, lasts))
+        steps, finals, _, rollout = self.tables
+        steps, heads, finals = _flatten(steps, finals, rollout)
+        kind = self._steps.dtype
+        return SampleBatch(steps.ravel().view(kind), heads.view(HEAD), finals.ravel().view(kind))
 
     def _gather_views(self) -> None:
-        self._bytes = self._steps.view(np.uint8).reshape(*self._steps.shape, -1)
-        self._views = (
+        shape = (*self._steps.shape, -1)
+        self._bytes = self._steps.view(np.uint8).reshape(shape)
+        self.tables: Tables = (
+            self._steps.view(np.int64).reshape(shape),
+            self._finals.view(np.int64).reshape(shape),
             (self._latest, self.returns, self.lengths, self._truncated_at),
             (self._valid, self._steps["rewards"], self._endings, self._returns, self._lengths),
         )
 
 
+@inner
+def record(table: NDArray[np.uint8], acting: Flags, steps: Words, valid: Flags) -> None:
+    """`RolloutBuffer.add`, given one slot's `steps` and `valid`."""
+    words = table.view(np.int64)
+    for row in range(len(acting)):
+        valid[row] = acting[row]
+        for i in range(words.shape[1]):
+            steps[row, i] = words[row, i]
+
+
 @kernel()
-def _credit(slot: int, outcomes: Outcomes, episodes: Any, rollout: Any) -> tuple[int, int]:
+def record_finals(
+    table: NDArray[np.uint8], offsets: Offsets, largest: float, truncated_at: Any, finals: Words
+) -> bool:
+    """`RolloutBuffer.add_finals`, which says whether they were usable."""
+    words, truncated = table.view(np.int64), np.empty(len(table), np.bool_)
+    for row in range(len(table)):
+        truncated[row] = truncated_at[row] != NONE
+        for i in range(words.shape[1] if truncated[row] else 0):
+            finals[truncated_at[row], row, i] = words[row, i]
+    return find_unusable(table, offsets, truncated_at[:0], truncated, largest) == NONE
+
+
+@kernel()
+def credit(slot: int, outcomes: Outcomes, episodes: Any, rollout: Any) -> tuple[int, int]:
+    """`RolloutBuffer.add_outcomes`."""
     new_rewards, terminated, truncated = outcomes
     latest, returns, lengths, truncated_at = episodes
     valid, rewards, endings, returns_so_far, lengths_so_far = rollout
@@ -144,3 +174,36 @@ def _credit(slot: int, outcomes: Outcomes, episodes: Any, rollout: Any) -> tuple
             latest[row], returns[row], lengths[row] = NONE, 0, 0
         new_rewards[row], terminated[row], truncated[row] = 0, False, False
     return truncations, NONE
+
+
+@kernel(nogil=True)
+def _flatten(slots: Words, slot_finals: Words, rollout: Any) -> tuple[Words, Records, Words]:
+    """The steps, heads and finals of the valid slots, row by row."""
+    valid, _, endings, returns, lengths = rollout
+    times, rows, width = slots.shape
+    count, most = 0, rows
+    for time in range(times):
+        for row in range(rows):
+            count += valid[time, row]
+            most += endings[time, row] != _OPEN
+    steps, finals = np.empty((count, width), np.int64), np.empty((most, width), np.int64)
+    heads = np.empty(most, HEAD)
+    step = first = head = 0
+    for row in range(rows):
+        last = times - 1
+        while last >= 0 and not valid[last, row]:
+            last -= 1
+        for time in range(last + 1):
+            if not valid[time, row]:
+                continue
+            for i in range(width):
+                steps[step, i] = slots[time, row, i]
+            step += 1
+            if time == last or endings[time, row] != _OPEN:
+                own = heads[head]
+                own.lengths, own.endings, own.episodes = step - first, endings[time, row], row
+                own.first_steps, own.returns = lengths[time, row] - own.lengths, returns[time, row]
+                for i in range(width):
+                    finals[head, i] = slot_finals[time, row, i]
+                first, head = step, head + 1
+    return steps, heads[:head], finals[:head]

@@ -63,9 +63,11 @@ class StepTable:
         self.spec.observations.write(observation, self.inputs, row)
         self.masks[row] = True
 
-    def check(self, rows: Flags, first: int = 0) -> None:
-        """Raise UnusableStepError for the first such step among `rows`, counted from `first`."""
-        table, branches = self.bytes[first : first + len(rows)], self.spec.actions.branches
+    def check(self, rows: Flags, first: int = 0, *, final: bool = False) -> None:
+        """Raise UnusableStepError for the first such step among `rows`, counted from `first`.
+        No action follows a `final` step, so its mask may be empty."""
+        table = self.bytes[first : first + len(rows)]
+        branches = self.spec.actions.branches[: 0 if final else None]
         if (row := find_unusable(table, self.offsets, branches, rows, self.largest)) != NONE:
             error = UnusableStepError(self._fault_of(first + row))
             error.row = first + row

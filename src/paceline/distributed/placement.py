@@ -8,8 +8,10 @@ from paceline.acting.actor import Actor, ActorConfig, ActorStart
 from paceline.collectors.base import EnvCollector, InlineCollector
 from paceline.collectors.pool import ActorPool
 from paceline.collectors.process import ProcessBackend
+from paceline.collectors.threads import open_threads
 from paceline.collectors.worker import WorkerBackend
 from paceline.envs import Heartbeat
+from paceline.envs.rows import no_heartbeat
 from paceline.options import WorkerOptions
 
 
@@ -20,16 +22,19 @@ class Placement:
     config: ActorConfig
     options: WorkerOptions
     backend: WorkerBackend
+    threads: int = 0  # of this process, that share the environments
 
     def open_actors(
         self,
         start: ActorStart,
         warn: Callable[[str], None],
         learner: int = 0,
-        heartbeat: Heartbeat = lambda steps: None,
+        heartbeat: Heartbeat = no_heartbeat,
     ) -> EnvCollector:
         """One learner's actors, from the `start` of all the environments."""
         config, options = self.config, self.options
+        if self.threads:
+            return open_threads(config, start, self.threads)
         starts = start.split(options.actors or options.learners)
         if not options.actors:
             return InlineCollector(Actor(config, starts[learner], heartbeat))
@@ -42,9 +47,11 @@ class Placement:
 
 
 @contextmanager
-def open_placement(config: ActorConfig, options: WorkerOptions) -> Iterator[Placement]:
+def open_placement(
+    config: ActorConfig, options: WorkerOptions, threads: int = 0
+) -> Iterator[Placement]:
     if options.ray_address is None:
-        yield Placement(config, options, ProcessBackend())
+        yield Placement(config, options, ProcessBackend(), threads)
         return
     from paceline.distributed.ray.backend import PlacementGroup
     from paceline.distributed.ray.connection import connected

@@ -19,6 +19,10 @@ Episode = dict[str, Any]  # how to replay an open one
 Heartbeat = Callable[[int], None]
 
 
+def no_heartbeat(steps: int) -> None:
+    """The Heartbeat of environments that nobody watches."""
+
+
 class Rows:
     """What the environments show one policy right now. Row `copy * agents + i` is agent i."""
 
@@ -43,6 +47,8 @@ class Rows:
 
 class Envs(ABC):
     """Some copies of an environment. Each starts a new episode as soon as one ends."""
+
+    why_anew = "Exact resuming needs a deterministic scalar environment."  # if `start` could not
 
     def __init__(
         self,

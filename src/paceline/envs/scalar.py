@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from paceline.data.model_spec import ModelSpec
 from paceline.envs.calls import EnvCall
+from paceline.envs.compiled.env import CompiledFaultError
 from paceline.envs.driver import AgentSlot, Driver, Origin
 from paceline.envs.global_random import GlobalStreams
 from paceline.envs.rows import Actions, Envs, Episode, Heartbeat
@@ -61,11 +62,11 @@ class ScalarEnvs(Envs):
         # Two passes, so that our code and the environment's do not evict each other from the
         # processor's caches at every copy.
         outcomes, left, heartbeat = [], self._episodes_left, self._heartbeat
-        for copy, driver in enumerate(self._drivers):
-            if left[copy]:
-                outcomes.append((copy, driver, driver.act(native)))
-                heartbeat(1)
         try:
+            for copy, driver in enumerate(self._drivers):
+                if left[copy]:
+                    outcomes.append((copy, driver, driver.act(native)))
+                    heartbeat(1)
             for copy, driver, outcome in outcomes:
                 if driver.read(outcome):
                     self._next_episode(copy)
@@ -244,6 +245,8 @@ class ScalarEnvs(Envs):
         return bool(self._checksum(copy) == episode["checksum"])
 
     def _placed(self, error: EnvError, copy: int) -> EnvError:
+        if isinstance(error, CompiledFaultError):
+            return error.at(self.place(copy))
         return EnvError(f"{self.place(copy)}, step {self._drivers[copy].steps}: {error}")
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from paceline.envs.compiled.env import CompiledEnv
 from paceline.errors import EnvError, did_you_mean
 from paceline.runtime.imports import Reference, has_parameter
 
@@ -74,9 +75,14 @@ class EnvSource:
         entry = self._entry()
         with self._explaining_failures():
             if isinstance(entry, EnvSpec):
-                return gymnasium.make(entry, **{"disable_env_checker": True, **self._limited()})
-            indexed = has_parameter(entry, "env_index")
-            return entry(**({"env_index": copy} if indexed else {}) | self.kwargs)
+                env = gymnasium.make(entry, **{"disable_env_checker": True, **self._limited()})
+            else:
+                indexed = has_parameter(entry, "env_index")
+                env = entry(**({"env_index": copy} if indexed else {}) | self.kwargs)
+        base = getattr(env, "unwrapped", None)
+        if self.max_episode_steps and isinstance(base, CompiledEnv) and env is not self.instance:
+            base.max_episode_steps = None  # replaced, as a registered limit is
+        return env
 
     def close(self, env: Any) -> None:
         if env is not self.instance:

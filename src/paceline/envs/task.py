@@ -13,6 +13,7 @@ from paceline.data.seeds import Stream, derive_seed
 from paceline.data.spaces.fit import actions_differ, observations_differ
 from paceline.data.spaces.tree import Space
 from paceline.envs.api import unknown_api
+from paceline.envs.compiled.batch import CompiledEnvs, is_bare
 from paceline.envs.driver import Driver
 from paceline.envs.global_random import GlobalStreams, callers_state_kept
 from paceline.envs.gym_driver import GymDriver
@@ -54,6 +55,7 @@ class Task:
     seed: int = 0  # of the global generators while copies are made
     fixed_copies: int | None = None  # in the vector environment that the user's function makes
     global_state: GlobalState | None = None
+    compiled: bool = False  # whether the first copy steps without Python
     # The environment that was inspected, if it is kept to be copy 0. It never travels.
     _kept: list[Any] = field(default_factory=list, compare=False)
 
@@ -82,6 +84,7 @@ class Task:
                     seed,
                     env.num_envs if kind is Kind.VECTOR and not registered_vector else None,
                     GlobalState(env) if needs_state and kind.many_agents else None,
+                    is_bare(env),
                 )
                 if keep and not registered_vector:
                     task._kept.append(env)
@@ -98,9 +101,14 @@ class Task:
                     made.append((env := self._make(copy, len(copies)), streams))
                 cleanup.callback(source.close, env)
                 self._check_spaces(env, copy)
-                heartbeat(0)
+                if not self.compiled:  # compiling is still to come, and counts as starting
+                    heartbeat(0)
             envs = [env for env, _ in made]
             _refuse_repeats(getattr(_base(envs[0]), "envs", []) if is_vector else envs, source.name)
+            if all(map(is_bare, envs)):
+                compiled = CompiledEnvs(envs, source, specs, copies, heartbeat)
+                cleanup.pop_all()
+                return compiled
             cleanup.pop_all()
         if is_vector:
             return VectorEnvs(envs[0], source, specs, copies, heartbeat)

@@ -72,13 +72,13 @@ def _digest() -> str:
 
 
 class _CompileNotice(event.Listener):
-    """Says once that compilation has begun. Numba sends the event only on a cache miss."""
+    """Says once that a kernel is compiling. Numba sends the event only on a cache miss."""
 
     announced = False
 
     def on_start(self, event: Any) -> None:
         dispatcher = event.data["dispatcher"]
-        if not self.announced and dispatcher.__module__.startswith("paceline."):
+        if not self.announced and _digest() in dispatcher.py_func.__qualname__:
             self.announced = True
             later = "cached for later runs" if dispatcher.stats.cache_path else _NO_CACHE
             log.warning(f"Compiling kernels for this processor (about 30 s; {later})")

@@ -23,6 +23,7 @@ from paceline.data.spaces import ActionLayout, ObservationLayout
 from paceline.data.steps import Records
 from paceline.data.storage import PathLike
 from paceline.envs import EnvSource, Task
+from paceline.envs.rows import no_heartbeat
 from paceline.errors import EnvError, OptionError, did_you_mean
 from paceline.options import EnvOptions, RunOptions, option
 from paceline.runs.policies import open_player
@@ -124,7 +125,8 @@ def evaluate(
         config = ActorConfig(
             task, specs, options.seed, copies, _FIRST_ROOM, copies, evaluation=True
         )
-        actor = Actor(config, ActorStart(range(copies)), after_step, samplers, functions)
+        heartbeat = after_step if film else no_heartbeat
+        actor = Actor(config, ActorStart(range(copies)), heartbeat, samplers, functions)
         stack.enter_context(closing(actor))
         if film:
             stack.callback(film.close)

@@ -21,7 +21,7 @@ from paceline.training.options import Options
 from paceline.training.run_log import RunLog, open_console
 from paceline.training.setup import resolve
 from paceline.training.state import RunState
-from paceline.training.workers import check_learners, count_actors
+from paceline.training.workers import check_learners, count_actors, count_threads
 
 
 class LocalRun:
@@ -63,6 +63,7 @@ class LocalRun:
             check_learners(config, algorithm, options)
         self.options = options.model_copy(update={"actors": count_actors(config, options)})
         self.actor_config, self._run = config, replace(run, options=self.options)
+        self._threads = count_threads(config, self.options)
 
     def open(self, folder: RunFolder, resources: ExitStack) -> TrainingLoop:
         """Start or carry on, in a folder that is already claimed."""
@@ -77,7 +78,9 @@ class LocalRun:
         learners = resources.enter_context(
             run.open_learners("cpu" if options.learners > 1 else None)
         )
-        placement = resources.enter_context(open_placement(self.actor_config, options))
+        placement = resources.enter_context(
+            open_placement(self.actor_config, options, self._threads)
+        )
         pool = None
         if options.learners > 1:
             named = isinstance(options.algo, str) and ":" in options.algo
@@ -113,9 +116,10 @@ class LocalRun:
             where = "this process"
         if options.ray_address is not None:
             where += f" on the Ray cluster at {options.ray_address}"
+        compiled = "compiled " * self.actor_config.task.compiled
         return (
             f"Training {self.actor_config.task.source.name} with {self._run.method}: "
-            f"{options.num_envs} environments in {where}"
+            f"{options.num_envs} {compiled}environments in {where}"
         )
 
 

@@ -125,8 +125,10 @@ class RunLog:
     def summary(self) -> str:
         c = self.state.counters
         each = " in each actor" if self.state.run.options.actors else ""
+        # One kernel does both for a compiled environment.
+        apart = f" {c.environment:.1f} s" * bool(c.environment or not c.acting)
         summary = (
-            f"{c.steps:,} steps in {c.elapsed:.1f} s: environment {c.environment:.1f} s and acting "
+            f"{c.steps:,} steps in {c.elapsed:.1f} s: environment{apart} and acting "
             f"{c.acting:.1f} s{each}, learning {c.learning:.1f} s, waiting {c.waiting:.1f} s\n"
             f"Saved in {self.folder.path}"
         )

@@ -20,6 +20,8 @@ from paceline.training.options import Options
 # Actor processes take a second or two to start, so they need this much stepping to share.
 _WORTH_PROCESSES_SECONDS = 5.0
 _PROBE_STEPS, _PROBE_SECONDS = 30, 0.05
+# A smaller share of a rollout does not repay its part in Python.
+_ROWS_A_THREAD, _STEPS_A_THREAD = 8, 1024
 _NO_INTERPRETER = "This program is frozen or embedded, and has no Python to start workers with."
 
 
@@ -40,6 +42,19 @@ def count_actors(config: ActorConfig, options: Options) -> int:
             *cluster_needs(_checked(actors, config, options), options.learners, options.device)
         )
     return actors
+
+
+def count_threads(config: ActorConfig, options: Options) -> int:
+    """How many threads of this process share a compiled environment's copies, if any do."""
+    if not config.in_one_kernel or options.actors or options.learners > 1:
+        return 0
+    if threads := getattr(options, "threads", None):
+        return max(1, min(threads, config.num_envs // 2))
+    cores = usable_cores() // (2 if options.max_lag else 1)  # the learner is at work too
+    worth = min(
+        config.num_envs // _ROWS_A_THREAD, config.num_envs * config.rollout_len // _STEPS_A_THREAD
+    )
+    return max(1, min(cores, worth))
 
 
 def check_learners(config: ActorConfig, algorithm: BaseAlgorithm, options: Options) -> None:
@@ -108,10 +123,12 @@ def _choose_actors(config: ActorConfig, options: Options) -> int:
         config.num_envs == 1
         or cores <= options.learners
         or config.task.fixed_copies
+        or (config.in_one_kernel and options.learners == 1)  # threads do better
         or _pickling_error(config)
     ):
         return 0
-    if config.task.kind is Kind.VECTOR:  # already batched: a process helps only by overlapping
+    if config.task.kind is Kind.VECTOR or config.task.compiled:
+        # Already batched: a process helps only by overlapping.
         return options.learners if options.max_lag else 0
     if _seconds_a_step(config) * options.steps < _WORTH_PROCESSES_SECONDS:
         return 0

@@ -74,18 +74,19 @@ class Part:
 
     def decode(self, actions: NDArray[np.float32]) -> NDArray[Any]:
         values = np.empty((len(actions), *self.shape), self.written_as)
-        _map(actions, self.columns.start, self.mapping, self.whole_numbers, values.ravel())
+        map_actions(actions, self.columns.start, self.mapping, self.whole_numbers, values.ravel())
         return values if self.written_as is self.dtype else values.astype(self.dtype)
 
 
 @kernel()
-def _map(
+def map_actions(
     actions: NDArray[np.float32],
     first: int,
     mapping: NDArray[np.float64],
     whole_numbers: bool,
     values: NDArray[Any],
 ) -> None:
+    """`Part.decode`, of the columns from `first` on, into flat `values`."""
     size = mapping.shape[1]
     for row in range(len(actions)):
         for i in range(size):

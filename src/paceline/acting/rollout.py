@@ -1,0 +1,47 @@
+"""A whole rollout of a compiled environment in one kernel, which does not hold the GIL."""
+
+from typing import Any
+
+from paceline.acting.sampler import sample_rows
+from paceline.data.rollout_buffer import Tables, credit, record, record_finals
+from paceline.data.steps import NONE
+from paceline.engines.base import Floats
+from paceline.engines.distributions import Distribution, RandomStates
+from paceline.engines.kernels.target import TARGET
+from paceline.envs.compiled.stepping import Copies, step_copies
+from paceline.runtime.jit import kernel
+
+
+@kernel(nogil=True, variant=TARGET.name)
+def roll_out(
+    fields: tuple[Any, ...],
+    rounds: int,
+    tables: Tables,
+    random: RandomStates,
+    mode: bool,
+    version: int,
+    largest: float,
+    distribution: Distribution,
+    net: tuple[Any, ...],
+    scaling: Floats,
+) -> tuple[int, int, int]:
+    """The Actor's loop over the Copies with these `fields`. It stops at anything unusable.
+
+    Returns the last slot that it filled, and what `RolloutBuffer.add_outcomes` would for that.
+    """
+    copies, (steps, finals, episodes, rollout) = Copies(*fields), tables
+    table, offsets, acting = copies.table, copies.offsets, copies.acting
+    outcomes = (copies.rewards, copies.terminated, copies.truncated)
+    for slot in range(1, rounds + 1):
+        if not sample_rows(
+            table, offsets, acting, random, mode, version, largest, distribution, net, scaling
+        ):
+            return slot - 1, 0, NONE
+        record(table, acting, steps[slot], rollout[0][slot])
+        step_copies(fields)
+        truncations, faulty = credit(slot, outcomes, episodes, rollout)
+        if faulty != NONE or (
+            truncations and not record_finals(copies.finals, offsets, largest, episodes[3], finals)
+        ):
+            return slot, truncations, faulty
+    return rounds, 0, NONE

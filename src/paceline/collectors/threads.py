@@ -1,0 +1,71 @@
+"""Actors on threads of this process, for rollouts that do not hold the GIL."""
+
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future, wait
+from contextlib import ExitStack
+from typing import Any
+
+from paceline.acting.actor import Actor, ActorConfig, ActorStart
+from paceline.collectors.base import EnvCollector, InlineCollector, join_results
+from paceline.collectors.worker import GRACE_SECONDS
+from paceline.data.experience import Experience
+from paceline.data.weights import Weights
+from paceline.envs.calls import EnvCall
+from paceline.runtime.threads import SerialExecutor
+
+
+def open_threads(config: ActorConfig, start: ActorStart, threads: int) -> EnvCollector:
+    """Without threads after all, if the factory turns out to wrap some of its copies."""
+    with ExitStack() as cleanup:
+        actors = []
+        for share in start.split(threads):
+            actors.append(Actor(config, share))
+            cleanup.callback(actors[-1].close)
+        if all(actor.frees_the_gil for actor in actors):
+            cleanup.pop_all()
+            return ThreadCollector(actors)
+    return InlineCollector(Actor(config, start))
+
+
+class ThreadCollector:
+    """A Collector whose actors begin as soon as they are asked, so a lag overlaps with learning.
+
+    The caller's thread only waits. It can then be interrupted, whatever an environment does.
+    """
+
+    def __init__(self, actors: Sequence[Actor]) -> None:
+        self._threads = {actor: SerialExecutor("paceline-actor") for actor in actors}
+        self._requests: deque[list[Future[Experience]]] = deque()
+
+    def request(self, weights: dict[str, Weights]) -> None:
+        threads = self._threads.items()
+        self._requests.append([thread.submit(actor.collect, weights) for actor, thread in threads])
+
+    def receive(self) -> Experience:
+        experience = Experience.join([share.result() for share in self._requests[0]])
+        self._requests.popleft()
+        return experience
+
+    def call(self, call: EnvCall) -> list[Any] | str:
+        for shares in self._requests:
+            for share in shares:
+                share.result()
+        results: list[list[Any] | str] = []
+        for actor in self._threads:
+            results.append(actor.call(call))
+            if isinstance(results[-1], str):
+                break
+        return join_results(results)
+
+    def close(self) -> None:
+        """A thread that is stuck in a step cannot be ended, and is left behind."""
+        with ExitStack() as cleanup:
+            idle = [thread.submit(lambda: None) for thread in self._threads.values()]
+            for actor in self._threads:
+                cleanup.callback(actor.close)
+                actor.halt()
+            wait(idle, GRACE_SECONDS)
+            for thread, sign in zip(self._threads.values(), idle, strict=True):
+                if sign.done():
+                    thread.shutdown()

@@ -1,0 +1,166 @@
+"""The type of `s` and `p` in compiled code: named numbers and arrays at an address.
+
+Numba's own records cannot hold arrays of booleans or be read-only, and they copy an array into a
+field without checking its shape.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+from numba import types
+from numba.core import cgutils
+from numba.core.errors import TypingError
+from numba.core.imputils import lower_builtin, lower_getattr_generic
+from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer, infer_getattr
+from numba.extending import intrinsic, models, register_model
+from numba.np.arrayobj import populate_array
+
+from paceline.errors import did_you_mean
+
+
+class Field(NamedTuple):
+    """One number or array. An array of no fixed `shape` is stored as its address and lengths."""
+
+    name: str
+    offset: int
+    dtype: np.dtype[Any]
+    ndim: int
+    shape: tuple[int, ...] | None
+
+
+def fields_in(record: np.dtype[Any]) -> tuple[Field, ...]:
+    found: Any = record.fields or {}
+    return tuple(Field(n, at, own.base, own.ndim, own.shape) for n, (own, at) in found.items())
+
+
+class Fields(types.Type):
+    """The Numba type of a pointer to some Fields. `title` is what messages call them."""
+
+    def __init__(self, title: str, fields: tuple[Field, ...], writable: bool = True) -> None:
+        self.title, self.writable = title, writable
+        self.fields, self._key = {field.name: field for field in fields}, (title, fields, writable)
+        super().__init__(title)
+
+    @property
+    def key(self) -> Any:
+        return self._key
+
+    def type_of(self, name: str) -> Any:
+        if name not in self.fields:
+            known = did_you_mean(name, self.fields) or f" It has {list(self.fields)}."
+            raise TypingError(f"There is no {name!r} in {self.title}.{known}")
+        field = self.fields[name]
+        number = numba.from_dtype(field.dtype)
+        return types.Array(number, field.ndim, "C", not self.writable) if field.ndim else number
+
+    def load(self, context: Any, builder: Any, address: Any, name: str) -> Any:
+        field, kind = self.fields[name], self.type_of(name)
+        number, place = self._place(context, builder, address, name)
+        if not field.ndim:
+            return context.unpack_value(builder, number, place)
+        if field.shape is None:
+            words = builder.bitcast(place, cgutils.intp_t.as_pointer())
+            data, *shape = (
+                builder.load(cgutils.gep(builder, words, i)) for i in range(1 + field.ndim)
+            )
+            place = builder.inttoptr(data, place.type)
+        else:
+            shape = list(map(cgutils.intp_t, field.shape))
+        strides = [cgutils.intp_t(field.dtype.itemsize)]
+        for length in shape[:0:-1]:
+            strides.insert(0, builder.mul(strides[0], length))
+        array = context.make_array(kind)(context, builder)
+        return populate_array(array, place, shape, strides, strides[-1], None)._getvalue()
+
+    def store(
+        self, context: Any, builder: Any, address: Any, name: str, kind: Any, value: Any
+    ) -> None:
+        """As NumPy would: a number is cast, and an array is filled."""
+        if not self.writable:
+            raise TypingError(
+                f"Compiled code cannot change {self.title}. Make {name!r} a field of state."
+            )
+        if self.fields[name].ndim:
+            array = self.load(context, builder, address, name)
+            signature = types.void(self.type_of(name), kind)
+            context.compile_internal(builder, _fill, signature, (array, value))
+        else:
+            number, place = self._place(context, builder, address, name)
+            context.pack_value(builder, number, context.cast(builder, value, kind, number), place)
+
+    def _place(self, context: Any, builder: Any, address: Any, name: str) -> tuple[Any, Any]:
+        field = self.fields[name]
+        number, start = numba.from_dtype(field.dtype), cgutils.gep(builder, address, field.offset)
+        return number, builder.bitcast(start, context.get_data_type(number).as_pointer())
+
+
+def flat(name: str, field: Field) -> Field:
+    """Another name for a field's numbers, as an array of one dimension."""
+    return field._replace(name=name, ndim=1, shape=(math.prod(field.shape or ()),))
+
+
+@intrinsic
+def fields_at(_: Any, kind: Any, address: Any) -> Any:
+    """In compiled code: the Fields of that `kind` at an address."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[1], cgutils.voidptr_t)
+
+    return kind.instance_type(kind, types.int64), generate
+
+
+def _fill(array: Any, value: Any) -> None:
+    array[:] = value
+
+
+register_model(Fields)(models.OpaqueModel)
+
+
+@infer_getattr
+class _Attribute(AttributeTemplate):
+    key = Fields
+
+    def generic_resolve(self, fields: Fields, name: str) -> Any:
+        return fields.type_of(name)
+
+
+@lower_getattr_generic(Fields)
+def _get_attribute(context: Any, builder: Any, fields: Fields, address: Any, name: str) -> Any:
+    return fields.load(context, builder, address, name)
+
+
+@infer
+class _GetItem(AbstractTemplate):
+    """`s["name"]`, for a name that is no identifier."""
+
+    key = "static_getitem"
+
+    def generic(self, arguments: Any, keywords: Any) -> Any:
+        fields, name = arguments
+        if isinstance(fields, Fields) and isinstance(name, str):
+            return fields.type_of(name)(fields, types.literal(name))
+        return None
+
+
+@lower_builtin("static_getitem", Fields, types.StringLiteral)
+def _get_item(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    return signature.args[0].load(context, builder, *arguments)
+
+
+@infer
+class _SetItem(AbstractTemplate):
+    key = "static_setitem"
+
+    def generic(self, arguments: Any, keywords: Any) -> Any:
+        fields, name, value = arguments
+        if isinstance(fields, Fields) and isinstance(name, str) and fields.type_of(name):
+            return types.void(fields, types.literal(name), value)
+        return None
+
+
+@lower_builtin("static_setitem", Fields, types.StringLiteral, types.Any)
+def _set_item(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+    (fields, _, kind), (address, name, value) = signature.args, arguments
+    fields.store(context, builder, address, name, kind, value)

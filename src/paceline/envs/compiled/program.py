@@ -1,0 +1,167 @@
+"""One environment's functions as one piece of machine code, which kernels call by its address.
+
+So Paceline's kernels stay cached whatever the environment is, and the user's code is never cached
+on disk, where it could go stale.
+"""
+
+import dis
+import inspect
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+
+from paceline.envs.compiled import draws
+from paceline.envs.compiled.compiler import Place, checked, compiling
+from paceline.envs.compiled.draws import RNG, rng_at
+from paceline.envs.compiled.fields import Field, Fields, fields_at, flat
+from paceline.envs.compiled.frozen import freeze, key_of
+from paceline.errors import EnvError
+from paceline.runtime.jit import kernel
+
+RESET, STEP, OBSERVE = range(3)
+FUNCTIONS = {
+    "reset_state": "s, p, rng",
+    "step_state": "s, p, action, rng",
+    "observe": "s, p, obs",
+    "mask": "s, p, legal",
+}
+_OUTCOME = types.Tuple((types.float64, types.boolean))
+_ARGUMENTS = (types.int64,) * 4
+
+_programs: dict[Hashable, "Program"] = {}  # Numba never frees machine code, so neither do we
+
+
+class Layout(NamedTuple):
+    """The memory that a Program works on."""
+
+    state: tuple[Field, ...]
+    params: tuple[Field, ...]
+    frame: tuple[Field, ...]  # the addresses of `state`, `params` and `rng`; `action`; `obs`
+    choices: int  # the length of a mask
+
+
+class Program(NamedTuple):
+    """What `call` runs."""
+
+    address: int
+    entry: Any  # keeps the code and its constants alive
+
+
+def program_for(name: str, functions: dict[str, Any], layout: Layout) -> Program:
+    """Compiled now, unless this process has compiled just the same before."""
+    key = (layout, key_of(list(functions.values())))
+    with compiling(name):
+        if key not in _programs:
+            _programs[key] = _compile(name, functions, layout)
+    return _programs[key]
+
+
+@intrinsic
+def call(_: Any, program: Any, operation: Any, frame: Any, numbers: Any, legal: Any) -> Any:
+    """In a kernel: one operation on one copy. It raises whatever the user's code does.
+
+    All but `operation` are addresses. `numbers` are float64: the action for STEP, which returns
+    the reward and whether it terminated; and room for OBSERVE, which also fills in `legal`.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        convention = context.call_conv
+        kind = convention.get_function_type(_OUTCOME, _ARGUMENTS).as_pointer()
+        entry = builder.inttoptr(arguments[0], kind)
+        status, outcome = convention.call_function(
+            builder, entry, _OUTCOME, _ARGUMENTS, arguments[1:]
+        )
+        with builder.if_then(status.is_error, likely=False):
+            convention.return_status_propagate(builder, status)
+        return outcome
+
+    return _OUTCOME(types.int64, *_ARGUMENTS), generate
+
+
+@kernel()
+def run(program: int, operation: int, frame: int, numbers: int, legal: int) -> tuple[float, bool]:
+    """`call` from Python; then OBSERVE."""
+    outcome: tuple[float, bool] = call(program, operation, frame, numbers, legal)
+    call(program, OBSERVE, frame, numbers, legal)
+    return outcome
+
+
+def _compile(name: str, functions: dict[str, Any], layout: Layout) -> Program:
+    draws.load_kernels()
+    own = {field.name: field for field in layout.frame}
+    inputs, outputs = flat("inputs", own["action"]), flat("outputs", own["obs"])
+    frame_type = Fields("frame", (*layout.frame, inputs, outputs))
+    state_type, params_type = Fields("state", layout.state), Fields("params", layout.params, False)
+    width, size = (int(np.prod(field.shape or ())) for field in (inputs, outputs))
+    numbers_type = _array_type(np.float64, max(width, size))
+    legal_type = _array_type(np.bool_, layout.choices)
+    arguments = {
+        "reset_state": (RNG,),
+        "step_state": (frame_type.type_of("action"), RNG),
+        "observe": (frame_type.type_of("obs"),),
+        "mask": (legal_type.type_of("values"),),
+    }
+    reset_state, step_state, observe, mask = compiled = freeze(list(functions.values()), checked)
+    for role, function in zip(FUNCTIONS, compiled, strict=True):
+        _check(name, role, function, (state_type, params_type, *arguments[role]))
+
+    def entry(operation: int, frame_at: int, numbers_at: int, legal_at: int) -> Any:
+        frame, numbers = fields_at(frame_type, frame_at), fields_at(numbers_type, numbers_at).values
+        s, p = fields_at(state_type, frame.state), fields_at(params_type, frame.params)
+        if operation == STEP:
+            for i in range(width):
+                frame.inputs[i] = numbers[i]
+            reward, terminated = step_state(s, p, frame.action, rng_at(frame.rng))
+            return np.float64(reward), np.bool_(terminated)
+        if operation == RESET:
+            reset_state(s, p, rng_at(frame.rng))
+        else:
+            legal = fields_at(legal_type, legal_at).values
+            frame.outputs[:] = 0
+            legal[:] = True
+            observe(s, p, frame.obs)
+            mask(s, p, legal)
+            for i in range(size):
+                numbers[i] = frame.outputs[i]
+        return 0.0, False
+
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    dispatcher = numba.njit(_OUTCOME(*_ARGUMENTS), **options)(entry)
+    result = dispatcher.overloads[_ARGUMENTS]
+    return Program(result.library.get_pointer_to_function(result.fndesc.llvm_func_name), dispatcher)
+
+
+def _array_type(dtype: type, length: int) -> Fields:
+    return Fields("array", (Field("values", 0, np.dtype(dtype), 1, (length,)),))
+
+
+def _check(name: str, role: str, function: Any, arguments: tuple[Any, ...]) -> None:
+    """Compile one of the FUNCTIONS, and refuse one that would not do what its writer meant."""
+    code = function.py_func.__code__
+    place = Place(code.co_filename, code.co_firstlineno, code.co_name)
+    try:
+        last = list(inspect.signature(function.py_func).bind(*arguments).arguments)[-1]
+    except TypeError:
+        raise EnvError(
+            f"{name}.{role} must be a @staticmethod that takes ({FUNCTIONS[role]}).\n{place}"
+        ) from None
+    result = function.get_call_template(arguments, {})[0].cases[-1].return_type
+    if role == "step_state":
+        parts = list(result) if isinstance(result, types.BaseTuple) else []
+        scalars = types.Integer | types.Float | types.Boolean
+        if len(parts) != 2 or not all(isinstance(part, scalars) for part in parts):
+            raise EnvError(
+                f"{name}.step_state must return (reward, terminated) on every path, as a number "
+                f"and a bool. It returns {result}.\n{place}"
+            )
+    elif role != "reset_state":
+        uses = [step.opname for step in dis.get_instructions(code) if step.argval == last]
+        if result != types.none or set(uses) == {"STORE_FAST"}:
+            raise EnvError(
+                f"{name}.{role} must fill in the array that it is given, as {last}[0] = ... or "
+                f"{last}[:] = ... does, and return nothing.\n{place}"
+            )
