@@ -14,7 +14,8 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 import numpy as np
-from paceline.acting.actor import Actor, ActorStart
+from paceline.acting.actor import Actor
+from paceline.acting.config import ActorStart
 from paceline.algorithms import open_learners
 from paceline.algorithms.advantages import Trajectories
 from paceline.algorithms.ppo import Algorithm

@@ -8,7 +8,8 @@ from paceline.errors import PacelineError
 from paceline.relay.client import Agent
 from paceline.relay.server import Server
 from paceline.runs.policies import load
-from paceline.training.evaluation import Evaluation, evaluate
+from paceline.training.evaluation import evaluate
+from paceline.training.evaluation_result import Evaluation
 from paceline.training.imitation import imitate
 from paceline.training.run import Run
 from paceline.training.trainer import Trainer

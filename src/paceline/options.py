@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationIn
 from paceline.errors import OptionError, did_you_mean
 
 ENDLESS = 2**62  # the `steps` of a run with no end, over which no rate anneals noticeably
+AUTO = "auto"  # leaves gamma or lam to Paceline
 
 
 def option(default: Any, text: str, *, chosen: bool = False, **limits: Any) -> Any:
@@ -40,6 +41,8 @@ class OptionGroup(BaseModel):
             if name not in cls.model_fields:
                 hint = did_you_mean(name, cls.model_fields, OTHER_NAMES)
                 raise OptionError(f"Unknown option {key!r}.{hint}")
+            if name in ("gamma", "lam") and isinstance(value, str) and value.lower() == AUTO:
+                continue
             if value is not None or cls._may_be_none(name):
                 given[name] = value
         try:
@@ -58,6 +61,14 @@ class OptionGroup(BaseModel):
                 listed.update(own)
         return subjects
 
+    def unused(self) -> set[str]:
+        """The options that mean nothing beside the others. They are refused, and never stored."""
+        return set()
+
+    def adaptive(self) -> set[str]:
+        """Of resolved options: those that have no one value, and follow the run."""
+        return set()
+
     def with_defaults(self, **defaults: Any) -> Self:
         """Fill in those of `defaults` that are not yet set."""
         unset = {name: defaults[name] for name in defaults.keys() - self.model_fields_set}
@@ -72,6 +83,8 @@ class OptionGroup(BaseModel):
             value = value.item()
         if isinstance(value, bool) and cls.model_fields[name].annotation not in (bool, Any):
             raise ValueError("it is not a switch")
+        if name == "opponents":
+            return read_opponents(value)
         if name == "hidden" and isinstance(value, int | str):
             return re.findall(r"[^\s,x()\[\]]+", str(value))
         if not isinstance(value, str):
@@ -103,6 +116,21 @@ class OptionGroup(BaseModel):
         return f"Option {name} cannot be {given[name]!r}: {reason}. ({name}: {meaning}.)"
 
 
+def read_opponents(value: Any) -> Any:
+    """A dict from agent to players, which flags give as JSON or as words such as AGENT=PLAYER."""
+    words = [value] if isinstance(value, str) else value
+    if not (isinstance(words, list | tuple) and all(isinstance(word, str) for word in words)):
+        return value
+    if words and words[0].lstrip().startswith("{"):
+        return json.loads(" ".join(words))
+    players: dict[str, list[str]] = {}
+    for agent, equals, player in (word.partition("=") for word in words):
+        if not (equals and player):
+            raise ValueError("it must name the agent too, as in player_1=random")
+        players.setdefault(agent, []).append(player)
+    return players
+
+
 class RunOptions(OptionGroup):
     """The run"""
 
@@ -130,6 +158,21 @@ class EnvOptions(OptionGroup):
     )
 
 
+class OpponentOptions(OptionGroup):
+    """Opponents"""
+
+    opponents: dict[str, Any] = option(
+        {}, "agents that are not trained, and the players that they draw from, as AGENT=PLAYER ..."
+    )
+    past_selves: float = option(
+        0.0,
+        "share of games played against earlier snapshots of the policy",
+        chosen=True,
+        ge=0,
+        le=1,
+    )
+
+
 class EvaluationOptions(OptionGroup):
     """Evaluation during training"""
 
@@ -148,6 +191,9 @@ class RolloutOptions(OptionGroup):
     rollout_len: int = option(128, "steps of each environment an update", chosen=True, ge=1)
     episodes_per_update: int = option(8, "reinforce and vpg: whole episodes an update", ge=1)
     max_lag: int = option(0, "how many versions old the data may be; 0 is synchronous", ge=0)
+    noise_exponent: float = option(
+        0.0, "how Box actions' noise persists in time: 0 is white, 1 pink", chosen=True, ge=0, le=2
+    )
 
 
 class ModelOptions(OptionGroup):
@@ -212,6 +258,11 @@ OTHER_NAMES = {
     "gae_lambda": "lam",
     "clip_range": "clip",
     "net_arch": "hidden",
+    "gradient_steps": "updates_per_step",
+    "train_freq": "updates_per_step",
+    "target_update_interval": "tau",
+    "exploration_final_eps": "epsilon",
+    "exploration_fraction": "exploration_steps",
     "traj_per_epoch": "episodes_per_update",
     "train_vf_iters": "vf_iters",
 }

@@ -22,7 +22,7 @@ from release_shared import (
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import paceline
-from paceline.acting.actor import ActorConfig
+from paceline.acting.config import ActorConfig
 from paceline.cli import main
 
 EXPORTED = ["masks", "lagged", "nested", "mappo", "turns", "lstm"]

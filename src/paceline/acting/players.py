@@ -1,7 +1,9 @@
 """Players: a Policy, the path of one, "random", or a function from an observation to an action."""
 
+import copy
 import os
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,7 +12,8 @@ from numpy.typing import NDArray
 
 from paceline.acting.policy import Policy
 from paceline.acting.sampler import Sampler
-from paceline.data.model_spec import ModelSpec
+from paceline.data.model_spec import SOLE_AGENT, ModelSpec
+from paceline.data.seeds import Stream, derive_seed, next_generator
 from paceline.data.spaces import ActionLayout, ObservationLayout
 from paceline.data.spaces.tree import Space
 from paceline.data.steps import Flags, StepTable
@@ -18,11 +21,13 @@ from paceline.engines.base import Floats
 from paceline.engines.distributions import RandomStates
 from paceline.envs import Envs
 from paceline.errors import EnvError
-from paceline.runtime.imports import has_parameter
+from paceline.runtime.imports import Reference, has_parameter
 
 Player = Policy | str | os.PathLike[str] | Callable[..., Any]
 OpenPlayer = Policy | str | Callable[..., Any]  # in which the only text is RANDOM
 Choice = Callable[[Any, Any], Any]  # an action, from an observation and its mask or None
+
+Opponents = dict[str, list[OpenPlayer | Reference]]  # by agent
 
 RANDOM = "random"
 
@@ -67,61 +72,113 @@ class UniformSampler(Sampler):
 
 
 class PlayerRows:
-    """Has a player choose for all of one policy's rows, from the environment's own observations.
+    """Has players choose for all of one policy's rows, from the environment's own observations.
 
-    Its actions are recorded always, and executed in a `share` of the steps.
+    Each episode of a row draws one of them. Their actions are recorded always, and executed in a
+    `share` of the steps.
     """
 
     def __init__(
         self,
-        player: OpenPlayer,
+        players: Sequence[OpenPlayer | Reference],
         spec: ModelSpec,
-        copies: int,
+        copies: range,
         seed: int = 0,
         *,
         agents: int = 1,
         must_be_legal: bool = False,
+        deterministic: bool = True,
+        copy_objects: bool = False,
     ) -> None:
-        """`agents` is how many the player plays in each copy, under any policy."""
-        self.share, self.must_be_legal = 1.0, must_be_legal
-        self._spec, self._random = spec, np.random.default_rng(seed)
-        rows, spaces = spec.agents * copies, (spec.observations.space, spec.actions.space)
-        self._choices: list[Choice] = (
-            [as_player(player, *spaces, seed)] * len(rows) if not isinstance(player, Policy) else []
+        """`agents` is how many rows of each copy a player has, under any policy. An object can keep
+        a state for only one row, so with more it is never `reset`, unless each row gets a copy."""
+        self._copy_objects = copy_objects
+        self.share, self._must_be_legal = 1.0, must_be_legal
+        self._spec, self._deterministic, self._mixing = (
+            spec,
+            deterministic,
+            np.random.default_rng(seed),
         )
-        # An object can keep a state for only one row.
-        self._resets = [getattr(player, "reset", None) if agents * copies == 1 else None] * len(
-            rows
+        places = [(number, agent) for number in copies for agent in spec.agents]
+        keys = [(number, zlib.crc32(agent.encode())) for number, agent in places]
+        self._random = np.array(
+            [derive_seed(seed, Stream.PLAYERS, *key) for key in keys], np.uint64
         )
-        if isinstance(player, Policy):
-            recurrent = any(own.spec.rnn_size for own in player._file.policies.values())
-            policies = [Policy(player._file) if recurrent else player for _ in rows]
-            self._choices = [
-                partial(own.act, agent=a) for own, a in zip(policies, rows, strict=True)
-            ]
-            self._resets = [own.reset if recurrent else None for own in policies]
+        self._drawn = np.zeros(len(places), np.int64)
+        alone = agents * len(copies) == 1
+        loaded = [own.load() if isinstance(own, Reference) else own for own in players]
+        self._seats = [
+            [self._seat(player, row, agent, alone) for player in loaded]
+            for row, (_, agent) in enumerate(places)
+        ]
+
+    def state(self) -> dict[str, NDArray[Any]]:
+        """Views by row, for checkpoints."""
+        return {"player/random": self._random, "player": self._drawn}
 
     def label(self, envs: Envs, policy: str, lengths: NDArray[np.int64]) -> Floats:
-        """Put the player's actions in place of the sampled ones, and return those to execute."""
+        """Put the players' actions in place of the sampled ones, and return those to execute."""
         rows, layout = envs.rows[policy], self._spec.actions
         steps, executed = rows.steps, rows.steps.actions.copy()
         for row in rows.acting.nonzero()[0].tolist():
-            if not lengths[row] and (reset := self._resets[row]):
+            seats = self._seats[row]
+            if not lengths[row] and len(seats) > 1:
+                self._drawn[row] = next_generator(self._random, row).integers(len(seats))
+            choose, reset = seats[self._drawn[row] % len(seats)]  # a resume may have fewer
+            if reset and not lengths[row]:
                 reset()
-            mask = steps.masks[row] if steps.masked else None
-            action = self._choices[row](envs.raw_observation(policy, row), mask)
+            action = choose(
+                envs.raw_observation(policy, row), steps.masks[row] if steps.masked else None
+            )
             try:
                 steps.actions[row] = layout.encode(action)
-                if (
-                    self.must_be_legal
-                    and steps.masked
-                    and not layout.legal(steps.actions, steps.masks)[row]
-                ):
+                own = slice(row, row + 1)
+                checked = self._must_be_legal and steps.masked
+                if checked and not layout.legal(steps.actions[own], steps.masks[own])[0]:
                     raise EnvError(f"It chose {action!r}, which the mask forbids.")
             except EnvError as error:
-                raise EnvError(
-                    f"The player, at step {lengths[row]} of its episode: {error}"
-                ) from None
-            if self._random.random() < self.share:
+                agent = self._spec.agents[row % len(self._spec.agents)]
+                who = "The player" + f" of {agent!r}" * (agent != SOLE_AGENT)
+                raise EnvError(f"{who}, at step {lengths[row]} of its episode: {error}") from None
+            if self._mixing.random() < self.share:
                 executed[row] = steps.actions[row]
         return executed
+
+    def _seat(
+        self, player: OpenPlayer, row: int, agent: str, alone: bool
+    ) -> tuple[Choice, Callable[[], object] | None]:
+        """How a player chooses for one row, and how it begins an episode."""
+        spec = self._spec
+        if isinstance(player, Policy):
+            own = copy.copy(player)  # with the same networks, and a state of its own
+            own._rnn_states, own._batch_states = {}, {}
+
+            def reset() -> None:
+                own.reset(
+                    None
+                    if self._deterministic
+                    else int(next_generator(self._random, row).integers(2**63))
+                )
+
+            return partial(own.act, deterministic=self._deterministic, agent=agent), reset
+        if callable(player):
+            reset_object = getattr(player, "reset", None)
+            if reset_object and self._copy_objects and not alone:
+                player = copy.deepcopy(player)
+                reset_object, alone = getattr(player, "reset", None), True
+            choose = as_player(player, spec.observations.space, spec.actions.space)
+            return choose, reset_object if alone else None
+
+        def at_random(obs: Any, mask: Any) -> Any:
+            masks = np.ones((1, spec.actions.logits), bool) if mask is None else mask[None]
+            actions = spec.actions.sample_uniformly(masks, next_generator(self._random, row))
+            return spec.actions.decode_row(actions, 0)
+
+        return at_random, None
+
+
+def spec_for_players(agent: str, observations: Space, actions: Space) -> ModelSpec:
+    """Of an agent that no network of the actor plays."""
+    return ModelSpec(
+        (agent,), ObservationLayout(observations, keep_images=True), ActionLayout(actions)
+    )

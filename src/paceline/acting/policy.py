@@ -11,7 +11,7 @@ import numpy as np
 
 from paceline.acting.policy_file import PolicyFile, PolicyState
 from paceline.acting.sampler import Sampler
-from paceline.data.model_spec import ModelSpec
+from paceline.data.model_spec import EPSILON_GREEDY, SQUASHED_GAUSSIAN, ModelSpec
 from paceline.data.seeds import random_states
 from paceline.data.spaces.tree import Space
 from paceline.data.steps import ONE_ROW, StepTable
@@ -113,7 +113,8 @@ class Policy:
     def value(self, obs: Any, agent: str | None = None) -> float:
         """The critic's estimate of the discounted return, in the environment's reward units.
 
-        A recurrent state does not move on, so ask before `act`.
+        For sac and dqn it is the Q-value of the action that `act` gives. A recurrent state does
+        not move on, so ask before `act`.
         """
         policy = self._file.policies[self._name_for(agent)]
         if policy.spec.state_size:
@@ -125,13 +126,12 @@ class Policy:
             raise OptionError(
                 "This policy has no critic in the rewards' units: it comes from vpg, from imitate, "
                 "or from a release that did not store the critic's scale. To fit one, train with "
-                "init_from and ppo."
+                "init_from and an algo that has a critic."
             )
         sampler, step = self._step(obs, None, agent)
-        step.masks[:] = True
-        network: Any = sampler.network
+        step.masks[:] = policy.spec.actions.opened(step.masks)
         mean, spread = policy.weights.value_scale
-        return mean + spread * float(network.value(sampler.inputs(step, ONE_ROW))[0])
+        return mean + spread * _critic_output(sampler, step)
 
     def reset(self, seed: int | None = None) -> None:
         """Begin a new episode: forget recurrent states. `seed` fixes the samples to come."""
@@ -174,6 +174,20 @@ class Policy:
 
     def _name_for(self, agent: str | None) -> str:
         return policy_for(self._specs, agent)
+
+
+def _critic_output(sampler: Sampler, step: StepTable) -> float:
+    spec, inputs = sampler.spec, sampler.inputs(step, ONE_ROW)
+    network: Any = sampler.network
+    if spec.distribution == EPSILON_GREEDY:
+        values = np.where(step.masks[0], network.forward(inputs)[0][0], -np.inf)
+        return float(
+            sum(own.max() for own in np.split(values, spec.actions.branches.cumsum()[:-1]))
+        )
+    if spec.distribution == SQUASHED_GAUSSIAN:
+        sampler.sample(step, ONE_ROW, random_states(0), True)
+        inputs = inputs._replace(states=spec.actions.executed(step.actions))
+    return float(network.value(inputs)[0])
 
 
 def policy_for(specs: Mapping[str, ModelSpec], agent: str | None) -> str:

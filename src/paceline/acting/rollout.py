@@ -18,7 +18,7 @@ def roll_out(
     rounds: int,
     tables: Tables,
     random: RandomStates,
-    mode: bool,
+    noise: float,
     version: int,
     largest: float,
     distribution: Distribution,
@@ -34,7 +34,7 @@ def roll_out(
     outcomes = (copies.rewards, copies.terminated, copies.truncated)
     for slot in range(1, rounds + 1):
         if not sample_rows(
-            table, offsets, acting, random, mode, version, largest, distribution, net, scaling
+            table, offsets, acting, random, noise, version, largest, distribution, net, scaling
         ):
             return slot - 1, 0, NONE
         record(table, acting, steps[slot], rollout[0][slot])

@@ -16,15 +16,23 @@ from paceline.engines.distributions import Distribution, RandomStates, distribut
 from paceline.engines.fused import FusedNetwork
 from paceline.engines.kernels.network import infer
 from paceline.engines.kernels.target import TARGET
+from paceline.engines.noise import MODE
 from paceline.engines.normalizer import standardize
-from paceline.runtime.jit import inner, kernel
+from paceline.runtime.jit import inner_with_arrays, kernel
 
 
 class Sampler:
     """Fills in the actions of one policy's steps. Between `load`s it serves many threads."""
 
-    def __init__(self, spec: ModelSpec, network: Network, weights: Weights | None = None) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        network: Network,
+        weights: Weights | None = None,
+        noise_exponent: float = 0.0,
+    ) -> None:
         self.spec, self.version, self.network = spec, 0, network
+        self.noise_exponent = float(noise_exponent)
         self._scaling = np.zeros((3, spec.observations.features), np.float32)
         self._kind, self._fused = distribution_of(spec), None
         if isinstance(network, FusedNetwork):
@@ -54,16 +62,17 @@ class Sampler:
         actions do not depend on which other rows it is sampled with.
         """
         table, offsets, version = steps.bytes, steps.offsets, self.version
+        noise = MODE if mode else self.noise_exponent
         if self._fused:
             sample = _fused_kernel(self._kind)
             if not sample(
-                table, first, offsets, acting, random, mode, version, steps.largest, *self._fused
+                table, first, offsets, acting, random, noise, version, steps.largest, *self._fused
             ):
                 steps.check(acting, first)  # raises, with the reason
             return None
         outputs, log_std, rnn_state = self.network.forward(self.inputs(steps, acting, first))
         distribution = self._distribution(log_std)
-        _choose(table[first:], offsets, acting, random, mode, version, distribution, outputs)
+        _choose(table[first:], offsets, acting, random, noise, version, distribution, outputs)
         return rnn_state if self.spec.rnn_size else None
 
     def inputs(self, steps: StepTable, acting: Flags, first: int = 0) -> Inputs:
@@ -93,7 +102,7 @@ def _choose(
     offsets: Offsets,
     acting: Flags,
     random: RandomStates,
-    mode: bool,
+    noise: float,
     version: int,
     distribution: Distribution,
     outputs: Floats,
@@ -101,7 +110,7 @@ def _choose(
     versions, _, masks, actions, log_probs = fields_of(table, offsets)
     for row in range(len(acting)):
         log_prob, state = distribution.sample(
-            outputs[row], masks[row], random[row], mode, actions[row]
+            outputs[row], masks[row], random[row], noise, actions[row]
         )
         versions[row], log_probs[row] = version, log_prob
         if acting[row]:
@@ -123,7 +132,7 @@ def _fused_kernel(kind: type[Distribution]) -> Callable[..., bool]:
         offsets: Offsets,
         acting: Flags,
         random: RandomStates,
-        mode: bool,
+        noise: float,
         version: int,
         largest: float,
         branches: Any,
@@ -133,19 +142,19 @@ def _fused_kernel(kind: type[Distribution]) -> Callable[..., bool]:
     ) -> bool:
         rows, distribution = table[first : first + len(acting)], kind(branches, log_std)
         return sample_rows(
-            rows, offsets, acting, random, mode, version, largest, distribution, net, scaling
+            rows, offsets, acting, random, noise, version, largest, distribution, net, scaling
         )
 
     return sample_fused
 
 
-@inner
+@inner_with_arrays
 def sample_rows(
     table: NDArray[np.uint8],
     offsets: Offsets,
     acting: Flags,
     random: RandomStates,
-    mode: bool,
+    noise: float,
     version: int,
     largest: float,
     distribution: Any,
@@ -156,5 +165,5 @@ def sample_rows(
     if find_unusable(table, offsets, distribution.branches, acting, largest) != NONE:
         return False
     features = standardize(fields_of(table, offsets)[1], scaling[0], scaling[1], scaling[2])
-    _choose(table, offsets, acting, random, mode, version, distribution, infer(net, features))
+    _choose(table, offsets, acting, random, noise, version, distribution, infer(net, features))
     return True

@@ -5,8 +5,10 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 from paceline.algorithms.base import BaseAlgorithm, Learner
+from paceline.algorithms.dqn import Dqn, DqnOptions
 from paceline.algorithms.ppo import Algorithm, Mappo, PpoOptions
 from paceline.algorithms.reinforce import Reinforce, Vpg
+from paceline.algorithms.sac import Sac, SacOptions
 from paceline.data.model_spec import ModelSpec
 from paceline.data.seeds import Stream, derive_seed
 from paceline.data.weights import Weights
@@ -22,6 +24,8 @@ ALGORITHMS: dict[str, type[BaseAlgorithm]] = {
     "mappo": Mappo,
     "reinforce": Reinforce,
     "vpg": Vpg,
+    "sac": Sac,
+    "dqn": Dqn,
 }
 
 
@@ -31,8 +35,20 @@ class AlgorithmChoice(OptionGroup):
     algo: Any = option("ppo", f"{', '.join(ALGORITHMS)}, or your own as module:name", chosen=True)
 
 
-class AlgorithmOptions(PpoOptions, AlgorithmChoice):
+class AlgorithmOptions(DqnOptions, SacOptions, PpoOptions, AlgorithmChoice):
     """The options of all the algorithms in the table."""
+
+
+def unused_options(algorithm: BaseAlgorithm | type[BaseAlgorithm]) -> set[str]:
+    """Those that mean nothing to it: the other algorithms', and its own `unused`."""
+    used = {*algorithm.options.model_fields, *AlgorithmChoice.model_fields}
+    return (AlgorithmOptions.model_fields.keys() - used) | set(algorithm.unused)
+
+
+def family_of(spec: ModelSpec) -> str:
+    """The first algorithm that trains policies like this one."""
+    kinds = ALGORITHMS.items()
+    return next((name for name, own in kinds if own.action_distribution == spec.distribution), "")
 
 
 def find_algorithm(algo: object) -> BaseAlgorithm:

@@ -43,6 +43,7 @@ class LearningOptions(OptionGroup):
     minibatch_size: int | None = option(
         256, "most steps in a minibatch; none for the whole batch", chosen=True, ge=1
     )
+    normalize_returns: bool = option(True, "standardise the critic's targets")
 
 
 class TaskTraits(NamedTuple):
@@ -53,6 +54,8 @@ class TaskTraits(NamedTuple):
     model: object
     steps: int
     episodes_per_update: int
+    inputs: int  # the most numbers in an observation and its action
+    slot_bytes: int  # of a step of every policy in a replay buffer
 
 
 class BaseAlgorithm(ABC):
@@ -65,7 +68,11 @@ class BaseAlgorithm(ABC):
     own_options: ClassVar[Mapping[str, Any]] = {}  # further options, and their defaults
     changeable: ClassVar[tuple[str, ...]] = ()  # options that an update reads anew
     data_parallel: ClassVar[bool] = False  # whether its engine is given only the batch at hand
-    action_distribution: ClassVar[str] = DEFAULT_DISTRIBUTION
+    replays: ClassVar[bool] = False  # whether it learns from any steps, however old
+    columns: ClassVar[tuple[str, ...]] = ()  # of the history, beyond the standard ones
+    options: ClassVar[type[OptionGroup]] = LearningOptions  # other algorithms' are refused
+    unused: tuple[str, ...] = ()  # further options that are refused
+    action_distribution: str = DEFAULT_DISTRIBUTION
 
     @abstractmethod
     def make_learner(
@@ -80,6 +87,12 @@ class BaseAlgorithm(ABC):
     @abstractmethod
     def has_fused_loss(self) -> bool:
         """Whether it can run on the fused engine."""
+
+    def check_options(self, options: Any) -> None:  # noqa: B027
+        """Refuse values that it cannot learn with."""
+
+    def check_model(self, spec: ModelSpec) -> None:  # noqa: B027
+        """Refuse spaces or a model that it cannot learn with."""
 
     def engine_only_fields(self) -> tuple[str, ...]:
         """The fields of a step that only the engine reads, which learners need not exchange."""

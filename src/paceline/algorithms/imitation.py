@@ -10,19 +10,22 @@ from typing import Any
 import numpy as np
 
 from paceline.algorithms.base import BaseAlgorithm, Changes, Learner, TaskTraits
-from paceline.algorithms.ppo import PpoLoss
-from paceline.algorithms.ppo_defaults import choose_defaults
+from paceline.algorithms.off_policy import OffPolicy
+from paceline.algorithms.ppo import PpoLoss, PpoOptions
+from paceline.algorithms.ppo_defaults import ONE_AGENT, choose_defaults
 from paceline.algorithms.reinforce import Reinforce
-from paceline.data.model_spec import ModelSpec
+from paceline.data.model_spec import SQUASHED_GAUSSIAN, ModelSpec
 from paceline.data.sample_batch import SampleBatch
 from paceline.data.seeds import Stream, derive_seed
 from paceline.data.weights import Weights
-from paceline.engines.base import ACTOR, GRAD_NORM, Engine, Metrics
+from paceline.engines.base import ACTOR, GRAD_NORM, Engine, Floats, Metrics
 
+IMITATION = "imitation"  # the `algo` in the config.toml of a run of `imitate`
 HELD_OUT_EVERY = 10  # trajectories
 # Noise on the Gaussian labels. A teacher that never varies would otherwise leave a policy with no
 # width, which could not explore afterwards.
 LABEL_NOISE = 0.15
+_NEAR_BOUND = 0.995  # a squashed action reaches its bound only from an infinite sample
 # Of the run. Later, a falling rate could no longer make up for a change of the inputs' scale.
 _NORMALIZER_SHARE = 0.5
 _LONGEST_TRAJECTORY = 64  # without a recurrent state; shorter ones hold out a fairer sample
@@ -32,13 +35,32 @@ class Imitation(BaseAlgorithm):
     """The algorithm of `imitate`."""
 
     critic = False
+    options = PpoOptions
+
+    def __init__(self, family: OffPolicy | None = None) -> None:
+        """The policy is one that `family` can go on from, or else PPO."""
+        self._family = family
+        if family:
+            self.action_distribution = family.action_distribution
+            self.unused = ("log_std_init", "sequence_len")
+
+    def check_model(self, spec: ModelSpec) -> None:
+        if self._family:
+            self._family.check_model(spec)
 
     def task_defaults(self, options: Any, task: TaskTraits) -> dict[str, Any]:
-        """The model is the one that PPO would choose, since PPO may well go on from it."""
-        ppo = choose_defaults(task, whole_episodes=False, remote=False, lr=None)
-        model = {name: ppo[name] for name in ("hidden", "activation") if name in ppo}
+        """The model is the one that its family would choose, which may well go on from it."""
+        if self._family:
+            theirs = self._family.task_defaults(options, task)
+        else:
+            theirs = choose_defaults(task, whole_episodes=False, remote=False, lr=None)
+        model = {name: theirs[name] for name in ("hidden", "activation") if name in theirs}
         rate = 1e-3 if task.model == "cnn" else 3e-3
-        return model | {"lr": rate, "ent_coef": 0.0, "minibatch_size": 128, "sequence_len": 256}
+        return (
+            model
+            | ONE_AGENT
+            | {"lr": rate, "ent_coef": 0.0, "minibatch_size": 128, "sequence_len": 256}
+        )
 
     def has_fused_loss(self) -> bool:
         return True
@@ -48,6 +70,8 @@ class Imitation(BaseAlgorithm):
     ) -> Learner:
         if initial:
             engine.start_from(initial)
+        if self._family:
+            engine.clip_log_std(*[self._family.copied_parameter] * 2)
         return CloningLearner(spec, options, engine, seed)
 
 
@@ -73,9 +97,7 @@ class CloningLearner:
         options, engine = self._options, self._engine
         wanted = options.epochs * options.rollout_len * options.num_envs
         training = self._sample(self._training, wanted)
-        training.steps["actions"][:, len(self._spec.actions.branches) :] += self._random.normal(
-            0, LABEL_NOISE, (len(training), self._spec.actions.gaussians)
-        )
+        self._add_noise(training.steps["actions"][:, len(self._spec.actions.branches) :])
         units = self._load(training)
         minibatches = min(units, math.ceil(len(training) / (options.minibatch_size or wanted)))
         rate = options.lr * (1 - progress if options.anneal_lr else 1)
@@ -100,6 +122,13 @@ class CloningLearner:
     def restore(self, state: dict[str, Any]) -> None:
         self._version = int(state["version"])
         self._engine.restore(state["engine"])
+
+    def _add_noise(self, labels: Floats) -> None:
+        noise = self._random.normal(0, LABEL_NOISE, labels.shape)
+        if self._spec.distribution == SQUASHED_GAUSSIAN:  # before the tanh, or it would bias them
+            labels[:] = np.tanh(np.arctanh(labels.clip(-_NEAR_BOUND, _NEAR_BOUND)) + noise)
+        else:
+            labels += noise
 
     def _keep(self, batch: SampleBatch) -> None:
         if not self._spec.rnn_size:

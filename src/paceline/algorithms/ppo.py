@@ -15,6 +15,8 @@ import numpy as np
 
 from paceline.algorithms.advantages import Trajectories
 from paceline.algorithms.base import BaseAlgorithm, Changes, Learner, LearningOptions, TaskTraits
+from paceline.algorithms.horizon import COLUMNS as HORIZON_COLUMNS
+from paceline.algorithms.horizon import Horizon
 from paceline.algorithms.ppo_defaults import choose_defaults
 from paceline.algorithms.return_scale import ReturnScale
 from paceline.algorithms.warm_start import (
@@ -73,7 +75,9 @@ class PpoOptions(LearningOptions):
     target_kl: float | None = option(
         0.05, "stop the policy's epochs after one whose mean KL is higher; none for never", gt=0
     )
-    normalize_returns: bool = option(True, "standardise the critic's targets")
+
+    def adaptive(self) -> set[str]:
+        return HORIZON_COLUMNS.keys() - self.model_fields_set
 
 
 class Minibatch(NamedTuple):
@@ -123,6 +127,7 @@ class Algorithm(BaseAlgorithm):
     # Stands for the losses of the class that declares it, and for no subclass's.
     fused_objective: ClassVar[type[Objective]] = ClippedObjective
     data_parallel = True
+    options = PpoOptions
     changeable = (
         *("lr", "vf_lr", "anneal_lr", "gamma", "lam", "clip", "ent_coef", "vf_coef", "target_kl"),
         *("max_grad_norm", "epochs", "vf_iters", "minibatch_size"),
@@ -196,6 +201,7 @@ class PpoLearner:
         initial: Weights | None,
     ) -> None:
         self._algorithm, self._options, self._engine, self._seed = algorithm, options, engine, seed
+        self._horizon, self._adaptive = Horizon(), options.adaptive()
         self._version, self._may_widen = 0, getattr(options, "log_std_init", None) is None
         self._returns = ReturnScale(options.normalize_returns and algorithm.critic)
         self._moments = engine.normalizer.moments | {"returns": self._returns}
@@ -209,7 +215,11 @@ class PpoLearner:
             self._options = self._options.model_copy(update=changes)
         if "max_grad_norm" in changes:
             self._engine.set_max_grad_norm(changes["max_grad_norm"])
-        metrics = self._learn(batch, progress) if len(batch) else {}
+        metrics = (
+            self._follow_horizon(batch, changes) | self._learn(batch, progress)
+            if len(batch)
+            else {}
+        )
         self._version += 1
         return metrics
 
@@ -224,6 +234,7 @@ class PpoLearner:
             "engine": self._engine.state(),
             "moments": {name: moments.state() for name, moments in self._moments.items()},
             "warm_start": self._warm_start and asdict(self._warm_start),
+            "horizon": asdict(self._horizon),
             "algorithm": encode(self._algorithm.save_state(), "What save_state() returns"),
         }
 
@@ -233,8 +244,17 @@ class PpoLearner:
         for name, moments in self._moments.items():
             moments.restore(state["moments"][name])
         self._warm_start = WarmStart(**state["warm_start"]) if state.get("warm_start") else None
+        self._horizon = Horizon(**state.get("horizon", {}))
         if state.get("algorithm") is not None:
             self._algorithm.load_state(decode(state["algorithm"]))
+
+    def _follow_horizon(self, batch: SampleBatch, changes: Changes) -> Metrics:
+        if not self._adaptive:
+            return {}
+        found = self._horizon.follow(batch)
+        own = {name: found[name] for name in self._adaptive - changes.keys()}
+        self._options = self._options.model_copy(update=own)
+        return {column: getattr(self._options, name) for name, column in HORIZON_COLUMNS.items()}
 
     def _learn(self, batch: SampleBatch, progress: float) -> Metrics:
         algorithm, options, engine = self._algorithm, self._options, self._engine

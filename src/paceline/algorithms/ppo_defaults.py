@@ -16,11 +16,10 @@ IMAGES = {
     "vf_lr": 5e-4,
 }
 # Self-play narrows to a few lines of play, and forgets the rest, unless it keeps exploring.
-TURNS = {"ent_coef": 0.2, "gamma": 0.95, "lam": 0.8}
-# The others' exploration is noise in every agent's return, and a short horizon lets in less.
+TURNS = {"ent_coef": 0.2}
+# Their gamma and lam are left unset, and so follow the episodes: see horizon.py.
+ONE_AGENT = {"gamma": 0.99, "lam": 0.95}
 MANY_AGENTS = {
-    "gamma": 0.9,
-    "lam": 0.7,
     "hidden": (128, 128),
     "activation": "relu",
     "epochs": 5,
@@ -35,7 +34,7 @@ LONG_RUN = {"num_envs": 32, "rollout_len": 256, "minibatch_size": 512, "lr": 1e-
 # At a higher rate the Gaussians narrow around the first posture that does not fall over. The
 # longer horizon teaches sooner not to fall, but its noise hides the small costs of rough control,
 # which a long run has the time to remove.
-CONTROLS, LONG_RUN_OF_CONTROLS = {"lr": 4e-4, "gamma": 0.995}, {"gamma": 0.99}
+CONTROLS, LONG_RUN_OF_CONTROLS = {"lr": 4e-4, "gamma": 0.995}, {"lr": 4e-4, "gamma": 0.99}
 # At a discount of 0.99, putting off a risky ending for ever looks nearly as good as a success.
 CHOICES = {"gamma": 0.997, "lam": 0.97}
 
@@ -57,9 +56,10 @@ def choose_defaults(
         (task.kind is Kind.TURNS, TURNS),
         (task.kind.many_agents, MANY_AGENTS),
         (budgeted and task.steps <= SHORT_RUN_STEPS, SHORT_RUN),
-        (long_run, LONG_RUN),
         (long_run and task.continuous, LONG_RUN_OF_CONTROLS),
+        (long_run, LONG_RUN),
         (plain, CONTROLS if task.continuous else CHOICES),
+        (not task.kind.many_agents, ONE_AGENT),
     ]
     return {
         name: value for applies, own in reversed(rules) if applies for name, value in own.items()

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from paceline.cli.flags import add_command, add_option_flags, read_player
+from paceline.cli.flags import add_command, add_option_flags
 from paceline.cli.train import ENV_HELP
 from paceline.errors import OptionError
 from paceline.runs.config_file import ConfigFile
 from paceline.runs.folder import RunFolder
-from paceline.runs.policies import load
+from paceline.runs.policies import load, read_player
 from paceline.training.evaluation import evaluate
 from paceline.training.options import Options
 
@@ -31,6 +31,13 @@ def add_commands(commands: Any) -> None:
     parser.add_argument(
         "--random-agents", nargs="+", default=(), metavar="AGENT", help="these play at random"
     )
+    parser.add_argument(
+        "--opponents",
+        nargs="+",
+        action="extend",
+        metavar="[AGENT=]PLAYER",
+        help="by default the run's own; without AGENT, the policy meets them from every seat",
+    )
     names = ("seed", "env_kwargs", "max_episode_steps", "info_sums", "model")
     add_option_flags(parser, names, show_defaults=False)
 
@@ -43,12 +50,15 @@ def _evaluate(
     **given: Any,
 ) -> None:
     episodes = given.pop("episodes", 3 if video else 100)
-    values = given
+    words = given.get("opponents", [])
+    in_every_seat = bool(words) and not any("=" in word or "{" in word for word in words)
+    values = given = given | {"opponents": {}} if in_every_seat else given
     config = RunFolder.around(run).config
     if run.exists() and config.exists():
         stored = ConfigFile.read(config)
         # Another environment would not know the run's arguments.
         needed = ["model"] if "env" in given else ["model", "env", "env_kwargs", "info_sums"]
+        needed += ["opponents"] * ("env" not in given and not random_agents)
         merged = stored.overridden_by(given, needed)
         values = {name: merged[name] for name in needed if name in merged} | given
         if "env_kwargs" in needed and "env_kwargs" in given:
@@ -75,6 +85,7 @@ def _evaluate(
         random_agents=random_agents,
         video=video,
         info_sums=options.info_sums,
+        opponents=words if in_every_seat else options.opponents,
     )
     print(
         f"Mean return {result.mean_return:.2f} (std {result.std_return:.2f}) over "
@@ -87,5 +98,9 @@ def _evaluate(
     if len(result.agent_returns) > 1:
         for agent, returns in result.agent_returns.items():
             print(f"  {agent}{' (random)' * (agent in random_agents)}: {fmean(returns):.2f}")
+        zero_sum = not np.sum(list(result.agent_returns.values()), axis=0).any()
+        if zero_sum or in_every_seat or options.opponents or random_agents:
+            for seat, (wins, draws, losses) in result.outcomes.items():
+                print(f"As {seat}: {wins} wins, {draws} draws, {losses} losses")
     if video:
         print(f"Wrote {video}")

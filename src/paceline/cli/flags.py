@@ -3,14 +3,12 @@
 import argparse
 import re
 from collections.abc import Callable, Collection
-from pathlib import Path
 from typing import Any, NoReturn
 
 from pydantic.fields import FieldInfo
 
 from paceline.errors import did_you_mean
 from paceline.options import OTHER_NAMES
-from paceline.runtime.imports import Reference
 from paceline.training.options import Options
 
 
@@ -57,14 +55,11 @@ def add_option_flags(
             settings: dict[str, Any] = {"help": text if show_defaults else field.description}
             if field.annotation is bool:
                 settings["action"] = argparse.BooleanOptionalAction
+            elif name == "opponents":
+                settings |= {"nargs": "+", "action": "extend", "metavar": "AGENT=PLAYER"}
             elif word := {"hidden": "WIDTH", "info_sums": "KEY"}.get(name):
                 settings |= {"nargs": "+", "action": _JoinWords, "metavar": word}
             group.add_argument(_flag(name), **settings)
-
-
-def read_player(text: str) -> Any:
-    """The function that `module:name` or `file.py:name` stands for, and any other text as it is."""
-    return Reference.parse(text).load() if ":" in text and not Path(text).exists() else text
 
 
 def default_of(field: FieldInfo) -> str:

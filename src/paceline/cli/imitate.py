@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from paceline.cli.flags import add_command, add_option_flags, read_player
+from paceline.cli.flags import add_command, add_option_flags
 from paceline.cli.train import ENV_HELP
+from paceline.runs.policies import read_player
 from paceline.training.imitation import IMITATION_OPTIONS, imitate
 
 
@@ -16,6 +17,7 @@ def add_commands(commands: Any) -> None:
         "folder with recorded episodes, or a local Minari dataset",
     )
     parser.add_argument("env", metavar="ENV", nargs="?", default=None, help=ENV_HELP)
+    parser.add_argument("--algo", help="sac or dqn, for a policy that those can go on from")
     add_option_flags(parser, IMITATION_OPTIONS, show_defaults=False)
 
 

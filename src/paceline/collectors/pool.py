@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from paceline.acting.actor import Actor, ActorConfig, ActorStart
+from paceline.acting.actor import Actor
+from paceline.acting.config import ActorConfig, ActorStart
 from paceline.collectors.base import join_results
 from paceline.collectors.worker import (
     POLL_SECONDS,

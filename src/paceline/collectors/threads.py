@@ -6,7 +6,8 @@ from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from typing import Any
 
-from paceline.acting.actor import Actor, ActorConfig, ActorStart
+from paceline.acting.actor import Actor
+from paceline.acting.config import ActorConfig, ActorStart
 from paceline.collectors.base import EnvCollector, InlineCollector, join_results
 from paceline.collectors.worker import GRACE_SECONDS
 from paceline.data.experience import Experience

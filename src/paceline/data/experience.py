@@ -51,6 +51,8 @@ class Experience:
     dropped: int = 0  # steps that were lost since the last update
     notices: list[str] = field(default_factory=list)  # for the user
     infos: dict[str, list[EpisodeInfo]] = field(default_factory=dict)  # by policy
+    # Of games against a snapshot: its version, and 1 if the policy won, a half for a draw, or 0.
+    games: list[tuple[int, float]] = field(default_factory=list)
     # Of a server: columns of its own, and the batches without what newer steps have overtaken.
     metrics: dict[str, float] = field(default_factory=dict)
     current: dict[str, SampleBatch] | None = None
@@ -68,4 +70,5 @@ class Experience:
             sum(share.dropped for share in shares),
             list(dict.fromkeys(notice for share in shares for notice in share.notices)),
             {n: [info for share in shares for info in share.infos[n]] for n in shares[0].infos},
+            [game for share in shares for game in share.games],
         )

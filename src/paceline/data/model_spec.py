@@ -22,6 +22,7 @@ SOLE_AGENT = "agent"
 BUILT_IN_MODELS = ("mlp", "cnn", "lstm")
 OWN_MODEL = "own"
 DEFAULT_DISTRIBUTION = "CategoricalGaussian"
+SQUASHED_GAUSSIAN, EPSILON_GREEDY = "SquashedGaussian", "EpsilonGreedy"  # of SAC, and of DQN
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,21 @@ class ModelSpec:
     def fusable(self) -> bool:
         """Whether the fused engine has this model, so that it needs no PyTorch."""
         return self.model == "mlp" or (self.model == "lstm" and not self.images)
+
+    @property
+    def reads_final_masks(self) -> bool:
+        """Whether the value of an observation is that of its best legal action."""
+        return self.distribution == EPSILON_GREEDY
+
+    @property
+    def critics(self) -> int:
+        """How many there are. SAC's two are Q-functions."""
+        return 2 if self.distribution == SQUASHED_GAUSSIAN else 1
+
+    @property
+    def critic_extras(self) -> int:
+        """How many numbers a critic reads after the observation: the global state, or an action."""
+        return self.actions.width if self.distribution == SQUASHED_GAUSSIAN else self.state_size
 
     @cached_property
     def plain_features(self) -> NDArray[np.bool_]:

@@ -15,12 +15,20 @@ class Stream(IntEnum):
     MINIBATCHES = 3
     EVALUATION = 4
     GLOBAL_GENERATORS = 5
+    PLAYERS = 6
+    PAST_SELVES = 7
 
 
 def derive_seed(seed: int, stream: Stream, *place: int) -> int:
     """A 63-bit seed that is unrelated to that of any other stream or place."""
     sequence = np.random.SeedSequence(seed, spawn_key=(stream, *place))
     return int(sequence.generate_state(1, np.uint64)[0]) >> 1
+
+
+def next_generator(counters: NDArray[np.uint64], row: int) -> np.random.Generator:
+    """A generator for one use, from a stream whose whole state is one number in a checkpoint."""
+    counters[row] += np.uint64(1)
+    return np.random.default_rng(counters[row])
 
 
 def random_states(seed: int | None, count: int = 1) -> NDArray[np.uint64]:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from paceline.data.model_spec import ModelSpec
 from paceline.data.spaces import MASK_KEY, Inputs
 from paceline.errors import EnvError
-from paceline.runtime.jit import inner, kernel
+from paceline.runtime.jit import inner_with_arrays, kernel
 
 Records = NDArray[Any]
 Flags = NDArray[np.bool_]
@@ -58,10 +58,16 @@ class StepTable:
         elif self.masked:
             self.masks[row] = True
 
-    def write_final(self, row: int, observation: Any) -> None:
-        """Flatten an observation that no action follows, so that its mask does not matter."""
-        self.spec.observations.write(observation, self.inputs, row)
+    def write_final(self, row: int, observation: Any, mask: Any = None) -> None:
+        """Flatten an observation that no action follows. Its mask may be empty, and need be
+        readable only where targets depend on it."""
         self.masks[row] = True
+        try:
+            self.write(row, observation, mask)
+        except EnvError:
+            if self.spec.reads_final_masks:
+                raise
+            self.spec.observations.write(observation, self.inputs, row)
 
     def check(self, rows: Flags, first: int = 0, *, final: bool = False) -> None:
         """Raise UnusableStepError for the first such step among `rows`, counted from `first`.
@@ -84,7 +90,7 @@ class StepTable:
         return "The action mask forbids every action. Leave at least one legal, or end the episode."
 
 
-@inner
+@inner_with_arrays
 def fields_of(table: NDArray[np.uint8], offsets: Offsets) -> tuple[Any, Any, Any, Any, Any]:
     """Views of the versions, features, masks, actions and log-probabilities."""
     features, states, actions, log_prob, masks, end = offsets

@@ -27,6 +27,8 @@ class Weights:
     scaling: Scaling
     # The mean and spread that put the critic's output in the rewards' units, if it was trained.
     value_scale: tuple[float, float] | None = None
+    # Only on the way to actors: the snapshots to play against, and the chance of each.
+    past_selves: tuple[tuple["Weights", float], ...] = ()
 
     def arrays(self) -> dict[str, NDArray[np.float32]]:
         return {"parameters": self.parameters, **self.scaling._asdict()}

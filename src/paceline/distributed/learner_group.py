@@ -9,7 +9,7 @@ from typing import Any
 
 import cloudpickle
 
-from paceline.acting.actor import ActorStart
+from paceline.acting.config import ActorStart
 from paceline.algorithms.base import BaseAlgorithm, Changes, Learner, UpdateLostError
 from paceline.collectors.base import join_results
 from paceline.collectors.worker import (

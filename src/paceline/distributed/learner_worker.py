@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from paceline.acting.actor import ActorStart
+from paceline.acting.config import ActorStart
 from paceline.algorithms import open_learners
 from paceline.algorithms.base import Changes
 from paceline.collectors.worker import POLL_SECONDS, unpickle

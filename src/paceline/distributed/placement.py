@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 
-from paceline.acting.actor import Actor, ActorConfig, ActorStart
+from paceline.acting.actor import Actor
+from paceline.acting.config import ActorConfig, ActorStart
 from paceline.collectors.base import EnvCollector, InlineCollector
 from paceline.collectors.pool import ActorPool
 from paceline.collectors.process import ProcessBackend

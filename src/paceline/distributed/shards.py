@@ -17,7 +17,6 @@ from paceline.engines.base import (
     Indices,
     Loss,
     Metrics,
-    Mlp,
     Rates,
     split,
 )
@@ -110,10 +109,6 @@ class ShardedEngine(Engine):
 
     def restore(self, state: dict[str, NDArray[Any]]) -> None:
         self._engine.restore(state)
-
-    def make_mlp(self, inputs: int, outputs: int, seed: int) -> Mlp:
-        """Not sharded: every learner has all of it."""
-        return self._engine.make_mlp(inputs, outputs, seed)
 
     def clip_log_std(self, low: float, high: float) -> None:
         self._engine.clip_log_std(low, high)

@@ -22,7 +22,6 @@ Columns = Mapping[str, NDArray[Any]]  # for every step: `masks`, `actions` and t
 Rates = Mapping[str, float]  # the networks that a step moves, and their learning rates
 
 ACTOR, CRITIC = "actor", "critic"
-OUTPUTS = "outputs"  # of the actor, before its Distribution reads them
 GRAD_NORM = "GradNorm"  # the metric of the actor's gradient norm, before clipping
 ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-5
@@ -64,24 +63,6 @@ class Loss(Protocol):
         """One of `metrics`, for each step or as their mean."""
 
 
-class Mlp(Protocol):
-    """A further network, such as a Q-function, with its own gradient and optimiser."""
-
-    def forward(self, inputs: Floats) -> Floats: ...
-
-    def backward(self, inputs: Floats, output_gradient: Floats) -> Floats:
-        """From each row's gradient at the outputs, that at the inputs. It also sets the one that
-        `step` follows, as the mean over the rows."""
-
-    def step(self, rate: float) -> float:
-        """Clip the gradient and take an Adam step. Returns the norm before clipping."""
-
-    def state(self) -> dict[str, NDArray[Any]]:
-        """Like an Engine's."""
-
-    def restore(self, state: dict[str, NDArray[Any]]) -> None: ...
-
-
 class Engine(ABC):
     """An actor and a critic, their gradients under any Loss, and their optimiser.
 
@@ -101,8 +82,7 @@ class Engine(ABC):
 
     @abstractmethod
     def predict(self, networks: Collection[str]) -> dict[str, Floats]:
-        """The ACTOR's log-probability of each action; the CRITIC's value of each input, or the
-        actor's OUTPUTS for it."""
+        """The ACTOR's log-probability of each action, and the CRITIC's value of each input."""
 
     @abstractmethod
     def measure(self, loss: Loss, units: Indices) -> Metrics: ...
@@ -132,10 +112,6 @@ class Engine(ABC):
 
     @abstractmethod
     def restore(self, state: dict[str, NDArray[Any]]) -> None: ...
-
-    @abstractmethod
-    def make_mlp(self, inputs: int, outputs: int, seed: int) -> Mlp:
-        """With the model's hidden widths and activation."""
 
     @abstractmethod
     def clip_log_std(self, low: float, high: float) -> None: ...

@@ -8,7 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.data.model_spec import ModelSpec
+from paceline.data.model_spec import (
+    DEFAULT_DISTRIBUTION,
+    EPSILON_GREEDY,
+    SQUASHED_GAUSSIAN,
+    ModelSpec,
+)
 from paceline.data.spaces import ActionLayout
 from paceline.data.steps import Flags
 from paceline.engines.base import Floats, Indices
@@ -16,6 +21,7 @@ from paceline.engines.kernels.elementary import exp, log
 from paceline.engines.kernels.layers import ONE, ZERO, Net, pitch_for
 from paceline.engines.kernels.target import BLOCK_ROWS
 from paceline.engines.kernels.vectors import Pointer, at
+from paceline.engines.noise import MODE, gaussian, uniform
 from paceline.runtime.jit import compiled_method, inner
 
 if TYPE_CHECKING:
@@ -25,8 +31,10 @@ RandomStates = NDArray[np.uint64]
 
 # Stands in for minus infinity: its probability is exactly 0, and 0 times it is not NaN.
 _MASKED_LOGIT = -1e30
-_LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
-_MASKED, _HALF, _NORMALIZER = map(np.float32, (_MASKED_LOGIT, 0.5, _LOG_ROOT_TWO_PI))
+LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
+LOWEST_LOG_STD, HIGHEST_LOG_STD = -8.0, 2.0  # of a SquashedGaussian
+_NEARLY_ONE = 1 - 2.0**-20  # a squashed action at its bound has no finite sample
+_MASKED, _HALF, _NORMALIZER = map(np.float32, (_MASKED_LOGIT, 0.5, LOG_ROOT_TWO_PI))
 
 
 class Distribution(Protocol):
@@ -43,9 +51,11 @@ class Distribution(Protocol):
         """The size of `log_std`: numbers in the weights that no observation changes."""
 
     @compiled_method
-    def sample(self, outputs: Floats, mask: Flags, random: Any, mode: bool, action: Floats) -> Any:
-        """Fill in one row's flat `action`: a sample, or the `mode`. Returns its log-probability
-        and the next `random` state."""
+    def sample(
+        self, outputs: Floats, mask: Flags, random: Any, noise: float, action: Floats
+    ) -> Any:
+        """Fill in one row's flat `action`: a sample with `noise` of that exponent, or the MODE.
+        Returns its log-probability and the next `random` state."""
 
     @compiled_method
     def evaluate(
@@ -91,7 +101,9 @@ class CategoricalGaussian(NamedTuple):
     def own_parameters(layout: ActionLayout) -> int:
         return layout.gaussians
 
-    def sample(self, outputs: Floats, mask: Flags, random: Any, mode: bool, action: Floats) -> Any:
+    def sample(
+        self, outputs: Floats, mask: Flags, random: Any, noise: float, action: Floats
+    ) -> Any:
         branches, log_std = self
         log_prob, first = 0.0, 0
         for branch in range(len(branches)):
@@ -104,7 +116,7 @@ class CategoricalGaussian(NamedTuple):
             for j in range(first, end):
                 if mask[j]:
                     total += math.exp(outputs[j] - top)
-            if not mode:
+            if noise != MODE:
                 random, draw = uniform(random)
                 left = draw * total
                 for j in range(first, end):
@@ -117,9 +129,9 @@ class CategoricalGaussian(NamedTuple):
             log_prob += outputs[choice] - top - math.log(total)
             first = end
         for g in range(len(log_std)):
-            random, noise = (random, 0.0) if mode else normal(random)
-            action[len(branches) + g] = outputs[first + g] + noise * math.exp(log_std[g])
-            log_prob -= noise * noise / 2 + log_std[g] + _LOG_ROOT_TWO_PI
+            random, z = gaussian(random, noise, len(branches) + 2 * len(log_std))
+            action[len(branches) + g] = outputs[first + g] + z * math.exp(log_std[g])
+            log_prob -= z * z / 2 + log_std[g] + LOG_ROOT_TWO_PI
         return log_prob, random
 
     def evaluate(
@@ -196,7 +208,7 @@ class CategoricalGaussian(NamedTuple):
             first += size
         if gaussians := len(log_std):
             gaps = _columns(actions, len(branches), gaussians) - _columns(outputs, first, gaussians)
-            constant = log_std.sum() + gaussians * _LOG_ROOT_TWO_PI
+            constant = log_std.sum() + gaussians * LOG_ROOT_TWO_PI
             log_probs.append(-0.5 * (gaps / log_std.exp()).square().sum(dim=1) - constant)
             entropies.append((constant + gaussians / 2).expand(len(outputs)))
         return reduce(add, log_probs), reduce(add, entropies)
@@ -219,7 +231,163 @@ class CategoricalGaussian(NamedTuple):
         return str(graph.join([*(graph.cast(choice, np.float32) for choice in best), *means]))
 
 
-DISTRIBUTIONS: dict[str, type[Distribution]] = {"CategoricalGaussian": CategoricalGaussian}
+class SquashedGaussian(NamedTuple):
+    """The tanh of Gaussians whose width depends on the state (Haarnoja et al., 2018, appendix C).
+
+    The outputs are the means, then the log standard deviations. Its own parameter is the log of
+    the temperature that it was trained at. The entropy that it gives is that before the tanh.
+    """
+
+    branches: Any
+    log_std: Any
+
+    @staticmethod
+    def outputs(layout: ActionLayout) -> int:
+        return 2 * layout.gaussians
+
+    @staticmethod
+    def own_parameters(layout: ActionLayout) -> int:
+        return 1
+
+    def sample(
+        self, outputs: Floats, mask: Flags, random: Any, noise: float, action: Floats
+    ) -> Any:
+        log_prob, width = 0.0, len(outputs) // 2
+        for g in range(width):
+            random, z = gaussian(random, noise, 2 * width)
+            log_std = min(max(outputs[width + g], LOWEST_LOG_STD), HIGHEST_LOG_STD)
+            u = outputs[g] + z * math.exp(log_std)
+            action[g] = math.tanh(u)
+            log_prob -= z * z / 2 + log_std + LOG_ROOT_TWO_PI + _log_tanh_slope(u)
+        return log_prob, random
+
+    def evaluate(
+        self, net: Net, masks: Flags, actions: Floats, rows: Indices, outputs: Pointer, bonus: Any
+    ) -> tuple[Pointer, Pointer]:
+        """Leaves `deltas[0]` as d log-probability / d output, and `outputs` as the gradient of
+        `-bonus * entropy`."""
+        width, pitch = actions.shape[1], pitch_for(len(rows))
+        log_prob, entropy = at(net.scratch, 0), at(net.scratch, BLOCK_ROWS)
+        for r in range(pitch):
+            log_prob[r], entropy[r] = ZERO, ZERO
+        for g in range(width):
+            mean, given = at(outputs, g * pitch), at(outputs, (width + g) * pitch)
+            at_mean, at_log_std = at(net.deltas, g * pitch), at(net.deltas, (width + g) * pitch)
+            for r in range(len(rows)):
+                log_std = min(max(given[r], LOWEST_LOG_STD), HIGHEST_LOG_STD)
+                u = math.atanh(min(max(actions[rows[r], g], -_NEARLY_ONE), _NEARLY_ONE))
+                precision, free = math.exp(-log_std), log_std == given[r]
+                score = (u - mean[r]) * precision
+                log_prob[r] -= score * score / 2 + log_std + LOG_ROOT_TWO_PI + _log_tanh_slope(u)
+                entropy[r] += 0.5 + log_std + LOG_ROOT_TWO_PI
+                at_mean[r], at_log_std[r] = score * precision, (score * score - 1) * free
+                mean[r], given[r] = ZERO, -bonus * free
+        return log_prob, entropy
+
+    def backpropagate(
+        self, net: Net, slopes: Pointer, count: int, outputs: Pointer, bonus: Any, gradient: Floats
+    ) -> None:
+        # `evaluate` has left every output as a logit's is left.
+        logits = CategoricalGaussian(self.branches, self.log_std[:0])
+        logits.backpropagate(net, slopes, count, outputs, bonus, gradient)
+
+    def evaluate_torch(
+        self, outputs: "Tensor", masks: "Tensor | None", actions: "Tensor"
+    ) -> tuple["Tensor", "Tensor"]:
+        mean, log_std = outputs.chunk(2, dim=1)
+        log_std = log_std.clamp(LOWEST_LOG_STD, HIGHEST_LOG_STD)
+        actions = actions.clamp(-_NEARLY_ONE, _NEARLY_ONE)
+        scores, log_slopes = (actions.atanh() - mean) / log_std.exp(), (-actions.square()).log1p()
+        log_probs = -scores.square() / 2 - log_std - LOG_ROOT_TWO_PI - log_slopes
+        return log_probs.sum(dim=1), (0.5 + log_std + LOG_ROOT_TWO_PI).sum(dim=1)
+
+    def probabilities(self, outputs: Floats, mask: Flags) -> Floats:
+        return outputs[:0]
+
+    @staticmethod
+    def export_mode(graph: Any, layout: ActionLayout, outputs: str, mask: str | None) -> str:
+        return str(graph.add("Tanh", graph.columns(outputs, 0, layout.gaussians)))
+
+
+class EpsilonGreedy(NamedTuple):
+    """In each branch the legal choice of the highest value or, with a chance, any legal one.
+
+    The outputs are the values, and its own parameter is that chance. A greedy choice has no
+    gradient, so `evaluate` reads the values as logits, which keeps their order.
+    """
+
+    branches: Any
+    log_std: Any
+
+    @staticmethod
+    def outputs(layout: ActionLayout) -> int:
+        return layout.logits
+
+    @staticmethod
+    def own_parameters(layout: ActionLayout) -> int:
+        return 1
+
+    def sample(
+        self, outputs: Floats, mask: Flags, random: Any, noise: float, action: Floats
+    ) -> Any:
+        branches, epsilon = self.branches, min(max(self.log_std[0], 0.0), 1.0)
+        log_prob, first = 0.0, 0
+        for branch in range(len(branches)):
+            end = first + branches[branch]
+            best, legal = first, 0
+            for j in range(first, end):
+                if mask[j]:
+                    best, legal = j if not legal or outputs[j] > outputs[best] else best, legal + 1
+            choice = best
+            if noise != MODE:
+                random, draw = uniform(random)
+                left = draw / epsilon * legal if draw < epsilon else math.inf
+                for j in range(first, end):
+                    left -= mask[j]
+                    if left < 0:
+                        choice = j
+                        break
+            action[branch] = choice - first
+            log_prob += math.log(epsilon / max(legal, 1) + (1 - epsilon) * (choice == best))
+            first = end
+        return log_prob, random
+
+    def evaluate(
+        self, net: Net, masks: Flags, actions: Floats, rows: Indices, outputs: Pointer, bonus: Any
+    ) -> tuple[Pointer, Pointer]:
+        logits = CategoricalGaussian(self.branches, self.log_std[:0])
+        return logits.evaluate(net, masks, actions, rows, outputs, bonus)
+
+    def backpropagate(
+        self, net: Net, slopes: Pointer, count: int, outputs: Pointer, bonus: Any, gradient: Floats
+    ) -> None:
+        logits = CategoricalGaussian(self.branches, self.log_std[:0])
+        logits.backpropagate(net, slopes, count, outputs, bonus, gradient)
+
+    def evaluate_torch(
+        self, outputs: "Tensor", masks: "Tensor | None", actions: "Tensor"
+    ) -> tuple["Tensor", "Tensor"]:
+        logits = CategoricalGaussian(self.branches, self.log_std[:0])
+        return logits.evaluate_torch(outputs, masks, actions)
+
+    def probabilities(self, outputs: Floats, mask: Flags) -> Floats:
+        epsilon, parts = np.clip(self.log_std[0], 0, 1), []
+        for values in np.split(np.where(mask, outputs, -np.inf), self.branches.cumsum()[:-1]):
+            legal = (values > -np.inf).astype(np.float32)
+            parts.append(epsilon * legal / legal.sum())
+            parts[-1][values.argmax()] += 1 - epsilon
+        return np.concatenate(parts)
+
+    @staticmethod
+    def export_mode(graph: Any, layout: ActionLayout, outputs: str, mask: str | None) -> str:
+        return CategoricalGaussian.export_mode(graph, layout, outputs, mask)
+
+
+DISTRIBUTIONS: dict[str, type[Distribution]] = {
+    DEFAULT_DISTRIBUTION: CategoricalGaussian,
+    SQUASHED_GAUSSIAN: SquashedGaussian,
+    EPSILON_GREEDY: EpsilonGreedy,
+}
 
 
 def distribution_of(spec: ModelSpec) -> type[Distribution]:
@@ -253,21 +421,9 @@ class LogProbs(NamedTuple):
 
 
 @inner
-def uniform(state: np.uint64) -> tuple[np.uint64, float]:
-    """SplitMix64 (Steele, Lea and Flood, 2014): the next state, and a number strictly in 0..1."""
-    state += np.uint64(0x9E3779B97F4A7C15)
-    bits = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    bits ^= bits >> np.uint64(31)
-    return state, (float(bits >> np.uint64(12)) + 0.5) / 2.0**52
-
-
-@inner
-def normal(state: np.uint64) -> tuple[np.uint64, float]:
-    """The next state, and a standard normal number, by the Box-Muller transform."""
-    state, radius = uniform(state)
-    state, angle = uniform(state)
-    return state, math.sqrt(-2 * math.log(radius)) * math.cos(2 * math.pi * angle)
+def _log_tanh_slope(u: float) -> float:
+    """log(1 - tanh(u)^2), in a form that never overflows."""
+    return 2 * (math.log(2) - abs(u) - math.log1p(math.exp(-2 * abs(u))))
 
 
 @inner

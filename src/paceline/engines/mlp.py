@@ -1,7 +1,7 @@
 """The built-in MLP's parameters: one flat layout that both engines and all files share.
 
 The actor's layers come first, each as weights [outputs, inputs] then biases; then the log
-standard deviations; then the critic's layers.
+standard deviations; then the layers of each critic.
 """
 
 from collections.abc import Iterator
@@ -25,22 +25,23 @@ class MlpLayout:
     def __init__(self, spec: ModelSpec) -> None:
         features, hidden = spec.observations.features, spec.hidden
         self.actor_widths = (features, *hidden, distribution_of(spec).outputs(spec.actions))
-        self.critic_widths = (features + spec.state_size, *hidden, 1)
+        self.critic_widths = (features + spec.critic_extras, *hidden, 1)
         layers_end = count_parameters(self.actor_widths)
         self.log_std = slice(
             layers_end, layers_end + distribution_of(spec).own_parameters(spec.actions)
         )
         self.actor = slice(0, self.log_std.stop)
-        self.size = self.actor.stop + count_parameters(self.critic_widths)
+        self._critics = spec.critics
+        self.size = self.actor.stop + spec.critics * count_parameters(self.critic_widths)
         self.critic = slice(self.actor.stop, self.size)
 
     def initial_parameters(self, seed: int) -> Floats:
         random = np.random.default_rng(seed)
         actor = initial_layers(self.actor_widths, POLICY_GAIN, random)
         log_std = np.full(self.log_std.stop - self.log_std.start, INITIAL_LOG_STD, np.float32)
-        return np.concatenate(
-            [actor, log_std, initial_layers(self.critic_widths, VALUE_GAIN, random)]
-        )
+        widths = [self.critic_widths] * self._critics
+        critics = (initial_layers(own, VALUE_GAIN, random) for own in widths)
+        return np.concatenate([actor, log_std, *critics])
 
 
 def initial_layers(

@@ -32,11 +32,7 @@ class AgentSlot:
         """It is this agent's turn. The observation's own mask wins over any other."""
         if self._sums:
             self.rows.infos.add(self.row, None if first else info)
-        mask = None
-        if self._takes_mask and not (self._has_mask and _has_key(observation)):
-            mask = info.get(MASK_KEY) if info and isinstance(info, Mapping) else None
-            if mask is None and self.ask_for_mask:
-                mask = self.ask_for_mask()
+        mask = self._mask_beside(observation, info) if self._takes_mask else None
         self.rows.steps.write(self.row, observation, mask)
         self._acting[self.row], self.rows.raw[self.row] = True, observation
 
@@ -57,7 +53,15 @@ class AgentSlot:
     def truncate(self, final_observation: Any, info: Any) -> None:
         self.rows.infos.finish(self.row, info)
         self.rows.truncated[self.row] = True
-        self.rows.finals.write_final(self.row, final_observation)
+        needed = self.rows.spec.reads_final_masks
+        mask = self._mask_beside(final_observation, info) if needed else None
+        self.rows.finals.write_final(self.row, final_observation, mask)
+
+    def _mask_beside(self, observation: Any, info: Any) -> Any:
+        if self._has_mask and _has_key(observation):
+            return None
+        mask = info.get(MASK_KEY) if info and isinstance(info, Mapping) else None
+        return self.ask_for_mask() if mask is None and self.ask_for_mask else mask
 
 
 def _has_key(observation: Any) -> bool:

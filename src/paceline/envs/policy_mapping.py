@@ -1,7 +1,7 @@
 """Which agents share a policy."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from paceline.data.spaces.tree import Space
@@ -19,11 +19,13 @@ class PolicySpaces(NamedTuple):
 
 
 def map_policies(
-    spaces: Mapping[str, tuple[Space, Space]], grouping: Grouping
+    spaces: Mapping[str, tuple[Space, Space]], grouping: Grouping, without: Collection[str] = ()
 ) -> dict[str, PolicySpaces]:
-    """The policies by name, from each agent's observation and action spaces."""
+    """The policies by name, from each agent's observation and action spaces. Agents
+    that it is `without` get none."""
     if isinstance(grouping, Mapping):
-        _check_covers(grouping, list(spaces))
+        _check_covers(grouping, list(spaces), without)
+    spaces = {agent: own for agent, own in spaces.items() if agent not in without}
     agents_of: dict[str, list[str]] = {}
     for agent in spaces:
         if grouping == "role":
@@ -51,9 +53,9 @@ def _role_of(agent: str) -> str:
     return re.sub(r"[\W_]*\d+$", "", agent) or "agent"
 
 
-def _check_covers(grouping: Mapping[str, str], agents: list[str]) -> None:
+def _check_covers(grouping: Mapping[str, str], agents: list[str], without: Collection[str]) -> None:
     for name in grouping:
         if name not in agents:
             raise OptionError(f"policies names no agent with {name!r}.{did_you_mean(name, agents)}")
-    if missing := [agent for agent in agents if agent not in grouping]:
+    if missing := [agent for agent in agents if agent not in (*grouping, *without)]:
         raise OptionError(f"policies must name a policy for every agent, and lacks {missing}.")

@@ -99,6 +99,10 @@ class Envs(ABC):
     def raw_observation(self, policy: str, row: int) -> Any:
         return self.rows[policy].raw[row]
 
+    def at_start(self) -> NDArray[np.bool_]:
+        """Of many agents: whether each copy's episode has yet to take a step."""
+        raise NotImplementedError
+
     @property
     def playing(self) -> bool:
         return any(rows.acting.any() for rows in self.rows.values())

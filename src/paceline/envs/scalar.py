@@ -129,6 +129,9 @@ class ScalarEnvs(Envs):
             driver.call_steps.append(driver.steps)
         return results
 
+    def at_start(self) -> NDArray[np.bool_]:
+        return np.array([not driver.steps for driver in self._drivers])
+
     def first_env(self) -> Any:
         return self._drivers[0].env
 

@@ -225,11 +225,11 @@ class VectorEnvs(Envs):
                 'its final observation. Put that in info["final_obs"].'
             )
         for row in np.flatnonzero(rows.truncated).tolist():
-            rows.finals.write_final(row, _of_row(info[min(keys)], row))
+            last_info = _info_of_row(info, row, len(self.copies)).get("final_info") or {}
+            rows.finals.write_final(row, _of_row(info[min(keys)], row), last_info.get(MASK_KEY))
 
     def _copy_to_finals(self, which: Flags) -> None:
-        finals = self._rows.finals
-        finals.bytes[which], finals.masks[which] = self._rows.steps.bytes[which], True
+        self._rows.finals.bytes[which] = self._rows.steps.bytes[which]
 
     def _show(self, observations: Any, info: dict[str, Any]) -> None:
         self._raw = observations

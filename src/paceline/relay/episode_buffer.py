@@ -124,14 +124,14 @@ class EpisodeBuffer:
             own._advance(None if rnn_state is None else rnn_state[row])
         return sampler.spec.actions.decode_each(steps.actions)
 
-    def stage_final(self, obs: Any) -> None:
+    def stage_final(self, obs: Any, mask: Any) -> None:
         if obs is None:
             raise RelayError(
                 "A truncation needs the final observation, to estimate the return that was cut "
                 "off. Pass the one that followed the last action; a true ending needs none."
             )
-        self._table.write_final(self.held, obs)
-        self._check_staged()
+        self._table.write_final(self.held, obs, mask)
+        self._check_staged(final=True)
 
     def weigh(self, reward: Any, step: Any, pending: float = 0.0) -> tuple[int, float]:
         """Check a reward, on top of `pending` ones. Returns its slot and value, for `credit`."""
@@ -189,9 +189,9 @@ class EpisodeBuffer:
             )
         self._table.write(self.held, obs, mask)
 
-    def _check_staged(self) -> None:
+    def _check_staged(self, *, final: bool = False) -> None:
         try:
-            self._table.check(ONE_ROW, self.held)
+            self._table.check(ONE_ROW, self.held, final=final)
         except UnusableStepError as error:
             raise self._placed(error) from None
 

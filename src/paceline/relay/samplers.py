@@ -9,12 +9,14 @@ from paceline.engines import make_network
 from paceline.errors import require
 
 
-def sampler_factory(spec: ModelSpec, graph: bytes) -> Callable[[Weights], Sampler]:
+def sampler_factory(
+    spec: ModelSpec, graph: bytes, noise_exponent: float
+) -> Callable[[Weights], Sampler]:
     """Makes a Sampler for each new version, so that no thread ever acts with half of one."""
     if spec.fusable:
-        return lambda weights: Sampler(spec, make_network(spec, "fused"), weights)
+        return lambda weights: Sampler(spec, make_network(spec, "fused"), weights, noise_exponent)
     require("onnxruntime", "onnx", "Acting with a PyTorch model")
     from paceline.engines.onnx.runtime import OnnxNetwork, open_session
 
     session = open_session(graph)
-    return lambda weights: Sampler(spec, OnnxNetwork(session), weights)
+    return lambda weights: Sampler(spec, OnnxNetwork(session), weights, noise_exponent)

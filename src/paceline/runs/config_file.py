@@ -13,7 +13,7 @@ import tomli_w
 
 from paceline.data.storage import FORMAT, DamagedFileError, check_format, write_atomically
 from paceline.errors import FileError, OptionError
-from paceline.options import OptionGroup
+from paceline.options import AUTO, OptionGroup
 from paceline.runs.fingerprint import fingerprint, label
 from paceline.runtime.imports import Reference
 
@@ -22,7 +22,9 @@ _OPENING = b"format = "
 # A file that is cut off between two lines is still TOML.
 _PROMISE, _END = b"# A run's options, down to the line that says End.\n", b"# End"
 # The options that decide what a score means.
-_TASK = ("env", "env_kwargs", "max_episode_steps", "eval_env", "eval_env_kwargs")
+_TASK = ("env", "env_kwargs", "max_episode_steps", "opponents", "eval_env", "eval_env_kwargs")
+# What a run of release 0.1 did, which had none of these options.
+_AS_IN_FIRST_RELEASE = {"normalize_images": False, "noise_exponent": 0.0, "past_selves": 0.0}
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,8 @@ class ConfigFile:
     @classmethod
     def read(cls, path: Path) -> "ConfigFile":
         values = {key.replace("-", "_"): value for key, value in read_toml(path).items()}
-        if "format" in values:  # a run's own, which may be from before there was this option
-            values.setdefault("normalize_images", False)
+        if "format" in values and "normalize_images" not in values:
+            values = _AS_IN_FIRST_RELEASE | values
         check_format(path, values.pop("format", FORMAT))
         unsaved, labels = values.pop("unsaved", []), values.pop("labels", {})
         names = [str(name) for name in unsaved] if isinstance(unsaved, list) else []
@@ -61,11 +63,12 @@ class ConfigFile:
         """`env` is the text that finds the environment again, or else the object, if any."""
         values: dict[str, Any] = {}
         labels = {}
+        left_out = {"out", "quiet", *options.unused()}  # the first two are of this invocation
         for name, value in [*[("env", env)] * (env is not None), *options]:
-            if name in ("out", "quiet"):  # of this invocation, not of the run
+            if name in left_out:
                 continue
             try:
-                values[name] = _as_toml(name, value)
+                values[name] = AUTO if name in options.adaptive() else _as_toml(name, value)
             except (TypeError, ValueError, RecursionError):
                 labels[name] = label(value)
         return cls(values, ["env"] * (env is None) + list(labels), labels)
@@ -114,6 +117,8 @@ def _as_toml(name: str, value: Any) -> Any:
         return "none"
     if name in ("algo", "model") and isinstance(value, str) and ".py:" in value:
         return str(Reference.parse(value))  # absolute, to be found from any folder
+    if isinstance(value, Path) and name == "replay_from":
+        return str(value.expanduser().absolute())
     _check_keys(value)
     try:
         tomli_w.dumps({name: value}).encode()

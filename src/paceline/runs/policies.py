@@ -12,6 +12,7 @@ from paceline.acting.policy_file import KIND, PolicyFile
 from paceline.data.storage import DamagedFileError, PathLike, read_tree, reading
 from paceline.errors import FileError, OptionError
 from paceline.runs.folder import CHECKPOINT, RunFolder
+from paceline.runtime.imports import Reference
 
 
 def load(path: PathLike, *, model: str | Callable[..., Any] | None = None) -> Policy:
@@ -49,6 +50,15 @@ def open_player(player: object) -> OpenPlayer:
         f'A {type(player).__name__} is not a player. Give a Policy, the path of one, "random", or '
         "a function from an observation to an action."
     )
+
+
+def read_player(text: str) -> Any:
+    """The function that `module:name` or `file.py:name` stands for, and any other text as it is."""
+    return Reference.parse(text).load() if names_code(text) else text
+
+
+def names_code(text: str) -> bool:
+    return ":" in text and not Path(text).exists()
 
 
 def _other_copy(folder: RunFolder, file: Path) -> str:

@@ -18,7 +18,12 @@ log = logging.getLogger(__name__)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_INNER = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
+_INNER = {
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+    "error_model": "numpy",
+    "_nrt": False,
+}
 _NO_CACHE = "to keep them for later runs, set NUMBA_CACHE_DIR to a folder that can be written"
 
 
@@ -34,7 +39,9 @@ def kernel(
     def decorate(function: Function) -> Function:
         function.__qualname__ += f"_{_digest()}{variant}"
         fastmath = {"reassoc"} if reorder_sums else False
-        dispatcher = numba.njit(nogil=nogil, fastmath=fastmath, error_model="numpy")(function)
+        dispatcher = numba.njit(nogil=nogil, fastmath=fastmath, error_model="numpy", _nrt=True)(
+            function
+        )
         enable_cache(dispatcher)
         return cast(Function, dispatcher)
 
@@ -42,8 +49,17 @@ def kernel(
 
 
 def inner(function: Function) -> Function:
-    """Compile a function that only kernels call, without the wrappers that Python would need."""
+    """Compile a function that only kernels call, without the wrappers that Python would need.
+
+    It counts no references, which threads would fight over. So it must not make or return an array,
+    nor call what does.
+    """
     return cast(Function, numba.njit(**_INNER)(function))
+
+
+def inner_with_arrays(function: Function) -> Function:
+    """An `inner` function that may make, receive and return new arrays."""
+    return cast(Function, numba.njit(**_INNER | {"_nrt": True})(function))
 
 
 def compiled_method(declaration: Function) -> Function:

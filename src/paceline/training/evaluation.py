@@ -1,10 +1,9 @@
 """Measuring a player, with the same actor that trains a policy."""
 
-import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -12,14 +11,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.acting.actor import Actor, ActorConfig, ActorStart
-from paceline.acting.players import RANDOM, Player, PlayerRows, UniformSampler
+from paceline.acting.actor import Actor
+from paceline.acting.config import ActorConfig, ActorStart
+from paceline.acting.players import (
+    RANDOM,
+    OpenPlayer,
+    Opponents,
+    Player,
+    PlayerRows,
+    UniformSampler,
+    spec_for_players,
+)
 from paceline.acting.policy import Policy, policy_for, sampler_for
 from paceline.acting.sampler import Sampler
 from paceline.acting.video import Video
 from paceline.data.experience import EpisodeInfo
 from paceline.data.model_spec import ModelSpec
-from paceline.data.spaces import ActionLayout, ObservationLayout
 from paceline.data.steps import Records
 from paceline.data.storage import PathLike
 from paceline.envs import EnvSource, Task
@@ -27,6 +34,8 @@ from paceline.envs.rows import no_heartbeat
 from paceline.errors import EnvError, OptionError, did_you_mean
 from paceline.options import EnvOptions, RunOptions, option
 from paceline.runs.policies import open_player
+from paceline.training.evaluation_result import Evaluation, PlayedEpisode, summarize
+from paceline.training.opponents import open_opponents
 
 _FIRST_ROOM = 256  # slots; they double when an episode needs more
 
@@ -35,36 +44,6 @@ class _EvaluationOptions(EnvOptions, RunOptions):
     """Checks the arguments of `evaluate`."""
 
     episodes: int = option(100, "how many to play", ge=1)
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    """The results of some whole episodes."""
-
-    returns: list[float]  # of each episode: the mean over the agents that the player played
-    agent_returns: dict[str, list[float]]  # of each episode, for every agent, random ones too
-    lengths: list[int]  # of each episode: the most actions that one agent took
-    # Of each episode: the numbers in its last info, and as Sum/KEY those of `info_sums`.
-    infos: dict[str, list[float]] = field(default_factory=dict)
-
-    @property
-    def mean_return(self) -> float:
-        return float(np.mean(self.returns))
-
-    @property
-    def std_return(self) -> float:
-        return float(np.std(self.returns))
-
-    @property
-    def confidence_interval(self) -> tuple[float, float]:
-        """Student's 95% interval for the mean return. One episode says nothing of it."""
-        if not (degrees := len(self.returns) - 1):
-            return -math.inf, math.inf
-        # With t = sqrt(degrees) * tan(angle), the angle's density goes as cos(angle)^(degrees - 1).
-        angles = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(degrees)), 10_001)
-        mass = np.cumsum([0, *np.cos((angles[1:] + angles[:-1]) / 2) ** (degrees - 1)])
-        reach = self.std_return * math.tan(np.interp(0.95 * mass[-1], mass, angles))
-        return self.mean_return - reach, self.mean_return + reach
 
 
 def evaluate(
@@ -79,12 +58,16 @@ def evaluate(
     random_agents: Collection[str] = (),
     video: PathLike | None = None,
     info_sums: Collection[str] = (),
+    opponents: Mapping[str, Player | Sequence[Player]] | Player | Sequence[Player] | None = None,
 ) -> Evaluation:
     """Play whole episodes with a Policy, its path, "random", or a function of an observation.
 
     Every player meets the same episodes for the same `seed`, and none that training began with.
     `max_episode_steps` defaults to that of training. `random_agents` choose uniformly among
     their legal actions, as opponents or as a baseline. `video` names an MP4 file to record to.
+
+    `opponents` maps agents to a player, or to a list from which each episode draws one. Given
+    without a map, they have all other seats, while the player takes each seat in turn.
     """
     player = open_player(policy)
     if isinstance(player, Policy):
@@ -96,10 +79,6 @@ def evaluate(
     at_random = [random_agents] if isinstance(random_agents, str) else list(random_agents)
     film = Video(Path(video).absolute()) if video else None
 
-    def after_step(steps: int) -> None:
-        if film and steps:
-            film.add_frame(actor.envs.first_env())
-
     with ExitStack() as stack:
         task = inspect_for(
             player._specs if isinstance(player, Policy) else {},
@@ -107,50 +86,80 @@ def evaluate(
             options.seed,
         )
         stack.callback(task.release)
+        if film:
+            stack.callback(film.close)
         for agent in set(at_random) - task.spaces.keys():
             raise OptionError(
                 f"{source.name} has no agent {agent!r}, only {list(task.spaces)}."
                 + did_you_mean(agent, task.spaces)
             )
-        # Each agent counts as a policy by itself, so that any of them can be the random one.
-        cast = {agent: RANDOM if agent in at_random else player for agent in task.spaces}
-        random, copies = np.random.default_rng(options.seed), task.fixed_copies or 1
-        samplers = {agent: _sampler(own, task, agent, random) for agent, own in cast.items()}
-        specs = {agent: sampler.spec for agent, sampler in samplers.items()}
-        functions = {
-            a: PlayerRows(own, specs[a], copies, agents=len(cast) - len(set(at_random)))
-            for a, own in cast.items()
-            if callable(own)
-        }
-        config = ActorConfig(
-            task, specs, options.seed, copies, _FIRST_ROOM, copies, evaluation=True
-        )
-        heartbeat = after_step if film else no_heartbeat
-        actor = Actor(config, ActorStart(range(copies)), heartbeat, samplers, functions)
-        stack.enter_context(closing(actor))
-        if film:
-            stack.callback(film.close)
-        counted = [a for a in cast if a not in at_random] or list(cast)
-        totals, infos = [], []  # the first as [round][agent, return or length, copy]
-        for _ in range(math.ceil(options.episodes / copies)):
-            played = actor.collect({}, deterministic=deterministic)
-            totals.append([_totals(batch.heads, copies) for batch in played.batches.values()])
-            infos += _infos_by_copy({a: played.infos[a] for a in counted}, copies)
+        lineups, played = _lineups(opponents, at_random, task), []
+        for number, others in enumerate(lineups[: options.episodes]):
+            count = len(range(number, options.episodes, len(lineups)))
+            played += _play(player, others, task, count, options.seed, deterministic, film)
+    return summarize(played)
 
-    returns, lengths = np.concatenate(totals, axis=2)[:, :, : options.episodes].swapaxes(0, 1)
-    by_agent, infos = dict(zip(cast, returns, strict=True)), infos[: options.episodes]
-    for agent, own in cast.items():
-        if isinstance(own, Policy) and agent not in played.masked:
+
+def _lineups(opponents: Any, at_random: list[str], task: Task) -> list[Opponents]:
+    """Who plays the agents that the player does not, in each share of the episodes."""
+    if opponents is None or isinstance(opponents, Mapping):
+        tables = [opponents or {}]
+    else:
+        agents = [agent for agent in task.spaces if agent not in at_random]
+        tables = [{a: opponents for a in agents if a != seat or not agents[1:]} for seat in agents]
+    for agent in (agent for table in tables for agent in table if agent in at_random):
+        raise OptionError(f"{agent!r} is in both opponents and random_agents. Leave one out.")
+    return [open_opponents(own, task) | {a: [RANDOM] for a in at_random} for own in tables or [{}]]
+
+
+def _play(
+    player: OpenPlayer,
+    others: Opponents,
+    task: Task,
+    episodes: int,
+    seed: int,
+    deterministic: bool,
+    film: Video | None,
+) -> list[PlayedEpisode]:
+    def after_step(steps: int) -> None:
+        if film and steps:
+            film.add_frame(actor.envs.first_env())
+
+    # Each agent counts as a policy by itself, so that any of them can be played by another.
+    cast = {agent: others.get(agent, [player]) for agent in task.spaces}
+    seats = [agent for agent in cast if agent not in others] or list(cast)
+    random, copies = np.random.default_rng(seed), task.fixed_copies or 1
+    samplers, functions = {}, {}
+    for agent, players in cast.items():
+        if len(players) == 1 and isinstance(players[0], Policy | str):
+            samplers[agent] = _sampler(players[0], task, agent, random)
+            continue
+        samplers[agent] = UniformSampler(spec_for_players(agent, *task.spaces[agent]), None)
+        functions[agent] = PlayerRows(
+            players,
+            samplers[agent].spec,
+            range(copies),
+            seed,
+            agents=sum(any(a is b for a in players for b in own) for own in cast.values()),
+            deterministic=deterministic,
+            copy_objects=agent in others,
+        )
+    specs = {agent: sampler.spec for agent, sampler in samplers.items()}
+    config = ActorConfig(task, specs, seed, copies, _FIRST_ROOM, copies, evaluation=True)
+    heartbeat = after_step if film else no_heartbeat
+    played: list[PlayedEpisode] = []
+    with closing(Actor(config, ActorStart(range(copies)), heartbeat, samplers, functions)) as actor:
+        while len(played) < episodes:
+            seen = actor.collect({}, deterministic=deterministic)
+            totals = np.array([_totals(batch.heads, copies) for batch in seen.batches.values()])
+            infos = _infos_by_copy({agent: seen.infos[agent] for agent in seats}, copies)
+            for (returns, lengths), info in zip(totals.T.tolist(), infos, strict=True):
+                by_agent = dict(zip(cast, returns, strict=True))
+                played.append(PlayedEpisode(by_agent, seats, int(max(lengths)), info))
+    for agent, (own, *_) in cast.items():
+        if isinstance(own, Policy) and agent not in seen.masked:
             own._note_no_mask(own._name_for(agent))
-    return Evaluation(
-        np.mean([by_agent[agent] for agent in counted], axis=0).tolist(),
-        {agent: own.tolist() for agent, own in by_agent.items()},
-        lengths.max(axis=0).astype(int).tolist(),
-        {
-            k: [own.get(k, math.nan) for own in infos]
-            for k in dict.fromkeys(k for o in infos for k in o)
-        },
-    )
+    return played[:episodes]
 
 
 def inspect_for(specs: Mapping[str, ModelSpec], source: EnvSource, seed: int) -> Task:
@@ -177,9 +186,10 @@ def inspect_for(specs: Mapping[str, ModelSpec], source: EnvSource, seed: int) ->
         raise error from None
 
 
-def check_fit(specs: Mapping[str, ModelSpec], task: Task) -> None:
+def check_fit(specs: Mapping[str, ModelSpec], task: Task, without: Collection[str] = ()) -> None:
     for agent, spaces in task.spaces.items() if specs else ():
-        specs[policy_for(specs, agent)].fitted(*spaces, task.source.name)
+        if agent not in without:
+            specs[policy_for(specs, agent)].fitted(*spaces, task.source.name)
 
 
 def _sampler(player: object, task: Task, agent: str, random: np.random.Generator) -> Sampler:
@@ -187,8 +197,7 @@ def _sampler(player: object, task: Task, agent: str, random: np.random.Generator
     if isinstance(player, Policy):
         own = player._fitted(agent, observations, actions, task.source.name)
         return sampler_for(replace(own, spec=replace(own.spec, agents=(agent,))))
-    layouts = ObservationLayout(observations, keep_images=True), ActionLayout(actions)
-    return UniformSampler(ModelSpec((agent,), *layouts), None if callable(player) else random)
+    return UniformSampler(spec_for_players(agent, observations, actions), random)
 
 
 def _totals(heads: Records, copies: int) -> list[NDArray[Any]]:

@@ -10,6 +10,7 @@ from paceline.envs import EnvSource, Task
 from paceline.errors import OptionError
 from paceline.runs.progress import Row
 from paceline.training.evaluation import check_fit, evaluate, inspect_for
+from paceline.training.opponents import open_opponents
 from paceline.training.options import Options
 
 SCORE, LENGTH = "AverageTestEpRet", "TestEpLen"
@@ -34,7 +35,7 @@ class Evaluator:
         source = EnvSource.of(env, kwargs, None)
         own = inspect_for(specs, source, options.seed)
         own.release()
-        check_fit(specs, own)
+        check_fit(specs, own, without=open_opponents(options.opponents, own))
         self.env, self._every = source.text or env, options.eval_every or 1
         self._play = partial(
             evaluate,
@@ -42,6 +43,7 @@ class Evaluator:
             episodes=options.eval_episodes,
             seed=options.seed,
             env_kwargs=kwargs,
+            opponents=options.opponents,
         )
 
     def is_due(self, steps_before: int, steps: int) -> bool:

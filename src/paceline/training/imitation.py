@@ -8,10 +8,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from paceline.acting.actor import Actor, ActorConfig, ActorStart
+from paceline.acting.actor import Actor
+from paceline.acting.config import ActorConfig, ActorStart
 from paceline.acting.players import RANDOM, PlayerRows
 from paceline.acting.policy import Policy
-from paceline.algorithms.imitation import Imitation
+from paceline.algorithms import find_algorithm
+from paceline.algorithms.imitation import IMITATION, Imitation
+from paceline.algorithms.off_policy import OffPolicy
 from paceline.collectors.base import InlineCollector
 from paceline.data.experience import Experience
 from paceline.data.model_spec import SOLE_AGENT
@@ -24,9 +27,10 @@ from paceline.envs.policy_mapping import PolicySpaces, map_policies
 from paceline.envs.task import Kind
 from paceline.errors import FileError, OptionError
 from paceline.runs.config_file import ConfigFile
-from paceline.runs.demonstrations import RecordedEpisodes, from_pairs, minari_pairs, open_minari
+from paceline.runs.demonstrations import from_pairs, minari_pairs, open_minari
 from paceline.runs.folder import RunFolder
 from paceline.runs.policies import open_player
+from paceline.runs.recordings import RecordedEpisodes
 from paceline.runtime.machine import working_folder
 from paceline.training.evaluation import check_fit
 from paceline.training.loop import Callback, TrainingLoop, check_callback
@@ -35,7 +39,6 @@ from paceline.training.run import Run
 from paceline.training.run_log import RunLog, open_console
 from paceline.training.setup import ResolvedRun, resolve
 from paceline.training.state import RunState
-from paceline.training.trainer import IMITATION
 
 IMITATION_OPTIONS = (
     *("steps", "seed", "out", "checkpoint_every", "keep_checkpoints", "init_from", "quiet"),
@@ -73,8 +76,13 @@ def imitate(
     given, base = Options.parse(options), Path(*working_folder())
     if others := sorted(given.model_fields_set - {*IMITATION_OPTIONS, "algo"}):
         raise OptionError(f"imitate has no use for {', '.join(others)}.")
-    if given.algo not in ("ppo", "ippo"):
-        raise OptionError("imitate gives a policy that any algo here can go on from. Leave it out.")
+    if given.algo not in ("ppo", "ippo", "sac", "dqn"):
+        raise OptionError(
+            "imitate takes the algo sac or dqn, for a policy that those can go on from. For any "
+            "other, leave it out."
+        )
+    family = find_algorithm(given.algo)
+    method = Imitation(family if isinstance(family, OffPolicy) else None)
     check_device(given.device)
     teacher, given = _open_teacher(teacher), given.model_copy(update={"algo": IMITATION})
     with ExitStack() as resources:
@@ -84,9 +92,11 @@ def imitate(
             task = Task.inspect(replace(source, info_sums=given.info_sums), given.seed, keep=True)
             resources.callback(task.release)
         if isinstance(teacher, Policy | str) or callable(teacher):
-            run, collector = _dagger(teacher, task, given)
+            run, collector = _dagger(teacher, task, method, given)
         else:
-            run, collector = _cloning(teacher, task, (observation_space, action_space), given)
+            run, collector = _cloning(
+                teacher, task, (observation_space, action_space), method, given
+            )
         name = task.source.name if task else IMITATION
         folder = resources.enter_context(closing(RunFolder.create(run.options.out, name, base)))
         known = getattr(teacher, "env", None) if task is None else task.source.text or env
@@ -104,7 +114,7 @@ def _open_teacher(teacher: Any) -> Any:
     if isinstance(teacher, str | os.PathLike) and teacher != RANDOM:
         path = Path(teacher).expanduser()
         if (path / "episodes").is_dir():
-            return RecordedEpisodes(path)
+            return RecordedEpisodes(path, "; or, to copy its policy, name an environment as well")
         if not path.exists() and (dataset := open_minari(str(teacher))) is not None:
             return dataset
         if not path.exists():
@@ -116,7 +126,9 @@ def _open_teacher(teacher: Any) -> Any:
     return open_player(teacher)
 
 
-def _dagger(teacher: Any, task: Task | None, given: Options) -> tuple[ResolvedRun[Options], Any]:
+def _dagger(
+    teacher: Any, task: Task | None, method: Imitation, given: Options
+) -> tuple[ResolvedRun[Options], Any]:
     if task is None:
         raise OptionError(
             "To be copied, a player needs an environment to play in. Name one; or give examples: "
@@ -127,7 +139,7 @@ def _dagger(teacher: Any, task: Task | None, given: Options) -> tuple[ResolvedRu
     run = resolve(
         map_policies(task.spaces, given.policies),
         task.kind,
-        Imitation(),
+        method,
         given.with_defaults(rollout_len=rounds),
         task=task,
     )
@@ -142,7 +154,7 @@ def _dagger(teacher: Any, task: Task | None, given: Options) -> tuple[ResolvedRu
 
 
 def _cloning(
-    teacher: Any, task: Task | None, spaces: tuple[Any, Any], given: Options
+    teacher: Any, task: Task | None, spaces: tuple[Any, Any], method: Imitation, given: Options
 ) -> tuple[ResolvedRun[Options], Any]:
     if task:
         task.release()
@@ -169,14 +181,14 @@ def _cloning(
     run = resolve(
         policies,
         task.kind if task else Kind.SCALAR,
-        Imitation(),
+        method,
         given.with_defaults(num_envs=1, epochs=1),
         task=task,
     )
     if task:
         check_fit(run.specs, task)
     if isinstance(teacher, RecordedEpisodes):
-        batches = teacher.read(run.specs)
+        batches = teacher.examples(run.specs)
     else:
         batches = {name: from_pairs(teacher, spec) for name, spec in run.specs.items()}
     least = _EXAMPLES.get(str(run.options.model), _EXAMPLES_OF_OTHER_MODELS)[1]
@@ -194,9 +206,9 @@ class _DaggerCollector(InlineCollector):
     def __init__(self, config: ActorConfig, teacher: Any, steps: int) -> None:
         self._teachers = {
             name: PlayerRows(
-                teacher,
+                [teacher],
                 spec,
-                config.num_envs,
+                range(config.num_envs),
                 config.seed,
                 agents=len(config.task.spaces),
                 must_be_legal=True,

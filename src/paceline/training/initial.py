@@ -9,6 +9,7 @@ import numpy as np
 
 from paceline.acting.policy import Policy, sampler_for
 from paceline.acting.policy_file import PolicyFile, PolicyState
+from paceline.algorithms import family_of
 from paceline.data.model_spec import OWN_MODEL, ModelSpec
 from paceline.engines.mlp import MlpLayout
 from paceline.errors import OptionError
@@ -47,6 +48,13 @@ def model_options(policy: Policy) -> dict[str, Any]:
 
 def fit_initial(policy: Policy, specs: Mapping[str, ModelSpec], options: Options) -> PolicyFile:
     """Its weights for each of a new run's policies. Refuses one that does not fit."""
+    old, new = (next(iter(own.values())) for own in (policy._specs, specs))
+    if old.distribution != new.distribution:
+        raise OptionError(
+            f"init_from is a policy for {family_of(old)}, and this run needs one for "
+            f"{family_of(new)}. Set algo to {family_of(old)}; or make one from it with "
+            f"paceline.imitate(policy, env, algo={family_of(new)!r}), and start from that."
+        )
     for name, theirs in model_options(policy).items():
         ours = getattr(options, name)
         own_models = name == "model" and all(spec.factory for spec in specs.values())

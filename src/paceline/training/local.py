@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from paceline.acting.actor import ActorConfig, ActorStart
+from paceline.acting.config import ActorConfig, ActorStart
 from paceline.algorithms import find_algorithm
 from paceline.collectors.base import Collector
 from paceline.distributed.learner_group import LearnerPool
@@ -17,6 +17,7 @@ from paceline.runs.config_file import ConfigFile
 from paceline.runs.folder import RunFolder
 from paceline.runtime.imports import Reference
 from paceline.training.loop import TrainingLoop
+from paceline.training.opponents import located, open_opponents
 from paceline.training.options import Options
 from paceline.training.run_log import RunLog, open_console
 from paceline.training.setup import resolve
@@ -52,13 +53,22 @@ class LocalRun:
         alone = options.num_envs == (task.fixed_copies or 1) and not options.actors
         if not alone or options.ray_address is not None:
             task.release()  # so that all copies are made alike, wherever they run
-        policies = map_policies(task.spaces, options.policies)
+        opponents = open_opponents(options.opponents, task)
+        policies = map_policies(task.spaces, options.policies, without=opponents)
         run = resolve(policies, task.kind, algorithm, options, task=task, fresh=fresh)
 
         options = run.options
         episodes = options.episodes_per_update if algorithm.whole_episodes else None
         sizes = (options.num_envs, options.rollout_len, episodes)
-        config = ActorConfig(task, run.specs, options.seed, *sizes, options.engine, options.device)
+        if options.past_selves and len(task.spaces) - len(opponents) < 2:
+            raise OptionError(
+                "past_selves needs a game with at least two trained agents, one of which a "
+                "snapshot can take over. Leave it out."
+            )
+        acting = (options.engine, options.device, options.noise_exponent)
+        config = ActorConfig(
+            task, run.specs, options.seed, *sizes, *acting, opponents, options.past_selves
+        )
         if options.learners > 1:
             check_learners(config, algorithm, options)
         self.options = options.model_copy(update={"actors": count_actors(config, options)})
@@ -124,12 +134,14 @@ class LocalRun:
 
 
 def _locate_code(options: Options) -> Options:
-    """Find the user's model and algorithm before an environment can change the directory."""
+    """Find the user's code and files before an environment can change the directory."""
     for name in ("algo", "model"):
         if isinstance(text := getattr(options, name), str) and ":" in text:
             reference = Reference.parse(text)
             reference.import_module()
             options = options.model_copy(update={name: str(reference)})
+    if options.opponents:
+        options = options.model_copy(update={"opponents": located(options.opponents)})
     return options
 
 

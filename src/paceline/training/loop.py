@@ -11,6 +11,7 @@ import numpy as np
 
 from paceline.acting.policy import Policy
 from paceline.algorithms.base import UpdateLostError
+from paceline.algorithms.imitation import IMITATION
 from paceline.collectors.base import Collector, EnvCollector
 from paceline.data.checks import DataChecks
 from paceline.data.experience import Experience
@@ -53,7 +54,7 @@ class TrainingLoop:
         )
         self._options: Options = log.state.run.options
         self._evaluator = log.state.run.evaluator
-        self._rank_by_returns = rank_by_returns and not self._evaluator
+        self._rank_by_returns = rank_by_returns and not (self._evaluator or self._state.pool)
         self._checks = {name: DataChecks(spec) for name, spec in log.state.run.specs.items()}
         # The number of the next rollout to ask for, and how many calls the environments have had.
         self._requested, self._called = self._state.counters.updates, len(self._state.calls_made())
@@ -109,6 +110,7 @@ class TrainingLoop:
                 f"call_envs({name!r}) failed, and a resume will not repeat it. {results}"
             )
         self._state.steering.calls.insert(self._called, call)
+        self._state.health.forget_returns()
         self._called += 1
         return results
 
@@ -172,7 +174,7 @@ class TrainingLoop:
                 self._called += 1
             if (open_requests := self._requested - state.counters.updates) >= depth:
                 return
-            collector.request(state.requests[open_requests])
+            collector.request(state.request(open_requests))
             self._requested += 1
 
     def _learn(self, experience: Experience, waited: float) -> Row | None:
@@ -193,6 +195,9 @@ class TrainingLoop:
             metrics |= self._evaluate(experience.steps)
         finally:  # the update has been made, so it gets its row
             row = self.log.add_row(metrics | self._count(experience))
+        if self._options.algo != IMITATION:
+            for notice in state.health.notices(row, experience.batches):
+                console.warn(notice)
         state.run.algorithm.after_update(dict(row))
         if self._after_update:
             self._after_update(row)
@@ -212,6 +217,8 @@ class TrainingLoop:
         if is_best and self._rank_by_returns:
             state.best = state.requests[0]
         state.requests.append(state.weights())
+        if state.pool:
+            scores |= state.pool.record(experience.games, state.requests[-1])
         state.masked |= experience.masked
         state.actors = experience.state
 

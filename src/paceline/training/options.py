@@ -5,13 +5,15 @@ from typing import Any, Self
 
 from pydantic import create_model
 
-from paceline.algorithms import AlgorithmOptions, look_up_algorithm
+from paceline.algorithms import AlgorithmOptions, look_up_algorithm, unused_options
+from paceline.algorithms.imitation import IMITATION
 from paceline.errors import OptionError
 from paceline.options import (
     EngineOptions,
     EnvOptions,
     EvaluationOptions,
     ModelOptions,
+    OpponentOptions,
     RolloutOptions,
     RunOptions,
     WorkerOptions,
@@ -27,6 +29,7 @@ class Options(
     ModelOptions,
     AlgorithmOptions,
     RolloutOptions,
+    OpponentOptions,
     EnvOptions,
     RunOptions,
 ):
@@ -35,10 +38,10 @@ class Options(
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """With the `own_options` of the algorithm that the values name."""
-        own = look_up_algorithm(values.get("algo") or "ppo").own_options
-        if not own:
+        algorithm = look_up_algorithm(values.get("algo") or "ppo")
+        if not (own := algorithm.own_options):
             return cls.parse_exactly(values)
-        for name in own:
+        for name in own.keys() - unused_options(algorithm):  # it may have another algorithm's name
             taken = name in cls.model_fields or hasattr(cls, name) or name in _NOT_OPTIONS
             if taken or not name.isidentifier() or name.startswith("_"):
                 raise OptionError(f"own_options cannot have {name!r}: it is taken, or not a name.")
@@ -53,6 +56,10 @@ class Options(
     def parse_exactly(cls, values: Mapping[str, Any]) -> Self:
         """With the options that this class has, and no more."""
         return super().parse(values)
+
+    def unused(self) -> set[str]:
+        algorithm = look_up_algorithm("ppo" if self.algo == IMITATION else self.algo)
+        return unused_options(algorithm) - algorithm.own_options.keys()
 
 
 _NOT_OPTIONS = ("env", "config", "callback", "format", "unsaved", "spaces", "token")

@@ -1,13 +1,16 @@
 """Keeping a run's folder and console in step with its state."""
 
 import time
+from typing import Any
 
+from paceline.algorithms.off_policy import ReplayLearner
 from paceline.data.storage import write_atomically, writing
 from paceline.options import RunOptions
 from paceline.runs.config_file import ConfigFile
 from paceline.runs.console import Console
 from paceline.runs.folder import GoodCheckpoint, RunFolder
 from paceline.runs.progress import ProgressLog, Row
+from paceline.runs.replay_files import ReplayFiles
 from paceline.training.state import RunState
 
 
@@ -37,7 +40,10 @@ class RunLog:
         self._config, self._resume_command = config, resume_command
         self._latest: Row = {}
         self._unsent: Row = {}  # to TensorBoard
-        checkpoint = folder.read_checkpoint(state.restore)
+        learners = state.learners.items()
+        buffers = {name: own.replay for name, own in learners if isinstance(own, ReplayLearner)}
+        self._replay = ReplayFiles(folder, buffers, console.warn)
+        checkpoint = folder.read_checkpoint(self._restore)
         counters = state.counters
         self._saved_step, self._saved_at = (
             counters.steps if checkpoint else None,
@@ -93,7 +99,10 @@ class RunLog:
         self.flush()
         counters, keep = self.state.counters, self._options.keep_checkpoints
         counters.events_size, counters.events_checksum = self._events.size, self._events.checksum
-        self.folder.write_checkpoint(counters.updates, self.state.describe(), keep)
+        self.folder.write_checkpoint(
+            counters.updates, self.state.describe() | self._replay.write(), keep
+        )
+        self._replay.prune()
         self._saved_step = counters.steps
         self._write_policies()
         self._saved_at = time.perf_counter()
@@ -133,6 +142,10 @@ class RunLog:
             f"Saved in {self.folder.path}"
         )
         return summary + f"\n{self.how_to_resume()}" * (c.steps < self._options.steps)
+
+    def _restore(self, saved: dict[str, Any]) -> None:
+        self.state.restore(saved)
+        self._replay.restore(saved)
 
     def _go_back_to(self, checkpoint: GoodCheckpoint) -> None:
         """Make the folder agree with the state just restored, and that with the task at hand."""

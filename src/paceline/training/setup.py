@@ -1,14 +1,17 @@
 """The one set-up: from spaces, a kind of task and the user's options to a resolved run."""
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
 from paceline.acting.policy_file import PolicyFile
 from paceline.algorithms import open_learners
 from paceline.algorithms.base import BaseAlgorithm, Learner, TaskTraits
+from paceline.algorithms.off_policy import ReplayLearner
 from paceline.data.model_spec import BUILT_IN_MODELS, OWN_MODEL, ModelSpec
+from paceline.data.replay_buffer import slot_type
+from paceline.data.sample_batch import SampleBatch
 from paceline.data.spaces import ActionLayout, ObservationLayout
 from paceline.data.spaces.description import MAX_ELEMENTS
 from paceline.engines import rnn_size
@@ -17,6 +20,7 @@ from paceline.envs.policy_mapping import PolicySpaces
 from paceline.envs.task import Kind, Task
 from paceline.errors import EnvError, OptionError, did_you_mean, require
 from paceline.options import ModelOptions
+from paceline.runs.recordings import RecordedEpisodes
 from paceline.runtime.imports import Reference
 from paceline.training.evaluator import Evaluator
 from paceline.training.initial import fit_initial, model_options, read_initial
@@ -36,13 +40,19 @@ class ResolvedRun(Generic[AnyOptions]):
     method: str  # the algorithm and the engine, in words
     initial: PolicyFile | None  # what it starts from, unless it has a checkpoint
     evaluator: Evaluator | None
+    recorded: dict[str, SampleBatch] = field(default_factory=dict)  # until learners have taken it
 
-    def open_learners(
-        self, device: str | None = None
-    ) -> AbstractContextManager[dict[str, Learner]]:
+    @contextmanager
+    def open_learners(self, device: str | None = None) -> Iterator[dict[str, Learner]]:
         options = self.options.model_copy(update={"device": device or self.options.device})
         initial = self.initial and {n: own.weights for n, own in self.initial.policies.items()}
-        return open_learners(self.specs, self.algorithm, options, options.seed, initial or None)
+        with open_learners(
+            self.specs, self.algorithm, options, options.seed, initial or None
+        ) as made:
+            for name, learner in made.items():
+                if name in self.recorded and isinstance(learner, ReplayLearner):
+                    learner.remember(self.recorded.pop(name))
+            yield made
 
 
 def resolve(
@@ -58,6 +68,13 @@ def resolve(
 
     `task` is the environment, if there is one. A run is `fresh` unless it has a checkpoint.
     """
+    algo = options.algo if isinstance(options.algo, str) else type(algorithm).__name__
+    unused = options.unused() | (set(algorithm.unused) - algorithm.own_options.keys())
+    if refused := sorted(options.model_fields_set & unused):
+        raise OptionError(
+            f"{algo} has no use for {', '.join(refused)}. Leave {'them' if refused[1:] else 'it'} "
+            "out, or choose another algo."
+        )
     state_size = task.global_state.size if task and task.global_state else 0
     if algorithm.central_critic and not state_size:
         raise OptionError(
@@ -75,9 +92,9 @@ def resolve(
     spaces = policies.values()
     has_images = any(ObservationLayout(own.observations, keep_images=True).pixels for own in spaces)
     options = options.with_defaults(model="cnn" if has_images else "mlp")
-    continuous = any(ActionLayout(own.actions).gaussians for own in spaces)
-    traits = TaskTraits(kind, continuous, options.model, options.steps, options.episodes_per_update)
+    traits = _traits(policies, kind, options)
     options = options.with_defaults(**algorithm.task_defaults(options, traits))
+    algorithm.check_options(options)
 
     distribution = algorithm.action_distribution
     specs = {n: make_spec(own, options, state_size, distribution) for n, own in policies.items()}
@@ -85,17 +102,38 @@ def resolve(
     options = options.model_copy(update={"engine": engine})
     for spec in specs.values():
         _check_storable(spec)
-    check_memory(specs.values(), options, algorithm.whole_episodes)
+    check_memory(specs.values(), options, algorithm)
     specs = {name: replace(spec, rnn_size=rnn_size(spec)) for name, spec in specs.items()}
+    for spec in specs.values():
+        algorithm.check_model(spec)
     initial = fit_initial(start, specs, options) if start else None
     evaluator = Evaluator(options, specs, task) if options.eval_every else None
     if evaluator and options.eval_env is not None:
         options = options.model_copy(update={"eval_env": evaluator.env})
     elif not evaluator and fresh and (options.eval_env is not None or options.eval_env_kwargs):
         raise OptionError("eval_env and eval_env_kwargs have no effect without eval_every.")
-    algo = options.algo if isinstance(options.algo, str) else type(algorithm).__name__
-    return ResolvedRun(
-        specs, options, algorithm, f"{algo} on the {engine} engine ({reason})", initial, evaluator
+    earlier = options.replay_from if algorithm.replays and fresh else None
+    recorded = (
+        RecordedEpisodes(earlier.expanduser()).transitions(specs, options.buffer_size)
+        if earlier
+        else {}
+    )
+    method = f"{algo} on the {engine} engine ({reason})"
+    return ResolvedRun(specs, options, algorithm, method, initial, evaluator, recorded)
+
+
+def _traits(policies: Mapping[str, PolicySpaces], kind: Kind, options: Options) -> TaskTraits:
+    layouts = [
+        (ObservationLayout(p.observations), ActionLayout(p.actions)) for p in policies.values()
+    ]
+    return TaskTraits(
+        kind,
+        any(actions.gaussians for _, actions in layouts),
+        options.model,
+        options.steps,
+        options.episodes_per_update,
+        max(observations.features + actions.width for observations, actions in layouts),
+        sum(slot_type(*own).itemsize for own in layouts),
     )
 
 

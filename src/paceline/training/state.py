@@ -12,8 +12,10 @@ from paceline.data.weights import Weights
 from paceline.envs.calls import EnvCall
 from paceline.errors import EnvError, OptionError
 from paceline.training.episode_stats import EpisodeStats
+from paceline.training.health import Health
 from paceline.training.info_stats import InfoStats
 from paceline.training.setup import ResolvedRun
+from paceline.training.snapshot_pool import SnapshotPool
 from paceline.training.steering import Steering
 
 
@@ -68,7 +70,11 @@ class RunState:
         self.best_test_score: float | None = None
         self.actors: ActorState | None = None
         self.task: dict[str, str] = {}  # fingerprints of what the scores were earned on
+        self.health = Health(run.options, run.specs)
+        self.pool = SnapshotPool(self.requests[0], depth) if run.options.past_selves else None
         self._parts: dict[str, Checkpointed] = {
+            "health": self.health,
+            **({"snapshots": self.pool} if self.pool else {}),
             "scoreboard": self.episode_stats,
             "infos": self.info_stats,
             "steering": self.steering,
@@ -77,6 +83,11 @@ class RunState:
 
     def weights(self) -> dict[str, Weights]:
         return {name: learner.weights() for name, learner in self.learners.items()}
+
+    def request(self, number: int) -> dict[str, Weights]:
+        """One of the open requests, as actors get it."""
+        weights = self.requests[number]
+        return self.pool.added_to(weights, number) if self.pool else weights
 
     def policy_file(self, weights: dict[str, Weights]) -> PolicyFile:
         specs = self.run.specs.items()
@@ -101,6 +112,7 @@ class RunState:
         """Forget the scores so far, and the open episodes, whose returns would mix two tasks."""
         self.best = self.best_test_score = None
         self.episode_stats.clear()
+        self.health.forget_returns()
         self.counters.reseeds += 1
 
     def describe(self) -> dict[str, Any]:

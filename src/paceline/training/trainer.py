@@ -11,6 +11,7 @@ import numpy as np
 
 from paceline.acting.policy import Policy
 from paceline.algorithms import ALGORITHMS, find_algorithm
+from paceline.algorithms.imitation import IMITATION
 from paceline.data.storage import PathLike
 from paceline.data.values import encode
 from paceline.errors import FileError, OptionError
@@ -24,6 +25,7 @@ from paceline.training.local import LocalRun
 from paceline.training.loop import TrainingLoop
 from paceline.training.options import Options
 from paceline.training.run import Run
+from paceline.training.snapshot_pool import ELO
 
 # What a resumed run may change, and what it may need to be told again.
 RESUME_OPTIONS = (
@@ -31,9 +33,8 @@ RESUME_OPTIONS = (
     *("actor_timeout", "max_restarts"),
     *("checkpoint_every", "keep_checkpoints", "quiet"),
     *("eval_every", "eval_episodes", "eval_env", "eval_env_kwargs"),
-    *("model", "algo", "env_kwargs", "policies"),
+    *("model", "algo", "env_kwargs", "policies", "opponents"),
 )
-IMITATION = "imitation"  # the `algo` in the config.toml of a run of `imitate`
 MOST_LOGGED = 256
 
 
@@ -129,6 +130,7 @@ class Trainer:
                 f"set cannot change {', '.join(fixed)}. It takes {', '.join(allowed)}."
             )
         changes = {name: getattr(checked, name) for name in checked.model_fields_set}
+        algorithm.check_options(self._options.model_copy(update=changes))
         encode(changes, "An option")
         self._state.steering.changes |= copy.deepcopy(changes)
 
@@ -146,10 +148,15 @@ class Trainer:
         """Add columns to the latest row. They stand in later rows until they are logged again."""
         self._refuse_if_closed()
         logged, values = self._state.steering.logged, {}
+        taken = (
+            *COLUMNS,
+            SCORE,
+            LENGTH,
+            *self._state.run.algorithm.columns,
+            *[ELO] * bool(self._state.pool),
+        )
         for name, value in metrics.items():
-            if name in (*COLUMNS, SCORE, LENGTH) or name.startswith(
-                ("Info/", "Sum/", "AverageEpRet/")
-            ):
+            if name in taken or name.startswith(("Info/", "Sum/", "AverageEpRet/")):
                 raise OptionError(f"Paceline logs {name!r} itself. Choose another name.")
             value = value.item() if hasattr(value, "item") and np.size(value) == 1 else value
             if not isinstance(value, Real):

@@ -8,7 +8,7 @@ from contextlib import closing
 import cloudpickle
 import numpy as np
 
-from paceline.acting.actor import ActorConfig
+from paceline.acting.config import ActorConfig
 from paceline.algorithms.base import BaseAlgorithm
 from paceline.distributed.placement import cluster_needs
 from paceline.envs.global_random import callers_state_kept
@@ -168,7 +168,9 @@ def _seconds_a_step(config: ActorConfig) -> float:
     seconds: list[float] = []
     with (
         callers_state_kept(),
-        closing(config.task.open(config.specs, spare, lambda steps: None)) as envs,
+        closing(
+            config.task.open(config.specs | config.opponent_specs, spare, lambda steps: None)
+        ) as envs,
     ):
         envs.start([config.seed_of_env(0)], [None], ())
         while len(seconds) < _PROBE_STEPS and sum(seconds[1:]) < _PROBE_SECONDS:

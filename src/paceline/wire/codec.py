@@ -36,9 +36,11 @@ def encode_fragments(batch: SampleBatch) -> pb.Fragments:
     def tensors(records: Records, names: tuple[str, ...]) -> dict[str, Any]:
         return {_ON_THE_WIRE.get(n, n): pack(records[n]) for n in names if records[n].size}
 
+    finals = batch.finals[batch.bootstrapped]
     return pb.Fragments(
         inputs=pb.Inputs(**tensors(batch.steps, _INPUTS)),
-        finals=pb.Inputs(**tensors(batch.finals[batch.bootstrapped], _INPUTS)),
+        finals=pb.Inputs(**tensors(finals, _INPUTS)),
+        final_masks=None if finals["masks"].all() else pack(finals["masks"]),
         **tensors(batch.steps, _OUTCOMES),
         **tensors(batch.heads, _HEADS),
     )
@@ -63,6 +65,12 @@ def decode_fragments(message: pb.Fragments, spec: ModelSpec, config: FragmentCon
     finals = np.zeros(len(heads), step)
     for name, column in _columns(message.finals, "finals.", _INPUTS, step, followed.sum()).items():
         finals[name][followed] = column
+    finals["masks"] = True
+    if message.HasField("final_masks"):
+        shape = (int(followed.sum()), spec.actions.logits)
+        finals["masks"][followed] = expect(
+            message.final_masks, "final_masks", np.dtype(bool), shape
+        )
     return SampleBatch(_records(columns, step, count), heads, finals)
 
 

@@ -54,23 +54,25 @@ class Tensor(_message.Message):
     def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class JoinRequest(_message.Message):
-    __slots__ = ("protocol", "policy", "observation_space", "action_space", "acts_locally", "run")
+    __slots__ = ("protocol", "policy", "observation_space", "action_space", "acts_locally", "run", "distributions")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     POLICY_FIELD_NUMBER: _ClassVar[int]
     OBSERVATION_SPACE_FIELD_NUMBER: _ClassVar[int]
     ACTION_SPACE_FIELD_NUMBER: _ClassVar[int]
     ACTS_LOCALLY_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
+    DISTRIBUTIONS_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     policy: str
     observation_space: str
     action_space: str
     acts_locally: bool
     run: str
-    def __init__(self, protocol: _Optional[int] = ..., policy: _Optional[str] = ..., observation_space: _Optional[str] = ..., action_space: _Optional[str] = ..., acts_locally: bool = ..., run: _Optional[str] = ...) -> None: ...
+    distributions: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, protocol: _Optional[int] = ..., policy: _Optional[str] = ..., observation_space: _Optional[str] = ..., action_space: _Optional[str] = ..., acts_locally: bool = ..., run: _Optional[str] = ..., distributions: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class JoinReply(_message.Message):
-    __slots__ = ("server", "policy", "blueprint", "terms", "weights", "graph", "canary", "run", "from_scratch")
+    __slots__ = ("server", "policy", "blueprint", "terms", "weights", "graph", "canary", "run", "from_scratch", "noise_exponent")
     SERVER_FIELD_NUMBER: _ClassVar[int]
     POLICY_FIELD_NUMBER: _ClassVar[int]
     BLUEPRINT_FIELD_NUMBER: _ClassVar[int]
@@ -80,6 +82,7 @@ class JoinReply(_message.Message):
     CANARY_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
     FROM_SCRATCH_FIELD_NUMBER: _ClassVar[int]
+    NOISE_EXPONENT_FIELD_NUMBER: _ClassVar[int]
     server: str
     policy: str
     blueprint: str
@@ -89,7 +92,8 @@ class JoinReply(_message.Message):
     canary: Canary
     run: str
     from_scratch: bool
-    def __init__(self, server: _Optional[str] = ..., policy: _Optional[str] = ..., blueprint: _Optional[str] = ..., terms: _Optional[_Union[Terms, _Mapping]] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., graph: _Optional[bytes] = ..., canary: _Optional[_Union[Canary, _Mapping]] = ..., run: _Optional[str] = ..., from_scratch: bool = ...) -> None: ...
+    noise_exponent: float
+    def __init__(self, server: _Optional[str] = ..., policy: _Optional[str] = ..., blueprint: _Optional[str] = ..., terms: _Optional[_Union[Terms, _Mapping]] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., graph: _Optional[bytes] = ..., canary: _Optional[_Union[Canary, _Mapping]] = ..., run: _Optional[str] = ..., from_scratch: bool = ..., noise_exponent: _Optional[float] = ...) -> None: ...
 
 class Canary(_message.Message):
     __slots__ = ("share", "trial", "block_steps", "candidate", "latest", "weights")
@@ -158,7 +162,7 @@ class Inputs(_message.Message):
     def __init__(self, features: _Optional[_Union[Tensor, _Mapping]] = ..., pixels: _Optional[_Union[Tensor, _Mapping]] = ..., memory: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
 
 class Fragments(_message.Message):
-    __slots__ = ("inputs", "masks", "actions", "log_probs", "rewards", "versions", "lengths", "endings", "episodes", "first_steps", "returns", "finals")
+    __slots__ = ("inputs", "masks", "actions", "log_probs", "rewards", "versions", "lengths", "endings", "episodes", "first_steps", "returns", "finals", "final_masks")
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     MASKS_FIELD_NUMBER: _ClassVar[int]
     ACTIONS_FIELD_NUMBER: _ClassVar[int]
@@ -171,6 +175,7 @@ class Fragments(_message.Message):
     FIRST_STEPS_FIELD_NUMBER: _ClassVar[int]
     RETURNS_FIELD_NUMBER: _ClassVar[int]
     FINALS_FIELD_NUMBER: _ClassVar[int]
+    FINAL_MASKS_FIELD_NUMBER: _ClassVar[int]
     inputs: Inputs
     masks: Tensor
     actions: Tensor
@@ -183,7 +188,8 @@ class Fragments(_message.Message):
     first_steps: Tensor
     returns: Tensor
     finals: Inputs
-    def __init__(self, inputs: _Optional[_Union[Inputs, _Mapping]] = ..., masks: _Optional[_Union[Tensor, _Mapping]] = ..., actions: _Optional[_Union[Tensor, _Mapping]] = ..., log_probs: _Optional[_Union[Tensor, _Mapping]] = ..., rewards: _Optional[_Union[Tensor, _Mapping]] = ..., versions: _Optional[_Union[Tensor, _Mapping]] = ..., lengths: _Optional[_Union[Tensor, _Mapping]] = ..., endings: _Optional[_Union[Tensor, _Mapping]] = ..., episodes: _Optional[_Union[Tensor, _Mapping]] = ..., first_steps: _Optional[_Union[Tensor, _Mapping]] = ..., returns: _Optional[_Union[Tensor, _Mapping]] = ..., finals: _Optional[_Union[Inputs, _Mapping]] = ...) -> None: ...
+    final_masks: Tensor
+    def __init__(self, inputs: _Optional[_Union[Inputs, _Mapping]] = ..., masks: _Optional[_Union[Tensor, _Mapping]] = ..., actions: _Optional[_Union[Tensor, _Mapping]] = ..., log_probs: _Optional[_Union[Tensor, _Mapping]] = ..., rewards: _Optional[_Union[Tensor, _Mapping]] = ..., versions: _Optional[_Union[Tensor, _Mapping]] = ..., lengths: _Optional[_Union[Tensor, _Mapping]] = ..., endings: _Optional[_Union[Tensor, _Mapping]] = ..., episodes: _Optional[_Union[Tensor, _Mapping]] = ..., first_steps: _Optional[_Union[Tensor, _Mapping]] = ..., returns: _Optional[_Union[Tensor, _Mapping]] = ..., finals: _Optional[_Union[Inputs, _Mapping]] = ..., final_masks: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
 
 class ExchangeRequest(_message.Message):
     __slots__ = ("caller", "version", "fragments", "held")

@@ -49,6 +49,12 @@ class Part:
     def is_box(self) -> bool:
         return _is_box(self.leaf)
 
+    @property
+    def bounded(self) -> bool:
+        space = self.leaf.space
+        declared = not self.is_box or space.is_bounded()
+        return bool(declared and (np.abs(self.mapping[2:]) < _NO_REAL_BOUND).all())
+
     @classmethod
     def of_choices(cls, leaf: Leaf, columns: slice) -> "Part":
         counts, lowest = leaf.categories()
@@ -123,6 +129,10 @@ class ActionLayout:
                 self.parts.append(Part.of_choices(leaf, slice(branch, branch + leaf.size)))
                 branch += leaf.size
 
+    @property
+    def bounded(self) -> bool:
+        return all(part.bounded for part in self.parts)
+
     def decode_batch(self, actions: NDArray[np.float32]) -> Any:
         """Flat actions [rows, width] as one batched value, which a vector environment takes."""
         if not (only := self.parts[0]).leaf.path:
@@ -158,6 +168,23 @@ class ActionLayout:
                 ) from None
             flat[part.columns] = (fitted - centre) / np.where(spread, spread, 1)
         return flat
+
+    def executed(self, actions: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Flat actions [rows, width] as the environment got them: rounded and clipped."""
+        flat = np.empty(actions.shape, np.float32)
+        for part in self.parts:
+            centre, spread, low, high = part.mapping
+            values = actions[:, part.columns] * spread + centre
+            values = np.clip(np.rint(values) if part.whole_numbers else values, low, high)
+            flat[:, part.columns] = (values - centre) / np.where(spread, spread, 1)
+        return flat
+
+    def opened(self, masks: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """Masks [rows, logits] in which a branch that allowed nothing allows every choice."""
+        if not self.logits:
+            return masks
+        possible = np.logical_or.reduceat(masks, self.branches.cumsum() - self.branches, axis=1)
+        return np.asarray(masks | np.repeat(~possible, self.branches, axis=1))
 
     def sample_uniformly(
         self, masks: NDArray[np.bool_], random: np.random.Generator

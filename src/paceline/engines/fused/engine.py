@@ -13,7 +13,6 @@ from paceline.engines.base import (
     ACTOR,
     CRITIC,
     GRAD_NORM,
-    OUTPUTS,
     Engine,
     Floats,
     Indices,
@@ -26,10 +25,8 @@ from paceline.engines.fused.lstm import FusedLstm
 from paceline.engines.fused.mlp import FusedMlp
 from paceline.engines.fused.passes import Pass
 from paceline.engines.kernels.descent import GRADIENT, MEASURE, STEP
-from paceline.engines.kernels.network import FusedLoss
-from paceline.engines.losses import Outputs
+from paceline.engines.kernels.network import FusedLoss, Values
 from paceline.engines.lstm import layout_of
-from paceline.engines.mlp import VALUE_GAIN, initial_layers
 from paceline.engines.normalizer import Normalizer
 from paceline.options import EngineOptions
 from paceline.runtime.machine import usable_cores
@@ -53,14 +50,14 @@ class FusedEngine(Engine):
         self.normalizer = Normalizer(spec, options.normalize_obs)
         self._layout = layout = layout_of(spec)
         initial = layout.initial_parameters(seed)
-        self._hidden, self._settings = spec.hidden, (spec.activation, options.max_grad_norm)
+        settings = (spec.activation, options.max_grad_norm)
         self._parts: dict[Names, FusedMlp | FusedLstm]
         if spec.rnn_size:
             self._parts = {(ACTOR, CRITIC): FusedLstm(spec, initial, options.max_grad_norm)}
         else:
             self._parts = {
-                (ACTOR,): FusedMlp(initial[layout.actor], layout.actor_widths, *self._settings),
-                (CRITIC,): FusedMlp(initial[layout.critic], layout.critic_widths, *self._settings),
+                (ACTOR,): FusedMlp(initial[layout.actor], layout.actor_widths, *settings),
+                (CRITIC,): FusedMlp(initial[layout.critic], layout.critic_widths, *settings),
             }
         self._log_std = next(iter(self._parts.values())).parameters[layout.log_std]
         self._distribution = distribution_of(spec)(spec.actions.branches, self._log_std)
@@ -94,13 +91,10 @@ class FusedEngine(Engine):
         if ACTOR in networks:  # the final inputs come along, with any action
             masks, actions = (np.resize(own, (count, own.shape[1])) for own in (masks, actions))
         log_probs = LogProbs(self._distribution, masks, actions, np.empty(count, np.float32))
-        values = Outputs(np.empty((count, 1), np.float32))
+        values = Values(np.empty(count, np.float32))
         losses: dict[str, FusedLoss] = {ACTOR: log_probs, CRITIC: values}
         self._run(losses.__getitem__, networks, units)
-        found = {ACTOR: log_probs.log_probs[:steps], CRITIC: values.outputs[:, 0]}
-        if OUTPUTS in networks:
-            found[OUTPUTS] = np.empty((count, self._layout.actor_widths[-1]), np.float32)
-            self._run(lambda name: Outputs(found[OUTPUTS]), (ACTOR,), units)
+        found = {ACTOR: log_probs.log_probs[:steps], CRITIC: values.values}
         return {name: found[name] for name in networks}
 
     def measure(self, loss: Loss, units: Indices) -> Metrics:
@@ -139,10 +133,6 @@ class FusedEngine(Engine):
             part.restore({name: state[name][:end] for name, end in ends.items()})
             state = {name: state[name][end:] for name, end in ends.items()}
         last.restore(state)
-
-    def make_mlp(self, inputs: int, outputs: int, seed: int) -> FusedMlp:
-        widths, random = (inputs, *self._hidden, outputs), np.random.default_rng(seed)
-        return FusedMlp(initial_layers(widths, VALUE_GAIN, random), widths, *self._settings)
 
     def clip_log_std(self, low: float, high: float) -> None:
         self._log_std.clip(low, high, out=self._log_std)

@@ -15,7 +15,7 @@ from paceline.runtime.jit import inner
 
 ZERO, ONE = np.float32(0), np.float32(1)
 # Numba would compile a function anew for each plain constant that it is called with.
-_UNIT = cast(int, np.intp(1))
+_UNIT, NOT_TO_INPUTS = cast(int, np.intp(1)), cast(bool, np.False_)
 
 
 class Net(NamedTuple):
@@ -66,8 +66,13 @@ def forward(net: Net, inputs: Floats, rows: Indices, pitch: int) -> Pointer:
     for r in range(len(rows), pitch):
         for feature in range(features):
             x[feature * pitch + r] = ZERO
+    return propagate(net, pitch)
 
-    w = at(net.parameters, 0)
+
+@inner
+def propagate(net: Net, pitch: int) -> Pointer:
+    """`forward`, from inputs that are already in `net.activations`."""
+    x, w = at(net.activations, 0), at(net.parameters, 0)
     layers = len(net.widths) - 1
     for layer in range(layers):
         width, height = net.widths[layer], net.widths[layer + 1]
@@ -105,4 +110,18 @@ def backward(net: Net, gradient: Floats, outputs: Pointer, pitch: int, to_inputs
             w, activation = at(net.parameters, start), net.activation if layer > 0 else LINEAR
             input_deltas(earlier, w, delta, x, height, width, pitch, activation)
         delta, earlier, end = earlier, delta, start
+    return delta
+
+
+@inner
+def input_slopes(net: Net, outputs: Pointer, pitch: int) -> Pointer:
+    """What `backward` returns with `to_inputs`, at half the cost: no weight gets a gradient."""
+    delta, earlier = at(net.deltas, 0), at(net.deltas, net.deltas.shape[1])
+    x, w = outputs, at(net.parameters, len(net.parameters))
+    for layer in range(len(net.widths) - 2, -1, -1):
+        width, height = net.widths[layer], net.widths[layer + 1]
+        x, w = at(x, -width * pitch), at(w, -(width + 1) * height)
+        activation = net.activation if layer > 0 else LINEAR
+        input_deltas(earlier, w, delta, x, height, width, pitch, activation)
+        delta, earlier = earlier, delta
     return delta

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from paceline.engines.base import Floats, Indices
-from paceline.engines.kernels.layers import Net, backward, forward, pitch_for
+from paceline.engines.kernels.layers import NOT_TO_INPUTS, Net, backward, forward, pitch_for
 from paceline.engines.kernels.target import BLOCK_ROWS, TARGET
 from paceline.engines.kernels.vectors import Pointer
 from paceline.runtime.jit import compiled_method, kernel
@@ -33,6 +33,28 @@ class FusedLoss(Protocol):
         float32 to each of the distribution's own parameters, at the end of `gradient`."""
 
 
+class Values(NamedTuple):
+    """A FusedLoss that only fills in a critic's `values`."""
+
+    values: Floats
+
+    @staticmethod
+    def metrics() -> tuple[str, ...]:
+        return ()
+
+    def differentiate(
+        self,
+        net: Net,
+        rows: Indices,
+        outputs: Pointer,
+        share: float,
+        gradient: Floats,
+        totals: Floats,
+    ) -> None:
+        for r in range(len(rows)):
+            self.values[rows[r]] = outputs[r]
+
+
 class MlpModel(NamedTuple):
     """One MLP as a Model. Its units are rows of `inputs`, at most BLOCK_ROWS to a block.
 
@@ -42,19 +64,15 @@ class MlpModel(NamedTuple):
     net: Net
     loss: FusedLoss
     inputs: Floats
-    input_gradient: Floats  # is filled in for the block's rows, unless it is empty
 
     def differentiate_block(
         self, units: Indices, share: float, backpropagate: bool, gradient: Floats, totals: Floats
     ) -> None:
-        net, pitch, to_inputs = self.net, pitch_for(len(units)), len(self.input_gradient) > 0
+        net, pitch = self.net, pitch_for(len(units))
         outputs = forward(net, self.inputs, units, pitch)
         self.loss.differentiate(net, units, outputs, share, gradient, totals)
         if backpropagate:
-            at_inputs = backward(net, gradient, outputs, pitch, to_inputs)
-            for r in range(len(units) * to_inputs):
-                for j in range(self.inputs.shape[1]):
-                    self.input_gradient[units[r], j] = at_inputs[j * pitch + r]
+            backward(net, gradient, outputs, pitch, NOT_TO_INPUTS)
 
 
 # Holds the GIL: for the few rows of an acting step, threads lose more by passing it around.

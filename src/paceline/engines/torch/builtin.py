@@ -20,8 +20,8 @@ class ModelShape(NamedTuple):
 
     features: int
     images: list[tuple[int, int, int]]  # channels, height, width
-    outputs: int  # of the actor: all logits, then all Gaussian means
-    state: int  # numbers of global state, appended to the critic's input
+    outputs: int  # of the actor: all logits, then all Gaussian means (or what sac or dqn needs)
+    state: int  # numbers appended to the critic's input: the global state, or sac's action
     hidden: tuple[int, ...]
     activation: type[nn.Module]
 

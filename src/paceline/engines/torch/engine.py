@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
 from paceline.data.model_spec import ModelSpec
 from paceline.data.sample_batch import SampleBatch
@@ -16,7 +16,6 @@ from paceline.engines.base import (
     ACTOR,
     CRITIC,
     GRAD_NORM,
-    OUTPUTS,
     Engine,
     Floats,
     Indices,
@@ -26,12 +25,9 @@ from paceline.engines.base import (
     split,
 )
 from paceline.engines.distributions import distribution_of
-from paceline.engines.mlp import VALUE_GAIN, initial_layers
 from paceline.engines.normalizer import Normalizer
-from paceline.engines.torch.builtin import dense
 from paceline.engines.torch.data import DeviceData, Selection
 from paceline.engines.torch.graphs import StepGraphs
-from paceline.engines.torch.mlp import TorchMlp
 from paceline.engines.torch.model import build_model, find_device
 from paceline.engines.torch.optimizer import FlatAdam
 from paceline.options import EngineOptions
@@ -49,9 +45,9 @@ class TorchEngine(Engine):
     def __init__(self, spec: ModelSpec, options: EngineOptions, seed: int) -> None:
         self.normalizer = Normalizer(spec, options.normalize_obs)
         self._spec, self._device = spec, find_device(options.device)
-        self._model = model = build_model(spec, seed).to(self._device)
+        self.model = model = build_model(spec, seed).to(self._device)
         actor, critic, _ = model.groups()
-        self._optimizer = FlatAdam({ACTOR: actor, CRITIC: critic}, options.max_grad_norm)
+        self.optimizer = FlatAdam({ACTOR: actor, CRITIC: critic}, options.max_grad_norm)
         self._data = DeviceData(self._device, options.sequence_len if spec.rnn_size else None)
         self._distribution = distribution_of(spec)(spec.actions.branches.tolist(), model.log_std)
         self._targets: list[str] = []
@@ -63,7 +59,7 @@ class TorchEngine(Engine):
             torch.set_num_threads(1)
 
     def load(self, batch: SampleBatch) -> int:
-        self._scale_images()
+        self.scale_images()
         self._data.load(batch, self.normalizer.standardize(batch.inputs()))
         return self._data.units
 
@@ -86,8 +82,6 @@ class TorchEngine(Engine):
                 parts[ACTOR].append(self._act(selection, hidden)["log_probs"])
             if CRITIC in networks:
                 parts[CRITIC].append(self._value(selection, hidden))
-            if OUTPUTS in networks:
-                parts[OUTPUTS].append(self._model.module.actor(hidden))
         return {name: torch.cat(own).cpu().numpy() for name, own in parts.items()}
 
     @torch.no_grad()
@@ -96,26 +90,26 @@ class TorchEngine(Engine):
         return {name: float(loss.torch_metric(name, forward).mean()) for name in loss.metrics}
 
     def gradient(self, loss: Loss, units: Indices) -> tuple[Tensor, Tensor]:
-        self._model.train()
+        self.model.train()
         gradient, metrics = self._gradient(loss, self._data.select(units))
-        self._model.eval()
+        self.model.eval()
         return gradient, torch.stack(metrics) if metrics else gradient[:0]
 
     def step(self, gradient: Floats | Tensor, rates: Rates) -> float:
-        self._optimizer.set_rates(rates)
+        self.optimizer.set_rates(rates)
         own = torch.asarray(gradient, device=self._device, copy=True)  # clipping writes to it
-        return float(self._optimizer.step(own, rates)[ACTOR])
+        return float(self.optimizer.step(own, rates)[ACTOR])
 
     def epoch(self, loss: Loss, units: Indices, minibatches: int, rates: Rates) -> Metrics:
         def step(selection: Selection) -> None:
             gradient, metrics = self._gradient(loss, selection)
             with torch.no_grad():
-                norm = self._optimizer.step(gradient, rates)[ACTOR]
+                norm = self.optimizer.step(gradient, rates)[ACTOR]
                 totals.add_(torch.stack([*(mean * len(selection.steps) for mean in metrics), norm]))
 
         data, totals = self._data, self._totals[: len(loss.metrics) + 1].zero_()
-        self._optimizer.set_rates(rates)
-        self._model.train()
+        self.optimizer.set_rates(rates)
+        self.model.train()
         # All indices go to the device first, so that nothing waits on a copy between steps.
         selections = [data.select(part) for part in split(units, minibatches)]
         for selection in selections:
@@ -127,83 +121,73 @@ class TorchEngine(Engine):
                     tuple(loss.metrics),
                     data.masked,
                     loss.constants(),
-                    self._optimizer.max_norm,
+                    self.optimizer.max_norm,
                 )
                 self.graphs.run(
                     lambda s: step(Selection(s)), selection.steps, kind, data.generation
                 )
-        self._model.eval()
+        self.model.eval()
         *sums, norms = totals.tolist()
         steps = sum(len(selection.steps) for selection in selections)
         means = {name: total / steps for name, total in zip(loss.metrics, sums, strict=True)}
         return means | {GRAD_NORM: norms / minibatches}
 
     def parameters(self) -> Floats:
-        self._scale_images()
-        return self._model.flat_parameters()
+        self.scale_images()
+        return self.model.flat_parameters()
 
     def state(self) -> dict[str, NDArray[Any]]:
-        return {"parameters": self.parameters(), **self._optimizer.state()}
+        return {"parameters": self.parameters(), **self.optimizer.state()}
 
     def restore(self, state: dict[str, NDArray[Any]]) -> None:
-        self._model.load_flat(state["parameters"])
-        self._optimizer.restore(state)
+        self.model.load_flat(state["parameters"])
+        self.optimizer.restore(state)
 
     def start_from(self, weights: Weights) -> None:
         super().start_from(weights)
         for name in self.normalizer.images:
             self.normalizer.moments[name].adopt(
-                *self._model.image_scalings.get_buffer(name).numpy(force=True)
+                *self.model.image_scalings.get_buffer(name).numpy(force=True)
             )
-
-    def make_mlp(self, inputs: int, outputs: int, seed: int) -> TorchMlp:
-        widths = (inputs, *self._spec.hidden, outputs)
-        with torch.random.fork_rng(devices=[]):
-            module = dense(
-                widths, nn.ReLU if self._spec.activation == "relu" else nn.Tanh, VALUE_GAIN
-            )
-        initial = initial_layers(widths, VALUE_GAIN, np.random.default_rng(seed))  # as when fused
-        nn.utils.vector_to_parameters(torch.from_numpy(initial), module.parameters())
-        return TorchMlp(module.to(self._device), self._optimizer.max_norm)
 
     def clip_log_std(self, low: float, high: float) -> None:
-        self._model.log_std.detach().clamp_(low, high)
+        self.model.log_std.detach().clamp_(low, high)
 
     def set_max_grad_norm(self, limit: float | None) -> None:
-        self._optimizer.max_norm = limit
+        self.optimizer.max_norm = limit
 
     def close(self) -> None:
         if self._users_threads > torch.get_num_threads():  # a 1 may have been another engine's
             torch.set_num_threads(self._users_threads)
 
-    def _scale_images(self) -> None:
+    def scale_images(self) -> None:
         """Bring the model's buffers up to date with the normaliser."""
         for name in self.normalizer.images:
             if (moments := self.normalizer.moments[name]).count:
                 scaling = torch.from_numpy(np.stack(moments.scaling()[:2]))
-                self._model.image_scalings.get_buffer(name).copy_(scaling)
+                self.model.image_scalings.get_buffer(name).copy_(scaling)
 
     def _encode(self, selection: Selection) -> tuple[Tensor, Tensor]:
         """The standardised features, and what both heads read."""
         take = self._data.take
         features = take("features", selection.steps)
-        hidden = self._model.encode(features, take("pixels", selection.steps))
+        hidden = self.model.encode(features, take("pixels", selection.steps))
         if selection.padded is not None:
             sequences = hidden[selection.padded]
-            hidden = self._model.unroll(sequences, take("rnn_state", selection.firsts))
+            hidden = self.model.unroll(sequences, take("rnn_state", selection.firsts))
             hidden = hidden.flatten(0, 1)[selection.unpadded]
         return features, hidden
 
     def _act(self, selection: Selection, hidden: Tensor) -> dict[str, Tensor]:
         data = self._data
-        outputs, actions = self._model.module.actor(hidden), data.take("actions", selection.steps)
+        outputs, actions = self.model.module.actor(hidden), data.take("actions", selection.steps)
         masks = data.take("masks", selection.steps) if data.masked else None
         log_probs, entropy = self._distribution.evaluate_torch(outputs, masks, actions)
         return {"log_probs": log_probs, "entropy": entropy, "outputs": outputs, "actions": actions}
 
     def _value(self, selection: Selection, hidden: Tensor) -> Tensor:
         states = self._data.take("states", selection.steps) if self._spec.state_size else None
-        return self._model.value(hidden, states)
+        return self.model.value(hidden, states)
 
     def _forward(self, selection: Selection, networks: Collection[str]) -> dict[str, Tensor]:
         features, hidden = self._encode(selection)
@@ -219,6 +203,6 @@ class TorchEngine(Engine):
     @torch.enable_grad()  # the user's program may have switched them off
     def _gradient(self, loss: Loss, selection: Selection) -> tuple[Tensor, list[Tensor]]:
         forward = self._forward(selection, loss.networks)
-        gradient = self._optimizer.gradient(loss.torch(forward))
+        gradient = self.optimizer.gradient(loss.torch(forward))
         with torch.no_grad():
             return gradient, [loss.torch_metric(name, forward).mean() for name in loss.metrics]

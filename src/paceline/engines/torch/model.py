@@ -26,12 +26,13 @@ class Model(nn.Module):
     """A policy's networks: encoder (optional) -> lstm (optional) -> actor, and critic.
 
     The flat layout is: the trained parameters outside the critic, the log standard deviations,
-    the critic's own, and last whatever is not trained (frozen parameters and buffers).
+    the critics' own, and last whatever is not trained (frozen parameters and buffers).
     """
 
-    def __init__(self, module: Any, spec: ModelSpec) -> None:
+    def __init__(self, module: Any, spec: ModelSpec, twins: Iterable[nn.Module] = ()) -> None:
+        """`twins` are further critics like the module's."""
         super().__init__()
-        self.module = module
+        self.module, self.twins = module, nn.ModuleList(twins)
         self.log_std = nn.Parameter(
             torch.full((distribution_of(spec).own_parameters(spec.actions),), INITIAL_LOG_STD)
         )
@@ -79,6 +80,11 @@ class Model(nn.Module):
         values: Tensor = self.module.critic(seen)
         return values.reshape(-1)
 
+    def values(self, hidden: Tensor, actions: Tensor) -> Tensor:
+        """Those of Q-functions, as [critic, row]."""
+        seen = torch.cat([hidden, actions], dim=1)
+        return torch.stack([own(seen).reshape(-1) for own in (self.module.critic, *self.twins)])
+
     def forward(self, features: Tensor, pixels: Tensor, rnn_state: Tensor) -> tuple[Tensor, Tensor]:
         """One step of acting: the actor's outputs and the next recurrent state."""
         hidden, rnn_state = self.step(features, pixels, rnn_state)
@@ -101,8 +107,10 @@ class Model(nn.Module):
         """The tensors of the flat layout: the actor's, the critic's, and the untrained."""
         others = (child for name, child in self.module.named_children() if name != "critic")
         shared = {parameter for child in others for parameter in child.parameters()}
-        critic = [p for p in self.module.critic.parameters() if p.requires_grad and p not in shared]
-        rest = [p for p in self.module.parameters() if p not in set(critic)]
+        critics = (*self.module.critic.parameters(), *self.twins.parameters())
+        critic = [p for p in critics if p.requires_grad and p not in shared]
+        everything = (*self.module.parameters(), *self.twins.parameters())
+        rest = [p for p in everything if p not in set(critic)]
         actor = [p for p in rest if p.requires_grad] + [self.log_std] * bool(len(self.log_std))
         untrained = [p for p in rest if not p.requires_grad] + list(self.buffers())
         return actor, critic, untrained
@@ -144,7 +152,7 @@ def build_model(spec: ModelSpec, seed: int) -> Model:
         int(spec.plain_features.sum()),
         [channels_first(part.leaf.space.shape)[1] for part in spec.images],
         distribution_of(spec).outputs(spec.actions),
-        spec.state_size,
+        spec.critic_extras,
         spec.hidden,
         nn.ReLU if spec.activation == "relu" else nn.Tanh,
     )
@@ -152,7 +160,8 @@ def build_model(spec: ModelSpec, seed: int) -> Model:
         torch.default_generator.manual_seed(seed)
         module = factory(shape)
         _check_parts(module)
-        model = Model(module, spec).float().eval()
+        twins = [factory(shape).critic for _ in range(spec.critics - 1)]
+        model = Model(module, spec, twins).float().eval()
         _check_outputs(model, spec, shape.outputs)
     if spec.fusable:  # so that both engines start alike
         model.load_flat(layout_of(spec).initial_parameters(seed))
@@ -191,9 +200,17 @@ def _check_parts(module: Any) -> None:
 @torch.no_grad()
 def _check_outputs(model: Model, spec: ModelSpec, width: int) -> None:
     rows = 3
-    features, pixels, states, _ = map(torch.as_tensor, spec.new_inputs(rows))
+    features, pixels, _, _ = map(torch.as_tensor, spec.new_inputs(rows))
+    states = torch.zeros(rows, spec.critic_extras)
     hidden, _ = model.step(features, pixels, features.new_zeros(rows, model.rnn_size))
-    outputs, values = model.module.actor(hidden), model.value(hidden, states)
+    outputs = model.module.actor(hidden)
+    try:
+        values = model.value(hidden, states)
+    except RuntimeError as error:
+        raise OptionError(
+            f"The model's critic must read the {hidden.shape[1]} numbers that its actor does, and "
+            f"{spec.critic_extras} more (shape.state). It failed on those: {error}"
+        ) from None
     if outputs.shape != (rows, width) or len(values) != rows:
         raise OptionError(
             f"For {rows} observations, the model's actor must give [{rows}, "

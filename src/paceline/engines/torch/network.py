@@ -24,7 +24,7 @@ class TorchNetwork:
     def value(self, inputs: Inputs) -> Floats:
         arrays = (inputs.features, inputs.pixels, inputs.rnn_state)
         hidden, _ = self.model.step(*(torch.from_numpy(a).to(self._device) for a in arrays))
-        return self.model.value(hidden, None).cpu().numpy()
+        return self.model.value(hidden, torch.from_numpy(inputs.states).to(hidden)).cpu().numpy()
 
     @torch.inference_mode()
     def forward(self, inputs: Inputs) -> tuple[Floats, Floats, Floats]:

@@ -58,7 +58,10 @@ class CompiledEnvs(Envs):
         (action,), (observation,) = rows.spec.actions.parts, rows.spec.observations.parts
         count, empty = len(copies), np.zeros(0, np.int64)
         self.arrays = Copies(
-            *(np.zeros(count, np.int64) for _ in range(4)),  # type: ignore[arg-type]
+            programs=np.zeros(count, np.int64),
+            frames=np.zeros(count, np.int64),
+            limits=np.zeros(count, np.int64),
+            steps=np.zeros(count, np.int64),
             episodes_left=np.full(count, ENDLESS),
             table=rows.steps.bytes,
             finals=rows.finals.bytes,
@@ -176,7 +179,7 @@ class CompiledEnvs(Envs):
 
     def _limit_of(self, env: Any) -> int:
         *wrappers, base = _layers(env)
-        limits = [own._max_episode_steps for own in wrappers if isinstance(own, TimeLimit)]
+        limits: list[int | None] = [own._max_episode_steps for own in wrappers if isinstance(own, TimeLimit)]
         limits += [base.max_episode_steps, self.source.max_episode_steps]
         return min(filter(None, limits), default=_NO_LIMIT)
 

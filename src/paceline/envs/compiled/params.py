@@ -61,4 +61,4 @@ def _numbers(owner: str, name: str, value: Any) -> NDArray[Any]:
             f"The param {name!r} of {owner} is {reprlib.repr(value)}, and must be a number or an "
             "array of numbers."
         )
-    return np.require(array, compilable(array.dtype), "CA")
+    return np.require(array, compilable(array.dtype), ("C", "A"))

@@ -12,6 +12,7 @@ from google.protobuf.message import Message
 
 from paceline.data.spaces.description import describe
 from paceline.data.spaces.tree import Space, leaves
+from paceline.engines.distributions import DISTRIBUTIONS
 from paceline.errors import FileError
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.protocol import (
@@ -71,6 +72,7 @@ class Connection:
             observation_space=_as_json(spaces[0]),
             action_space=_as_json(spaces[1]),
             acts_locally=True,
+            distributions=DISTRIBUTIONS,
         )
         target = f"dns:///{self.address}"  # or a host named "unix" would be taken for a scheme
         if tls:

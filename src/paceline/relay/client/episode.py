@@ -82,8 +82,8 @@ class Episode:
             return action
 
     def record(self, obs: Any, action: Any, mask: Any = None) -> None:
-        """In place of `act`, for an action that the program chose itself. The step is for
-        `imitate`: a server records it, and does not learn from it."""
+        """In place of `act`, for an action that the program chose itself. sac and dqn learn from
+        the step. With other algorithms a server can only record it, for `imitate`."""
         if self._shared.waits:
             self._shared.waits.expire_overdue()
         with self._lock:
@@ -108,11 +108,12 @@ class Episode:
             self._open()
             self._finish(Ending.TERMINATED)
 
-    def truncate(self, final_obs: Any = None) -> None:
-        """A time limit. It needs `final_obs`, the observation that followed the last action."""
+    def truncate(self, final_obs: Any = None, mask: Any = None) -> None:
+        """A time limit. It needs `final_obs`, the observation that followed the last action, and
+        for dqn the `mask` that went with it, if there are masks."""
         with self._lock:
             if buffer := self._open():
-                buffer.stage_final(final_obs)
+                buffer.stage_final(final_obs, mask)
             self._finish(Ending.TRUNCATED)
 
     def _open(self) -> EpisodeBuffer | None:

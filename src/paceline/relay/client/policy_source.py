@@ -101,7 +101,9 @@ class PolicySource:
     def _adopt(self, reply: pb.JoinReply) -> None:
         with _understanding():
             self._spec = ModelSpec.rebuild(json.loads(reply.blueprint))
-        self._make_sampler = sampler_factory(self._spec, reply.graph)
+            if not 0 <= reply.noise_exponent <= 2:
+                raise ValueError(f"its noise has the exponent {reply.noise_exponent}")
+        self._make_sampler = sampler_factory(self._spec, reply.graph, reply.noise_exponent)
         self._sampler_of(reply.weights).warm_up()
         self.config = FragmentConfig._make(getattr(reply.terms, n) for n in FragmentConfig._fields)
         self._joined = pb.JoinReply()

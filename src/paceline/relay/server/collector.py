@@ -136,11 +136,12 @@ class RemoteCollector:
         return pb.StatusReply(state=state, agents=self.sequences.present(), policies=policies)
 
     def _warn_of_waste(self, policy: str, batch: SampleBatch) -> None:
-        if not self._recording and (batch.steps["versions"] == RECORDED).any():
+        kept = self._recording or self.policies[policy].endpoint.batching.replays
+        if not kept and (batch.steps["versions"] == RECORDED).any():
             self.warn(
                 "recorded",
                 "Steps of episode.record are thrown away. To keep them for imitate, start the "
-                "server with record=True.",
+                "server with record=True. sac and dqn learn from them.",
             )
         canary = self.policies[policy].releases.offering.canary
         if canary.trial:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from paceline.algorithms.base import BaseAlgorithm
 from paceline.data.model_spec import ModelSpec
 from paceline.errors import OptionError, require
+from paceline.options import ENDLESS
 from paceline.relay.server.experience_queue import Batching
 from paceline.relay.server.options import ServeOptions
 from paceline.wire.protocol import ENVELOPE_BYTES, FragmentConfig
@@ -28,6 +29,7 @@ class PolicyEndpoint:
     fragment_config: FragmentConfig
     batching: Batching
     release_lag: int  # for how many updates a release or a candidate is still learned from
+    noise_exponent: float
 
     @classmethod
     def of(
@@ -51,9 +53,10 @@ class PolicyEndpoint:
         capacity = options.queue_steps
         if "queue_steps" not in options.model_fields_set:
             capacity = max(min(capacity, QUEUE_BYTES // step_bytes), 2 * steps)
-        batching = Batching(size, whole_episodes, capacity, options.max_lag)
-        lag = min(options.max_lag, RELEASE_LAG)
-        return cls(spec, json.dumps(spec.describe()), _graph(spec), config, batching, lag)
+        max_lag = ENDLESS if algorithm.replays else options.max_lag
+        batching = Batching(size, whole_episodes, capacity, max_lag, algorithm.replays)
+        lag, description = min(options.max_lag, RELEASE_LAG), json.dumps(spec.describe())
+        return cls(spec, description, _graph(spec), config, batching, lag, options.noise_exponent)
 
 
 def _graph(spec: ModelSpec) -> bytes:

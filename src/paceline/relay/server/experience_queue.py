@@ -7,6 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from paceline.data.sample_batch import SampleBatch
+from paceline.relay.server.selection import select
+
+# A learner that replays takes up to the first number of steps at a time. Once more than the second
+# wait, it cannot keep up, and takes the excess too: better fewer gradient steps than lost data.
+_REPLAY_BATCH, _REPLAY_BACKLOG = 500, 10_000
 
 
 class Batching(NamedTuple):
@@ -16,6 +21,7 @@ class Batching(NamedTuple):
     counts_fragments: bool  # whether `size` is of fragments, not steps
     capacity: int  # steps
     max_lag: int
+    replays: bool = False  # whether the learner wants every step, however old
 
 
 @dataclass
@@ -39,7 +45,7 @@ class ExperienceQueue:
         self.version = self.steps = self.learned = 0
         self.dropped: Counter[str] = Counter(too_old=0, no_room=0, expired=0)
         self.lag = 0.0  # of the latest batch
-        # Its part that newer steps have not overtaken. The rest tells of a policy that is no more.
+        # Its part that tells of the present policy: not a rule's, nor overtaken by newer steps.
         self.current: SampleBatch
         self._batching, self._newest_taken = batching, 0
         self._buckets: dict[int, _Bucket] = {}
@@ -52,7 +58,7 @@ class ExperienceQueue:
         return sum(self._buckets[version].steps for version in self._order(leftovers))
 
     def ready(self, leftovers: bool) -> bool:
-        size, counts_fragments, capacity, _ = self._batching
+        size, counts_fragments, capacity, *_ = self._batching
         steps = self.available(leftovers)
         fragments = sum(self._buckets[version].fragments for version in self._order(leftovers))
         return steps >= capacity or (fragments if counts_fragments else steps) >= size
@@ -78,8 +84,11 @@ class ExperienceQueue:
     def take(self, most_steps: int, leftovers: bool) -> SampleBatch | None:
         """A batch of whole fragments, cut short once it has `most_steps`. If dropping old steps
         leaves too few for one, nothing."""
-        size, counts_fragments, capacity, _ = self._batching
+        size, counts_fragments, capacity, _, replays = self._batching
         most_steps = min(most_steps, capacity)
+        if replays:
+            excess = self.steps - min(_REPLAY_BACKLOG, capacity // 4)
+            size = max(size, min(self.steps, _REPLAY_BATCH), excess)
         parts: list[tuple[int, SampleBatch]] = []
         for version in self._order(leftovers):
             while version in self._buckets and size > 0 and most_steps > 0:
@@ -100,13 +109,15 @@ class ExperienceQueue:
         current = [part for version, part in parts if version >= self._newest_taken - 2]
         whole = len(current) == len(parts)
         self.current = batch if whole else SampleBatch.join([batch.split(0)[0], *current])
+        self.current = select(self.current, self.current.steps["versions"] >= 0)
         self.learned += len(batch)
-        self.lag = float(self.version - batch.steps["versions"].mean())
+        if len(sampled := batch.steps["versions"][batch.steps["versions"] >= 0]):
+            self.lag = float(self.version - sampled.mean())
         return batch
 
     def _order(self, leftovers: bool) -> list[int]:
         """What came during the last update goes first, so a learner that keeps up leaves none."""
-        now = self.version
+        now, leftovers = self.version, leftovers or self._batching.replays
         recent = [version for version in (now - 1, now, now - 2) if version in self._buckets]
         return recent + sorted(self._buckets.keys() - recent if leftovers else (), reverse=True)
 

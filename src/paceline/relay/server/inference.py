@@ -99,7 +99,7 @@ class InferenceServer:
 
     @cached_property
     def _make_sampler(self) -> Callable[[Weights], Sampler]:
-        return sampler_factory(self._spec, self._endpoint.graph)
+        return sampler_factory(self._spec, self._endpoint.graph, self._endpoint.noise_exponent)
 
     def _run(self) -> None:
         call = self._calls.get()

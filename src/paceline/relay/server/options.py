@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from paceline.errors import OptionError
-from paceline.options import ENDLESS, OptionGroup, WorkerOptions, option
+from paceline.options import ENDLESS, OpponentOptions, OptionGroup, WorkerOptions, option
 from paceline.training.options import Options
 from paceline.wire.protocol import BLOCK_STEPS
 
@@ -74,7 +74,9 @@ class ServeOptions(Options, ReleaseOptions, IntakeOptions, ListenOptions, SpaceO
 
     steps: int = option(1_000_000, "steps to learn from in all; none for no end", ge=1)
     # Agents never wait, and hold steps back for late rewards, so old data is the usual case.
-    max_lag: int = option(64, "how many versions old the data may be; older is dropped", ge=0)
+    max_lag: int = option(
+        64, "how many versions old the data may be; older is dropped, but by sac and dqn", ge=0
+    )
     max_episode_steps: int | None = option(
         None, "vpg: the longest episode taken; also truncates episodes in evaluation", ge=1
     )
@@ -89,4 +91,4 @@ class ServeOptions(Options, ReleaseOptions, IntakeOptions, ListenOptions, SpaceO
 LISTENING = tuple(ListenOptions.model_fields)
 SPACE_SOURCES = tuple(SpaceOptions.model_fields)
 # Taken, so that one file of options serves `train` and `serve`, but of no effect.
-LOCAL_ONLY = tuple(WorkerOptions.model_fields)
+LOCAL_ONLY = (*WorkerOptions.model_fields, *OpponentOptions.model_fields)

@@ -116,8 +116,8 @@ def _as_parquet(spec: ModelSpec, uploads: list[tuple[str, SampleBatch]]) -> byte
     columns = {"client": pa.array([client for client, _ in uploads]).take(senders)}
     columns |= {name: column(values) for name, values in arrays.items() if values.size}
     owners = pa.array(np.repeat(np.arange(len(heads)), lengths), mask=~arrays["truncated"])
-    for name in ("features", "pixels"):
-        if (finals := batch.finals[name]).size:  # Parquet has no nulls among fixed-size lists
+    for field, name in (("features", "features"), ("pixels", "pixels"), ("masks", "mask")):
+        if (finals := batch.finals[field]).size:  # Parquet has no nulls among fixed-size lists
             lists = column(finals).cast(pa.list_(pa.from_numpy_dtype(finals.dtype)))
             columns[f"final_{name}"] = lists.take(owners)
     sink = pa.BufferOutputStream()

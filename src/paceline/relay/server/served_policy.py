@@ -34,9 +34,10 @@ class ServedPolicy:
         self._received += len(batch)
         queue.dropped["expired"] += expired
         self._returns.add(batch, offering)
-        oldest = queue.version - self.endpoint.release_lag
-        critic = not self.endpoint.fragment_config.whole_episodes
-        batch = learnable(batch, offering, oldest, critic=critic)
+        if not self.endpoint.batching.replays:
+            oldest = queue.version - self.endpoint.release_lag
+            critic = not self.endpoint.fragment_config.whole_episodes
+            batch = learnable(batch, offering, oldest, critic=critic)
         # A server that went back to a checkpoint hears of versions that it has yet to reach.
         np.minimum(batch.steps["versions"], queue.version, out=batch.steps["versions"])
         return len(batch), queue.add(batch)

@@ -38,14 +38,16 @@ class ServedRun:
         """Resolve the options and take the ports. Nothing is written yet."""
         given, usual = settings.options, ServeOptions()
         check_device(given.device)
-        idle = [name for name in LOCAL_ONLY if getattr(given, name) != getattr(usual, name)]
+        algorithm = find_algorithm(given.algo)
+        local_only = (*LOCAL_ONLY, *["max_lag"] * algorithm.replays)
+        idle = [name for name in local_only if getattr(given, name) != getattr(usual, name)]
         given = given.model_copy(update={name: getattr(usual, name) for name in idle})
         kind = settings.task.kind if settings.task else Kind.SCALAR
         fresh = not (settings.folder and settings.folder.checkpoints())
         self.run = run = resolve(
             settings.policies,
             kind,
-            find_algorithm(given.algo),
+            algorithm,
             given,
             task=settings.task,
             fresh=fresh,

@@ -9,6 +9,8 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
+from paceline.algorithms import family_of
+from paceline.data.model_spec import DEFAULT_DISTRIBUTION
 from paceline.data.seeds import Stream, derive_seed
 from paceline.errors import FileError, did_you_mean
 from paceline.relay.server.collector import RemoteCollector, StoppedError
@@ -101,6 +103,12 @@ class Service:
             )
         name = self._find_policy(request.policy)
         endpoint, releases = (policy := self.collector.policies[name]).endpoint, policy.releases
+        known = (DEFAULT_DISTRIBUTION, *request.distributions)
+        if request.acts_locally and endpoint.spec.distribution not in known:
+            raise MismatchError(
+                f"This agent is too old to act with a policy of {family_of(endpoint.spec)}, which "
+                "the server trains. Upgrade Paceline in the agent's program."
+            )
         ours = json.loads(endpoint.description)
         for key, layout in (
             ("observation_space", endpoint.spec.observations),
@@ -120,6 +128,7 @@ class Service:
             terms=pb.Terms(**endpoint.fragment_config._asdict()),
             graph=endpoint.graph if request.acts_locally else None,
             run=releases.history.run,
+            noise_exponent=endpoint.noise_exponent,
             from_scratch=releases.history.from_scratch,
             **releases.offering.news(None, [-1]) if request.acts_locally else {},
         )

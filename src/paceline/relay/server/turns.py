@@ -39,9 +39,9 @@ class Move:
         acts = ending is Ending.OPEN and obs is not None
         with np.errstate(over="ignore", invalid="ignore"):  # what overflows is refused as infinite
             if acts:
-                buffer.stage(obs, unpack(turn.mask, "mask") if turn.mask.data else None)
+                buffer.stage(obs, _read_mask(turn))
             elif ending is Ending.TRUNCATED:
-                buffer.stage_final(obs)
+                buffer.stage_final(obs, _read_mask(turn))
         return cls(buffer, rewards, ending, acts)
 
 
@@ -55,6 +55,10 @@ def encode_action(layout: ActionLayout, action: Any) -> pb.Action:
             dtype = np.int32 if np.abs(part.mapping[2:]).max() < 2**31 else np.int64
         tensors.append(pack(np.asarray(part.leaf.pick(action), dtype)))
     return pb.Action(leaves=tensors)
+
+
+def _read_mask(turn: pb.Turn) -> Any:
+    return unpack(turn.mask, "mask") if turn.mask.data else None
 
 
 def _read_observation(turn: pb.Turn, spec: ModelSpec) -> Any:

@@ -1,0 +1,85 @@
+"""What actors are told when they start."""
+
+import itertools
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from paceline.acting.players import Opponents, spec_for_players
+from paceline.acting.sampler import Sampler
+from paceline.data.experience import ActorState
+from paceline.data.model_spec import ModelSpec
+from paceline.data.seeds import Stream, derive_seed
+from paceline.engines import make_network
+from paceline.envs import Task
+from paceline.envs.calls import EnvCall
+
+
+@dataclass(frozen=True)
+class ActorConfig:
+    """What all the actors of a run do."""
+
+    task: Task
+    specs: dict[str, ModelSpec]
+    seed: int
+    num_envs: int
+    rollout_len: int
+    episodes: int | None = None  # whole episodes for each update, in place of `rollout_len` steps
+    engine: str = "fused"
+    device: str = "cpu"
+    noise_exponent: float = 0.0
+    opponents: Opponents = field(default_factory=dict)
+    past_selves: float = 0.0
+    evaluation: bool = False  # whose seeds are none of training's
+
+    @property
+    def in_one_kernel(self) -> bool:
+        """Whether `roll_out` can collect its rollouts."""
+        plain = all(spec.model == "mlp" for spec in self.specs.values()) and not self.episodes
+        return self.task.compiled and self.engine == "fused" and plain
+
+    @cached_property
+    def opponent_specs(self) -> dict[str, ModelSpec]:
+        """Each opponent counts as a policy of its own, which an actor keeps to itself."""
+        spaces = self.task.spaces
+        return {f"opponent {a}": spec_for_players(a, *spaces[a]) for a in self.opponents}
+
+    def make_samplers(self) -> dict[str, Sampler]:
+        """With their kernels loaded, and no weights yet."""
+        samplers = {}
+        for name, spec in self.specs.items():
+            network = make_network(spec, self.engine, self.device)
+            samplers[name] = Sampler(spec, network, noise_exponent=self.noise_exponent)
+            samplers[name].warm_up()
+        return samplers
+
+    def seed_of_env(self, copy: int, update: int = 0, restarts: int = 0) -> int:
+        """Consecutive, so that no two copies share one, and small enough for any generator."""
+        if self.evaluation:
+            return 3 * 2**29 + derive_seed(self.seed, Stream.EVALUATION) % 2**28 + copy
+        return derive_seed(self.seed, Stream.ENVIRONMENT, update, restarts) % 2**30 + copy
+
+
+@dataclass(frozen=True)
+class ActorStart:
+    """How the stepping of some environments begins."""
+
+    copies: range  # their numbers
+    state: ActorState | None = None  # to carry on from
+    # These three set the seeds of new episodes apart from all earlier ones.
+    update: int = 0
+    restarts: int = 0  # of the actor's process, since the run was last resumed
+    reseeds: int = 0  # resumes of this update that were told not to replay
+    calls: tuple[EnvCall, ...] = ()  # all that the environments have had
+
+    @property
+    def attempt(self) -> int:
+        """A number for each pair of `restarts` and `reseeds`. Only attempt 0 replays episodes."""
+        return self.restarts + (self.reseeds << 32)
+
+    def split(self, actors: int) -> list["ActorStart"]:
+        bounds = (i * len(self.copies) // actors for i in range(actors + 1))
+        shares = itertools.starmap(slice, itertools.pairwise(bounds))
+        return [
+            replace(self, copies=self.copies[share], state=self.state and self.state.select(share))
+            for share in shares
+        ]

@@ -1,0 +1,121 @@
+"""An actor's work for one policy."""
+
+import itertools
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline.acting.config import ActorConfig
+from paceline.acting.past_selves import PastSelves, without_past_selves
+from paceline.acting.players import PlayerRows
+from paceline.acting.rollout import roll_out
+from paceline.acting.sampler import Sampler
+from paceline.data.rollout_buffer import RolloutBuffer
+from paceline.data.sample_batch import SampleBatch
+from paceline.data.seeds import Stream, derive_seed
+from paceline.data.steps import NONE, UnusableStepError
+from paceline.engines.noise import MODE
+from paceline.envs import Envs
+from paceline.envs.compiled.batch import CompiledEnvs
+from paceline.errors import EnvError
+
+
+class PolicyActor:
+    """Samples one policy's rows, and records them in its buffer."""
+
+    def __init__(
+        self,
+        config: ActorConfig,
+        envs: Envs,
+        name: str,
+        sampler: Sampler,
+        player: PlayerRows | None,
+        past_selves: PastSelves | None,
+    ) -> None:
+        self._name, self._player, self._past_selves = name, player, past_selves
+        self.sampler, self._envs, self._rows = sampler, envs, envs.rows[name]
+        rows, spec = self._rows, sampler.spec
+        self.buffer = RolloutBuffer(spec, config.rollout_len, len(rows.acting))
+        places = itertools.product(
+            [list(envs.rows).index(name)], envs.copies, range(len(spec.agents))
+        )
+        seeds = [derive_seed(config.seed, Stream.ACTIONS, *place) for place in places]
+        self._random = np.array(seeds, np.uint64)
+        self._holds_back = config.task.kind.many_agents
+        self._outcomes = (rows.rewards, rows.terminated, rows.truncated)
+        self._rnn_state = rows.steps.inputs.rnn_state
+
+    def act(self, deterministic: bool) -> None:
+        steps, acting = self._rows.steps, self._rows.acting
+        try:
+            rnn_state = self.sampler.sample(steps, acting, self._random, deterministic)
+        except UnusableStepError as error:
+            raise self._placed(error.row, self.buffer.lengths[error.row], error) from None
+        if self._past_selves:
+            self._past_selves.act(self._name, self._random, rnn_state)
+        if self._player:
+            executed = self._player.label(self._envs, self._name, self.buffer.lengths)
+            self.buffer.add(steps, acting)
+            steps.actions[:] = executed
+        else:
+            self.buffer.add(steps, acting)
+        if rnn_state is not None:
+            self._rnn_state[acting] = rnn_state[acting]
+
+    def observe(self) -> None:
+        rows, buffer = self._rows, self.buffer
+        if self._rnn_state.size:
+            rows.finals.inputs.rnn_state[:] = self._rnn_state
+            self._rnn_state[rows.terminated | rows.truncated] = 0
+        self._settle(*buffer.add_outcomes(self._outcomes))
+
+    def roll_out(self, rounds: int, deterministic: bool) -> int:
+        """`act`, step and `observe` so many times, in one kernel. Returns the number of steps."""
+        envs, sampler = cast(CompiledEnvs, self._envs), self.sampler
+        noise = MODE if deterministic else sampler.noise_exponent
+        settings = (self._random, noise, sampler.version, self._rows.steps.largest)
+        slot, *last = envs.run(
+            roll_out, rounds, self.buffer.tables, *settings, *sampler.for_kernel()
+        )
+        self.buffer.skip_to(slot)
+        self._settle(*last)  # or else `finish` raises, if the kernel has stopped early
+        return envs.count(slot * len(envs.copies))
+
+    def _settle(self, truncations: int, faulty: int) -> None:
+        rows, buffer = self._rows, self.buffer
+        if faulty != NONE:
+            reason = f"The reward is {rows.rewards[faulty]}. Every reward must be finite."
+            raise self._placed(faulty, buffer.lengths[faulty], reason)
+        if truncations:
+            try:
+                buffer.add_finals(rows.finals)
+            except UnusableStepError as error:
+                raise self._placed(error.row, buffer.last_length(error.row), error) from None
+
+    def finish(self) -> SampleBatch:
+        steps, acting = self._rows.steps, self._rows.acting
+        try:
+            steps.check(acting)  # trajectories that the rollout cuts bootstrap from these
+        except UnusableStepError as error:
+            raise self._placed(error.row, self.buffer.lengths[error.row], error) from None
+        batch = self.buffer.finish(steps, acting)
+        return without_past_selves(batch) if self._past_selves else batch
+
+    def state(self) -> dict[str, NDArray[Any]]:
+        """Views by row, under the names that checkpoints use."""
+        arrays: dict[str, NDArray[Any]] = {
+            "random": self._random,
+            "returns": self.buffer.returns,
+            "lengths": self.buffer.lengths,
+            "memory": self._rnn_state,
+        }
+        arrays |= self._player.state() if self._player else {}
+        held = self.buffer.held() if self._holds_back else {}
+        return arrays | {f"held_{n.replace('rnn_state', 'memory')}": a for n, a in held.items()}
+
+    def _placed(self, row: int, step: int, reason: object) -> EnvError:
+        agents = self.sampler.spec.agents
+        copy, agent = divmod(row, len(agents))
+        place = f"{self._envs.place(copy)}, agent {agents[agent]!r}"
+        return EnvError(f"{place}, step {step} of its episode: {reason}")

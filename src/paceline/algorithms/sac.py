@@ -1,0 +1,302 @@
+"""Soft actor-critic (Haarnoja et al., 2018, "Soft Actor-Critic Algorithms and Applications").
+
+    critics      (Q_i(s, a) - y)^2 / 2; y = r + gamma (min_i Q'_i(s', a') - alpha log pi(a'|s'))
+    actor        alpha log pi(a|s) - min_i Q_i(s, a), with a = tanh(mean + std * noise)
+    temperature  -log alpha (log pi(a|s) + target entropy)
+
+Those are the paper's equations 5, 9 and 18. We depart from it in learning log alpha, and in taking
+all three gradients at the same weights, so that they can be worked out side by side. Over n steps,
+y has the entropy of the last only. An encoder learns from the critics alone (Yarats et al., 2021).
+"""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from paceline.algorithms.base import TaskTraits
+from paceline.algorithms.off_policy import (
+    FITTING_STEPS,
+    OffPolicy,
+    OffPolicyOptions,
+    Tally,
+    fitting_algorithms,
+)
+from paceline.data.model_spec import SQUASHED_GAUSSIAN, ModelSpec
+from paceline.engines.base import ACTOR, CRITIC, Floats, Metrics, Rates
+from paceline.engines.distributions import HIGHEST_LOG_STD, LOG_ROOT_TWO_PI, LOWEST_LOG_STD
+from paceline.engines.kernels.elementary import exp, log
+from paceline.engines.kernels.layers import (
+    NOT_TO_INPUTS,
+    ONE,
+    ZERO,
+    Net,
+    aligned,
+    backward,
+    input_slopes,
+    pitch_for,
+    propagate,
+)
+from paceline.engines.kernels.replay import Replayed, copy_inputs, gather
+from paceline.engines.kernels.target import BLOCK_ROWS
+from paceline.engines.kernels.vectors import Pointer, at
+from paceline.engines.replay import Nets, Transitions
+from paceline.errors import OptionError
+from paceline.options import option
+from paceline.runtime.jit import inner
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from paceline.engines.torch.model import Model
+
+FIRST_TEMPERATURE = 0.02  # for rewards of REWARD_SIZE
+# After the critics are fitted, a trained policy's rate rises over so many gradient steps.
+_EASING_STEPS = 5000
+_NOW, _NEXT = range(2)  # the two actions that each draw needs noise for
+_TWO, _HALF, _OFFSET = map(np.float32, (2, 0.5, LOG_ROOT_TWO_PI + math.log(4)))
+_LOWEST, _HIGHEST = np.float32(LOWEST_LOG_STD), np.float32(HIGHEST_LOG_STD)
+
+
+class SacOptions(OffPolicyOptions):
+    """SAC"""
+
+    target_entropy: float | None = option(
+        None, "that the temperature holds the policy to; none for -1 for each number of an action"
+    )
+
+
+class Sac(OffPolicy):
+    """SAC, for bounded continuous actions."""
+
+    options = SacOptions
+    action_distribution = SQUASHED_GAUSSIAN
+    changeable = (*OffPolicy.changeable, "vf_lr", "target_entropy")
+    columns = ("Alpha", "GradSteps", "ReplaySize")
+    copied_parameter = math.log(FIRST_TEMPERATURE / 4)
+
+    def check_model(self, spec: ModelSpec) -> None:
+        super().check_model(spec)
+        if spec.actions.logits or not spec.actions.bounded:
+            raise OptionError(
+                "sac needs continuous actions: a Box, or several, with both bounds finite. "
+                + fitting_algorithms(spec.actions)
+            )
+
+    def task_defaults(self, options: Any, task: TaskTraits) -> dict[str, Any]:
+        width = 64 if task.inputs <= 12 else 128 if task.inputs <= 64 else 256
+        usual = 1e-3 if width < 256 and task.model != "cnn" else 3e-4
+        rate = options.lr if "lr" in options.model_fields_set else usual
+        return super().task_defaults(options, task) | {
+            "hidden": (256, 256) if task.model == "cnn" else (width, width),
+            "lr": rate,
+            "vf_lr": rate,
+            "minibatch_size": 64 if task.model == "cnn" else 256,
+        }
+
+    def loss(
+        self, spec: ModelSpec, options: Any, tally: Tally, draws: int, random: np.random.Generator
+    ) -> "SacLoss":
+        width, target = spec.actions.width, options.target_entropy
+        noise = random.standard_normal((2, width, draws), np.float32)
+        return SacLoss(noise, float(-width if target is None else target))
+
+    def rates(self, options: Any, tally: Tally) -> Rates:
+        if tally.fitting:
+            return {CRITIC: options.vf_lr}
+        eased = (tally.gradient_steps - FITTING_STEPS) / _EASING_STEPS if tally.warm else 1
+        return {ACTOR: options.lr * min(max(eased, 0.02), 1), CRITIC: options.vf_lr}
+
+    def own_parameter(self, options: Any, tally: Tally, learned: float | None) -> float:
+        return math.log(FIRST_TEMPERATURE) if learned is None else learned
+
+    def report(self, metrics: Metrics, own_parameter: float, reward_unit: float) -> Metrics:
+        units = {"LossV": reward_unit**2, "AverageVVals": reward_unit, "LossPi": reward_unit}
+        columns = {name: value * units.get(name, 1) for name, value in metrics.items()}
+        return columns | {"Alpha": math.exp(own_parameter) * reward_unit}
+
+
+class SacLoss(NamedTuple):
+    """The sum of the three losses, each of which moves only its own parameters."""
+
+    noise: Floats  # [_NOW or _NEXT, number of the action, draw]
+    target_entropy: float
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        return ("LossV", "AverageVVals", "LossPi", "Entropy")
+
+    @property
+    def tracked(self) -> str:
+        return CRITIC
+
+    def torch(
+        self, model: "Model", target: "Model", batch: Transitions
+    ) -> tuple["Tensor", Sequence["Tensor"]]:
+        import torch
+
+        def sample(hidden: "Tensor", which: int) -> tuple["Tensor", "Tensor"]:
+            noise = torch.as_tensor(self.noise[which, :, batch.draws].T, device=hidden.device)
+            mean, log_std = model.module.actor(hidden).chunk(2, dim=1)
+            log_std = log_std.clamp(LOWEST_LOG_STD, HIGHEST_LOG_STD)
+            u = mean + log_std.exp() * noise
+            # log(1 - tanh(u)^2), of the paper's equation 26, in a form that never overflows.
+            log_slope = 2 * (math.log(2) - u - torch.nn.functional.softplus(-2 * u))
+            log_probs = -noise.square() / 2 - log_std - LOG_ROOT_TWO_PI - log_slope
+            return u.tanh(), log_probs.sum(dim=1)
+
+        log_alpha = model.log_std[0]
+        alpha = log_alpha.detach().exp()
+        with torch.no_grad():
+            actions, log_probs = sample(model.encode(*batch.next_inputs), _NEXT)
+            following = target.values(target.encode(*batch.next_inputs), actions).amin(dim=0)
+            targets = batch.returns + batch.discounts * (following - alpha * log_probs)
+        hidden = model.encode(*batch.inputs)
+        values = model.values(hidden, batch.actions)
+        errors = (values - targets).square()
+
+        actions, log_probs = sample(hidden.detach(), _NOW)
+        tried = actions.detach().requires_grad_()
+        worth = model.values(hidden.detach(), tried).min(dim=0).values
+        (slopes,) = torch.autograd.grad(worth.sum(), tried)  # so the critics get no gradient here
+        actor_loss = alpha * log_probs - (slopes * actions).sum(dim=1)
+        temperature_loss = -log_alpha * (log_probs.detach() + self.target_entropy)
+        loss = (errors.sum(dim=0) / 2 + actor_loss + temperature_loss).mean()
+        return loss, (errors, values, alpha * log_probs - worth, -log_probs)
+
+    def fused(self, nets: Nets, replayed: Replayed) -> "FusedSac":
+        networks = (nets.actor, nets.critics, nets.target_critics)
+        return FusedSac(*networks, replayed, *self, aligned(2, BLOCK_ROWS))
+
+
+class FusedSac(NamedTuple):
+    """The same, with its gradients written out. Arrays of a block are [number, row]."""
+
+    actor: Net  # its last parameter is log alpha
+    critics: tuple[Net, ...]
+    targets: tuple[Net, ...]
+    replayed: Replayed
+    noise: Floats
+    target_entropy: float
+    lines: Floats  # room for each row's log-probability, and its target
+
+    def differentiate_draws(
+        self, group: int, first: int, count: int, share: Any, gradient: Floats, totals: Floats
+    ) -> None:
+        if group:
+            _differentiate_critics(self, first, count, share, gradient, totals)
+        else:
+            _differentiate_actor(self, first, count, share, gradient, totals)
+
+
+@inner
+def _differentiate_critics(
+    sac: FusedSac, first: int, count: int, share: Any, gradient: Floats, totals: Floats
+) -> None:
+    replayed, pitch, alpha = sac.replayed, pitch_for(count), exp(sac.actor.parameters[-1])
+    log_probs, targets = at(sac.lines, 0), at(sac.lines, BLOCK_ROWS)
+    gather(sac.actor, replayed, replayed.followers[first : first + count], pitch)
+    noise = at(sac.noise, _NEXT * sac.noise[0].size + first)
+    _, one, other = _try_actions(
+        sac.actor, sac.targets, noise, sac.noise.shape[2], count, log_probs
+    )
+    for r in range(count):
+        following = min(one[r], other[r]) - alpha * log_probs[r]
+        targets[r] = replayed.returns[first + r] + replayed.discounts[first + r] * following
+
+    slots = replayed.slots[first : first + count]
+    actions, features = gather(sac.critics[0], replayed, slots, pitch), len(replayed.float_columns)
+    for r in range(count):
+        for j in range(sac.noise.shape[1]):
+            actions[j * pitch + r] = replayed.floats[slots[r], features + j]
+    copy_inputs(sac.critics[0], sac.critics[1], pitch)
+    start, squares, total = len(sac.actor.parameters), ZERO, ZERO
+    for critic in sac.critics:
+        values, delta = propagate(critic, pitch), at(critic.deltas, 0)
+        for r in range(pitch):
+            delta[r] = share * (values[r] - targets[r]) if r < count else ZERO
+        for r in range(count):
+            squares += (values[r] - targets[r]) * (values[r] - targets[r])
+            total += values[r]
+        backward(critic, gradient[start:], values, pitch, NOT_TO_INPUTS)
+        start += len(critic.parameters)
+    totals[0] += _HALF * squares
+    totals[1] += _HALF * total
+
+
+@inner
+def _differentiate_actor(
+    sac: FusedSac, first: int, count: int, share: Any, gradient: Floats, totals: Floats
+) -> None:
+    actor, critics, pitch = sac.actor, sac.critics, pitch_for(count)
+    alpha, log_probs = exp(actor.parameters[-1]), at(sac.lines, 0)
+    _, width, draws = sac.noise.shape
+    gather(actor, sac.replayed, sac.replayed.slots[first : first + count], pitch)
+    noise = at(sac.noise, first)
+    outputs, one, other = _try_actions(actor, critics, noise, draws, count, log_probs)
+    worth, entropy = ZERO, ZERO
+    for r in range(count):
+        worth += min(one[r], other[r])
+        entropy -= log_probs[r]
+    totals[2] -= alpha * entropy + worth
+    totals[3] += entropy
+    gradient[len(actor.parameters) - 1] += share * (entropy - count * sac.target_entropy)
+
+    # The lower critic's slope at the action. The other's is 0.
+    lower, higher = at(critics[0].deltas, 0), at(critics[1].deltas, 0)
+    for r in range(pitch):
+        lower[r] = ONE if one[r] <= other[r] else ZERO
+        higher[r] = ONE - lower[r]
+    features = actor.widths[0] * pitch
+    slopes = at(input_slopes(critics[0], one, pitch), features)
+    more = at(input_slopes(critics[1], other, pitch), features)
+    actions = at(critics[0].activations, features)
+    for j in range(width):
+        log_std, own_noise = at(outputs, (width + j) * pitch), at(noise, j * draws)
+        at_mean, at_log_std = at(actor.deltas, j * pitch), at(actor.deltas, (width + j) * pitch)
+        action, slope, other_slope = (
+            at(actions, j * pitch),
+            at(slopes, j * pitch),
+            at(more, j * pitch),
+        )
+        for r in range(count):
+            # d log pi / du = 2 tanh(u), and d tanh(u) / du = 1 - tanh(u)^2
+            a = action[r]
+            at_mean[r] = share * (_TWO * alpha * a - (slope[r] + other_slope[r]) * (ONE - a * a))
+        for r in range(count):
+            widening = at_mean[r] * exp(log_std[r]) * own_noise[r] - share * alpha
+            at_log_std[r] = widening if (log_std[r] >= _LOWEST) & (log_std[r] <= _HIGHEST) else ZERO
+        for r in range(count, pitch):
+            at_mean[r], at_log_std[r] = ZERO, ZERO
+    backward(actor, gradient, outputs, pitch, NOT_TO_INPUTS)
+
+
+@inner
+def _try_actions(
+    actor: Net, critics: tuple[Net, ...], noise: Pointer, draws: int, count: int, log_probs: Pointer
+) -> tuple[Pointer, Pointer, Pointer]:
+    """Sample an action for each of the actor's inputs, and fill in their `log_probs`. Returns the
+    actor's outputs, and each critic's values of those actions."""
+    pitch, width = pitch_for(count), actor.widths[-1] // 2
+    outputs = propagate(actor, pitch)
+    copy_inputs(actor, critics[0], pitch)
+    for r in range(count):
+        log_probs[r] = ZERO
+    for j in range(width):
+        mean, given = at(outputs, j * pitch), at(outputs, (width + j) * pitch)
+        action, own = (
+            at(critics[0].activations, (actor.widths[0] + j) * pitch),
+            at(noise, j * draws),
+        )
+        for r in range(count):
+            log_std = min(max(given[r], _LOWEST), _HIGHEST)
+            u = mean[r] + exp(log_std) * own[r]
+            # With e = exp(-2 |u|): |tanh(u)| = (1 - e) / (1 + e), and its slope is 4 e / (1 + e)^2.
+            e = exp(-_TWO * abs(u))
+            size = (ONE - e) / (ONE + e)
+            action[r] = size if u > ZERO else -size
+            gaussian = _HALF * own[r] * own[r] + log_std
+            log_probs[r] += _TWO * (abs(u) + log(ONE + e)) - gaussian - _OFFSET
+    copy_inputs(critics[0], critics[1], pitch)
+    return outputs, propagate(critics[0], pitch), propagate(critics[1], pitch)

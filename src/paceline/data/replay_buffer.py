@@ -1,0 +1,168 @@
+"""Experience as it is kept to be learned from again."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline.data.model_spec import ModelSpec
+from paceline.data.sample_batch import SampleBatch
+from paceline.data.spaces import ActionLayout, Inputs, ObservationLayout
+from paceline.data.spaces.observations import has_image_shape
+from paceline.data.steps import Flags, Records
+from paceline.runtime.jit import kernel
+
+Bytes = NDArray[np.uint8]
+
+# A slot's link: it holds an observation only; its step ended the episode; its return is
+# bootstrapped from the next slot; its return may go on through the next slot's step.
+_NO_STEP, _ENDS, _STOPS, _GOES_ON = range(4)
+
+
+class Draws(NamedTuple):
+    """Steps drawn from a ReplayBuffer. The target of each is `returns + discounts * value`, with
+    the value of the observation in its `followers` slot."""
+
+    slots: NDArray[np.int64]
+    followers: NDArray[np.int64]
+    returns: NDArray[np.float32]
+    discounts: NDArray[np.float32]
+
+
+class ReplayBuffer:
+    """The latest steps of one policy, in a ring of slots.
+
+    A trajectory takes a slot for each step, and one for its final observation unless it
+    terminated. So what followed a step is in the next slot, and no observation is held twice.
+    Observations are raw, and actions are those that were executed.
+    """
+
+    def __init__(self, spec: ModelSpec, capacity: int) -> None:
+        """Memory is taken only as the slots fill."""
+        self._spec, self.capacity = spec, capacity
+        self.added = 0  # slots, ever, which are numbered in that order
+        self._origin = 0  # the place in the ring of slot number 0
+        images = _image_columns(spec.observations)
+        # Which features are kept as floats, and which as bytes.
+        self.float_columns, self.byte_columns = np.flatnonzero(~images), np.flatnonzero(images)
+        record = slot_type(spec.observations, spec.actions)
+        self.bytes = np.zeros((capacity, record.itemsize), np.uint8)
+        self.records = np.frombuffer(self.bytes, record)
+
+    def __len__(self) -> int:
+        return min(self.added, self.capacity)
+
+    def add(self, batch: SampleBatch) -> None:
+        """A step with a negative version was chosen by a rule. What the rule did next says nothing
+        of the policy, so no return of several steps begins at such a step or runs through one."""
+        followed, lasts = batch.bootstrapped, batch.stops - 1
+        sampled = batch.steps["versions"] >= 0
+        links = np.where(sampled & np.roll(sampled, -1), _GOES_ON, _STOPS)
+        links[lasts] = np.where(followed, _STOPS, _ENDS)
+        earlier_finals = np.repeat(followed.cumsum() - followed, batch.heads["lengths"])
+        places = np.arange(len(batch)) + earlier_finals
+
+        table = np.zeros((len(batch) + followed.sum(), self.bytes.shape[1]), np.uint8)
+        slots = np.frombuffer(table, self.records.dtype)
+        self._write_observations(slots, places, batch.steps)
+        self._write_observations(slots, places[lasts[followed]] + 1, batch.finals[followed])
+        slots["actions"][places] = self._spec.actions.executed(batch.steps["actions"])
+        slots["rewards"][places], slots["links"][places] = batch.steps["rewards"], links
+        self.append(table)
+
+    def draw(self, count: int, n_step: int, gamma: float, random: np.random.Generator) -> Draws:
+        """Uniformly and with replacement. A return has `n_step` rewards, or as many as it may."""
+        links, held = self.records["links"], (self.added - len(self), self.added)
+        slots = self._places(random.integers(*held, count))
+        missed = np.flatnonzero(links[slots] == _NO_STEP)
+        while len(missed):
+            slots[missed] = self._places(random.integers(*held, len(missed)))
+            missed = missed[links[slots[missed]] == _NO_STEP]
+        return Draws(slots, *_follow(slots, self.records["rewards"], links, n_step, float(gamma)))
+
+    def inputs(self, slots: NDArray[np.int64]) -> Inputs:
+        """The raw observations in those slots."""
+        inputs, records = self._spec.new_inputs(len(slots)), self.records
+        inputs.features[:, self.float_columns] = records["floats"][slots]
+        inputs.features[:, self.byte_columns] = records["bytes"][slots]
+        return inputs._replace(pixels=records["pixels"][slots])
+
+    def copy_out(self, start: int, stop: int) -> Bytes:
+        """The slots with those numbers, which must still be held."""
+        return self.bytes.take(self._places(np.arange(start, stop)), axis=0)
+
+    def append(self, table: Bytes) -> None:
+        """Take in slots, such as `copy_out` gives."""
+        kept, stop = table[-self.capacity :], self.added + len(table)
+        self.bytes[self._places(np.arange(stop - len(kept), stop))] = kept
+        self.added = stop
+
+    def break_off(self) -> None:
+        """The slots that followed the latest are lost, so it can only be bootstrapped from."""
+        if self.added:
+            self.records["links"][self._places(self.added - 1)] = _NO_STEP
+
+    def clear(self) -> None:
+        self.added = self._origin = 0
+
+    def renumber(self, added: int) -> None:
+        """Count as if so many slots had been added. It may lack only those past `capacity`."""
+        if min(added, self.capacity) != len(self):
+            raise ValueError("its replay buffer lacks some slots")
+        self._origin, self.added = self._origin + self.added - added, added
+
+    def _places(self, numbers: Any) -> Any:
+        return (numbers + self._origin) % self.capacity
+
+    def _write_observations(self, slots: Records, places: NDArray[Any], steps: Records) -> None:
+        features = steps["features"]
+        slots["floats"][places] = features[:, self.float_columns]
+        slots["bytes"][places] = features[:, self.byte_columns].clip(0, 255)
+        slots["pixels"][places] = steps["pixels"]
+        slots["masks"][places] = self._spec.actions.opened(steps["masks"])
+
+
+def slot_type(observations: ObservationLayout, actions: ActionLayout) -> np.dtype[Any]:
+    """One slot as one record. `bytes` are the features of images that an MLP reads."""
+    images = int(_image_columns(observations).sum())
+    fields: list[Any] = [
+        ("floats", np.float32, (observations.features - images,)),
+        ("actions", np.float32, (actions.width,)),
+        ("rewards", np.float32),
+        ("links", np.uint8),
+        ("masks", np.bool_, (actions.logits,)),
+        ("bytes", np.uint8, (images,)),
+        ("pixels", np.uint8, (observations.pixels,)),
+    ]
+    return np.dtype(fields, align=True)
+
+
+def _image_columns(observations: ObservationLayout) -> Flags:
+    columns = np.zeros(observations.features, bool)
+    for part in observations.parts:
+        if not part.is_image and has_image_shape(part.leaf.space):
+            columns[part.columns] = part.leaf.space.dtype == np.uint8
+    return columns
+
+
+@kernel(nogil=True)
+def _follow(
+    slots: NDArray[np.int64], rewards: NDArray[np.float32], links: Bytes, n_step: int, gamma: float
+) -> tuple[Any, Any, Any]:
+    followers = np.empty(len(slots), np.int64)
+    returns, discounts = np.empty(len(slots), np.float32), np.empty(len(slots), np.float32)
+    for i in range(len(slots)):
+        slot, total, discount = slots[i], 0.0, 1.0
+        for _ in range(n_step):
+            link = links[slot]
+            if link == _NO_STEP:
+                break
+            total += discount * rewards[slot]
+            if link == _ENDS:
+                discount = 0.0
+                break
+            slot, discount = slot + 1 if slot + 1 < len(links) else 0, discount * gamma
+            if link == _STOPS:
+                break
+        followers[i], returns[i], discounts[i] = slot, total, discount
+    return followers, returns, discounts

@@ -1,0 +1,113 @@
+"""Replay buffers in a run's folder, so that a checkpoint writes only the slots that are new."""
+
+import zlib
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from paceline.data.replay_buffer import Bytes, ReplayBuffer
+from paceline.data.storage import DamagedFileError, read_tree, reading, write_tree, writing
+from paceline.errors import FileError
+from paceline.runs.folder import CHECKPOINT, RunFolder
+from paceline.runtime.files import despite_readers
+
+_KEY, _KIND = "replay", "segment of replay"
+_SEGMENTS, _LEAST_BYTES = 256, 1 << 17  # in a full buffer; of a segment
+
+
+class ReplayFiles:
+    """A buffer is cut into segments. A full one is a file that never changes, and is on disk before
+    any checkpoint names it. The slots since the last full one are in the checkpoint itself."""
+
+    def __init__(
+        self, folder: RunFolder, buffers: Mapping[str, ReplayBuffer], warn: Callable[[str], None]
+    ) -> None:
+        self._folder, self._path, self._buffers = folder, folder.root / "replay", buffers
+        self._warn = warn
+        self._files: dict[str, dict[int, str]] = {name: {} for name in buffers}  # by segment
+        self._named_by: dict[Path, set[str]] = {}  # the files of each earlier checkpoint
+
+    def write(self) -> dict[str, Any]:
+        """Write the segments that have filled. Returns what a checkpoint must hold besides."""
+        entries = {name: self._write(index, name) for index, name in enumerate(self._buffers)}
+        return {_KEY: entries} if entries else {}
+
+    def prune(self) -> None:
+        """After a checkpoint: delete the files that no checkpoint names."""
+        if not self._path.exists():
+            return
+        *earlier, latest = self._folder.checkpoints()
+        self._named_by = {
+            path: self._named_by[path] if path in self._named_by else _named_by(path)
+            for path in earlier
+        }
+        self._named_by[latest] = {file for own in self._files.values() for file in own.values()}
+        kept = set[str]().union(*self._named_by.values())
+        with writing(self._path):
+            for path in self._path.glob("segment-*"):
+                if path.name not in kept:
+                    despite_readers(path.unlink)
+
+    def restore(self, checkpoint: dict[str, Any]) -> None:
+        for name, buffer in self._buffers.items():
+            entry = checkpoint[_KEY][name]
+            files = {int(segment): Path(file).name for segment, file in entry["files"].items()}
+            tail, faults = _checked(entry["tail"], buffer), list[str]()
+            buffer.clear()
+            for file in files.values():
+                try:
+                    buffer.append(self._read(file, buffer))
+                except DamagedFileError as error:
+                    faults.append(str(error))
+                    buffer.break_off()
+            buffer.append(tail)
+            self._files[name] = {}  # unless the slots get their old numbers back
+            if entry["capacity"] == buffer.capacity and not faults:
+                buffer.renumber(int(entry["added"]))
+                self._files[name] = files
+            if faults:
+                self._warn(
+                    f"The replay buffer has lost {len(faults)} of its {len(files)} files. The run "
+                    "goes on without their steps, so it will differ from an unbroken one. "
+                    + faults[0]
+                )
+
+    def _write(self, index: int, name: str) -> dict[str, Any]:
+        buffer, earlier = self._buffers[name], self._files[name]
+        size = max(1, buffer.capacity // _SEGMENTS, _LEAST_BYTES // buffer.bytes.shape[1])
+        oldest, full = buffer.added - len(buffer), buffer.added // size
+        files = {}
+        for segment in range(oldest // size, full):
+            if segment not in earlier:
+                slots = buffer.copy_out(max(segment * size, oldest), (segment + 1) * size)
+                file = f"segment-{index}-{segment:09}-{zlib.crc32(slots.data):08x}.safetensors"
+                with writing(self._path):
+                    self._path.mkdir(exist_ok=True)
+                write_tree(self._path / file, _KIND, {"slots": slots})
+                earlier[segment] = file
+            files[segment] = earlier[segment]
+        self._files[name] = files
+        tail = buffer.copy_out(max(full * size, oldest), buffer.added)
+        return {"capacity": buffer.capacity, "added": buffer.added, "files": files, "tail": tail}
+
+    def _read(self, file: str, buffer: ReplayBuffer) -> Bytes:
+        path = self._path / file
+        if not path.exists():
+            raise DamagedFileError(f"{path} is missing.")
+        tree = read_tree(path, _KIND)
+        with reading(path, _KIND):
+            return _checked(tree["slots"], buffer)
+
+
+def _checked(slots: Bytes, buffer: ReplayBuffer) -> Bytes:
+    if slots.dtype != buffer.bytes.dtype or slots.shape[1:] != buffer.bytes.shape[1:]:
+        raise ValueError("its replayed steps do not fit the spaces")
+    return slots
+
+
+def _named_by(checkpoint: Path) -> set[str]:
+    with suppress(FileError), reading(checkpoint, CHECKPOINT):  # a damaged one needs none
+        entries = read_tree(checkpoint, CHECKPOINT)[_KEY].values()
+        return {file for entry in entries for file in entry["files"].values()}
+    return set()

@@ -1,0 +1,181 @@
+"""Telling the user, once, that a run is failing, and what to try."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from paceline.data.model_spec import DEFAULT_DISTRIBUTION, ModelSpec
+from paceline.data.sample_batch import SampleBatch
+from paceline.runs.progress import Row
+from paceline.training.options import Options
+
+# Sparse rewards take a while to find, so a run gets half its steps, within these bounds.
+_LEAST_PATIENCE, _MOST_PATIENCE = 2000, 200_000
+_LONG_EPISODE = 1000  # the commonest time limit
+# Returns are judged in blocks of so many episodes and, but for the first, this share of the run.
+_BLOCK_EPISODES, _BLOCK_SHARE = 20, 0.02
+_FALL, _BLOCKS_DOWN = 0.75, 4  # of what had been gained; for so many blocks in a row
+_COLLAPSED = 0.02  # of a choice's first entropy, or of a Gaussian's first width
+_UNIT_ENTROPY = math.log(2 * math.pi * math.e) / 2  # of a Gaussian as wide as half the space
+_LOOKED_AT = 256  # actions of each batch
+
+
+@dataclass
+class _Seen:
+    said: list[str] = field(default_factory=list)
+    episodes: int = 0
+    extremes: list[float] = field(default_factory=list)  # of all returns
+    first_entropy: float | None = None
+    clipped: float = 0.0  # a running share of Box actions
+    # The block that is filling: its first step, and its episodes' number, sum and sum of squares.
+    block: list[float] = field(default_factory=lambda: [0.0] * 4)
+    # The mean return and its standard deviation, in three blocks.
+    first: list[float] = field(default_factory=list)
+    best: list[float] = field(default_factory=list)
+    latest: list[float] = field(default_factory=list)
+    blocks_down: int = 0
+
+
+class Health:
+    """Reads a run's rows. A narrow or a saturated policy may just be a finished one, so those count
+    as failing only while the return is no better than at first."""
+
+    def __init__(self, options: Options, specs: Mapping[str, ModelSpec]) -> None:
+        self._options, self._seen = options, _Seen()
+        self._name, self._spec = next(iter(specs.items()))
+        self._patience = min(max(options.steps // 2, _LEAST_PATIENCE), _MOST_PATIENCE)
+        self._on_policy = self._spec.distribution == DEFAULT_DISTRIBUTION
+        # Against itself, a policy's return says nothing of its strength.
+        self._has_rivals = len(specs) > 1 or bool(options.past_selves)
+
+    def describe(self) -> dict[str, Any]:
+        return asdict(self._seen)
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        self._seen = _Seen(**saved)
+
+    def forget_returns(self) -> None:
+        """The task has changed."""
+        seen = self._seen
+        seen.first, seen.best, seen.latest, seen.block[1:], seen.blocks_down = (
+            [],
+            [],
+            [],
+            [0.0] * 3,
+            0,
+        )
+
+    def notices(self, row: Row, batches: Mapping[str, SampleBatch]) -> list[str]:
+        if row["Episodes"] and not math.isnan(row["AverageEpRet"]):
+            self._count_returns(row)
+        found = {
+            "same": self._same_return(row),
+            "endless": self._endless(row, batches),
+            "fallen": self._fallen(),
+            "collapsed": self._collapsed(row),
+            "clipped": self._clipped(row, batches.get(self._name)),
+        }
+        new = {kind: text for kind, text in found.items() if text and kind not in self._seen.said}
+        self._seen.said += new
+        return list(new.values())
+
+    def _count_returns(self, row: Row) -> None:
+        seen, count, mean = self._seen, row["Episodes"], row["AverageEpRet"]
+        seen.episodes += int(count)
+        extremes = [*seen.extremes, row["MinEpRet"], row["MaxEpRet"]]
+        seen.extremes = [min(extremes), max(extremes)]
+        began, *sums = seen.block
+        count, total, squares = map(
+            sum,
+            zip(sums, (count, count * mean, count * (mean**2 + row["StdEpRet"] ** 2)), strict=True),
+        )
+        seen.block = [began, count, total, squares]
+        wanted = _BLOCK_SHARE * min(self._options.steps, 10 * _MOST_PATIENCE) * bool(seen.first)
+        if count < _BLOCK_EPISODES or row["TotalEnvInteracts"] - began < wanted:
+            return
+        seen.block = [row["TotalEnvInteracts"], 0.0, 0.0, 0.0]
+        seen.latest = [total / count, math.sqrt(max(0, squares / count - (total / count) ** 2))]
+        seen.first, seen.best = seen.first or seen.latest, max(seen.best, seen.latest)
+        (first, _), (best, spread), (latest, _) = seen.first, seen.best, seen.latest
+        gained = max(best - first, abs(best) * (self._options.init_from is not None))
+        is_down = best - latest > max(_FALL * gained, spread, seen.latest[1], seen.first[1])
+        seen.blocks_down = (seen.blocks_down + 1) * is_down
+
+    def _is_stuck(self) -> bool:
+        seen = self._seen
+        if not seen.first or self._has_rivals or self._options.init_from is not None:
+            return False
+        cancel_out = len(self._spec.agents) > 1 and not seen.first[0] and not seen.latest[0]
+        return seen.latest[0] <= seen.first[0] + 0.8 * seen.first[1] and not cancel_out
+
+    def _same_return(self, row: Row) -> str:
+        seen = self._seen
+        if row["TotalEnvInteracts"] < self._patience or seen.episodes < _BLOCK_EPISODES:
+            return ""
+        if seen.extremes[0] < seen.extremes[1] or self._options.init_from is not None:
+            return ""
+        explore = "a higher ent_coef" if self._on_policy else "more exploration_steps"
+        explore = "noise_exponent=1" if self._spec.actions.gaussians else explore
+        return (
+            f"Every episode so far has had the same return, {seen.extremes[0]:g}, so nothing tells "
+            "good actions from bad. Check that the reward depends on them. If success is rare, "
+            f"reward progress too, or try {explore}, or init_from with an imitated rule."
+        )
+
+    def _endless(self, row: Row, batches: Mapping[str, SampleBatch]) -> str:
+        options = self._options
+        expected = options.remote or options.max_episode_steps
+        if self._seen.episodes or expected or row["TotalEnvInteracts"] < self._patience:
+            return ""
+        heads = np.concatenate([batch.heads for batch in batches.values()])
+        longest = int((heads["first_steps"] + heads["lengths"]).max(initial=0))
+        return (longest > _LONG_EPISODE) * (
+            f"No episode has ended, and one has lasted {longest:,} steps, so there is no return to "
+            "report or to choose the best policy by. Set max_episode_steps."
+        )
+
+    def _fallen(self) -> str:
+        seen = self._seen
+        if seen.blocks_down < _BLOCKS_DOWN or self._has_rivals:
+            return ""
+        return (
+            f"The return has fallen to {seen.latest[0]:.4g}, far below its best of "
+            f"{seen.best[0]:.4g}. best.safetensors has the best policy. Try a lower lr."
+        )
+
+    def _collapsed(self, row: Row) -> str:
+        seen, actions, entropy = self._seen, self._spec.actions, row["Entropy"]
+        if math.isnan(entropy) or not self._on_policy:
+            return ""
+        if seen.first_entropy is None:
+            seen.first_entropy = entropy
+        least = seen.first_entropy * _COLLAPSED
+        if actions.gaussians:
+            least = seen.first_entropy + actions.gaussians * math.log(_COLLAPSED)
+        waited = row["TotalEnvInteracts"] >= self._patience / 2
+        if not (entropy < least and waited and self._is_stuck()):
+            return ""
+        return (
+            f"The entropy has collapsed from {seen.first_entropy:.3g} to {entropy:.3g} while the "
+            "return is no better than at first, so the policy has stopped exploring. Try a lower "
+            "lr, or a higher ent_coef."
+        )
+
+    def _clipped(self, row: Row, batch: SampleBatch | None) -> str:
+        seen, actions = self._seen, self._spec.actions
+        if not (batch and self._on_policy and actions.gaussians and actions.bounded):
+            return ""
+        samples = batch.steps["actions"][:: 1 + len(batch) // _LOOKED_AT, len(actions.branches) :]
+        if samples.size:  # with several learners, actions never reach the trainer
+            seen.clipped += 0.3 * (float((np.abs(samples) > 1).mean()) - seen.clipped)
+        by_noise = not actions.logits and row["Entropy"] > actions.gaussians * (_UNIT_ENTROPY + 0.4)
+        if seen.clipped < (0.5 if by_noise else 0.9) or not (by_noise or self._is_stuck()):
+            return ""
+        fix = "a lower log_std_init or ent_coef" if by_noise else "a lower lr, or wider bounds"
+        return (
+            f"Most actions ({seen.clipped:.0%}) are clipped to the bounds of the action space, "
+            f"where a change of the policy changes nothing. Try {fix}."
+        )
