@@ -18,7 +18,7 @@ from paceline.data.experience import ActorState, Experience
 from paceline.data.weights import Weights
 from paceline.envs import Heartbeat
 from paceline.envs.calls import EnvCall
-from paceline.envs.compiled.batch import CompiledEnvs
+from paceline.envs.compiled_batch import CompiledEnvs
 from paceline.envs.global_random import GlobalStreams, callers_state_kept
 from paceline.envs.rows import no_heartbeat
 from paceline.errors import EnvError

@@ -17,7 +17,7 @@ from paceline.data.seeds import Stream, derive_seed
 from paceline.data.steps import NONE, UnusableStepError
 from paceline.engines.noise import MODE
 from paceline.envs import Envs
-from paceline.envs.compiled.batch import CompiledEnvs
+from paceline.envs.compiled_batch import CompiledEnvs
 from paceline.errors import EnvError
 
 

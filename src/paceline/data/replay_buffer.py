@@ -89,7 +89,7 @@ class ReplayBuffer:
 
     def copy_out(self, start: int, stop: int) -> Bytes:
         """The slots with those numbers, which must still be held."""
-        return self.bytes.take(self._places(np.arange(start, stop)), axis=0)
+        return np.asarray(self.bytes[self._places(np.arange(start, stop))])
 
     def append(self, table: Bytes) -> None:
         """Take in slots, such as `copy_out` gives."""

@@ -13,8 +13,6 @@ from paceline.engines.kernels.replay import Replayed, ReplayModel
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from paceline.engines.torch.model import Model
-
 
 class Nets(NamedTuple):
     """The fused engine's networks, with one thread's working memory."""
@@ -52,9 +50,9 @@ class ReplayLoss(Protocol):
     def fused(self, nets: Nets, replayed: Replayed) -> ReplayModel: ...
 
     def torch(
-        self, model: "Model", target: "Model", batch: Transitions
+        self, model: Any, target: Any, batch: Transitions
     ) -> tuple["Tensor", Sequence["Tensor"]]:
-        """The loss, and each of `metrics` for each step or as their mean."""
+        """From two torch Models: the loss, and each of `metrics` for each step or as their mean."""
 
 
 class ReplayNetworks(Protocol):

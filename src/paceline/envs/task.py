@@ -13,7 +13,7 @@ from paceline.data.seeds import Stream, derive_seed
 from paceline.data.spaces.fit import actions_differ, observations_differ
 from paceline.data.spaces.tree import Space
 from paceline.envs.api import unknown_api
-from paceline.envs.compiled.batch import CompiledEnvs, is_bare
+from paceline.envs.compiled_batch import CompiledEnvs, is_bare
 from paceline.envs.driver import Driver
 from paceline.envs.global_random import GlobalStreams, callers_state_kept
 from paceline.envs.gym_driver import GymDriver

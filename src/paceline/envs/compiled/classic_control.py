@@ -11,6 +11,7 @@ from paceline.envs.compiled.env import CompiledEnv
 _TRACK, _TILT = 2.4, 12 * math.pi / 180  # beyond which the episode ends, either way
 _SEEN = np.array([2 * _TRACK, np.inf, 2 * _TILT, np.inf], np.float32)
 _TOP_SPEED, _TOP_TORQUE = 8.0, 2.0
+_PENDULUM_BOUNDS = np.array([1, 1, _TOP_SPEED], np.float32)
 
 
 class CartPole(CompiledEnv):
@@ -54,7 +55,7 @@ class CartPole(CompiledEnv):
 class Pendulum(CompiledEnv):
     """A rod to swing up with a weak motor, integrated by the semi-implicit Euler method."""
 
-    observation_space = Box(-np.float32([1, 1, _TOP_SPEED]), np.float32([1, 1, _TOP_SPEED]))
+    observation_space = Box(-_PENDULUM_BOUNDS, _PENDULUM_BOUNDS)
     action_space = Box(-_TOP_TORQUE, _TOP_TORQUE, (1,), np.float32)
     state = np.dtype([("theta", "f8"), ("theta_dot", "f8")])  # 0 is upright
     params = {"g": 10.0, "m": 1.0, "l": 1.0, "dt": 0.05}  # noqa: RUF012

@@ -103,7 +103,8 @@ class _Lower(Lower):
     """Has each way out by an error note its line, which costs the other ways nothing."""
 
     def lower_inst(self, inst: Any) -> None:
-        builder, value = self.builder, getattr(inst, "value", None)
+        builder = self.builder
+        value: Any = getattr(inst, "value", None)
         first, count = builder.block, len(builder.function.blocks)
         if isinstance(inst, ir.SetAttr) and isinstance(self.typeof(inst.target.name), Fields):
             fields, address = self.typeof(inst.target.name), self.loadvar(inst.target.name)
@@ -156,7 +157,8 @@ class _Compiler(CompilerBase):
 
 def _place_in(function: FunctionType, error: Exception, text: str) -> Place:
     """The first of the function's lines that Numba mentions."""
-    code, loc = function.__code__, getattr(error, "loc", None)
+    code = function.__code__
+    loc: Any = getattr(error, "loc", None)
     name = re.escape(code.co_filename.replace("\\", "/").rpartition("/")[2])
     lines = [loc.line] if getattr(loc, "filename", None) == code.co_filename else []
     lines += map(int, re.findall(rf'(?:{name}(?:", line | \()|Raised from .*[Ll]ine )(\d+)', text))

@@ -65,7 +65,7 @@ def _normal(rng: Any, loc: float, scale: float) -> Any:
 
 
 @kernel()
-def _integers(rng: Any, low: int, high: int) -> Any:
+def _integers(rng: Any, low: Any, high: Any) -> Any:
     if low >= high:
         raise ValueError("rng.integers(low, high) needs low < high, since high is left out")
     return rng.integers(low, high)

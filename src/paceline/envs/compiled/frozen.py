@@ -29,7 +29,7 @@ def key_of(value: Any, names: Names = frozenset(), seen: list[Any] | None = None
     if isinstance(value, tuple | list):
         return type(value), *(key_of(part, names, seen) for part in value)
     if isinstance(value, Number | np.generic):  # 1, 1.0 and True are equal, and NaN is not
-        return type(value), repr(value)
+        return type(value).__name__, repr(value)
     if (found := _parts(value, names)) is None:
         return value if isinstance(value, Hashable) else _Identity(value)
     parts, names = found

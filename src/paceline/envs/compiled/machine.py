@@ -94,7 +94,7 @@ def new_state(env: Any) -> NDArray[Any]:
     """A record of zeros, with the fields of `env.state`."""
     try:
         declared = np.dtype(env.state)
-        own = [(name, declared[name]) for name in declared.names]  # type: ignore[union-attr]
+        own = [(name, declared[name]) for name in declared.names]
         usable = all(field.base.kind in "biufc" for _, field in own)
     except (TypeError, ValueError):
         usable = False

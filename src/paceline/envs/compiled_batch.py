@@ -179,7 +179,9 @@ class CompiledEnvs(Envs):
 
     def _limit_of(self, env: Any) -> int:
         *wrappers, base = _layers(env)
-        limits: list[int | None] = [own._max_episode_steps for own in wrappers if isinstance(own, TimeLimit)]
+        limits: list[int | None] = [
+            own._max_episode_steps for own in wrappers if isinstance(own, TimeLimit)
+        ]
         limits += [base.max_episode_steps, self.source.max_episode_steps]
         return min(filter(None, limits), default=_NO_LIMIT)
 
