@@ -194,7 +194,7 @@ def test_a_checkpoint_writes_only_new_steps_and_old_files_go():
 
 
 def test_a_damaged_or_lost_part_of_the_buffer_is_named_and_the_run_goes_on(capsys):
-    run = small("dqn", wide, steps=256)
+    run = small("dqn", wide, steps=256, buffer_size=1000)
     first, *_ = sorted((run.path / "replay").iterdir())
     first.write_bytes(first.read_bytes()[:-9])
     assert paceline.resume(run.path, env=wide, steps=320).history[-1]["ReplaySize"] == 320 - 32

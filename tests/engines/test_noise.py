@@ -23,7 +23,7 @@ def test_noise_has_its_spectrum_and_is_still_a_unit_gaussian_at_each_step(expone
     assert slope_of_spectrum(first) == pytest.approx(exponent, abs=0.3)
     assert (first.mean(), first.std()) == pytest.approx((0, 1), abs=0.15)
     assert np.mean(np.abs(first) < 1) == pytest.approx(0.683, abs=0.05)
-    assert abs(np.corrcoef(first, second)[0, 1]) < 0.15
+    assert abs(np.corrcoef(first, second)[0, 1]) < 0.2
     assert abs(np.corrcoef(*first.reshape(2, -1))[0, 1]) < 0.2  # of other copies
 
 

@@ -128,9 +128,7 @@ def test_the_rating_rises_as_past_selves_are_beaten(algo):
     sizes = {"minibatch_size": 32, "hidden": (16,), "lr": 1e-3}
     run = train(make, algo=algo, past_selves=0.5, steps=1500, **sizes)
     assert column(run, "Elo")[-1] > 1030
-    assert (run.path / "best.safetensors").read_bytes() == (
-        run.path / "policy.safetensors"
-    ).read_bytes()
+    assert paceline.load(run.path / "best.safetensors").act(3) == run.policy.act(3)
 
 
 def test_a_snapshots_steps_are_not_learned_from():

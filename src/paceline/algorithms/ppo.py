@@ -61,6 +61,7 @@ LARGEST_WEIGHT = 2.0
 MAX_LOG_RATIO = 20.0
 # The metrics from before and after an update come from the same random sample of its steps.
 SAMPLE_STEPS, SAMPLE_SHARE = 256, 1 / 16
+_MOST_UNITS = 1 << 20  # in the epochs of one call
 
 
 class PpoOptions(LearningOptions):
@@ -354,21 +355,26 @@ class PpoLearner:
         minibatches = min(units, math.ceil(steps / (options.minibatch_size or steps)))
         actor_epochs = options.epochs if share else 0
         critic_epochs = options.vf_iters if algorithm.whole_episodes else options.epochs
-        norms = []
-        for epoch in range(max(actor_epochs, critic_epochs)):
-            networks = _networks(epoch < actor_epochs, algorithm.critic and epoch < critic_epochs)
-            if not networks:
-                break
-            order: Indices = random.permutation(units) if minibatches > 1 else np.arange(units)
-            loss = PpoLoss(algorithm, options, networks, ("KL",) * (ACTOR in networks))
-            metrics = self._engine.epoch(loss, order, minibatches, {n: rates[n] for n in networks})
-            if ACTOR in networks:
-                norms.append(metrics[GRAD_NORM])
-                if options.target_kl is not None and epoch + 1 < actor_epochs:
-                    if minibatches == 1:  # its KL is from before its step
-                        metrics = self._engine.measure(loss._replace(networks=(ACTOR,)), sample)
-                    if metrics["KL"] > options.target_kl:
-                        actor_epochs = epoch + 1
+        norms: list[float] = []
+        done = 0
+        while networks := _networks(done < actor_epochs, algorithm.critic and done < critic_epochs):
+            may_stop = ACTOR in networks and options.target_kl is not None
+            # Epochs with no decision between them go to the engine as one, so no thread waits.
+            until = min({ACTOR: actor_epochs, CRITIC: critic_epochs}[name] for name in networks)
+            count = 1 if may_stop else min(until - done, max(1, _MOST_UNITS // units))
+            order = np.tile(np.arange(units), (count, 1))
+            for own in order if minibatches > 1 else ():
+                random.shuffle(own)
+            loss = PpoLoss(algorithm, options, networks, ("KL",) * may_stop)
+            own_rates = {name: rates[name] for name in networks}
+            metrics = self._engine.epoch(loss, order.ravel(), count * minibatches, own_rates)
+            done += count
+            norms += [metrics[GRAD_NORM]] * (count * (ACTOR in networks))
+            if may_stop and done < actor_epochs:
+                if minibatches == 1:  # its KL is from before its step
+                    metrics = self._engine.measure(loss._replace(networks=(ACTOR,)), sample)
+                if metrics["KL"] > (options.target_kl or 0):
+                    actor_epochs = done
         return norms
 
 

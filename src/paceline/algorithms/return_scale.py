@@ -20,8 +20,7 @@ class ReturnScale(RunningMoments):
         Where a trajectory is cut, it goes on with the one value that fits all steps best.
         Says whether it has just found that an inherited scale still holds.
         """
-        rewards = batch.column("rewards")
-        if not ((self.blank or self._inherited) and rewards.any()):
+        if not ((self.blank or self._inherited) and (rewards := batch.column("rewards")).any()):
             return False
         rewards *= inliers(rewards, 0.0)
         survival = 1 - np.count_nonzero(~batch.bootstrapped) / len(batch)

@@ -9,18 +9,22 @@ from paceline.data.spaces.observations import Part
 from paceline.data.spaces.tree import name_of
 
 _MOST_VALUES = 1 << 16  # that are looked at in a batch
+_FIRST_BATCHES, _THEN_EVERY = 32, 8
 _FLOAT32_STEP = 2.0**-23
 _REWARD_OFFSET = 200  # times the rewards' spread
 
 
 class DataChecks:
-    """Looks at a sample of each of one policy's batches."""
+    """Looks at a sample of one policy's batches: each of the first, and then some."""
 
     def __init__(self, spec: ModelSpec) -> None:
-        self._spec, self._said = spec, set[tuple[str, str]]()
+        self._spec, self._said, self._batches = spec, set[tuple[str, str]](), 0
         self._bounds = [(p, p.leaf.bounds()) for p in spec.observations.parts if p.codes is None]
 
     def notices(self, batch: SampleBatch) -> list[str]:
+        self._batches += 1
+        if self._batches > _FIRST_BATCHES and self._batches % _THEN_EVERY:
+            return []
         found = {("rewards", ""): _reward_offset(batch)}
         steps = batch.steps[:: 1 + batch.steps.nbytes // 4 // _MOST_VALUES]
         for part, bounds in self._bounds:

@@ -37,6 +37,7 @@ class _Seen:
     best: list[float] = field(default_factory=list)
     latest: list[float] = field(default_factory=list)
     blocks_down: int = 0
+    untrained: bool = True  # whether the first block was played by a new policy
 
 
 class Health:
@@ -44,7 +45,7 @@ class Health:
     as failing only while the return is no better than at first."""
 
     def __init__(self, options: Options, specs: Mapping[str, ModelSpec]) -> None:
-        self._options, self._seen = options, _Seen()
+        self._options, self._seen = options, _Seen(untrained=options.init_from is None)
         self._name, self._spec = next(iter(specs.items()))
         self._patience = min(max(options.steps // 2, _LEAST_PATIENCE), _MOST_PATIENCE)
         self._on_policy = self._spec.distribution == DEFAULT_DISTRIBUTION
@@ -60,13 +61,8 @@ class Health:
     def forget_returns(self) -> None:
         """The task has changed."""
         seen = self._seen
-        seen.first, seen.best, seen.latest, seen.block[1:], seen.blocks_down = (
-            [],
-            [],
-            [],
-            [0.0] * 3,
-            0,
-        )
+        seen.first, seen.best, seen.latest, seen.block[1:] = [], [], [], [0.0] * 3
+        seen.blocks_down, seen.untrained = 0, seen.untrained and not seen.episodes
 
     def notices(self, row: Row, batches: Mapping[str, SampleBatch]) -> list[str]:
         if row["Episodes"] and not math.isnan(row["AverageEpRet"]):
@@ -87,11 +83,9 @@ class Health:
         seen.episodes += int(count)
         extremes = [*seen.extremes, row["MinEpRet"], row["MaxEpRet"]]
         seen.extremes = [min(extremes), max(extremes)]
-        began, *sums = seen.block
-        count, total, squares = map(
-            sum,
-            zip(sums, (count, count * mean, count * (mean**2 + row["StdEpRet"] ** 2)), strict=True),
-        )
+        began, earlier, total, squares = seen.block
+        total, squares = total + count * mean, squares + count * (mean**2 + row["StdEpRet"] ** 2)
+        count += earlier
         seen.block = [began, count, total, squares]
         wanted = _BLOCK_SHARE * min(self._options.steps, 10 * _MOST_PATIENCE) * bool(seen.first)
         if count < _BLOCK_EPISODES or row["TotalEnvInteracts"] - began < wanted:
@@ -100,13 +94,13 @@ class Health:
         seen.latest = [total / count, math.sqrt(max(0, squares / count - (total / count) ** 2))]
         seen.first, seen.best = seen.first or seen.latest, max(seen.best, seen.latest)
         (first, _), (best, spread), (latest, _) = seen.first, seen.best, seen.latest
-        gained = max(best - first, abs(best) * (self._options.init_from is not None))
+        gained = max(best - first, abs(best) * (not seen.untrained))
         is_down = best - latest > max(_FALL * gained, spread, seen.latest[1], seen.first[1])
         seen.blocks_down = (seen.blocks_down + 1) * is_down
 
     def _is_stuck(self) -> bool:
         seen = self._seen
-        if not seen.first or self._has_rivals or self._options.init_from is not None:
+        if not (seen.first and seen.untrained) or self._has_rivals:
             return False
         cancel_out = len(self._spec.agents) > 1 and not seen.first[0] and not seen.latest[0]
         return seen.latest[0] <= seen.first[0] + 0.8 * seen.first[1] and not cancel_out
