@@ -9,6 +9,7 @@ import numpy as np
 import paceline
 
 from benchmarks.common import flags
+from benchmarks.common.games import CONNECT_FOUR, LateReward, connect_four_scores, late_scores
 from benchmarks.common.returns import moving_returns
 from benchmarks.common.workloads import SPREAD
 from benchmarks.contenders.ours import train_quietly
@@ -19,6 +20,10 @@ Scores = dict[str, float]
 
 def mean_return(policy: paceline.Policy, env: Env) -> Scores:
     return {"return": paceline.evaluate(policy, env, episodes=100).mean_return}
+
+
+def on_gymnasiums(policy: paceline.Policy, env: str) -> Scores:
+    return mean_return(policy, env.removeprefix("paceline/"))
 
 
 def team_return(policy: paceline.Policy, env: Env) -> Scores:
@@ -36,11 +41,12 @@ def chasers_against_random_prey(policy: paceline.Policy, env: Env) -> Scores:
 
 def games_against_a_random_player(policy: paceline.Policy, env: Env) -> Scores:
     """500 games from each seat. An illegal move costs its player 1 and earns the other nothing."""
-    seats = ("player_1", "player_2")
-    results = [paceline.evaluate(policy, env, 500, random_agents=[seat]) for seat in seats]
-    ours = np.concatenate([result.returns for result in results])
-    sums = np.concatenate([np.sum(list(r.agent_returns.values()), axis=0) for r in results])
-    shares = {"won %": 100 * np.mean(ours > 0), "lost %": 100 * np.mean(ours < 0)}
+    result = paceline.evaluate(policy, env, 1000, opponents="random")
+    wins, _, losses = np.sum(list(result.outcomes.values()), axis=0) / 10
+    shares, sums = (
+        {"won %": wins, "lost %": losses},
+        np.sum(list(result.agent_returns.values()), axis=0),
+    )
     return shares | {"illegal moves": np.count_nonzero(sums)}
 
 
@@ -73,7 +79,7 @@ class LearningTask:
 TASKS = {
     "cartpole": LearningTask("CartPole-v1", seeds=5),
     "cartpole-reinforce": LearningTask("CartPole-v1", {"algo": "reinforce"}),
-    "cartpole-vpg": LearningTask("CartPole-v1", {"algo": "vpg"}),
+    "cartpole-vpg": LearningTask("CartPole-v1", {"algo": "vpg"}, seeds=10),
     "acrobot": LearningTask("Acrobot-v1"),
     "pendulum": LearningTask("Pendulum-v1"),
     "lunar": LearningTask("LunarLander-v3"),
@@ -82,6 +88,15 @@ TASKS = {
     "walker": LearningTask("Walker2d-v4"),
     "cheetah": LearningTask("HalfCheetah-v4"),
     "bipedal": LearningTask("BipedalWalker-v3", {"steps": 5_000_000}),
+    "mountain-car": LearningTask("MountainCarContinuous-v0", {"steps": 300_000}, seeds=5),
+    "cartpole-compiled": LearningTask("paceline/CartPole-v1", score=on_gymnasiums),
+    "pendulum-compiled": LearningTask("paceline/Pendulum-v1", score=on_gymnasiums),
+    "sac-pendulum": LearningTask("Pendulum-v1", {"algo": "sac", "steps": 15_000}),
+    "sac-lunar": LearningTask("LunarLanderContinuous-v3", {"algo": "sac", "steps": 300_000}, 1),
+    "sac-cheetah": LearningTask("HalfCheetah-v5", {"algo": "sac", "steps": 300_000}, 1),
+    "dqn-cartpole": LearningTask("CartPole-v1", {"algo": "dqn", "steps": 100_000}),
+    "dqn-acrobot": LearningTask("Acrobot-v1", {"algo": "dqn", "steps": 100_000}),
+    "dqn-lunar": LearningTask("LunarLander-v3", {"algo": "dqn", "steps": 300_000}),
     "taxi": LearningTask("Taxi-v4"),
     "blind-lstm": LearningTask(cartpole_without_velocities, {"model": "lstm", "steps": 200_000}),
     "blind-mlp": LearningTask(cartpole_without_velocities, {"steps": 200_000}),
@@ -95,11 +110,13 @@ TASKS = {
     "tag": LearningTask(
         "mpe2:mpe/simple_tag-v4", {"steps": 100_000}, score=chasers_against_random_prey
     ),
+    "late": LearningTask(LateReward, score=late_scores),
+    "connect-four": LearningTask(CONNECT_FOUR, {"steps": 3_000_000}, 1, connect_four_scores),
     "tictactoe": LearningTask("classic/tictactoe-v3", score=games_against_a_random_player),
 }
 FLAGS = [
     flags.some_of("--tasks", TASKS),
-    flags.flag("--seeds", "by default 0 to 2, or to 4", nargs="+", type=int),
+    flags.flag("--seeds", "by default the task's own number, from 0", nargs="+", type=int),
     flags.flag("--actors", "changes the time taken, not the scores", type=int),
 ]
 

@@ -1,4 +1,4 @@
-"""What a server learns from four agent processes.
+"""What a server learns from four agent processes, or with sac from one slow one.
 
 The final policy is scored on 100 deterministic episodes.
 """
@@ -24,7 +24,9 @@ TASKS = {
     "cartpole": ("CartPole-v1", "ppo", 200_000, 475),
     "cartpole-reinforce": ("CartPole-v1", "reinforce", 300_000, 450),
     "lunar": ("LunarLander-v3", "ppo", 400_000, 200),
+    "pendulum-sac": ("Pendulum-v1", "sac", 15_000, -200),
 }
+SLOW_AGENT = ("--rate", 200)
 JUDGED_EPISODES = 50
 FLAGS = [
     flags.some_of("--tasks", TASKS),
@@ -54,8 +56,9 @@ def taught(task: str, seed: int) -> tuple[paceline.Run, int]:
         serving("--algo", algo, "--seed", seed, env=env, steps=steps) as server,
         ExitStack() as stack,
     ):
-        command = [sys.executable, AGENT, env, server.address, "--seed"]
-        agents = [stack.enter_context(running(*command, 4 * seed + n)) for n in range(4)]
+        count, pace = (1, SLOW_AGENT) if algo == "sac" else (4, ())
+        command = [sys.executable, AGENT, env, server.address, *pace, "--seed"]
+        agents = [stack.enter_context(running(*command, 4 * seed + n)) for n in range(count)]
         server.process.communicate()
         played = sum(int(agent.communicate(timeout=30)[0].split()[1]) for agent in agents)
         return paceline.Run(server.path), played

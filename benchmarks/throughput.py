@@ -1,4 +1,4 @@
-"""PPO training steps a second, for Paceline and its peers, on equal work."""
+"""Training steps a second, for Paceline and its peers, on equal work."""
 
 import sys
 from collections.abc import Iterator

@@ -9,7 +9,7 @@ import paceline
 from gymnasium.spaces import Box, Discrete
 from pettingzoo import ParallelEnv
 
-ROWS, COLUMNS = 6, 7
+CONNECT_FOUR, ROWS, COLUMNS = "classic/connect_four-v3", 6, 7
 # The flat places of every four in a row.
 LINES = np.array(
     [

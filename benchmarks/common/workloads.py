@@ -1,4 +1,4 @@
-"""The work that every contender is given: PPO with no KL stop, at these sizes."""
+"""The work that every contender is given, at these sizes."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,8 @@ SPREAD = "mpe2:mpe/simple_spread-v4"
 
 @dataclass(frozen=True)
 class Workload:
-    """An `mlp` is a separate actor and critic; a `cnn` is the Nature CNN, shared by the two."""
+    """PPO with no KL stop. An `mlp` is a separate actor and critic; a `cnn` is the Nature CNN,
+    shared by the two."""
 
     env_id: str
     num_envs: int
@@ -20,6 +21,7 @@ class Workload:
     hidden: tuple[int, ...]
     model: str = "mlp"
     activation: str = "tanh"
+    algo: str = "ppo"
 
     @property
     def steps_per_update(self) -> int:
@@ -53,4 +55,11 @@ WORKLOADS = {
     "cheetah": Workload("HalfCheetah-v5", 16, 128, 10, 64, (64, 64)),
     "pong": Workload(PONG, 8, 128, 4, 256, (512,), model="cnn", activation="relu"),
 }
+# SAC with ReLU, on one environment: one gradient step a step, on a batch of 256.
+SAC_WORKLOADS = {
+    "sac-64": Workload("Pendulum-v1", 1, 64, 1, 256, (64, 64), activation="relu", algo="sac"),
+    "sac-256": Workload("HalfCheetah-v5", 1, 64, 1, 256, (256, 256), activation="relu", algo="sac"),
+}
+WORKLOADS |= SAC_WORKLOADS
+LEARNING_STARTS = 256
 MLP_WORKLOADS = ("cartpole", "lunar", "cheetah")

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from benchmarks.common import machine
 from benchmarks.common.processes import GRACE_SECONDS, calling, run
-from benchmarks.common.workloads import MLP_WORKLOADS, WORKLOADS
+from benchmarks.common.workloads import MLP_WORKLOADS, SAC_WORKLOADS, WORKLOADS
 from benchmarks.contenders.venvs import peer_python
 
 ALL_WORKLOADS = tuple(WORKLOADS)
@@ -42,16 +42,24 @@ def measure_here(module: str, workload: str, seconds: float, options: dict) -> t
     return measure(WORKLOADS[workload], seconds, **options), machine.library_versions()
 
 
+PPO_WORKLOADS, CARTPOLE = (*MLP_WORKLOADS, "pong"), ("cartpole",)
+COMPILED, LSTM = {"max_lag": 1, "compiled": True}, {"max_lag": 1, "model": "lstm"}
 CONTENDERS = {
-    "paceline": Contender("ours", ALL_WORKLOADS, {"max_lag": 1}),
+    "paceline": Contender("ours", PPO_WORKLOADS, {"max_lag": 1}),
     "paceline-lag0": Contender("ours", ALL_WORKLOADS, {"max_lag": 0}),
+    "paceline-compiled": Contender("ours", CARTPOLE, COMPILED),
+    "paceline-compiled-lag0": Contender("ours", CARTPOLE, COMPILED | {"max_lag": 0}),
+    "paceline-compiled-one-epoch": Contender("ours", CARTPOLE, COMPILED | {"epochs": 1}),
     "paceline-one-process": Contender("ours", MLP_WORKLOADS, {"max_lag": 1, "actors": 0}),
     "paceline-torch": Contender("ours", MLP_WORKLOADS, {"max_lag": 1, "engine": "torch"}),
-    "paceline-scalar": Contender("ours", ("cartpole",), {"max_lag": 1, "scalar_envs": True}),
+    "paceline-scalar": Contender("ours", CARTPOLE, {"max_lag": 1, "scalar_envs": True}),
+    "paceline-lstm": Contender("ours", CARTPOLE, LSTM),
+    "paceline-lstm-torch": Contender("ours", CARTPOLE, LSTM | {"engine": "torch"}),
     "sb3": Contender("sb3", ALL_WORKLOADS, peer="sb3"),
-    "sbx": Contender("sbx", MLP_WORKLOADS, peer="sbx"),
-    "rejax": Contender("rejax", ("cartpole",), peer="rejax"),
+    "sbx": Contender("sbx", (*MLP_WORKLOADS, *SAC_WORKLOADS), peer="sbx"),
+    "rejax": Contender("rejax", CARTPOLE, peer="rejax"),
     "rllib": Contender("rllib", MLP_WORKLOADS, peer="rllib"),
     "sample-factory": Contender("sample_factory", MLP_WORKLOADS, peer="sample-factory"),
-    "envs-alone": Contender("envs_alone", ALL_WORKLOADS),
+    "rltools": Contender("rltools", tuple(SAC_WORKLOADS), peer="rltools"),
+    "envs-alone": Contender("envs_alone", PPO_WORKLOADS),
 }

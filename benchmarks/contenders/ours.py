@@ -9,7 +9,7 @@ from typing import Any
 import paceline
 
 from benchmarks.common.stopwatch import Stopwatch
-from benchmarks.common.workloads import PONG, Workload
+from benchmarks.common.workloads import LEARNING_STARTS, PONG, Workload
 
 
 def measure(workload: Workload, seconds: float, **options: Any) -> float:
@@ -18,29 +18,30 @@ def measure(workload: Workload, seconds: float, **options: Any) -> float:
 
 def rate_of(training: Callable[..., paceline.Run], seconds: float) -> float:
     stopwatch = Stopwatch(seconds)
-    training(callback=lambda row: stopwatch.lap(row["TotalEnvInteracts"]))
+    training(
+        callback=lambda row: row.get("GradSteps") == 0 or stopwatch.lap(row["TotalEnvInteracts"])
+    )
     return stopwatch.steps_per_second()
 
 
 def train(
-    workload: Workload, *, scalar_envs: bool = False, steps: int = 10**10, **options: Any
+    workload: Workload,
+    *,
+    scalar_envs: bool = False,
+    compiled: bool = False,
+    steps: int = 10**10,
+    **options: Any,
 ) -> paceline.Run:
     # Given an id, Paceline uses a registered vector environment if there is one; a factory
     # rules that out. Pong needs the factory for its wrappers.
     env = workload.make_env if scalar_envs or workload.env_id == PONG else workload.env_id
-    return train_quietly(
-        env,
-        steps=steps,
-        num_envs=workload.num_envs,
-        rollout_len=workload.rollout_len,
-        epochs=workload.epochs,
-        minibatch_size=workload.minibatch_size,
-        model=workload.model,
-        hidden=workload.hidden,
-        activation=workload.activation,
-        target_kl=None,
-        **options,
-    )
+    names = ("num_envs", "rollout_len", "minibatch_size", "model", "hidden", "activation")
+    sizes = {name: getattr(workload, name) for name in names}
+    if workload.algo == "sac":
+        sizes |= {"algo": "sac", "updates_per_step": 1, "learning_starts": LEARNING_STARTS}
+    else:
+        sizes |= {"epochs": workload.epochs, "target_kl": None}
+    return train_quietly(f"paceline/{env}" if compiled else env, steps=steps, **sizes | options)
 
 
 def train_quietly(env: object, **options: Any) -> paceline.Run:

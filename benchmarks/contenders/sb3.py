@@ -1,14 +1,14 @@
 """Stable-Baselines3."""
 
 import torch
-from stable_baselines3 import PPO
+from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from benchmarks.common.machine import usable_cores
 from benchmarks.common.stopwatch import Stopwatch
-from benchmarks.common.workloads import Workload
+from benchmarks.common.workloads import LEARNING_STARTS, Workload
 
 
 class LapAfterEachUpdate(BaseCallback):
@@ -18,7 +18,7 @@ class LapAfterEachUpdate(BaseCallback):
 
     def _on_rollout_start(self) -> None:
         # There is no hook after an update, but the next rollout starts straight after one.
-        if self.model.num_timesteps > 0:
+        if self.model.num_timesteps > getattr(self.model, "learning_starts", 0):
             self.stopwatch.lap(self.model.num_timesteps)
 
     def _on_step(self) -> bool:
@@ -31,6 +31,20 @@ def make_envs(workload: Workload) -> DummyVecEnv:
     return DummyVecEnv([workload.make_env] * workload.num_envs)
 
 
+def sac_settings(workload: Workload) -> dict[str, object]:
+    """As many gradient steps at a time as Paceline takes, which SBX compiles into one call."""
+    return {
+        "policy": "MlpPolicy",
+        "env": make_envs(workload),
+        "batch_size": workload.minibatch_size,
+        "learning_starts": LEARNING_STARTS,
+        "train_freq": workload.rollout_len,
+        "gradient_steps": workload.steps_per_update,
+        "device": "cpu",
+        "seed": 0,
+    }
+
+
 def time_learning(model: BaseAlgorithm, seconds: float) -> float:
     stopwatch = Stopwatch(seconds)
     model.learn(10**10, callback=LapAfterEachUpdate(stopwatch))
@@ -40,8 +54,11 @@ def time_learning(model: BaseAlgorithm, seconds: float) -> float:
 
 def measure(workload: Workload, seconds: float) -> float:
     # A small MLP gains nothing from a second thread, and loses on small minibatches.
-    torch.set_num_threads(usable_cores() if workload.model == "cnn" else 1)
+    torch.set_num_threads(usable_cores() if max(workload.hidden) >= 256 else 1)
     torch.distributions.Distribution.set_default_validate_args(False)
+    if workload.algo == "sac":
+        network = {"net_arch": list(workload.hidden), "optimizer_kwargs": {"fused": True}}
+        return time_learning(SAC(policy_kwargs=network, **sac_settings(workload)), seconds)
     if workload.model == "cnn":
         policy = "CnnPolicy"
         network = {"features_extractor_kwargs": {"features_dim": workload.hidden[0]}}

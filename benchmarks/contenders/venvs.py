@@ -20,6 +20,7 @@ REQUIREMENTS = {
     # Rejax fails with gymnax 1.x.
     "rejax": ("rejax==0.1.3", "gymnax==0.0.9", *JAX),
     "rllib": ("ray[rllib]==2.61.0", TORCH, *PHYSICS),
+    "rltools": ("rltools[mkl]==2.2.1", "gymnasium==1.4.0", *PHYSICS),  # and a C++ compiler
     "sample-factory": ("sample-factory==2.1.1", "gymnasium==0.29.1", TORCH, *PHYSICS),
 }
 

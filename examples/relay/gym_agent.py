@@ -5,6 +5,7 @@ python gym_agent.py CartPole-v1 127.0.0.1:50051
 """
 
 import argparse
+import time
 
 import gymnasium
 
@@ -16,12 +17,14 @@ def main() -> None:
     parser.add_argument("env")
     parser.add_argument("address")
     parser.add_argument("--seed", type=int)
+    parser.add_argument("--rate", type=float, help="most steps a second, as of a real machine")
     args = parser.parse_args()
 
     env = gymnasium.make(args.env)
     env.reset(seed=args.seed)
     steps = 0
     with paceline.Agent(args.address, seed=args.seed, timeout=60) as agent:
+        began = time.monotonic()
         while not agent.status.finished:
             episode = agent.episode()
             obs, _ = env.reset()
@@ -29,6 +32,10 @@ def main() -> None:
             while not (terminated or truncated):
                 obs, reward, terminated, truncated, _ = env.step(episode.act(obs))
                 episode.reward(reward)
+                if args.rate:
+                    time.sleep(
+                        max(0, began + (steps + episode.steps) / args.rate - time.monotonic())
+                    )
             if terminated:
                 episode.end()
             else:

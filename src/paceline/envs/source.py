@@ -75,6 +75,7 @@ class EnvSource:
         entry = self._entry()
         with self._explaining_failures():
             if isinstance(entry, EnvSpec):
+                entry = replace(entry, order_enforce=False)  # a call less in every step
                 env = gymnasium.make(entry, **{"disable_env_checker": True, **self._limited()})
             else:
                 indexed = has_parameter(entry, "env_index")
