@@ -27,9 +27,10 @@ def test_the_sample_file_of_options_trains():
     assert len(paceline.train(config="sample.toml", steps=1, quiet=True).history) == 1
 
 
-def test_the_table_of_options_is_current():
-    table = runpy.run_path(str(ROOT / "docs/options_table.py"))
-    assert table["PAGE"].read_text() == table["page"](), "run python docs/options_table.py"
+@pytest.mark.parametrize("script", ["docs/options_table.py", "docs/api_reference.py"])
+def test_each_generated_page_is_current(script):
+    written = runpy.run_path(str(ROOT / script))
+    assert written["PAGE"].read_text() == written["page"](), f"run python {script}"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,13 +1,18 @@
 """RLtools, which compiles SAC in C++ for the sizes at hand, and steps Gymnasium from there."""
 
+import sys
+import tempfile
+
 import gymnasium
-from rltools import SAC
 
 from benchmarks.common.stopwatch import Stopwatch
 from benchmarks.common.workloads import LEARNING_STARTS, Workload
 
 
 def measure(workload: Workload, seconds: float) -> float:
+    tempfile.tempdir = sys.prefix  # where it then keeps its builds, for the next round
+    from rltools import SAC
+
     def make_env() -> gymnasium.Env:
         env = gymnasium.wrappers.RescaleAction(workload.make_env(), -1, 1)
         env.reset(seed=0)

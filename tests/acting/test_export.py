@@ -141,6 +141,15 @@ def test_the_command_exports_one_agents_policy():
     assert action[0] == paceline.load(run.path).act(observation, agent="player_2")
 
 
+def test_the_lstm_trains_loads_and_exports_without_pytorch():
+    script = (
+        "import sys, paceline; run = paceline.train('CartPole-v1', model='lstm', steps=1); "
+        "paceline.load(run.path).export_onnx('pole.onnx'); assert 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+    assert len(onnxruntime.InferenceSession("pole.onnx").get_inputs()) == 2
+
+
 def test_the_mlp_exports_without_pytorch():
     run = train("CartPole-v1", engine="torch")
     script = f"import sys, paceline; paceline.load({str(run.path)!r}).export_onnx('pole.onnx')"
