@@ -63,7 +63,9 @@ def page() -> str:
     parts = [HEAD.rstrip()]
     for name, found in sorted(exported.items(), key=lambda own: (own[0][0].isupper(), own[0])):
         is_class = inspect.isclass(found)
-        parts += class_entries(name, found) if is_class else entry(2, name, call(name, found), found)
+        parts += (
+            class_entries(name, found) if is_class else entry(2, name, call(name, found), found)
+        )
     return "\n\n".join(parts) + "\n"
 
 

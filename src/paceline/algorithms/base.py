@@ -50,7 +50,7 @@ class TaskTraits(NamedTuple):
     """What defaults may depend on. The environment's name is never among them."""
 
     kind: Kind
-    continuous: bool  # whether some action is a Box
+    gaussians: int  # the most numbers of an action that are in a Box
     model: object
     steps: int
     episodes_per_update: int

@@ -140,12 +140,14 @@ class Algorithm(BaseAlgorithm):
         return standardized(advantages), returns
 
     def policy_loss(self, batch: Minibatch, options: PpoOptions) -> "Tensor":
+        """One number to minimise, the entropy bonus included."""
         ratio = batch.log_ratios().exp()
         held = ratio.clamp(1 - options.clip, 1 + options.clip)
         gain = (ratio * batch.advantages).minimum(held * batch.advantages)
         return -entropy_bonus(gain, batch, options)
 
     def value_loss(self, batch: Minibatch, options: PpoOptions) -> "Tensor":
+        """One number to minimise, which `vf_coef` then weights."""
         return (batch.values - batch.returns).square().mean()
 
     def metrics(self, steps: Trajectories, options: PpoOptions) -> Mapping[str, float]:

@@ -35,6 +35,8 @@ LONG_RUN = {"num_envs": 32, "rollout_len": 256, "minibatch_size": 512, "lr": 1e-
 # longer horizon teaches sooner not to fall, but its noise hides the small costs of rough control,
 # which a long run has the time to remove.
 CONTROLS, LONG_RUN_OF_CONTROLS = {"lr": 4e-4, "gamma": 0.995}, {"lr": 4e-4, "gamma": 0.99}
+# One or two controls must often be held for a while to get anywhere. A body with more joints falls.
+FEW_CONTROLS, PERSISTENT_NOISE = 2, {"noise_exponent": 0.5}
 # At a discount of 0.99, putting off a risky ending for ever looks nearly as good as a success.
 CHOICES = {"gamma": 0.997, "lam": 0.97}
 
@@ -47,18 +49,20 @@ def choose_defaults(
     # A server's budget is often just "long", and smaller updates would only age its data.
     budgeted = plain and not remote
     long_run = budgeted and task.steps >= LONG_RUN_STEPS
+    continuous = task.gaussians > 0
     rules: list[tuple[bool, dict[str, Any]]] = [
         (whole_episodes, WHOLE_EPISODES),
         (whole_episodes, {"num_envs": min(task.episodes_per_update, 16)}),
         (lr is not None, {"vf_lr": lr}),
         (task.model == "cnn", IMAGES),
-        (task.continuous, {"ent_coef": 0.0}),  # a bonus would widen a Gaussian without end
+        (continuous, {"ent_coef": 0.0}),  # a bonus would widen a Gaussian without end
         (task.kind is Kind.TURNS, TURNS),
         (task.kind.many_agents, MANY_AGENTS),
         (budgeted and task.steps <= SHORT_RUN_STEPS, SHORT_RUN),
-        (long_run and task.continuous, LONG_RUN_OF_CONTROLS),
+        (long_run and continuous, LONG_RUN_OF_CONTROLS),
         (long_run, LONG_RUN),
-        (plain, CONTROLS if task.continuous else CHOICES),
+        (plain and 0 < task.gaussians <= FEW_CONTROLS, PERSISTENT_NOISE),
+        (plain, CONTROLS if continuous else CHOICES),
         (not task.kind.many_agents, ONE_AGENT),
     ]
     return {

@@ -92,6 +92,7 @@ class Sac(OffPolicy):
             "hidden": (256, 256) if task.model == "cnn" else (width, width),
             "lr": rate,
             "vf_lr": rate,
+            "noise_exponent": 0.5,
             "minibatch_size": 64 if task.model == "cnn" else 256,
         }
 

@@ -32,7 +32,7 @@ class PlayedEpisode(NamedTuple):
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The results of some whole episodes."""
+    """The results of some whole episodes: for the most part, a value for each."""
 
     returns: list[float]  # of each episode: the mean over the agents that the player played
     agent_returns: dict[str, list[float]]  # of each episode, for every agent, opponents too

@@ -20,7 +20,10 @@ _HISTORY_BYTES_IN_MEMORY = 1 << 22
 
 
 class Run:
-    """A run that has ended or been stopped, as it was when this object was made."""
+    """A run that has ended or been stopped, as it was when this object was made.
+
+    `policy` is its latest Policy.
+    """
 
     def __init__(self, path: PathLike, model: Factory | None = None) -> None:
         self._read(path, load(path, model=model))

@@ -128,7 +128,7 @@ def _traits(policies: Mapping[str, PolicySpaces], kind: Kind, options: Options) 
     ]
     return TaskTraits(
         kind,
-        any(actions.gaussians for _, actions in layouts),
+        max(actions.gaussians for _, actions in layouts),
         options.model,
         options.steps,
         options.episodes_per_update,

@@ -17,7 +17,8 @@ from paceline.errors import EnvError
 class CompiledEnv(gymnasium.Env[Any, Any]):
     """An environment whose code Numba compiles, so that a whole rollout runs without Python.
 
-    A subclass has the two spaces, the attributes below, and these static methods:
+    A subclass has the two spaces, `state`, perhaps `params` and `max_episode_steps`, and these
+    static methods:
 
     - `reset_state(s, p, rng)` begins an episode;
     - `step_state(s, p, action, rng)` returns `(reward, terminated)`;
@@ -71,6 +72,7 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
         return machine.observation(), _info(machine)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        """One step, as in Gymnasium. `info` holds the mask, if there is one."""
         if self._steps is None:
             raise gymnasium.error.ResetNeeded("Call reset() before step().")
         machine = self._ready_machine()
@@ -81,6 +83,7 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
         return machine.observation(), reward, terminated, truncated, _info(machine)
 
     def render(self) -> Any:
+        """Draws nothing. Replace it with a method that reads `current_state`."""
         if self.render_mode is not None:
             raise EnvError(
                 f"{type(self).__name__} cannot be drawn. Give it a render() method that reads "

@@ -121,6 +121,8 @@ class Agent:
 
     @property
     def status(self) -> AgentStatus:
+        """Whether its server is `connected`, `overloaded` or `finished`, and how many steps are
+        `buffered`, `sent`, `dropped` and `expired`."""
         uploader, send_buffer, waits = self._uploader, self._shared.send_buffer, self._shared.waits
         steps = (send_buffer.steps + uploader.in_flight, uploader.sent, send_buffer.dropped)
         flags = (uploader.connected, uploader.overloaded, uploader.finished)

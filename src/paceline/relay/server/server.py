@@ -24,7 +24,10 @@ Spaces = Space | Mapping[str, Space]
 
 
 class Server:
-    """Trains in the background, from the moment it is made, on what its agents send."""
+    """Trains in the background, from the moment it is made, on what its agents send.
+
+    `address` is where it listens, and `path` is its run folder.
+    """
 
     def __init__(
         self,
