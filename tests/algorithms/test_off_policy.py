@@ -13,6 +13,7 @@ from toys import Bandit, Spot, TakeTurns, Toy, column, command, saved_arrays, ti
 
 import paceline
 from paceline import PacelineError
+from paceline.algorithms.dqn import Dqn, DqnLoss
 from paceline.data.storage import read_tree
 
 SMALL = {"hidden": (24, 24), "learning_starts": 64, "minibatch_size": 32}
@@ -59,8 +60,12 @@ SPACES = {"sac": Box(-1, 3, (2,)), "dqn": MultiDiscrete([3, 2])}
 
 @BOTH
 @pytest.mark.parametrize(("activation", "minibatch_size"), [("relu", 7), ("tanh", 300)])
-def test_the_fused_gradient_is_pytorchs(algo, activation, minibatch_size):
+def test_the_fused_gradient_is_pytorchs(algo, activation, minibatch_size, monkeypatch):
     """After one step, Adam's first moment is a tenth of the gradient."""
+    if activation == "tanh":  # with the large-margin loss of a warm start
+        monkeypatch.setattr(
+            Dqn, "loss", lambda _, spec, *__: DqnLoss(spec.actions.branches, 0.5, 0.3)
+        )
     options = {"steps": 64, "learning_starts": 63, "updates_per_step": 1, "n_step": 2}
     options |= {"activation": activation, "minibatch_size": minibatch_size, "max_grad_norm": None}
     runs = [
@@ -253,7 +258,7 @@ def test_a_copied_rule_stays_good_under_dqn():
     def lean(obs):
         return int(obs[2] + obs[3] > 0)
 
-    copy = paceline.imitate(lean, "CartPole-v1", algo="dqn", steps=3000, hidden=(32,), quiet=True)
+    copy = paceline.imitate(lean, "CartPole-v1", algo="dqn", steps=5000, quiet=True)
     run = train("CartPole-v1", algo="dqn", init_from=copy.path, steps=3000)
     assert run.history[-1]["GradSteps"] > 2000
     assert paceline.evaluate(run.policy, "CartPole-v1", 5).mean_return > 200

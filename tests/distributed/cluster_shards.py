@@ -1,5 +1,6 @@
 """One made-up batch, given whole to one engine or in two shards to two."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 from paceline.data.model_spec import DEFAULT_DISTRIBUTION
 from paceline.distributed.peers import Peers
 from paceline.distributed.shards import ShardedEngine
-from paceline.engines import make_engine
+from paceline.engines import make_engine, rnn_size
 from paceline.engines.base import ACTOR
 from paceline.envs.policy_mapping import PolicySpaces
 from paceline.training.options import Options
@@ -43,7 +44,7 @@ def gradients_of(case, peers=None):
     """Of the whole batch, and of a random third of it."""
     options = Options(engine=case.engine, model=case.model, sequence_len=4, ent_coef=0.01)
     spec = make_spec(PolicySpaces(("agent",), *SPACES), options, 0, DEFAULT_DISTRIBUTION)
-    random = np.random.default_rng(0)
+    spec, random = replace(spec, rnn_size=rnn_size(spec)), np.random.default_rng(0)
 
     def normal(*shape):
         return random.normal(size=(STEPS, *shape)).astype(np.float32)

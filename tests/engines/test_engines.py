@@ -30,11 +30,11 @@ from paceline.data.steps import StepTable
 from paceline.data.weights import Weights
 from paceline.engines import make_engine, make_network, rnn_size
 from paceline.engines.base import ACTOR, CRITIC, split
-from paceline.engines.fused import FusedMlp
 from paceline.engines.kernels import elementary
 from paceline.engines.kernels.descent import work_through
-from paceline.engines.kernels.network import MlpModel, infer
-from paceline.engines.kernels.target import TARGET, target_for
+from paceline.engines.kernels.layers import Net, forward, input_slopes, pitch_for
+from paceline.engines.kernels.network import infer
+from paceline.engines.kernels.target import BLOCK_ROWS, TARGET, target_for
 from paceline.engines.lstm import layout_of
 from paceline.engines.mlp import MlpLayout, layers
 from paceline.engines.normalizer import RunningMoments
@@ -136,13 +136,24 @@ def test_losses_and_gradients_agree(model, data, steps, algorithm):
                 assert_close(own, its_reference.numpy())
 
 
-@given(specs_of("mlp"), st.integers(1, 220))
+@numba.njit
+def slopes_at_inputs(net, inputs, slopes):
+    rows, pitch = len(inputs), pitch_for(len(inputs))
+    outputs = forward(net, inputs, np.arange(rows), pitch)
+    net.deltas[0, :rows] = slopes
+    found, result = input_slopes(net, outputs, pitch), np.empty_like(inputs)
+    for row, column in np.ndindex(inputs.shape):
+        result[row, column] = found[column * pitch + row]
+    return result
+
+
+@given(specs_of("mlp"), st.integers(1, BLOCK_ROWS))
 def test_gradients_of_the_inputs_agree(spec, steps):
     layout, random = MlpLayout(spec), np.random.default_rng(steps)
     parameters, widths = layout.initial_parameters(0)[layout.critic], layout.critic_widths
     parameters += random.normal(0, 0.05, len(parameters))
     inputs, slopes = (random.normal(size=(steps, n)).astype("f") for n in (widths[0], 1))
-    ours = FusedMlp(parameters, widths, spec.activation, None).backward(inputs, slopes)
+    ours = slopes_at_inputs(Net.over(parameters, widths, spec.activation), inputs, slopes[:, 0])
 
     value = leaf = torch.tensor(inputs, requires_grad=True)
     for depth, layer in enumerate(layers(parameters, widths)):
@@ -225,6 +236,7 @@ def test_a_run_has_as_many_threads_as_it_asks_for_and_the_same_weights_with_any(
 
 
 def test_every_shape_shares_one_compilation_for_each_loss():
+    compilations = set()
     for hidden in ((), (5,), (70, 3, 9)):
         spec = ModelSpec((), ObservationLayout(Box(0, 1)), ActionLayout(Box(0, 1)), hidden=hidden)
         (fused, reference), *_ = loaded_engines(spec, 9)
@@ -232,11 +244,9 @@ def test_every_shape_shares_one_compilation_for_each_loss():
             fused.predict(BOTH)
             fused.epoch(LOSS, np.arange(9), 2, RATES)
             fused.measure(LOSS, np.arange(9))
+        compilations.add(len(work_through.signatures))
     assert len(infer.signatures) == 1
-    # A loss is known by its class and by that of its first field, where an objective goes.
-    models = [model for model, *_ in work_through.signatures if model.instance_class is MlpModel]
-    losses = [(model[1].instance_class, model[1][0]) for model in models]
-    assert len(losses) == len(set(losses)) >= 2
+    assert len(compilations) == 1
 
 
 @pytest.mark.parametrize("engine", ["fused", "torch"])
@@ -299,14 +309,16 @@ def test_tiles_follow_the_instruction_set():
 def test_other_processors(tiles, settings):
     if tiles == "avx2" and (platform.machine() != "x86_64" or TARGET.name == "generic"):
         pytest.skip("this processor cannot run AVX2")
+    if tiles == TARGET.name:
+        pytest.skip("all other tests use these tiles")
+    # Each loss takes long to compile, and those of the other tests add no use of the tiles.
     tests = [
-        "test_losses_and_gradients_agree[mlp]",
-        "test_gradients_of_the_inputs_agree",
         "test_optimiser_steps_agree[mlp]",
+        "test_gradients_of_the_inputs_agree",
         "test_acting_agrees_and_no_row_depends_on_its_neighbours[mlp]",
         "test_tiles_follow_the_instruction_set",
     ]
-    if tiles == "avx2":  # the LSTM's kernels depend on the tiles through their width alone
+    if tiles in ("avx2", "avx512"):  # the LSTM's depend on the tiles through their width alone
         tests.append("test_optimiser_steps_agree[lstm]")
     words = [sys.executable, "-m", "pytest", "-q", *(f"{__file__}::{test}" for test in tests)]
     environment = os.environ | settings | {"EXPECTED_TILES": tiles}

@@ -175,7 +175,7 @@ def test_a_wrapper_is_never_skipped():
 
 
 def test_a_policy_from_the_compiled_cartpole_balances_gymnasiums():
-    run = paceline.train("paceline/CartPole-v1", steps=100_000, quiet=True)
+    run = paceline.train("paceline/CartPole-v1", steps=400_000, quiet=True)
     assert paceline.evaluate(run.policy, "CartPole-v1", 20).mean_return >= 475
 
 

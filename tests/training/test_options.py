@@ -127,7 +127,10 @@ def test_any_value_is_refused_or_survives_the_config_file(name, value):
         ConfigFile.of("id", options).write(Path("config.toml"))
         values = ConfigFile.read(Path("config.toml")).values
         assert values.pop("env") == "id"
-        assert name == "algo" or repr(Options.parse(values)) == repr(options)
+        if name in options.unused():
+            assert name not in values
+        else:
+            assert name == "algo" or repr(Options.parse(values)) == repr(options)
     assert refusal is None or name in refusal
 
 
@@ -138,8 +141,8 @@ def test_any_value_is_refused_or_survives_the_config_file(name, value):
         ("Pendulum-v1", {"steps": 200_000}, {"minibatch_size": 128, "lr": 1e-3}),
         ("Pendulum-v1", {}, {"rollout_len": 128, "lr": 4e-4, "vf_lr": 1e-3, "gamma": 0.995}),
         ("Pendulum-v1", {"steps": 3_000_000, "num_envs": 5}, {"num_envs": 5, "rollout_len": 256}),
-        ("Pendulum-v1", {"steps": 3_000_000}, {"lr": 1e-3, "gamma": 0.99}),
-        ("CartPole-v1", {"steps": 9, "algo": "vpg"}, {"minibatch_size": None, "gamma": 0.99}),
+        ("Pendulum-v1", {"steps": 3_000_000}, {"lr": 4e-4, "gamma": 0.99, "noise_exponent": 0.5}),
+        ("CartPole-v1", {"steps": 9, "algo": "vpg"}, {"minibatch_size": None, "gamma": 0.997}),
     ],
 )
 def test_defaults_follow_the_spaces_and_the_budget(env, given, expected):

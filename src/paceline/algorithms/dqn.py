@@ -50,9 +50,8 @@ if TYPE_CHECKING:
     from paceline.engines.torch.model import Model
 
 # For rewards of REWARD_SIZE: the lead that a trained policy's action keeps over the others, and the
-# weight of that loss. The weight falls to 0 over _EASING_STEPS gradient steps after the fitting.
-MARGIN, _CAUTION, _EASING_STEPS = 0.05, 0.1, 10_000
-_MARGIN = np.float32(MARGIN)
+# weight of that loss. Both fall to 0 over _EASING_STEPS gradient steps after the fitting.
+_MARGIN, _CAUTION, _EASING_STEPS = 2.0, 1.0, 10_000
 _NONE = -1
 
 
@@ -97,7 +96,8 @@ class Dqn(OffPolicy):
         self, spec: ModelSpec, options: Any, tally: Tally, draws: int, random: np.random.Generator
     ) -> "DqnLoss":
         left = 1 - (tally.gradient_steps - FITTING_STEPS) / _EASING_STEPS
-        return DqnLoss(spec.actions.branches, _CAUTION * tally.warm * min(max(left, 0.0), 1.0))
+        left = tally.warm * min(max(left, 0.0), 1.0)
+        return DqnLoss(spec.actions.branches, _CAUTION * left, _MARGIN * left)
 
     def rates(self, options: Any, tally: Tally) -> Rates:
         return {ACTOR: options.lr}
@@ -120,6 +120,7 @@ class DqnLoss(NamedTuple):
 
     branches: Indices
     caution: float
+    margin: float
 
     @property
     def metrics(self) -> tuple[str, ...]:
@@ -151,7 +152,7 @@ class DqnLoss(NamedTuple):
         errors = (values - targets).square()
         loss = errors / 2
         if self.caution:
-            raised = outputs + torch.full_like(outputs, MARGIN).scatter(1, taken, 0.0)
+            raised = outputs + torch.full_like(outputs, self.margin).scatter(1, taken, 0.0)
             rivals = raised.gather(1, best(raised, batch.masks)).sum(dim=1)
             loss = loss + self.caution * (rivals - values)
         return loss.mean(), (errors, values)
@@ -168,6 +169,7 @@ class FusedDqn(NamedTuple):
     replayed: Replayed
     branches: Indices
     caution: float
+    margin: float
     targets: Floats  # room for each row's
 
     def differentiate_draws(
@@ -198,7 +200,7 @@ class FusedDqn(NamedTuple):
         for n in range(online.widths[-1] * pitch):
             delta[n] = ZERO
         actions, caution = len(replayed.float_columns), share * np.float32(self.caution)
-        squares, total = ZERO, ZERO
+        margin, squares, total = np.float32(self.margin), ZERO, ZERO
         for r in range(count):
             start, value = 0, ZERO
             for branch in range(len(branches)):
@@ -211,7 +213,7 @@ class FusedDqn(NamedTuple):
                 delta[taken * pitch + r] += share * error
                 if caution:
                     mask = (slots[r], masks_at)
-                    rival = _best(at(outputs, r), pitch, table, mask, start, size, taken, _MARGIN)
+                    rival = _best(at(outputs, r), pitch, table, mask, start, size, taken, margin)
                     delta[rival * pitch + r] += caution
                     delta[taken * pitch + r] -= caution
                 start += size

@@ -14,7 +14,7 @@ from paceline.algorithms.off_policy import OffPolicy
 from paceline.algorithms.ppo import PpoLoss, PpoOptions
 from paceline.algorithms.ppo_defaults import ONE_AGENT, choose_defaults
 from paceline.algorithms.reinforce import Reinforce
-from paceline.data.model_spec import SQUASHED_GAUSSIAN, ModelSpec
+from paceline.data.model_spec import EPSILON_GREEDY, SQUASHED_GAUSSIAN, ModelSpec
 from paceline.data.sample_batch import SampleBatch
 from paceline.data.seeds import Stream, derive_seed
 from paceline.data.weights import Weights
@@ -25,6 +25,9 @@ HELD_OUT_EVERY = 10  # trajectories
 # Noise on the Gaussian labels. A teacher that never varies would otherwise leave a policy with no
 # width, which could not explore afterwards.
 LABEL_NOISE = 0.15
+# DQN reads the logits as values, and would take thousands of steps to forget large ones. An entropy
+# bonus keeps the gap between two of them near its inverse.
+_DQN_ENT_COEF = 0.3
 _NEAR_BOUND = 0.995  # a squashed action reaches its bound only from an infinite sample
 # Of the run. Later, a falling rate could no longer make up for a change of the inputs' scale.
 _NORMALIZER_SHARE = 0.5
@@ -56,11 +59,9 @@ class Imitation(BaseAlgorithm):
             theirs = choose_defaults(task, whole_episodes=False, remote=False, lr=None)
         model = {name: theirs[name] for name in ("hidden", "activation") if name in theirs}
         rate = 1e-3 if task.model == "cnn" else 3e-3
-        return (
-            model
-            | ONE_AGENT
-            | {"lr": rate, "ent_coef": 0.0, "minibatch_size": 128, "sequence_len": 256}
-        )
+        bonus = _DQN_ENT_COEF * (self.action_distribution == EPSILON_GREEDY)
+        own = {"lr": rate, "ent_coef": bonus, "minibatch_size": 128, "sequence_len": 256}
+        return model | ONE_AGENT | own
 
     def has_fused_loss(self) -> bool:
         return True

@@ -127,6 +127,7 @@ class Algorithm(BaseAlgorithm):
 
     # Stands for the losses of the class that declares it, and for no subclass's.
     fused_objective: ClassVar[type[Objective]] = ClippedObjective
+    anchors_features: ClassVar[bool] = False  # whether the normaliser keeps its first centre
     data_parallel = True
     options = PpoOptions
     changeable = (
@@ -208,6 +209,7 @@ class PpoLearner:
         self._version, self._may_widen = 0, getattr(options, "log_std_init", None) is None
         self._returns = ReturnScale(options.normalize_returns and algorithm.critic)
         self._moments = engine.normalizer.moments | {"returns": self._returns}
+        self._moments["features"].anchored = algorithm.anchors_features
         self._warm_start = WarmStart(NEW_CRITIC_UPDATES * algorithm.critic) if initial else None
         if initial:
             engine.start_from(initial)

@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import numpy as np
 
 from paceline.algorithms.advantages import Trajectories
+from paceline.algorithms.base import TaskTraits
 from paceline.algorithms.ppo import Algorithm, Minibatch, PpoOptions, entropy_bonus, standardized
+from paceline.algorithms.ppo_defaults import CHOICES
 from paceline.engines.base import Floats
 
 if TYPE_CHECKING:
@@ -46,6 +48,14 @@ class Vpg(Reinforce):
     """The plain policy gradient on returns-to-go. Even their mean would be a baseline."""
 
     critic = False
+    # A centre that follows the observations moves the policy with them: a cart that drifts comes to
+    # take its drift for the middle. This gradient is too noisy to correct that in time.
+    anchors_features = True
+
+    def task_defaults(self, options: PpoOptions, task: TaskTraits) -> dict[str, Any]:
+        """With no critic to carry a late failure back, the discount itself has to reach it."""
+        longer = {} if task.gaussians or task.kind.many_agents else {"gamma": CHOICES["gamma"]}
+        return super().task_defaults(options, task) | longer
 
     def advantages(self, steps: Trajectories, options: PpoOptions) -> tuple[Floats, Floats]:
         returns = steps.returns_to_go(options.gamma)

@@ -26,11 +26,12 @@ class RunningMoments:
     """The mean and variance of all rows so far. Columns that are not `tracked` pass unchanged.
 
     `robust` ones leave outliers out, and have no unit of their own. A run keeps the kind that it
-    began with.
+    began with. If `anchored`, they keep their first mean, and measure the variance around that.
     """
 
     def __init__(self, tracked: NDArray[np.bool_]) -> None:
         self.tracked, self.robust, self.count = tracked, True, 0
+        self.anchored = False
         self.mean, self.variance = np.zeros(len(tracked)), np.ones(len(tracked))
 
     @property
@@ -59,6 +60,8 @@ class RunningMoments:
 
     def merge(self, count: int, mean: NDArray[np.float64], variance: NDArray[np.float64]) -> None:
         """Take in the moments of a batch, by the formula of Chan, Golub and LeVeque (1979)."""
+        if self.anchored and self.robust and self.count:
+            mean, variance = self.mean, variance + (mean - self.mean) ** 2
         self.count += count
         share, gap = count / self.count, mean - self.mean
         self.mean = self.mean + share * gap

@@ -45,7 +45,7 @@ IMITATION_OPTIONS = (
     *("env_kwargs", "max_episode_steps", "policies", "info_sums", "num_envs", "rollout_len"),
     *("epochs", "minibatch_size", "lr", "anneal_lr", "ent_coef", "max_grad_norm"),
     *("model", "hidden", "activation", "normalize_images", "normalize_obs", "sequence_len"),
-    *("engine", "device", "log_std_init"),
+    *("engine", "device", "threads", "log_std_init"),
     *("eval_every", "eval_episodes", "eval_env", "eval_env_kwargs"),
 )
 _DAGGER_STEPS, _UPDATES = 50_000, 50
