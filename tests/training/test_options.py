@@ -120,6 +120,7 @@ _values = st.recursive(
 def test_any_value_is_refused_or_survives_the_config_file(name, value):
     try:
         options = Options.parse({name: value})
+        unused = options.unused()  # which looks the algorithm up
     except paceline.PacelineError as error:
         refusal = str(error)
     else:
@@ -127,7 +128,7 @@ def test_any_value_is_refused_or_survives_the_config_file(name, value):
         ConfigFile.of("id", options).write(Path("config.toml"))
         values = ConfigFile.read(Path("config.toml")).values
         assert values.pop("env") == "id"
-        if name in options.unused():
+        if name in unused:
             assert name not in values
         else:
             assert name == "algo" or repr(Options.parse(values)) == repr(options)
