@@ -17,6 +17,9 @@ IMAGES = {
 }
 # Self-play narrows to a few lines of play, and forgets the rest, unless it keeps exploring.
 TURNS = {"ent_coef": 0.2}
+# A win or a loss says little of each move, so more passes over a batch only fit its noise.
+LONG_GAME_STEPS = 2_000_000
+LONG_GAME = {"hidden": (256, 256), "num_envs": 64, "epochs": 2, "lr": 1e-3, "ent_coef": 0.4}
 # Their gamma and lam are left unset, and so follow the episodes: see horizon.py.
 ONE_AGENT = {"gamma": 0.99, "lam": 0.95}
 MANY_AGENTS = {
@@ -49,14 +52,15 @@ def choose_defaults(
     # A server's budget is often just "long", and smaller updates would only age its data.
     budgeted = plain and not remote
     long_run = budgeted and task.steps >= LONG_RUN_STEPS
-    continuous = task.gaussians > 0
+    continuous, turns = task.gaussians > 0, task.kind is Kind.TURNS
     rules: list[tuple[bool, dict[str, Any]]] = [
         (whole_episodes, WHOLE_EPISODES),
         (whole_episodes, {"num_envs": min(task.episodes_per_update, 16)}),
         (lr is not None, {"vf_lr": lr}),
         (task.model == "cnn", IMAGES),
         (continuous, {"ent_coef": 0.0}),  # a bonus would widen a Gaussian without end
-        (task.kind is Kind.TURNS, TURNS),
+        (turns and task.steps >= LONG_GAME_STEPS and not remote, LONG_GAME),
+        (turns, TURNS),
         (task.kind.many_agents, MANY_AGENTS),
         (budgeted and task.steps <= SHORT_RUN_STEPS, SHORT_RUN),
         (long_run and continuous, LONG_RUN_OF_CONTROLS),
