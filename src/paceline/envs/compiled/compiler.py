@@ -68,7 +68,9 @@ def compiling(name: str) -> Iterator[None]:
     with global_compiler_lock:
         _refusals.clear()
         # Numba's own words for `a[:] = b` of unequal shapes take it four seconds to compile.
-        usual, arrayobj.raise_with_shape_context = arrayobj.raise_with_shape_context, _refuse_shapes
+        # Its version 0.61 has no such hook, and so takes them.
+        usual = getattr(arrayobj, "raise_with_shape_context", _refuse_shapes)
+        arrayobj.raise_with_shape_context = _refuse_shapes
         try:
             yield
         except TypingError as error:
