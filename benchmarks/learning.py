@@ -101,7 +101,7 @@ TASKS = {
     "blind-lstm": LearningTask(cartpole_without_velocities, {"model": "lstm", "steps": 200_000}),
     "blind-mlp": LearningTask(cartpole_without_velocities, {"steps": 200_000}),
     "minigrid": LearningTask(minigrid_from_pixels, {"steps": 40_000}),
-    "doorkey": LearningTask(minigrid_from_codes, seeds=1),
+    "doorkey": LearningTask(minigrid_from_codes, {"steps": 100_000}, 1),
     "spread-ippo": LearningTask(SPREAD, {"algo": "ippo"}, score=team_return),
     "spread-mappo": LearningTask(SPREAD, {"algo": "mappo"}, score=team_return),
     "speaker": LearningTask(
@@ -110,7 +110,7 @@ TASKS = {
     "tag": LearningTask(
         "mpe2:mpe/simple_tag-v4", {"steps": 100_000}, score=chasers_against_random_prey
     ),
-    "late": LearningTask(LateReward, score=late_scores),
+    "late": LearningTask(LateReward, {"steps": 300_000}, 1, late_scores),
     "connect-four": LearningTask(CONNECT_FOUR, {"steps": 3_000_000}, 1, connect_four_scores),
     "tictactoe": LearningTask("classic/tictactoe-v3", score=games_against_a_random_player),
 }
