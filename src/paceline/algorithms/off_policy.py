@@ -186,7 +186,7 @@ class ReplayLearner:
         self.replay.add(batch)
         self._engine.update_normalizer(batch)
         sizes = np.abs(batch.steps["rewards"], dtype=float)
-        sizes = sizes.clip(max=_FREAK_REWARD * REWARD_SIZE * tally.reward_unit or None)
+        sizes = np.minimum(sizes, _FREAK_REWARD * REWARD_SIZE * tally.reward_unit or np.inf)
         tally.reward_squares += float(np.square(sizes).sum())
         tally.rewards += len(batch)
         tally.steps += len(batch)
