@@ -45,11 +45,7 @@ class Options(
             taken = name in cls.model_fields or hasattr(cls, name) or name in _NOT_OPTIONS
             if taken or not name.isidentifier() or name.startswith("_"):
                 raise OptionError(f"own_options cannot have {name!r}: it is taken, or not a name.")
-        fields: dict[str, Any] = {
-            name: (_type_of(default), option(default, "an option of the algorithm's own"))
-            for name, default in own.items()
-        }
-        extended = create_model(cls.__name__, __base__=cls, **fields)
+        extended: type[Self] = _extended(cls, dict(own))
         return extended.parse_exactly(values)
 
     @classmethod
@@ -70,3 +66,18 @@ def _type_of(default: object) -> Any:
     if type(default) is int:
         return int | float
     return type(default) if isinstance(default, bool | float | str | tuple | list | dict) else Any
+
+
+def _extended(base: type[Options], own: dict[str, Any]) -> Any:
+    """The class with further options. A pickle makes it anew: older pydantic's cannot be sent."""
+    fields: dict[str, Any] = {
+        name: (_type_of(default), option(default, "an option of the algorithm's own"))
+        for name, default in own.items()
+    }
+    extended: Any = create_model(base.__name__, __base__=base, **fields)
+    extended.__reduce__ = lambda self: (_blank, (base, own), self.__getstate__())
+    return extended
+
+
+def _blank(base: type[Options], own: dict[str, Any]) -> Any:
+    return object.__new__(_extended(base, own))
