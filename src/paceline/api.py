@@ -1,4 +1,4 @@
-"""The functions that start and resume a run. Each is a Trainer's loop, and nothing more."""
+"""The functions that start and resume a run. Each runs a Trainer's loop to its end."""
 
 from typing import Any
 
@@ -31,8 +31,8 @@ def resume(
 ) -> Run:
     """Carry a run on from its newest good checkpoint, to its planned `steps` or a new total.
 
-    Pass again whichever of `env`, `model` and `algo` was a Python object. The run's config.toml
-    names code to import, so resume only runs that you would trust as scripts.
+    Pass again whichever of `env`, `model`, `algo` and `opponents` was a Python object. The run's
+    config.toml names code to import, so resume only runs that you would trust as scripts.
     """
     check_callback(callback)
     return _finish(Trainer.resume(run, env=env, **options), callback)

@@ -162,7 +162,7 @@ class OpponentOptions(OptionGroup):
     """Opponents"""
 
     opponents: dict[str, Any] = option(
-        {}, "agents that are not trained, and the players that they draw from, as AGENT=PLAYER ..."
+        {}, "agents that are not trained, and their players: a dict, or as flags AGENT=PLAYER"
     )
     past_selves: float = option(
         0.0,
@@ -217,7 +217,7 @@ class EngineOptions(OptionGroup):
     engine: Literal["auto", "fused", "torch"] = option("auto", "auto, fused or torch")
     device: str = option("cpu", "PyTorch device: cpu, cuda, cuda:N or mps")
     threads: int | None = option(
-        None, "of the fused learner; none to choose from the cores and the minibatch", ge=1, le=256
+        None, "of the fused learner, and of compiled environments; none to choose", ge=1, le=256
     )
     normalize_obs: bool = option(True, "standardise observations with running statistics")
     log_std_init: float | None = option(
@@ -228,7 +228,10 @@ class EngineOptions(OptionGroup):
     )
     sequence_len: int = option(32, "a recurrent model trains on sequences this long", ge=1)
     max_grad_norm: float | None = option(
-        0.5, "limit on the gradient norm of the policy, and of the critic; none for no limit", gt=0
+        0.5,
+        "limit on the gradient norm of the policy, and of the critic; none for no limit",
+        chosen=True,
+        gt=0,
     )
 
 

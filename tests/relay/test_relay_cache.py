@@ -3,6 +3,7 @@
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 from gymnasium import spaces
 from relay_kit import (
@@ -141,3 +142,18 @@ def test_a_fallback_may_be_a_stored_policy_or_random_within_the_mask():
     for fallback in ({"fallback": "run"}, {"fallback": "random", **known}):
         with Agent(**fallback, **away) as agent:
             assert {agent.episode().act(OBS, [0, 1, 0]) for _ in range(20)} == {1}
+
+
+def test_a_stored_fallback_must_fit_and_has_a_state_for_each_episode():
+    serve(out="run", model="lstm", hidden=(8,)).close()
+    away = {"address": f"127.0.0.1:{free_port()}", "timeout": 0, "fallback": "run"}
+    with pytest.raises(PacelineError, match="this program has"):
+        Agent(observation_space=OBSERVATIONS, action_space=spaces.Discrete(9), **away)
+    alone, walk = paceline.load("run"), np.random.default_rng(0).normal(size=(40, *OBS.shape))
+    expected = [alone.act(obs) for obs in walk]
+    with Agent(**away) as agent:
+        one, other, played = agent.episode(), agent.episode(), []
+        for obs in walk:
+            played.append(one.act(obs))
+            other.act(-9 * obs)
+    assert played == expected

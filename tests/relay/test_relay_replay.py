@@ -146,3 +146,11 @@ def test_an_agent_that_lacks_the_distribution_is_told_so_but_the_server_can_act_
         empty = pack(np.zeros(3, np.uint8))
         client.act(pb.Turn(step=1, ending=pb.TRUNCATED, observation=[pack(OBS)], mask=empty))
         assert metric(server, "steps_received_total") == 1
+
+
+def test_dqn_warns_of_a_truncation_that_lacks_its_mask():
+    with serve() as server, paceline.Agent(server.address) as agent:
+        episode = agent.episode()
+        episode.act(OBS, [1, 1, 0])
+        with pytest.warns(UserWarning, match="final observation's mask"):
+            episode.truncate(OBS)

@@ -40,13 +40,19 @@ from paceline.data.spaces import ActionLayout, ObservationLayout
 from paceline.relay.server.experience_queue import Batching, ExperienceQueue
 from paceline.relay.server.listener import Access
 from paceline.relay.server.options import ServeOptions
+from paceline.relay.server.step_count import StepCount
 from paceline.runs.config_file import read_toml
-from paceline.runs.progress import read_rows
+from paceline.runs.progress import open_table
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.codec import decode_fragments
 from paceline.wire.protocol import SERVICE, FragmentConfig
 
 LOCAL = {"address": "127.0.0.1:0", "quiet": True}
+
+
+def read_rows(path):
+    with open_table(path) as table:
+        return list(table.rows())
 
 
 def play_episode(agent, env):
@@ -402,3 +408,20 @@ def test_a_broken_relayrl_config_is_refused(text, reason):
     Path("config.json").write_text(text)
     with pytest.raises(PacelineError, match=reason):
         Server(config="config.json", obs_dim=2, act_dim=2)
+
+
+def test_a_server_carries_on_with_its_own_algorithm_file_and_its_evaluation():
+    Path("mine.py").write_text("import paceline\n\nclass Mine(paceline.Algorithm): ...\n")
+    shared = {"address": "127.0.0.1:0", "out": "run", "quiet": True}
+    paceline.Server(spaces_from="CartPole-v1", algo="mine.py:Mine", eval_every=50, **shared).close()
+    paceline.Server(algo="mine.py:Mine", **shared).close()
+    with pytest.raises(PacelineError, match="was trained with Mine"):
+        paceline.Server(algo="vpg", **shared)
+
+
+def test_a_restarts_loss_is_counted_once():
+    first = StepCount(Path("count"), ["agent"])
+    first.open()
+    first.take("agent", 500)
+    losses = [StepCount(Path("count"), ["agent"]).open()["agent"] for _ in range(2)]
+    assert losses == [500, 0]

@@ -73,3 +73,24 @@ def test_a_harder_level_is_no_fall(capsys):
             if row["Epoch"] == 30:
                 trainer.call_envs("harden")
     assert capsys.readouterr().err == ""
+
+
+def test_a_run_that_ends_before_its_first_gradient_step_says_so(capsys):
+    paceline.train(cartpole, algo="dqn", steps=200, learning_starts=200, quiet=True)
+    assert capsys.readouterr().err.count("it will learn nothing") == 1
+
+
+def test_a_ruined_warm_start_says_so_and_keeps_the_policy_that_it_began_with(capsys):
+    def reach():
+        return gymnasium.wrappers.TransformReward(aim(), lambda reward: reward + 1)
+
+    options = {"algo": "sac", "hidden": (16,), "minibatch_size": 32, "quiet": True}
+    first = paceline.train(reach, steps=3000, **options)
+    run = paceline.train(reach, init_from=first.path, steps=3000, lr=30, eval_every=1000, **options)
+    began, best, last = (
+        paceline.evaluate(policy, reach, 1).mean_return
+        for policy in (first.policy, run.path / "best.safetensors", run.policy)
+    )
+    assert last < began - 0.5
+    assert best == began
+    assert "far below its best" in capsys.readouterr().err

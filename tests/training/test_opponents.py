@@ -4,6 +4,7 @@ import tomllib
 from pathlib import Path
 
 import numpy as np
+import pettingzoo
 import pytest
 from crowds import Scripted
 from gymnasium.spaces import Box, Discrete
@@ -187,3 +188,42 @@ def test_the_commands_take_opponents_and_the_run_remembers_them():
         False,
         True,
     )
+
+
+class Told(Rounds):
+    """Only player_0's infos have `wins`. Both have `seat`."""
+
+    def step(self, actions):
+        *rest, _ = super().step(actions)
+        infos = {agent: {"seat": int(agent[-1])} for agent in self.possible_agents}
+        infos["player_0"]["wins"] = self.lead() > 0
+        return *rest, infos
+
+
+def test_infos_are_those_of_the_trained_seats_alone(capsys):
+    run = train(Told, opponents={"player_1": "random"}, info_sums=["wins"], steps=200)
+    assert run.history[-1]["Info/seat"] == 0
+    assert "no info has had" not in capsys.readouterr().err
+    run = train(Told, past_selves=1, num_envs=1, rollout_len=3, steps=60)
+    assert set(column(run, "Info/seat")) == {0, 1}  # and never the mean of both
+
+
+def test_an_evaluation_names_the_opponent_that_ignores_its_mask():
+    with pytest.raises(PacelineError, match=r"'player_2'.*the mask forbids"):
+        paceline.evaluate("random", NOUGHTS, 5, opponents={"player_2": lambda obs: 0})
+
+
+def test_any_player_may_be_named_as_code():
+    Path("rule.py").write_text("def paper(obs):\n    return 1\n")
+    result = paceline.evaluate("rule.py:paper", Rounds, 2, opponents={"player_1": lambda obs: ROCK})
+    assert result.mean_return == 3
+
+
+def test_eval_takes_a_path_with_an_equals_sign_and_asks_for_opponents_that_were_objects():
+    def game():
+        return pettingzoo.make("aec", NOUGHTS)
+
+    train(game, opponents={"player_2": lambda obs, mask: mask.argmax()}, steps=200, out="a=b")
+    words = ("eval", "a=b", "--env", NOUGHTS, "--episodes", 2)
+    assert "--opponents on the command line" in command(*words).stderr
+    assert "As player_2:" in command(*words, "--opponents", "a=b").stdout

@@ -151,3 +151,17 @@ def test_an_exception_in_the_users_code_keeps_its_type_and_leaves_a_checkpoint()
     with pytest.raises(ZeroDivisionError):
         train(Drift, out="run", callback=lambda row: 1 / (row["Epoch"] - 2))
     assert saved_arrays(paceline.resume("run", env=Drift)) == saved_arrays(train(Drift))
+
+
+@pytest.mark.parametrize("more", [{}, {"nothing": None}])
+def test_tuples_among_the_environments_arguments_come_back_as_tuples(more, capsys):
+    arguments, given = {"goal": (3, 3), "walls": [(0, (1, [2]))], "path": [1]} | more, []
+
+    def make(**own):
+        given.append(own)
+        return Toy()
+
+    run = train(make, env_kwargs=arguments, steps=100)
+    paceline.resume(run.path, env=make, steps=300, quiet=True)
+    assert given[-1] == arguments
+    assert "env_kwargs" not in capsys.readouterr().err

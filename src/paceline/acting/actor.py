@@ -146,7 +146,9 @@ class Actor:
         batches = {name: policy.finish() for name, policy in policies.items()}
         arrays = {key: array.copy() for key, array in self._arrays().items()}
         taken = {name: policy.buffer.actions() for name, policy in policies.items()}
-        infos = {name: rows.infos.take(envs.notices) for name, rows in envs.rows.items()}
+        for name in config.opponent_specs:
+            envs.rows[name].infos.finished.clear()
+        infos = {name: envs.rows[name].infos.take(envs.notices) for name in config.specs}
         notices, envs.notices = envs.notices, []
         return Experience(
             {name: batches[name] for name in config.specs},
@@ -156,7 +158,7 @@ class Actor:
             env_seconds=env_seconds,
             acting_seconds=time.perf_counter() - began - env_seconds,
             notices=notices,
-            infos={name: infos[name] for name in config.specs},
+            infos=infos,
             games=past.take_games() if past else [],
         )
 

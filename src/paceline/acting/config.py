@@ -44,7 +44,7 @@ class ActorConfig:
         return {f"opponent {a}": spec_for_players(a, *spaces[a]) for a in self.opponents}
 
     def make_samplers(self) -> dict[str, Sampler]:
-        """With their kernels loaded, and no weights yet."""
+        """A sampler for each policy, with its kernels loaded and no weights yet."""
         samplers = {}
         for name, spec in self.specs.items():
             network = make_network(spec, self.engine, self.device)

@@ -58,6 +58,8 @@ class PastSelves:
         return {f"past selves/{name}": getattr(self, f"_{name}") for name in names}
 
     def load(self, weights: Mapping[str, Weights]) -> None:
+        """Begin a rollout."""
+        self._kept = dict.fromkeys(self._seats, 0)  # how many of its infos have been looked at
         self._chances = {
             own.version: chance for own, chance in next(iter(weights.values())).past_selves
         }
@@ -97,9 +99,18 @@ class PastSelves:
                 rnn_state[chosen] = following[chosen]
 
     def observe(self) -> None:
-        """After a step, before its rewards are cleared: score the games that it ended."""
+        """After a step, before its rewards are cleared: score the games that it ended, and drop
+        the snapshots' infos."""
         for name, seats in self._seats.items():
-            self._returns[:, seats] += self._envs.rows[name].rewards.reshape(len(self._drawn), -1)
+            rows = self._envs.rows[name]
+            self._returns[:, seats] += rows.rewards.reshape(len(self._drawn), -1)
+            theirs, infos, kept = (
+                self._taken[:, seats].ravel(),
+                rows.infos.finished,
+                self._kept[name],
+            )
+            infos[kept:] = [info for info in infos[kept:] if not theirs[info.row]]
+            self._kept[name] = len(infos)
         for copy in np.flatnonzero(self._drawn & self._envs.at_start()).tolist():
             taken, returns = self._taken[copy], self._returns[copy]
             if taken.any():

@@ -32,15 +32,9 @@ Opponents = dict[str, list[OpenPlayer | Reference]]  # by agent
 RANDOM = "random"
 
 
-def as_player(
-    player: OpenPlayer, observation_space: Space, action_space: Space, seed: int | None = None
-) -> Choice:
-    """Any player as one function. One that has a parameter `mask` gets the legal choices, flat."""
-    if isinstance(player, Policy):
-        player._fitted(None, observation_space, action_space, "this program")
-        return player.act
-    spec = ModelSpec((), ObservationLayout(observation_space), ActionLayout(action_space))
-    random = np.random.default_rng(seed)
+def as_choice(player: str | Callable[..., Any], spec: ModelSpec) -> Choice:
+    """RANDOM or a function, as a Choice. A parameter `mask` gets the legal choices, flat."""
+    random = np.random.default_rng()
     takes_mask = callable(player) and has_parameter(player, "mask")
 
     def choose(obs: Any, mask: Any = None) -> Any:
@@ -107,8 +101,8 @@ class PlayerRows:
         self._drawn = np.zeros(len(places), np.int64)
         alone = agents * len(copies) == 1
         loaded = [own.load() if isinstance(own, Reference) else own for own in players]
-        self._seats = [
-            [self._seat(player, row, agent, alone) for player in loaded]
+        self._choices = [
+            [self._open(player, row, agent, alone) for player in loaded]
             for row, (_, agent) in enumerate(places)
         ]
 
@@ -121,10 +115,10 @@ class PlayerRows:
         rows, layout = envs.rows[policy], self._spec.actions
         steps, executed = rows.steps, rows.steps.actions.copy()
         for row in rows.acting.nonzero()[0].tolist():
-            seats = self._seats[row]
-            if not lengths[row] and len(seats) > 1:
-                self._drawn[row] = next_generator(self._random, row).integers(len(seats))
-            choose, reset = seats[self._drawn[row] % len(seats)]  # a resume may have fewer
+            choices = self._choices[row]
+            if not lengths[row] and len(choices) > 1:
+                self._drawn[row] = next_generator(self._random, row).integers(len(choices))
+            choose, reset = choices[self._drawn[row] % len(choices)]  # a resume may have fewer
             if reset and not lengths[row]:
                 reset()
             action = choose(
@@ -144,14 +138,13 @@ class PlayerRows:
                 executed[row] = steps.actions[row]
         return executed
 
-    def _seat(
+    def _open(
         self, player: OpenPlayer, row: int, agent: str, alone: bool
     ) -> tuple[Choice, Callable[[], object] | None]:
         """How a player chooses for one row, and how it begins an episode."""
         spec = self._spec
         if isinstance(player, Policy):
-            own = copy.copy(player)  # with the same networks, and a state of its own
-            own._rnn_states, own._batch_states = {}, {}
+            own = player._with_own_state()
 
             def reset() -> None:
                 own.reset(
@@ -166,7 +159,9 @@ class PlayerRows:
             if reset_object and self._copy_objects and not alone:
                 player = copy.deepcopy(player)
                 reset_object, alone = getattr(player, "reset", None), True
-            choose = as_player(player, spec.observations.space, spec.actions.space)
+            choose = as_choice(
+                player, spec_for_players(agent, spec.observations.space, spec.actions.space)
+            )
             return choose, reset_object if alone else None
 
         def at_random(obs: Any, mask: Any) -> Any:
@@ -178,7 +173,7 @@ class PlayerRows:
 
 
 def spec_for_players(agent: str, observations: Space, actions: Space) -> ModelSpec:
-    """Of an agent that no network of the actor plays."""
+    """The spec of an agent that no network plays."""
     return ModelSpec(
         (agent,), ObservationLayout(observations, keep_images=True), ActionLayout(actions)
     )

@@ -1,5 +1,6 @@
 """A trained policy, for use in other programs."""
 
+import copy
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -129,7 +130,7 @@ class Policy:
                 "init_from and an algo that has a critic."
             )
         sampler, step = self._step(obs, None, agent)
-        step.masks[:] = policy.spec.actions.opened(step.masks)
+        step.masks[:] = policy.spec.actions.fill_empty_masks(step.masks)
         mean, spread = policy.weights.value_scale
         return mean + spread * _critic_output(sampler, step)
 
@@ -164,6 +165,12 @@ class Policy:
             'an illegal action. Pass mask=info["action_mask"], or the like.',
             stacklevel=3,
         )
+
+    def _with_own_state(self) -> "Policy":
+        """A copy that has the same networks, for an episode that runs beside others."""
+        own = copy.copy(self)
+        own._rnn_states, own._batch_states = {}, {}
+        return own
 
     def _fitted(
         self, agent: str | None, observations: Space, actions: Space, of: str

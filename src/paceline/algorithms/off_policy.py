@@ -90,15 +90,15 @@ class OffPolicy(BaseAlgorithm):
     def loss(
         self, spec: ModelSpec, options: Any, tally: Tally, draws: int, random: np.random.Generator
     ) -> ReplayLoss:
-        """For so many draws."""
+        """The loss over so many draws."""
 
     @abstractmethod
     def rates(self, options: Any, tally: Tally) -> Rates:
-        """Before annealing."""
+        """The learning rates, before annealing."""
 
     @abstractmethod
     def own_parameter(self, options: Any, tally: Tally, learned: float | None) -> float:
-        """The distribution's, for the next version. A new policy has not `learned` one."""
+        """The temperature or epsilon of the next version. A new policy has not `learned` one."""
 
     @abstractmethod
     def report(self, metrics: Metrics, own_parameter: float, reward_unit: float) -> Metrics:

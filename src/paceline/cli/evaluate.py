@@ -1,18 +1,21 @@
 """`paceline eval`."""
 
+import os
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
+from paceline.acting.players import RANDOM
 from paceline.cli.flags import add_command, add_option_flags
 from paceline.cli.train import ENV_HELP
 from paceline.errors import OptionError
 from paceline.runs.config_file import ConfigFile
 from paceline.runs.folder import RunFolder
-from paceline.runs.policies import load, read_player
+from paceline.runs.policies import load, names_code
 from paceline.training.evaluation import evaluate
+from paceline.training.evaluation_result import Evaluation
 from paceline.training.options import Options
 
 
@@ -51,27 +54,13 @@ def _evaluate(
 ) -> None:
     episodes = given.pop("episodes", 3 if video else 100)
     words = given.get("opponents", [])
-    in_every_seat = bool(words) and not any("=" in word or "{" in word for word in words)
-    values = given = given | {"opponents": {}} if in_every_seat else given
-    config = RunFolder.around(run).config
-    if run.exists() and config.exists():
-        stored = ConfigFile.read(config)
-        # Another environment would not know the run's arguments.
-        needed = ["model"] if "env" in given else ["model", "env", "env_kwargs", "info_sums"]
-        needed += ["opponents"] * ("env" not in given and not random_agents)
-        merged = stored.overridden_by(given, needed)
-        values = {name: merged[name] for name in needed if name in merged} | given
-        if "env_kwargs" in needed and "env_kwargs" in given:
-            layers = (
-                Options.parse({"env_kwargs": own.get("env_kwargs")})
-                for own in (stored.values, given)
-            )
-            values["env_kwargs"] = {k: v for layer in layers for k, v in layer.env_kwargs.items()}
+    in_every_seat = bool(words) and not any(map(_names_agents, words))
+    given |= {"opponents": {}} if in_every_seat else {}
+    values = _over_stored(run, given, has_other_side=bool(random_agents))
     env = values.pop("env", None)
     options = Options.parse(values)
-    policy = "random" if str(run) == "random" else read_player(str(run))
-    if run.exists() or not (callable(policy) or policy == "random"):
-        policy = load(run, model=values.get("model"))
+    is_path = run.exists() or not (str(run) == RANDOM or names_code(str(run)))
+    policy = load(run, model=values.get("model")) if is_path else str(run)
     if env is None:
         raise OptionError(f"No config.toml beside {run} names an environment. Pass --env.")
     result = evaluate(
@@ -87,6 +76,37 @@ def _evaluate(
         info_sums=options.info_sums,
         opponents=words if in_every_seat else options.opponents,
     )
+    _print(result, random_agents, against_others=bool(in_every_seat or options.opponents))
+    if video:
+        print(f"Wrote {video}")
+
+
+def _names_agents(word: str) -> bool:
+    """Whether a word of --opponents is AGENT=PLAYER or JSON. A release's path has a "=" too."""
+    return ("=" in word or "{" in word) and not os.path.exists(word)
+
+
+def _over_stored(run: Path, given: dict[str, Any], *, has_other_side: bool) -> dict[str, Any]:
+    """The flags, over those of the run's own options that still apply."""
+    config = RunFolder.around(run).config
+    if not (run.exists() and config.exists()):
+        return given
+    stored = ConfigFile.read(config)
+    # Another environment would not know the run's arguments.
+    needed = ["model"] if "env" in given else ["model", "env", "env_kwargs", "info_sums"]
+    if not has_other_side and ("env" not in given or "env" in stored.unsaved):
+        needed.append("opponents")
+    merged = stored.overridden_by(given, needed)
+    values = {name: merged[name] for name in needed if name in merged} | given
+    if "env_kwargs" in needed and "env_kwargs" in given:
+        layers = (
+            Options.parse({"env_kwargs": own.get("env_kwargs")}) for own in (stored.values, given)
+        )
+        values["env_kwargs"] = {k: v for layer in layers for k, v in layer.env_kwargs.items()}
+    return values
+
+
+def _print(result: Evaluation, random_agents: list[str], *, against_others: bool) -> None:
     print(
         f"Mean return {result.mean_return:.2f} (std {result.std_return:.2f}) over "
         f"{len(result.returns)} episodes of mean length {fmean(result.lengths):.1f}"
@@ -99,8 +119,6 @@ def _evaluate(
         for agent, returns in result.agent_returns.items():
             print(f"  {agent}{' (random)' * (agent in random_agents)}: {fmean(returns):.2f}")
         zero_sum = not np.sum(list(result.agent_returns.values()), axis=0).any()
-        if zero_sum or in_every_seat or options.opponents or random_agents:
+        if zero_sum or against_others or random_agents:
             for seat, (wins, draws, losses) in result.outcomes.items():
                 print(f"As {seat}: {wins} wins, {draws} draws, {losses} losses")
-    if video:
-        print(f"Wrote {video}")

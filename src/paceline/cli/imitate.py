@@ -4,7 +4,6 @@ from typing import Any
 
 from paceline.cli.flags import add_command, add_option_flags
 from paceline.cli.train import ENV_HELP
-from paceline.runs.policies import read_player
 from paceline.training.imitation import IMITATION_OPTIONS, imitate
 
 
@@ -22,4 +21,4 @@ def add_commands(commands: Any) -> None:
 
 
 def _imitate(teacher: str, env: str | None, **given: Any) -> None:
-    imitate(read_player(teacher), env, **given)
+    imitate(teacher, env, **given)

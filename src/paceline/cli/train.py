@@ -8,7 +8,7 @@ from typing import Any
 from paceline.api import resume, train
 from paceline.cli.flags import add_command, add_option_flags
 from paceline.errors import OptionError
-from paceline.runs.config_file import ConfigFile
+from paceline.runs.folder import read_given_config
 from paceline.training.options import Options
 from paceline.training.trainer import RESUME_OPTIONS
 
@@ -36,7 +36,7 @@ def _train(env: str | None, seeds: int | None = None, **given: Any) -> None:
         return
     if seeds < 1:
         raise OptionError(f"--seeds must be at least 1, not {seeds}.")
-    stored = ConfigFile.read(Path(given["config"])).values if "config" in given else {}
+    stored = read_given_config(given["config"]).values if "config" in given else {}
     first = Options.parse({name: (stored | given).get(name) for name in ("seed", "out")})
     paths = []
     for seed in range(first.seed, first.seed + seeds):

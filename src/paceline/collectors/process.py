@@ -156,5 +156,6 @@ def _unnamed_file() -> IO[bytes]:
 
 def _how_it_ended(code: int | None) -> str:
     if code is not None and code < 0:
-        return f"was killed by {signal.Signals(-code).name}"
+        names = {own.value: own.name for own in signal.Signals}  # real-time signals have none
+        return f"was killed by {names.get(-code, f'signal {-code}')}"
     return f"exited with code {code}"

@@ -119,7 +119,7 @@ class ReplayBuffer:
         slots["floats"][places] = features[:, self.float_columns]
         slots["bytes"][places] = features[:, self.byte_columns].clip(0, 255)
         slots["pixels"][places] = steps["pixels"]
-        slots["masks"][places] = self._spec.actions.opened(steps["masks"])
+        slots["masks"][places] = self._spec.actions.fill_empty_masks(steps["masks"])
 
 
 def slot_type(observations: ObservationLayout, actions: ActionLayout) -> np.dtype[Any]:

@@ -68,7 +68,7 @@ class RolloutBuffer:
             finals.check(at != NONE, final=True)  # raises, with the reason
 
     def skip_to(self, slot: int) -> None:
-        """After a kernel has filled the `tables` that far."""
+        """Move on to a slot, after a kernel has filled the `tables` that far."""
         self._slot = slot
 
     def last_length(self, row: int) -> int:

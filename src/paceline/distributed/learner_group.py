@@ -113,12 +113,12 @@ class LearnerPool:
                 self._stop(failure)
 
     def receive(self) -> Experience:
-        self._shards = shards = Experience.join(self._insist("receive"))
+        self._shards = shards = Experience.join(self._ask_with_restarts("receive"))
         self._states = {name: learner.state() for name, learner in self.learners.items()}
         return replace(shards, dropped=shards.dropped + self._dropped)
 
     def call(self, call: EnvCall) -> list[Any] | str:
-        results = join_results(self._insist("call", call))
+        results = join_results(self._ask_with_restarts("call", call))
         if not isinstance(results, str):
             self._start = replace(self._start, calls=(*self._start.calls, call))
         return results
@@ -154,7 +154,7 @@ class LearnerPool:
                 f"(last checksum {self._checksum:08x})"
             )
 
-    def _insist(self, method: str, *arguments: Any) -> list[Any]:
+    def _ask_with_restarts(self, method: str, *arguments: Any) -> list[Any]:
         """`_ask`, starting the learners as often as that takes and is allowed."""
         while True:
             try:

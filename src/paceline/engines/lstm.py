@@ -59,5 +59,5 @@ class LstmLayout:
 
 
 def layout_of(spec: ModelSpec) -> MlpLayout | LstmLayout:
-    """Of a model that is `fusable`."""
+    """Where the parameters lie, in a model that is `fusable`."""
     return MlpLayout(spec) if spec.model == "mlp" else LstmLayout(spec)

@@ -17,7 +17,7 @@ Moments = tuple[int, NDArray[np.float64], NDArray[np.float64]]  # count, mean an
 
 # A value is an outlier beyond this many times the spread of the others.
 OUTLIER = 30.0
-_FORMAT_1_LEAST_VARIANCE = 1e-8
+_PLAIN_LEAST_VARIANCE = 1e-8  # of moments that are not `robust`
 _ADOPTED_COUNT = 1_000_000
 _IMAGE_SAMPLE = 1 << 19  # values of each batch
 
@@ -38,10 +38,6 @@ class RunningMoments:
     def blank(self) -> bool:
         """Whether it has yet to learn the units of its columns."""
         return self.robust and not self.count and bool(self.tracked.any())
-
-    def update(self, rows: Floats) -> None:
-        if self.tracked.any():
-            self.merge(*self.measure(rows))
 
     @staticmethod
     def plain_moments(rows: Floats) -> Moments:
@@ -82,7 +78,7 @@ class RunningMoments:
 
     def _least_variance(self) -> Any:
         """No spread is known more finely than float32 holds the mean."""
-        return (2.0**-22 * self.mean) ** 2 + 1e-30 if self.robust else _FORMAT_1_LEAST_VARIANCE
+        return (2.0**-22 * self.mean) ** 2 + 1e-30 if self.robust else _PLAIN_LEAST_VARIANCE
 
     def state(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("count", "mean", "variance", "robust")}

@@ -71,7 +71,7 @@ class ReplayNetworks(Protocol):
         targets by `tau` of the way. Adds GRAD_NORM, of the first network that moves."""
 
     def flat_parameters(self) -> Floats:
-        """A copy."""
+        """A copy of all the parameters."""
 
     def state(self) -> dict[str, NDArray[Any]]:
         """An Engine's, and the flat `targets`."""

@@ -78,7 +78,7 @@ def read_flag(value: Any, name: str) -> bool:
 
 
 class Driver(ABC):
-    """Steps one copy. An origin's "episode" counts its episodes, except in format 1's."""
+    """Steps one copy. An origin's "episode" counts its episodes; older checkpoints have none."""
 
     def __init__(
         self, env: Any, slots: dict[str, AgentSlot], limit: int | None, state: Any

@@ -66,7 +66,7 @@ class GlobalStreams:
         self._states = {name: own.get() for name, own in self._generators.items()}
 
     def reseed(self, seed: int) -> None:
-        """Within `with`."""
+        """Seed every global generator. Call it within `with`."""
         self.drawn()
         for name, generator in self._generators.items():
             generator.seed(seed)

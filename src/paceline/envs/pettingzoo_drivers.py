@@ -67,8 +67,8 @@ class _ManyAgents(Driver):
     def begin(self, origin: Origin) -> None:
         self._enter(origin)
         self._alive = {}
-        self._stand_down()
-        # Games in C take 31 bits. Format 1's episodes were begun with 32.
+        self._clear_acting()
+        # Games in C take 31 bits. An origin with no "episode" was begun with 32.
         if not self._reset(origin["seed"] % 2 ** (31 if "episode" in origin else 32)):
             raise EnvError("No agent can act after reset().")
 
@@ -79,7 +79,7 @@ class _ManyAgents(Driver):
     def _reset(self, seed: int) -> bool:
         """Returns whether some agent can act."""
 
-    def _stand_down(self) -> None:
+    def _clear_acting(self) -> None:
         for slot in self._slot_of.values():
             slot.rows.acting[slot.row] = False
 
@@ -132,7 +132,7 @@ class ParallelDriver(_ManyAgents):
         self.steps += 1
         for agent, slot in self._alive.items():
             slot.pay(rewards.get(agent, 0))
-        self._stand_down()
+        self._clear_acting()
         out_of_time, present = self.steps == self._limit, self.env.agents
         cut_short = []
         for agent, slot in list(self._alive.items()):
@@ -174,7 +174,7 @@ class TurnDriver(_ManyAgents):
         self.steps += 1
         if self.steps == self._limit:
             for agent in list(self._alive):
-                self._retire(agent)
+                self._end_agent(agent)
             return True
         return not self._find_next_turn()
 
@@ -185,10 +185,10 @@ class TurnDriver(_ManyAgents):
             if not (env.terminations[agent] or env.truncations[agent]):
                 break
             if agent in self._alive:
-                self._retire(agent)
+                self._end_agent(agent)
             env.step(None)
         for gone in [agent for agent in self._alive if agent not in env.agents]:
-            self._retire(gone)
+            self._end_agent(gone)
         if not env.agents:
             return False
         self._join(a for a in env.agents if not (env.terminations[a] or env.truncations[a]))
@@ -199,7 +199,7 @@ class TurnDriver(_ManyAgents):
         self._share_state(self._observe, [agent], [])
         return True
 
-    def _retire(self, agent: Any) -> None:
+    def _end_agent(self, agent: Any) -> None:
         slot = self._alive.pop(agent)
         slot.pay(self.env._cumulative_rewards.get(agent, self.env.rewards.get(agent, 0)))
         if self.env.terminations.get(agent, True):

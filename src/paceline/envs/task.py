@@ -105,15 +105,16 @@ class Task:
                     heartbeat(0)
             envs = [env for env, _ in made]
             _refuse_repeats(getattr(_base(envs[0]), "envs", []) if is_vector else envs, source.name)
+            opened: Envs
             if all(map(is_bare, envs)):
-                compiled = CompiledEnvs(envs, source, specs, copies, heartbeat)
-                cleanup.pop_all()
-                return compiled
+                opened = CompiledEnvs(envs, source, specs, copies, heartbeat)
+            elif is_vector:
+                opened = VectorEnvs(envs[0], source, specs, copies, heartbeat)
+            else:
+                driver, state = _DRIVERS[self.kind], self.global_state
+                opened = ScalarEnvs(driver, made, source, specs, copies, heartbeat, state)
             cleanup.pop_all()
-        if is_vector:
-            return VectorEnvs(envs[0], source, specs, copies, heartbeat)
-        driver = _DRIVERS[self.kind]
-        return ScalarEnvs(driver, made, source, specs, copies, heartbeat, self.global_state)
+        return opened
 
     def release(self) -> None:
         while self._kept:

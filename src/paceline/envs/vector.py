@@ -47,10 +47,11 @@ class VectorEnvs(Envs):
         holds_scalars = isinstance(base, SyncVectorEnv | AsyncVectorEnv)
         # Those two write their mode into metadata that other environments of the class share.
         declared = base.autoreset_mode if holds_scalars else getattr(env, "metadata", {}).get(_MODE)
-        self._mode, self._guessing = (
-            AutoresetMode(declared or AutoresetMode.NEXT_STEP),
-            not declared,
-        )
+        try:
+            self._mode = AutoresetMode(declared or AutoresetMode.NEXT_STEP)
+        except ValueError:
+            raise EnvError(f"{source.name} declares the mode {declared!r}. {_DECLARE}") from None
+        self._guessing = not declared
         self._resets_singly = holds_scalars or self._mode is AutoresetMode.DISABLED
         self._limit, self._cleanup = source.max_episode_steps, ExitStack()
         self._cleanup.callback(lambda: source.close(self._env))

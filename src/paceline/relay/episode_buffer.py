@@ -1,6 +1,7 @@
 """The steps of one open episode that have not been sent yet, and acting on them."""
 
 import operator
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -130,7 +131,15 @@ class EpisodeBuffer:
                 "A truncation needs the final observation, to estimate the return that was cut "
                 "off. Pass the one that followed the last action; a true ending needs none."
             )
-        self._table.write_final(self.held, obs, mask)
+        table = self._table
+        needs_mask = table.masked and table.spec.reads_final_masks
+        if needs_mask and mask is None and not table.spec.observations.has_mask:
+            warnings.warn(
+                "An episode with masks was truncated without one, so dqn takes every action to be "
+                "legal after its last step. Pass the final observation's mask to truncate.",
+                stacklevel=3,
+            )
+        table.write_final(self.held, obs, mask)
         self._check_staged(final=True)
 
     def weigh(self, reward: Any, step: Any, pending: float = 0.0) -> tuple[int, float]:

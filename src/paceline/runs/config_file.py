@@ -4,8 +4,10 @@ import codecs
 import json
 import tomllib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,7 @@ _OPENING = b"format = "
 _PROMISE, _END = b"# A run's options, down to the line that says End.\n", b"# End"
 # The options that decide what a score means.
 _TASK = ("env", "env_kwargs", "max_episode_steps", "opponents", "eval_env", "eval_env_kwargs")
+_ARGUMENTS = ("env_kwargs", "eval_env_kwargs")
 # What a run of release 0.1 did, which had none of these options.
 _AS_IN_FIRST_RELEASE = {"normalize_images": False, "noise_exponent": 0.0, "past_selves": 0.0}
 
@@ -42,6 +45,7 @@ class ConfigFile:
             values = _AS_IN_FIRST_RELEASE | values
         check_format(path, values.pop("format", FORMAT))
         unsaved, labels = values.pop("unsaved", []), values.pop("labels", {})
+        values = _with_tuples(values, values.pop("tuples", []))
         names = [str(name) for name in unsaved] if isinstance(unsaved, list) else []
         known = labels if isinstance(labels, dict) else {}
         return cls(values, names, {name: str(known[name]) for name in names if name in known})
@@ -74,8 +78,10 @@ class ConfigFile:
         return cls(values, ["env"] * (env is None) + list(labels), labels)
 
     def write(self, path: Path) -> None:
-        objects = {"unsaved": self.unsaved, "labels": self.labels}
-        body = tomli_w.dumps({key: part for key, part in objects.items() if part} | self.values)
+        tuples = [p for n in _ARGUMENTS for p in _tuple_places(self.values.get(n), [n])]
+        objects = {"unsaved": self.unsaved, "labels": self.labels, "tuples": tuples}
+        values = {name: _or_json(value) for name, value in self.values.items()}
+        body = tomli_w.dumps({key: part for key, part in objects.items() if part} | values)
         head = b"%s%d\n%s" % (_OPENING, FORMAT, _PROMISE)
         write_atomically(path, b"%s%s\n%s\n" % (head, body.encode(), _END))
 
@@ -84,7 +90,9 @@ class ConfigFile:
 
         An environment with a name of its own goes by that, so its code may be mended or moved.
         """
-        marks = {name: fingerprint(self.values[name]) for name in _TASK if name in self.values}
+        marks = {
+            name: fingerprint(_or_json(self.values[name])) for name in _TASK if name in self.values
+        }
         marks |= {
             name: self.labels[name].rpartition("#")[2] for name in _TASK if name in self.labels
         }
@@ -120,11 +128,38 @@ def _as_toml(name: str, value: Any) -> Any:
     if isinstance(value, Path) and name == "replay_from":
         return str(value.expanduser().absolute())
     _check_keys(value)
+    _or_json(value)  # which refuses what neither can hold
+    return value
+
+
+def _or_json(value: Any) -> Any:
     try:
-        tomli_w.dumps({name: value}).encode()
+        tomli_w.dumps({"": value}).encode()
     except (TypeError, UnicodeError):
         return json.dumps(value)  # a None among env_kwargs, which TOML has no word for
     return value
+
+
+def _tuple_places(value: Any, place: list[str | int]) -> Iterator[list[str | int]]:
+    """The keys that lead to each tuple, inner ones first. TOML would give back lists, and to an
+    environment the position (3, 3) is not [3, 3]."""
+    if isinstance(value, dict | list | tuple):
+        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _tuple_places(part, [*place, key])
+    if isinstance(value, tuple):
+        yield place
+
+
+def _with_tuples(values: dict[str, Any], places: Any) -> dict[str, Any]:
+    for place in places if isinstance(places, list) else ():
+        with suppress(LookupError, TypeError, ValueError):  # the user may have edited the arguments
+            name, *inner, last = place
+            if isinstance(values[name], str):
+                values[name] = json.loads(values[name])
+            holder = reduce(getitem, inner, values[name])
+            if isinstance(holder[last], list):
+                holder[last] = tuple(holder[last])
+    return values
 
 
 def _check_keys(value: Any) -> None:

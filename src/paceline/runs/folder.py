@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import filelock
 
@@ -14,6 +15,7 @@ from paceline.data.storage import (
     DAMAGED_SUFFIX,
     PARTIAL_SUFFIX,
     DamagedFileError,
+    PathLike,
     read_tree,
     reading,
     write_tree,
@@ -50,6 +52,7 @@ class RunFolder:
         self.progress = root / "progress.txt"
         self.log = root / "run.log"
         self.events = root / "events.out.tfevents.paceline"
+        self.episodes, self.releases = root / "episodes", root / "releases"
         self._checkpoints = root / _CHECKPOINTS
         self._lock: filelock.BaseFileLock | None = None
 
@@ -92,6 +95,9 @@ class RunFolder:
             hint = did_you_mean(str(path), neighbours)
             raise FileError(f"{path} is not a run folder: it has no {folder.config.name}.{hint}")
         return folder
+
+    def has_recordings(self) -> bool:
+        return any(self.episodes.glob("*/*.parquet"))
 
     def claim(self) -> None:
         """Become the only trainer that writes here."""
@@ -185,3 +191,17 @@ def _make_numbered(stem: Path) -> Path:
             continue
         break
     return path
+
+
+def read_given_config(config: PathLike) -> ConfigFile:
+    """The file that the argument `config` names. A run's own may name a policy beside it."""
+    path = Path(config).expanduser()
+    file = ConfigFile.read(path)
+    if file.values.get("init_from") == INITIAL_POLICY:
+        file.values["init_from"] = path.with_name(INITIAL_POLICY)
+    return file
+
+
+def policy_folder(parent: Path, policy: str) -> Path:
+    """One policy's part of a server's episodes or releases, named as Parquet readers expect."""
+    return parent / f"policy={quote(policy, safe='')}"

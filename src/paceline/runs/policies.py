@@ -41,7 +41,9 @@ def load(path: PathLike, *, model: str | Callable[..., Any] | None = None) -> Po
 
 
 def open_player(player: object) -> OpenPlayer:
-    """A path's policy, and any other player as it is."""
+    """A path's policy, the code that `module:name` names, and any other player as it is."""
+    if names_code(player):
+        player = Reference.parse(str(player)).load()
     if isinstance(player, str | os.PathLike):
         return RANDOM if player == RANDOM else load(player)
     if isinstance(player, Policy) or callable(player):
@@ -52,13 +54,8 @@ def open_player(player: object) -> OpenPlayer:
     )
 
 
-def read_player(text: str) -> Any:
-    """The function that `module:name` or `file.py:name` stands for, and any other text as it is."""
-    return Reference.parse(text).load() if names_code(text) else text
-
-
-def names_code(text: str) -> bool:
-    return ":" in text and not Path(text).exists()
+def names_code(player: object) -> bool:
+    return isinstance(player, str) and ":" in player and not os.path.exists(player)
 
 
 def _other_copy(folder: RunFolder, file: Path) -> str:

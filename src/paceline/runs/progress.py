@@ -65,11 +65,6 @@ def open_text(path: Path) -> IO[str]:
     return path.open(encoding="utf-8-sig", errors="replace")
 
 
-def read_rows(path: Path) -> list[Row]:
-    with open_table(path) as table:
-        return list(table.rows())
-
-
 class ProgressLog:
     """The writer of a progress file."""
 

@@ -4,7 +4,6 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +18,7 @@ from paceline.envs.policy_mapping import PolicySpaces
 from paceline.errors import FileError, OptionError, require
 from paceline.runs.config_file import ConfigFile
 from paceline.runs.demonstrations import check_size
-from paceline.runs.folder import RunFolder
+from paceline.runs.folder import RunFolder, policy_folder
 
 _INPUTS = {"features": "features", "pixels": "pixels", "masks": "mask"}  # fields, and their columns
 _OUTCOMES = {"actions": "flat_action", "rewards": "reward", "versions": "version"}
@@ -29,13 +28,12 @@ _CLIENT, _EPISODE, _STEP, _ENDING = range(4)  # in a step's place
 class RecordedEpisodes:
     """The episodes/ folder of a server's run."""
 
-    def __init__(self, path: Path, otherwise: str = "") -> None:
-        """`otherwise` ends the advice for a folder that has none."""
+    def __init__(self, path: Path) -> None:
         require("pyarrow", "relay", "Reading recorded episodes")
         self._folder = RunFolder.existing(path)
         values = ConfigFile.read(self._folder.config).values
-        if "spaces" not in values or not any(self._folder.path.glob("episodes/*/*.parquet")):
-            raise FileError(f"{path} has no recorded episodes. Serve with record=True{otherwise}.")
+        if "spaces" not in values or not self._folder.has_recordings():
+            raise FileError(f"{path} has no recorded episodes. Serve with record=True.")
         self.env: str | None = values.get("env")
         self.model: dict[str, Any] = {
             key: values[key] for key in ("model", "hidden", "activation") if key in values
@@ -84,7 +82,7 @@ class RecordedEpisodes:
         """The steps as they arrived, their places, and what followed those that were truncated."""
         import pyarrow.parquet as pq
 
-        folder = self._folder.path / "episodes" / f"policy={quote(name, safe='')}"
+        folder = policy_folder(self._folder.episodes, name)
         parts: list[tuple[Records, NDArray[np.int64], Records]] = []
         clients: dict[str, int] = {}
         count = 0

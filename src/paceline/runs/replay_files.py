@@ -17,7 +17,9 @@ _SEGMENTS, _LEAST_BYTES = 256, 1 << 17  # in a full buffer; of a segment
 
 
 class ReplayFiles:
-    """A buffer is cut into segments. A full one is a file that never changes, and is on disk before
+    """The files that hold a run's replay buffers.
+
+    A buffer is cut into segments. A full one is a file that never changes, and is on disk before
     any checkpoint names it. The slots since the last full one are in the checkpoint itself."""
 
     def __init__(

@@ -83,8 +83,8 @@ def _digest() -> str:
     sources = [path.read_bytes() for path in sorted(package.rglob("*.py"))]
     signs = (b"runtime.jit", b"from numba", b"engines.kernels", b"fused_objective")
     compiled = [text for text in sources if any(sign in text for sign in signs)]
-    constants = (package / "engines" / "base.py").read_bytes()
-    return hashlib.sha256(b"".join([constants, *compiled])).hexdigest()[:12]
+    constants = [(package / n).read_bytes() for n in ("engines/base.py", "data/sample_batch.py")]
+    return hashlib.sha256(b"".join([*constants, *compiled])).hexdigest()[:12]
 
 
 class _CompileNotice(event.Listener):

@@ -77,7 +77,7 @@ def evaluate(
     source = EnvSource.of(env, options.env_kwargs, options.max_episode_steps)
     source = replace(source, info_sums=options.info_sums)
     at_random = [random_agents] if isinstance(random_agents, str) else list(random_agents)
-    film = Video(Path(video).absolute()) if video else None
+    recorder = Video(Path(video).absolute()) if video else None
 
     with ExitStack() as stack:
         task = inspect_for(
@@ -86,21 +86,21 @@ def evaluate(
             options.seed,
         )
         stack.callback(task.release)
-        if film:
-            stack.callback(film.close)
+        if recorder:
+            stack.callback(recorder.close)
         for agent in set(at_random) - task.spaces.keys():
             raise OptionError(
                 f"{source.name} has no agent {agent!r}, only {list(task.spaces)}."
                 + did_you_mean(agent, task.spaces)
             )
-        lineups, played = _lineups(opponents, at_random, task), []
-        for number, others in enumerate(lineups[: options.episodes]):
-            count = len(range(number, options.episodes, len(lineups)))
-            played += _play(player, others, task, count, options.seed, deterministic, film)
+        matchups, played = _matchups(opponents, at_random, task), []
+        for number, others in enumerate(matchups[: options.episodes]):
+            count = len(range(number, options.episodes, len(matchups)))
+            played += _play(player, others, task, count, options.seed, deterministic, recorder)
     return summarize(played)
 
 
-def _lineups(opponents: Any, at_random: list[str], task: Task) -> list[Opponents]:
+def _matchups(opponents: Any, at_random: list[str], task: Task) -> list[Opponents]:
     """Who plays the agents that the player does not, in each share of the episodes."""
     if opponents is None or isinstance(opponents, Mapping):
         tables = [opponents or {}]
@@ -119,18 +119,18 @@ def _play(
     episodes: int,
     seed: int,
     deterministic: bool,
-    film: Video | None,
+    recorder: Video | None,
 ) -> list[PlayedEpisode]:
     def after_step(steps: int) -> None:
-        if film and steps:
-            film.add_frame(actor.envs.first_env())
+        if recorder and steps:
+            recorder.add_frame(actor.envs.first_env())
 
     # Each agent counts as a policy by itself, so that any of them can be played by another.
-    cast = {agent: others.get(agent, [player]) for agent in task.spaces}
-    seats = [agent for agent in cast if agent not in others] or list(cast)
+    by_agent = {agent: others.get(agent, [player]) for agent in task.spaces}
+    seats = [agent for agent in by_agent if agent not in others] or list(by_agent)
     random, copies = np.random.default_rng(seed), task.fixed_copies or 1
     samplers, functions = {}, {}
-    for agent, players in cast.items():
+    for agent, players in by_agent.items():
         if len(players) == 1 and isinstance(players[0], Policy | str):
             samplers[agent] = _sampler(players[0], task, agent, random)
             continue
@@ -140,13 +140,14 @@ def _play(
             samplers[agent].spec,
             range(copies),
             seed,
-            agents=sum(any(a is b for a in players for b in own) for own in cast.values()),
+            agents=sum(any(a is b for a in players for b in own) for own in by_agent.values()),
             deterministic=deterministic,
+            must_be_legal=agent in others,
             copy_objects=agent in others,
         )
     specs = {agent: sampler.spec for agent, sampler in samplers.items()}
     config = ActorConfig(task, specs, seed, copies, _FIRST_ROOM, copies, evaluation=True)
-    heartbeat = after_step if film else no_heartbeat
+    heartbeat = after_step if recorder else no_heartbeat
     played: list[PlayedEpisode] = []
     with closing(Actor(config, ActorStart(range(copies)), heartbeat, samplers, functions)) as actor:
         while len(played) < episodes:
@@ -154,9 +155,9 @@ def _play(
             totals = np.array([_totals(batch.heads, copies) for batch in seen.batches.values()])
             infos = _infos_by_copy({agent: seen.infos[agent] for agent in seats}, copies)
             for (returns, lengths), info in zip(totals.T.tolist(), infos, strict=True):
-                by_agent = dict(zip(cast, returns, strict=True))
-                played.append(PlayedEpisode(by_agent, seats, int(max(lengths)), info))
-    for agent, (own, *_) in cast.items():
+                earned = dict(zip(by_agent, returns, strict=True))
+                played.append(PlayedEpisode(earned, seats, int(max(lengths)), info))
+    for agent, (own, *_) in by_agent.items():
         if isinstance(own, Policy) and agent not in seen.masked:
             own._note_no_mask(own._name_for(agent))
     return played[:episodes]

@@ -68,6 +68,7 @@ class Health:
         if row["Episodes"] and not math.isnan(row["AverageEpRet"]):
             self._count_returns(row)
         found = {
+            "idle": self._never_learns(),
             "same": self._same_return(row),
             "endless": self._endless(row, batches),
             "fallen": self._fallen(),
@@ -88,7 +89,11 @@ class Health:
         count += earlier
         seen.block = [began, count, total, squares]
         wanted = _BLOCK_SHARE * min(self._options.steps, 10 * _MOST_PATIENCE) * bool(seen.first)
-        if count < _BLOCK_EPISODES or row["TotalEnvInteracts"] - began < wanted:
+        # sac and dqn change a trained policy early, so its first block ends when they begin to.
+        changes_now = not (seen.first or seen.untrained) and row.get("GradSteps") and count > 2
+        if (count < _BLOCK_EPISODES and not changes_now) or row[
+            "TotalEnvInteracts"
+        ] - began < wanted:
             return
         seen.block = [row["TotalEnvInteracts"], 0.0, 0.0, 0.0]
         seen.latest = [total / count, math.sqrt(max(0, squares / count - (total / count) ** 2))]
@@ -104,6 +109,15 @@ class Health:
             return False
         cancel_out = len(self._spec.agents) > 1 and not seen.first[0] and not seen.latest[0]
         return seen.latest[0] <= seen.first[0] + 0.8 * seen.first[1] and not cancel_out
+
+    def _never_learns(self) -> str:
+        options = self._options
+        if self._on_policy or options.replay_from or options.learning_starts < options.steps:
+            return ""
+        return (
+            f"The run ends after {options.steps:,} steps, and learning_starts is "
+            f"{options.learning_starts:,}, so it will learn nothing. Lower that, or leave it out."
+        )
 
     def _same_return(self, row: Row) -> str:
         seen = self._seen

@@ -29,7 +29,7 @@ from paceline.errors import FileError, OptionError
 from paceline.runs.config_file import ConfigFile
 from paceline.runs.demonstrations import from_pairs, minari_pairs, open_minari
 from paceline.runs.folder import RunFolder
-from paceline.runs.policies import open_player
+from paceline.runs.policies import names_code, open_player
 from paceline.runs.recordings import RecordedEpisodes
 from paceline.runtime.machine import working_folder
 from paceline.training.evaluation import check_fit
@@ -111,10 +111,10 @@ def imitate(
 
 def _open_teacher(teacher: Any) -> Any:
     """A player, RecordedEpisodes, a Minari dataset, or pairs."""
-    if isinstance(teacher, str | os.PathLike) and teacher != RANDOM:
+    if isinstance(teacher, str | os.PathLike) and teacher != RANDOM and not names_code(teacher):
         path = Path(teacher).expanduser()
-        if (path / "episodes").is_dir():
-            return RecordedEpisodes(path, "; or, to copy its policy, name an environment as well")
+        if RunFolder(path).has_recordings():
+            return RecordedEpisodes(path)
         if not path.exists() and (dataset := open_minari(str(teacher))) is not None:
             return dataset
         if not path.exists():

@@ -11,7 +11,9 @@ _HANG_UP: int | None = getattr(signal, "SIGHUP", None)  # Windows has none
 
 
 class Interrupts:
-    """A signal takes effect at once while the loop only waits, and otherwise after the update.
+    """The loop's handlers of the signals that stop a run.
+
+    A signal takes effect at once while the loop only waits, and otherwise after the update.
     A second one takes effect at once, except a hang-up, which a closing terminal may send twice.
     The program's own handler for it runs last, when the checkpoint is there."""
 

@@ -15,6 +15,7 @@ from paceline.algorithms.imitation import IMITATION
 from paceline.collectors.base import Collector, EnvCollector
 from paceline.data.checks import DataChecks
 from paceline.data.experience import Experience
+from paceline.data.weights import Weights
 from paceline.envs.calls import EnvCall
 from paceline.errors import EnvError, FileError, OptionError, TrainingError
 from paceline.runs.progress import Row
@@ -184,6 +185,8 @@ class TrainingLoop:
             experience.notices.extend(self._checks[name].notices(batch))
         for notice in experience.notices:
             console.warn(notice)
+        if self._options.init_from is not None and not state.counters.updates:
+            self._test(state.requests[0])  # a trained policy stays the best until it is beaten
         self._mid_update = True
         try:
             metrics = self._update(experience, waited)
@@ -233,14 +236,19 @@ class TrainingLoop:
         return _weighted_means(learned) | scores | experience.metrics
 
     def _evaluate(self, new_steps: int) -> Row:
-        state, steps = self._state, self._state.counters.steps
+        steps = self._state.counters.steps
+        if self._evaluator and not self._evaluator.is_due(steps - new_steps, steps):
+            return {SCORE: nan, LENGTH: nan}
+        return self._test(self._state.requests[-1])
+
+    def _test(self, weights: dict[str, Weights]) -> Row:
+        """Play the evaluation's episodes, if the run has any, and keep the best weights."""
         if not self._evaluator:
             return {}
-        if not self._evaluator.is_due(steps - new_steps, steps):
-            return {SCORE: nan, LENGTH: nan}
-        metrics = self._evaluator.measure(Policy(state.policy_file(state.requests[-1])))
+        state = self._state
+        metrics = self._evaluator.measure(Policy(state.policy_file(weights)))
         if state.best_test_score is None or metrics[SCORE] >= state.best_test_score:
-            state.best, state.best_test_score = state.requests[-1], metrics[SCORE]
+            state.best, state.best_test_score = weights, metrics[SCORE]
         return metrics
 
     def _count(self, experience: Experience) -> Row:

@@ -46,16 +46,15 @@ def open_opponents(opponents: Mapping[str, Any], task: Task) -> Opponents:
 def _locate(player: Any) -> Any:
     if not isinstance(player, str | os.PathLike) or player == RANDOM:
         return player
-    if isinstance(player, str) and names_code(player):
-        return str(Reference.parse(player))
+    if names_code(player):
+        return str(Reference.parse(str(player)))
     return str(Path(player).expanduser().absolute())
 
 
 def _open(player: Any, agent: str, task: Task) -> OpenPlayer | Reference:
-    if isinstance(player, str) and names_code(player):
-        reference = Reference.parse(player)  # which travels to actors as it is
-        open_player(reference.load())
-        return reference
+    if names_code(player):
+        open_player(player)
+        return Reference.parse(player)  # which travels to actors as it is
     opened = open_player(player)
     if isinstance(opened, Policy):
         opened._fitted(agent, *task.spaces[agent], task.source.name)

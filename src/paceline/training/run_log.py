@@ -64,6 +64,8 @@ class RunLog:
             state.run.initial.write(folder.initial)
             self.save()
             console.say(f"Starting from {self._options.init_from}")
+        if not checkpoint and (recorded := sum(map(len, buffers.values()))):
+            console.say(f"Starting with {recorded:,} recorded observations in the replay buffer")
         config.write(folder.config)  # what a resume changed, now that it has proved to fit
 
     def add_row(self, metrics: Row) -> Row:

@@ -1,12 +1,12 @@
 """The one set-up: from spaces, a kind of task and the user's options to a resolved run."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
 from paceline.acting.policy_file import PolicyFile
-from paceline.algorithms import open_learners
+from paceline.algorithms import ALGORITHMS, find_algorithm, open_learners
 from paceline.algorithms.base import BaseAlgorithm, Learner, TaskTraits
 from paceline.algorithms.off_policy import ReplayLearner
 from paceline.data.model_spec import BUILT_IN_MODELS, OWN_MODEL, ModelSpec
@@ -20,6 +20,8 @@ from paceline.envs.policy_mapping import PolicySpaces
 from paceline.envs.task import Kind, Task
 from paceline.errors import EnvError, OptionError, did_you_mean, require
 from paceline.options import ModelOptions
+from paceline.runs.config_file import ConfigFile
+from paceline.runs.fingerprint import fingerprint
 from paceline.runs.recordings import RecordedEpisodes
 from paceline.runtime.imports import Reference
 from paceline.training.evaluator import Evaluator
@@ -120,6 +122,18 @@ def resolve(
     )
     method = f"{algo} on the {engine} engine ({reason})"
     return ResolvedRun(specs, options, algorithm, method, initial, evaluator, recorded)
+
+
+def is_same_algorithm(stored: ConfigFile, algo: object) -> bool:
+    """Whether it is the run's: by its code if that loads, and else by its class's name."""
+    given = type(find_algorithm(algo))
+    if "algo" in stored.values:
+        with suppress(OptionError):  # its file may have moved
+            return fingerprint(type(find_algorithm(stored.values["algo"]))) == fingerprint(given)
+    if (name := stored.name_of("algo")) is None:
+        return not (isinstance(algo, str) and given in ALGORITHMS.values())
+    own_name = name.removesuffix("(...)").rpartition(".")[2]
+    return own_name in (given.__name__, str(algo).rpartition(":")[2])
 
 
 def _traits(policies: Mapping[str, PolicySpaces], kind: Kind, options: Options) -> TaskTraits:

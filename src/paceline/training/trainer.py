@@ -10,14 +10,11 @@ from typing import Any, Self
 import numpy as np
 
 from paceline.acting.policy import Policy
-from paceline.algorithms import ALGORITHMS, find_algorithm
 from paceline.algorithms.imitation import IMITATION
 from paceline.data.storage import PathLike
 from paceline.data.values import encode
 from paceline.errors import FileError, OptionError
-from paceline.runs.config_file import ConfigFile
-from paceline.runs.fingerprint import fingerprint
-from paceline.runs.folder import INITIAL_POLICY, RunFolder
+from paceline.runs.folder import RunFolder, read_given_config
 from paceline.runs.progress import COLUMNS, Row
 from paceline.runtime.machine import working_folder
 from paceline.training.evaluator import LENGTH, SCORE
@@ -25,6 +22,7 @@ from paceline.training.local import LocalRun
 from paceline.training.loop import TrainingLoop
 from paceline.training.options import Options
 from paceline.training.run import Run
+from paceline.training.setup import is_same_algorithm
 from paceline.training.snapshot_pool import ELO
 
 # What a resumed run may change, and what it may need to be told again.
@@ -49,10 +47,7 @@ class Trainer:
         if env is not None:
             options["env"] = env
         if config is not None:
-            stored = ConfigFile.read(Path(config))
-            if stored.values.get("init_from") == INITIAL_POLICY:
-                stored.values["init_from"] = Path(config).with_name(INITIAL_POLICY)
-            options = stored.overridden_by(options)
+            options = read_given_config(config).overridden_by(options)
         if "env" not in options:
             raise OptionError("Name an environment to train on, such as CartPole-v1.")
         base = Path(*working_folder())  # making an environment may change it
@@ -198,21 +193,9 @@ def _resumed_values(folder: RunFolder, given: dict[str, Any]) -> dict[str, Any]:
     values = stored.overridden_by(given)
     if "env" not in values:
         raise FileError(f"{folder.config} names no environment. Pass env=...")
-    if "algo" in given and not _is_same_algorithm(stored, given["algo"]):
+    if "algo" in given and not is_same_algorithm(stored, given["algo"]):
         raise OptionError(
             f"{run} was trained with {stored.name_of('algo') or 'your own algorithm'}, so it "
             f"cannot go on with {given['algo']!r}. Resume with the same, or train a new run."
         )
     return values
-
-
-def _is_same_algorithm(stored: ConfigFile, algo: object) -> bool:
-    """By its code if the run's can be loaded, and else by the name of its class."""
-    given = type(find_algorithm(algo))
-    if "algo" in stored.values:
-        with suppress(OptionError):  # its file may have moved
-            return fingerprint(type(find_algorithm(stored.values["algo"]))) == fingerprint(given)
-    if (name := stored.name_of("algo")) is None:
-        return not (isinstance(algo, str) and given in ALGORITHMS.values())
-    own_name = name.removesuffix("(...)").rpartition(".")[2]
-    return own_name in (given.__name__, str(algo).rpartition(":")[2])

@@ -48,7 +48,7 @@ def count_threads(config: ActorConfig, options: Options) -> int:
     """How many threads of this process share a compiled environment's copies, if any do."""
     if not config.in_one_kernel or options.actors or options.learners > 1:
         return 0
-    if threads := getattr(options, "threads", None):
+    if threads := options.threads:
         return max(1, min(threads, config.num_envs // 2))
     cores = usable_cores() // (2 if options.max_lag else 1)  # the learner is at work too
     worth = min(
@@ -61,7 +61,7 @@ def check_learners(config: ActorConfig, algorithm: BaseAlgorithm, options: Optio
     """Refuse what `options.learners` processes could not do."""
     learners = options.learners
     if not algorithm.data_parallel:
-        raise OptionError(f"{type(algorithm).__name__} has only one learner. Leave learners out.")
+        raise OptionError("This algo has only one learner. Leave learners out.")
     require("torch", "torch", f"Averaging the gradients of {learners} learners")
     if learners > options.num_envs:
         raise OptionError(

@@ -179,7 +179,7 @@ class ActionLayout:
             flat[:, part.columns] = (values - centre) / np.where(spread, spread, 1)
         return flat
 
-    def opened(self, masks: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    def fill_empty_masks(self, masks: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """Masks [rows, logits] in which a branch that allowed nothing allows every choice."""
         if not self.logits:
             return masks

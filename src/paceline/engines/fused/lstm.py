@@ -9,7 +9,7 @@ from paceline.data.spaces import Inputs
 from paceline.engines.base import ACTOR, CRITIC, Floats, Indices
 from paceline.engines.fused.passes import Trainable
 from paceline.engines.kernels.layers import Net, aligned
-from paceline.engines.kernels.lstm import Lstm, turn_weights
+from paceline.engines.kernels.lstm import Lstm, transpose_weights
 from paceline.engines.kernels.network import FusedLoss
 from paceline.engines.kernels.recurrent import Head, RecurrentModel, infer_step
 from paceline.engines.lstm import LstmLayout
@@ -40,7 +40,7 @@ class FusedLstmNetwork:
 
     def load(self, parameters: Floats) -> None:
         self._parameters[: len(parameters)] = parameters
-        turn_weights(self._lstm)
+        transpose_weights(self._lstm)
 
     def value(self, inputs: Inputs) -> Floats:
         values, _ = infer_step(self._lstm[:], self._critic[:], inputs.features, inputs.rnn_state)

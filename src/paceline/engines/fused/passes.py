@@ -10,7 +10,14 @@ from numpy.typing import NDArray
 
 from paceline.engines.base import Floats, Indices, Metrics
 from paceline.engines.kernels.adam import Adam, step_group
-from paceline.engines.kernels.descent import MEASURE, STEP, Model, Plan, plan_tasks, work_through
+from paceline.engines.kernels.descent import (
+    MEASURE,
+    STEP,
+    Model,
+    Schedule,
+    plan_tasks,
+    work_through,
+)
 from paceline.engines.kernels.layers import aligned
 from paceline.engines.kernels.team import new_counters
 
@@ -77,7 +84,7 @@ class Pass:
         """`rates` has one for each group of parameters, NaN for those that stay."""
         adam, partials = trainable.adam, trainable.partials(len(models))
         sizes = (minibatches, trainable.block_steps, len(partials), len(adam.segments))
-        plan, counters = Plan(*plan_tasks(lengths, *sizes, goal)), new_counters()
+        plan, counters = Schedule(*plan_tasks(lengths, *sizes, goal)), new_counters()
         self._adam, self._metrics, self._lengths = adam, metrics, lengths
         self._rates, self._updates = np.array(rates, float), minibatches * (goal == STEP)
         self._totals = np.zeros((len(plan.after), len(metrics) + 1), np.float32)

@@ -35,7 +35,7 @@ class Model(Protocol):
         `gradient`. Each step counts for `share` of the loss."""
 
 
-class Plan(NamedTuple):
+class Schedule(NamedTuple):
     """The tasks of one pass over some units. Each field has an entry for every task."""
 
     after: Indices  # how many must have finished before it begins
@@ -51,7 +51,7 @@ class Plan(NamedTuple):
 def plan_tasks(
     lengths: Indices, minibatches: int, block_steps: int, partials: int, segments: int, goal: int
 ) -> Indices:
-    """A Plan's fields, for units of these `lengths` in near-equal minibatches.
+    """A Schedule's fields, for units of these `lengths` in near-equal minibatches.
 
     With no `partials` the blocks add in place, so only one thread may work on the plan.
     """
@@ -90,7 +90,7 @@ def _add(tasks: Indices, count: int, task: tuple[int, ...]) -> int:
 @kernel(nogil=True, variant=TARGET.name)
 def work_through(
     model: Model,
-    plan: Plan,
+    plan: Schedule,
     counters: Indices,
     units: Indices,
     backpropagate: bool,

@@ -102,7 +102,7 @@ def backward(net: Net, gradient: Floats, outputs: Pointer, pitch: int, to_inputs
         start = end - (width + 1) * height
         add_weight_gradient(at(gradient, start), delta, x, scratch, height, width, pitch)
         for r in range(pitch):
-            scratch[r] = ONE  # the input that a bias multiplies; one line is too few to turn
+            scratch[r] = ONE  # the input that a bias multiplies; one line is too few to transpose
         add_weight_gradient(
             at(gradient, end - height), scratch, delta, scratch, _UNIT, height, pitch
         )

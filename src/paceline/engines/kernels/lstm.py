@@ -33,7 +33,7 @@ class Lstm(NamedTuple):
     activation: int
     lstm_start: int  # in `parameters`, which begin with the encoder's
     parameters: Floats
-    turned: Floats  # the three matrices, transposed strip by strip; then the biases
+    transposed: Floats  # the three matrices, transposed strip by strip; then the biases
     inputs: Floats  # [row, feature]
     gates: Floats  # [row, 4 * padded width]
     lines: Floats  # [line, row, padded width]
@@ -65,17 +65,17 @@ class Lstm(NamedTuple):
 
 
 @kernel(nogil=True, variant=TARGET.name)
-def turn_weights(lstm: Lstm) -> None:
-    """Bring `turned` up to date with the parameters."""
+def transpose_weights(lstm: Lstm) -> None:
+    """Bring `transposed` up to date with the parameters."""
     features, width, padded = lstm.features, lstm.width, lstm.lines.shape[2]
-    turned, weights = at(lstm.turned, 0), at(lstm.parameters, 0)
-    _turn(turned, weights, width, features)
-    biases = at(turned, (features + 8 * width) * padded)
+    transposed, weights = at(lstm.transposed, 0), at(lstm.parameters, 0)
+    _transpose(transposed, weights, width, features)
+    biases = at(transposed, (features + 8 * width) * padded)
     _copy(biases, at(weights, width * features), width)
     weights = at(weights, lstm.lstm_start)
     for part in range(8):  # each gate's weights for the input, then those for the last output
-        into = at(turned, (features + part * width) * padded)
-        _turn(into, at(weights, part * width * width), width, width)
+        into = at(transposed, (features + part * width) * padded)
+        _transpose(into, at(weights, part * width * width), width, width)
     for gate in range(4):
         own, into = at(weights, (8 * width + gate) * width), at(biases, (1 + gate) * padded)
         for j in range(width):
@@ -92,23 +92,27 @@ def unroll(
     """
     width, padded, stride = lstm.width, lstm.lines.shape[2], lstm.gates.shape[1]
     rows = _line_up(lstm, bounds, sequences)
-    turned, encoded, gates = at(lstm.turned, 0), _line(lstm, _ENCODED, _TOP), at(lstm.gates, 0)
-    biases, pitch = at(turned, (lstm.features + 8 * width) * padded), lstm.inputs.shape[1]
+    transposed, encoded, gates = (
+        at(lstm.transposed, 0),
+        _line(lstm, _ENCODED, _TOP),
+        at(lstm.gates, 0),
+    )
+    biases, pitch = at(transposed, (lstm.features + 8 * width) * padded), lstm.inputs.shape[1]
     for row in range(rows):
         source = at(features, lstm.steps[row] * lstm.features)
         _copy(at(lstm.inputs, row * pitch), source, lstm.features)
         _copy(at(encoded, row * padded), biases, padded)
         _copy(at(gates, row * stride), at(biases, padded), 4 * padded)
-    _add_turned(encoded, padded, at(lstm.inputs, 0), pitch, turned, rows, padded, lstm.features)
+    _add_turned(encoded, padded, at(lstm.inputs, 0), pitch, transposed, rows, padded, lstm.features)
     if lstm.activation == tiles.TANH:
         _tanh((encoded,), (rows * padded,))
     else:
         for n in range(rows * padded):
             encoded[n] = max(encoded[n], ZERO)
-    turned = at(turned, lstm.features * padded)
-    _add_turned(gates, stride, encoded, padded, turned, rows, 4 * padded, width)
+    transposed = at(transposed, lstm.features * padded)
+    _add_turned(gates, stride, encoded, padded, transposed, rows, 4 * padded, width)
 
-    turned, time = at(turned, 4 * width * padded), 0
+    transposed, time = at(transposed, 4 * width * padded), 0
     while lstm.times[time] < rows:
         first, time = lstm.times[time], time + 1
         for row in range(first, lstm.times[time]):
@@ -123,7 +127,7 @@ def unroll(
             _copy(_line(lstm, _LAST_CELL, row), cell, width)
         last, count = _line(lstm, _LAST_OUTPUT, first), lstm.times[time] - first
         _add_turned(
-            at(gates, first * stride), stride, last, padded, turned, count, 4 * padded, width
+            at(gates, first * stride), stride, last, padded, transposed, count, 4 * padded, width
         )
         for row in range(first, lstm.times[time]):
             places = (
@@ -235,15 +239,15 @@ def _add_turned(
     stride: int,
     x: Pointer,
     pitch: int,
-    turned: Pointer,
+    transposed: Pointer,
     rows: int,
     width: int,
     depth: int,
 ) -> None:
-    """out[rows, width] += x[rows, depth] times the transpose of a matrix that has been turned."""
+    """out[rows, width] += x[rows, depth] w', given w as `transpose_weights` leaves it."""
     for strip in range(0, width, STRIP):
         sizes = (rows, stride, pitch, 1, STRIP, depth)
-        _adding((at(out, strip), x, at(turned, strip * depth)), sizes)
+        _adding((at(out, strip), x, at(transposed, strip * depth)), sizes)
 
 
 @inner
@@ -271,7 +275,7 @@ def _add_rows(out: Pointer, x: Pointer, stride: int, width: int, rows: int) -> N
 
 
 @inner
-def _turn(out: Pointer, weights: Pointer, height: int, width: int) -> None:
+def _transpose(out: Pointer, weights: Pointer, height: int, width: int) -> None:
     """weights[height, width] as [strip of its height, width, STRIP]. The padding stays 0."""
     for i in range(height):
         into, own = at(out, i // STRIP * STRIP * width + i % STRIP), at(weights, i * width)

@@ -10,9 +10,9 @@ _forward, _backward = tiles.forward_tiles(), tiles.backward_tiles()
 _adding = tiles.adding_tiles()
 _outer_tall, _outer_flat = tiles.outer_tile(_OUTER_TALL, 4), tiles.outer_tile(1, 4)
 _outer_tall_single, _outer_single = tiles.outer_tile(_OUTER_TALL, 1), tiles.outer_tile(1, 1)
-_tanh, _turn = tiles.tanh_tile(), tiles.turning_tile()
-# With fewer outputs, turning a layer's inputs costs more than it saves.
-_WORTH_TURNING = 16
+_tanh, _transpose = tiles.tanh_tile(), tiles.transposing_tile()
+# With fewer outputs, transposing a layer's inputs costs more than it saves.
+_WORTH_TRANSPOSING = 16
 
 
 @inner
@@ -46,14 +46,20 @@ def input_deltas(
 
 @inner
 def add_weight_gradient(
-    out: Pointer, delta: Pointer, x: Pointer, turned: Pointer, height: int, width: int, pitch: int
+    out: Pointer,
+    delta: Pointer,
+    x: Pointer,
+    transposed: Pointer,
+    height: int,
+    width: int,
+    pitch: int,
 ) -> None:
-    """out[height, width] += delta x'. `turned` is room for STRIP * pitch floats."""
+    """out[height, width] += delta x'. `transposed` is room for STRIP * pitch floats."""
     sizes = (width, pitch)
-    in_strips = width - width % STRIP if height >= _WORTH_TURNING else 0
+    in_strips = width - width % STRIP if height >= _WORTH_TRANSPOSING else 0
     for strip in range(0, in_strips, STRIP):
-        _turn((turned, at(x, strip * pitch)), (pitch,))
-        _adding((at(out, strip), delta, turned), (height, width, pitch, 1, STRIP, pitch))
+        _transpose((transposed, at(x, strip * pitch)), (pitch,))
+        _adding((at(out, strip), delta, transposed), (height, width, pitch, 1, STRIP, pitch))
 
     i = 0
     while i < height:

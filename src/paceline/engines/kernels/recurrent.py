@@ -11,7 +11,7 @@ from paceline.engines.kernels.lstm import (
     CELL,
     Lstm,
     backpropagate_through_time,
-    turn_weights,
+    transpose_weights,
     unroll,
 )
 from paceline.engines.kernels.network import FusedLoss, infer
@@ -51,7 +51,7 @@ class RecurrentModel(NamedTuple):
         self, units: Indices, share: float, backpropagate: bool, gradient: Floats, totals: Floats
     ) -> None:
         lstm, deep = self.lstm, backpropagate and self.actor.runs
-        turn_weights(lstm)
+        transpose_weights(lstm)
         count = unroll(lstm, self.features, self.rnn_state, self.bounds, units)
         for row in range(count):
             for j in range(self.states.shape[1]):
@@ -97,7 +97,7 @@ def infer_step(
     fields: tuple[Any, ...], head: tuple[Any, ...], features: Floats, rnn_state: Floats
 ) -> tuple[Floats, Floats]:
     """Like `infer`: one step of each row through the Lstm with these `fields`, whose weights have
-    been turned, and through a head. Also returns the next recurrent state."""
+    been transposed, and through a head. Also returns the next recurrent state."""
     lstm, bounds = Lstm(*fields), np.arange(len(features) + 1)
     following, width, room = np.empty_like(rnn_state), lstm.width, len(lstm.inputs)
     for first in range(0, len(features), room):

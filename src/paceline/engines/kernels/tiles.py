@@ -133,17 +133,19 @@ def adding_tiles() -> Tile:
     return inlined(generate, STRIP, pointers=3, numbers=6)
 
 
-def turning_tile() -> Tile:
-    """turned[r, j] = x[j, r], for a strip of inputs and all rows."""
+def transposing_tile() -> Tile:
+    """transposed[r, j] = x[j, r], for a strip of inputs and all rows."""
 
-    def generate(emit: Emitter, turned: Any, x: Any, pitch: Any) -> None:
+    def generate(emit: Emitter, transposed: Any, x: Any, pitch: Any) -> None:
         for first in range(0, STRIP, emit.width):
             with emit.loop(pitch, 4) as (row, _):
                 inputs = range(first, first + emit.width)
                 fours = [emit.load(emit.step(emit.step(x, j, pitch), row), 4) for j in inputs]
                 rows = emit.transposed(*(emit.joined(fours[k::4]) for k in range(4)))
                 for r, vector in enumerate(rows):
-                    emit.store(vector, emit.step(emit.step(turned, row, STRIP), r * STRIP + first))
+                    emit.store(
+                        vector, emit.step(emit.step(transposed, row, STRIP), r * STRIP + first)
+                    )
 
     return inlined(generate, TARGET.lanes, pointers=2, numbers=1)
 

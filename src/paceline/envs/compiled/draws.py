@@ -26,7 +26,7 @@ _BITGEN = ("state", "fnptr_next_uint64", "fnptr_next_uint32", "fnptr_next_double
 
 
 def load_kernels() -> None:
-    """All of them, so that no later environment finds one missing from the cache."""
+    """Compile every draw, so that no later environment finds one missing from the cache."""
     for draw, *numbers in _KERNELS:
         draw.compile((_GENERATOR, *numbers))
 

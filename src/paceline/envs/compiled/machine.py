@@ -20,7 +20,7 @@ _SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
 
 
 class Machine:
-    """Holds on to everything whose address its frame has."""
+    """An environment's compiled code and its frame. It keeps alive what that points at."""
 
     def __init__(self, env: Any, state: NDArray[Any]) -> None:
         """`env.params` must be `merged`."""

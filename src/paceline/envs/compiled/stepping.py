@@ -13,6 +13,7 @@ from paceline.runtime.jit import inner, kernel
 Integers = NDArray[np.int64]
 
 ENDLESS = -1
+_FIRST: Any = np.intp(0)  # a plain constant would have `map_actions` compiled anew
 ROW, CALLS = range(2)  # in `Copies.progress`: the row being worked on, and how many have been
 
 
@@ -54,7 +55,7 @@ def step_copies(fields: tuple[Any, ...]) -> int:
     """`Envs.step`. A copy whose episode ends begins the next."""
     copies, count = Copies(*fields), 0
     chosen = fields_of(copies.table, copies.offsets)[3]
-    map_actions(chosen, count, copies.mapping, copies.whole_numbers, copies.actions)
+    map_actions(chosen, _FIRST, copies.mapping, copies.whole_numbers, copies.actions)
     actions, width = np.int64(copies.actions.ctypes.data), copies.mapping.shape[1]
     for row in range(len(copies.acting)):
         if not copies.acting[row]:

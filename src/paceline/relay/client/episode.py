@@ -1,15 +1,18 @@
 """One episode of the user's program."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from paceline.acting.players import Choice
 from paceline.acting.sampler import Sampler
 from paceline.data.sample_batch import Ending
 from paceline.relay.canary import Assignment, Scoreboard, Side
 from paceline.relay.client.awaiting import AwaitingBuffer, RewardWaits
+from paceline.relay.client.fallback import Fallback
 from paceline.relay.client.send_buffer import SendBuffer
 from paceline.relay.episode_buffer import EpisodeBuffer, read_reward
 from paceline.wire.protocol import RelayError
@@ -34,7 +37,7 @@ class Shared:
     """What the episodes of one agent have in common."""
 
     source: "PolicySource"
-    fallback: Callable[[Any, Any], Any] | None
+    fallback: Fallback | None
     frozen: bool
     waits: RewardWaits | None
     scoreboard: Scoreboard
@@ -76,8 +79,7 @@ class Episode:
             if buffer := (not self._refusal and self._buffer) or self._open():
                 sampler = self._assignment.sampler(shared.source.lineup, buffer.sent + buffer.held)
                 return buffer.act(sampler, obs, mask, shared.frozen)
-            assert shared.fallback
-            action = shared.fallback(obs, mask)
+            action = self._fallback(obs, mask)
             self._skip()
             return action
 
@@ -115,6 +117,11 @@ class Episode:
             if buffer := self._open():
                 buffer.stage_final(final_obs, mask)
             self._finish(Ending.TRUNCATED)
+
+    @cached_property
+    def _fallback(self) -> Choice:
+        assert self._shared.fallback
+        return self._shared.fallback()
 
     def _open(self) -> EpisodeBuffer | None:
         if self._refusal:
@@ -186,7 +193,10 @@ def act_together(
             for episode in episodes:
                 if episode._refusal:
                     raise RelayError(episode._refusal)
-            actions = list(map(shared.fallback, observations, masks))
+            actions = [
+                episode._fallback(obs, mask)
+                for episode, obs, mask in zip(episodes, observations, masks, strict=True)
+            ]
             for episode in episodes:
                 episode._skip()
             return actions

@@ -28,7 +28,10 @@ _SECONDS_BETWEEN_WRITES = 1.0  # of the cache, where every update is a release
 
 
 class PolicySource:
-    """Only one thread writes to it. Once it is `ready`, others read `lineup` and `config`."""
+    """An agent's current policies, and their cache.
+
+    Only one thread writes to it. Once it is `ready`, others read `lineup` and `config`.
+    """
 
     lineup: Lineup
     config: FragmentConfig

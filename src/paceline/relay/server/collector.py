@@ -143,7 +143,7 @@ class RemoteCollector:
                 "Steps of episode.record are thrown away. To keep them for imitate, start the "
                 "server with record=True. sac and dqn learn from them.",
             )
-        canary = self.policies[policy].releases.offering.canary
+        canary = self.policies[policy].releases.served.canary
         if canary.trial:
             heads = batch.heads[batch.heads["endings"] == Ending.TERMINATED]
             if (heads["first_steps"] + heads["lengths"] > canary.block_steps).any():

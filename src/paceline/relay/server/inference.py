@@ -19,8 +19,8 @@ from paceline.relay.canary import IDLE_SECONDS, Assignment, Lineup, Scoreboard, 
 from paceline.relay.episode_buffer import EpisodeBuffer, Fragment, join_fragments
 from paceline.relay.samplers import sampler_factory
 from paceline.relay.server.collector import RemoteCollector
-from paceline.relay.server.offering import Offering
 from paceline.relay.server.sequence_tracker import MOST_CLIENTS
+from paceline.relay.server.served_versions import ServedVersions
 from paceline.relay.server.turns import Move, encode_action
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.protocol import RelayError
@@ -71,7 +71,7 @@ class InferenceServer:
             config.longest_fragment if config.whole_episodes else held
         )
         self._most_episodes = max(1, min(MOST_EPISODES, MOST_BYTES // largest))
-        self._offering: Offering | None = None
+        self._served: ServedVersions | None = None
         self._lineup = Lineup((), 0.0, 0, 0)
         # Both with the longest unused first.
         self._episodes: OrderedDict[tuple[str, int], _Open] = OrderedDict()
@@ -225,14 +225,14 @@ class InferenceServer:
             self._submit(client, [own])
 
     def _follow_releases(self) -> None:
-        offering = self._collector.policies[self._policy].releases.offering
-        if offering is not self._offering:
+        served = self._collector.policies[self._policy].releases.served
+        if served is not self._served:
             samplers = {sampler.version: sampler for sampler in self._lineup.samplers}
-            for weights in offering:
+            for weights in served:
                 if weights.version not in samplers:
                     samplers[weights.version] = self._make_sampler(weights)
-            self._lineup = Lineup.of(offering.released.version, offering.canary, samplers.values())
-            self._offering = offering
+            self._lineup = Lineup.of(served.released.version, served.canary, samplers.values())
+            self._served = served
 
     def _lineup_for(self, frozen: bool) -> Lineup:
         return self._lineup.without_canary() if frozen else self._lineup

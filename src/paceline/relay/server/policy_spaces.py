@@ -32,9 +32,7 @@ def find_policies(
             "a [spaces.NAME] table for each policy, spaces_from=ENV, or obs_dim and act_dim."
         )
     if options.spaces_from:
-        task = Task.inspect(
-            EnvSource.of(options.spaces_from, options.env_kwargs, None), vector=True
-        )
+        task = inspect_task(options.spaces_from, options)
         return map_policies(task.spaces, options.policies), task
     if options.obs_dim and options.act_dim:
         count = options.act_dim
@@ -44,6 +42,10 @@ def find_policies(
     if not (isinstance(tables, dict) and tables):
         raise OptionError("spaces must hold a table for each policy, such as [spaces.player].")
     return {name: _read_policy(name, table) for name, table in tables.items()}, None
+
+
+def inspect_task(env: str, options: ServeOptions) -> Task:
+    return Task.inspect(EnvSource.of(env, options.env_kwargs, None), vector=True)
 
 
 def describe_policies(policies: Mapping[str, PolicySpaces]) -> dict[str, Any]:

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +16,7 @@ from paceline.data.spaces.tree import leaves, name_of
 from paceline.data.storage import FORMAT, write_atomically, writing
 from paceline.errors import FileError, require
 from paceline.relay.server.options import ServeOptions
+from paceline.runs.folder import policy_folder
 from paceline.wire.protocol import RECORDED
 
 _FILE_BYTES, _FILE_UPLOADS = 16 << 20, 10_000
@@ -68,7 +68,7 @@ class Recording:
                     self._warn(f"Some steps were not recorded. {error}")
 
     def _write(self, policy: str, content: bytes) -> None:
-        folder = self._folder / f"policy={quote(policy, safe='')}"
+        folder = policy_folder(self._folder, policy)
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
         write_atomically(folder / f"{time.time_ns()}.parquet", content)

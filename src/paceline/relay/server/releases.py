@@ -11,11 +11,11 @@ from datetime import datetime
 
 from paceline.algorithms.base import Learner
 from paceline.data.weights import Weights
-from paceline.relay.server.offering import Offering
 from paceline.relay.server.options import ReleaseOptions
 from paceline.relay.server.release_folder import History, ReleaseFolder, Snapshot
 from paceline.relay.server.score_order import ScoreOrder
 from paceline.relay.server.sequential_test import SequentialTest, Verdict
+from paceline.relay.server.served_versions import ServedVersions
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.protocol import RelayError
 
@@ -35,7 +35,9 @@ class _Trial:
 
 
 class Releases:
-    """Any thread may decide on a release, which is on disk before any agent hears of it. Only the
+    """One policy's released version, its candidate, and the decisions between them.
+
+    Any thread may decide on a release, which is on disk before any agent hears of it. Only the
     training thread touches the learner, in `offer` and `rewind_learner`.
 
     Where every update is released at once, the disk follows at each `save`.
@@ -91,7 +93,7 @@ class Releases:
 
     def promote(self) -> pb.ReleaseReply:
         with self._lock:
-            before, candidate = self.offering.released, self.offering.candidate
+            before, candidate = self.served.released, self.served.candidate
             if candidate is not before:
                 self._release(self._trial.candidate if self._trial else self._latest, "on request")
             return pb.ReleaseReply(before=before.version, after=candidate.version)
@@ -183,7 +185,7 @@ class Releases:
             candidate=candidate.version,
             latest=latest.version,
         )
-        self.offering = Offering(
+        self.served = ServedVersions(
             *(released.weights, candidate.weights, latest.weights),
             canary if options.canary < 1 else pb.Canary(),
             self.history.learner_version,

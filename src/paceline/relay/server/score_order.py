@@ -13,7 +13,7 @@ _MOST_WAITING = 1_000_000
 
 
 class ScoreOrder:
-    """Short episodes end first, so in the order of arrival a test would see them first."""
+    """A queue of scores, by when their episodes began. By arrival, short ones would come first."""
 
     def __init__(self) -> None:
         self._scores: list[tuple[float, bool, float]] = []  # a heap, by when each began

@@ -4,18 +4,20 @@ import numpy as np
 
 from paceline.data.sample_batch import Ending, SampleBatch
 from paceline.data.steps import Flags
-from paceline.relay.server.offering import Offering
+from paceline.relay.server.served_versions import ServedVersions
 
 
-def learnable(batch: SampleBatch, offering: Offering, oldest: int, *, critic: bool) -> SampleBatch:
+def learnable(
+    batch: SampleBatch, served: ServedVersions, oldest: int, *, critic: bool
+) -> SampleBatch:
     """The steps that a policy sampled. A release or a candidate that the learner has left behind,
     being from before version `oldest`, still plays, but has nothing more to teach."""
-    if not offering.canary.block_steps:
+    if not served.canary.block_steps:
         return select(batch, batch.steps["versions"] >= 0, may_cut=critic)
     batch = SampleBatch(batch.steps.copy(), batch.heads, batch.finals)
     versions = batch.steps["versions"]
-    left_behind = np.isin(versions, offering.frozen)
-    versions[versions == offering.released.version] = offering.learner_version
+    left_behind = np.isin(versions, served.frozen)
+    versions[versions == served.released.version] = served.learner_version
     left_behind &= versions < oldest
     return select(batch, (versions >= 0) & ~left_behind, may_cut=critic)
 

@@ -52,6 +52,8 @@ class Moments:
 
 
 class SequentialTest:
+    """The test of one candidate against the released policy."""
+
     def __init__(self, share: float, number: int = 1, reach: float = 0.0) -> None:
         """Test candidate `number`, from 1, whose chance of playing a scored episode is `share`.
 

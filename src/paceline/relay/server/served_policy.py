@@ -17,7 +17,7 @@ _EVENTS_SHOWN = 10
 
 
 class ServedPolicy:
-    """The collector's lock guards its queue and its counts."""
+    """A policy's endpoint, releases, queue and counts. The collector's lock guards the latter."""
 
     def __init__(self, name: str, endpoint: PolicyEndpoint, releases: Releases) -> None:
         self.name, self.endpoint, self.releases = name, endpoint, releases
@@ -30,31 +30,31 @@ class ServedPolicy:
 
     def take_in(self, batch: SampleBatch, expired: int) -> tuple[int, int]:
         """Returns how many of the steps are for the learner, and how many of those are too old."""
-        offering, queue = self.releases.offering, self.queue
+        served, queue = self.releases.served, self.queue
         self._received += len(batch)
         queue.dropped["expired"] += expired
-        self._returns.add(batch, offering)
+        self._returns.add(batch, served)
         if not self.endpoint.batching.replays:
             oldest = queue.version - self.endpoint.release_lag
             critic = not self.endpoint.fragment_config.whole_episodes
-            batch = learnable(batch, offering, oldest, critic=critic)
+            batch = learnable(batch, served, oldest, critic=critic)
         # A server that went back to a checkpoint hears of versions that it has yet to reach.
         np.minimum(batch.steps["versions"], queue.version, out=batch.steps["versions"])
         return len(batch), queue.add(batch)
 
     def status(self) -> pb.PolicyStatus:
-        offering, queue, events = self.releases.offering, self.queue, self.releases.history.events
+        served, queue, events = self.releases.served, self.queue, self.releases.history.events
         return pb.PolicyStatus(
             policy=self.name,
-            released=offering.released.version,
+            released=served.released.version,
             latest=queue.version,
-            canary=offering.canary.share if offering.canary.block_steps else 1,
+            canary=served.canary.share if served.canary.block_steps else 1,
             received=self._received,
             learned=queue.learned,
             queued=queue.steps,
             dropped=queue.dropped,
             lag=queue.lag,
             seconds_since_update=time.monotonic() - self._updated_at,
-            sides=self._returns.describe(offering),
+            sides=self._returns.describe(served),
             history=[pb.ReleaseEvent(time=at, text=text) for at, text in events[-_EVENTS_SHOWN:]],
         )

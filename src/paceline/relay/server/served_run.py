@@ -1,8 +1,7 @@
-"""Setting up a run whose experience comes from remote agents."""
+"""A run whose experience comes from remote agents."""
 
 import shlex
 from contextlib import ExitStack, closing, suppress
-from urllib.parse import quote
 
 from paceline.acting.policy_file import PolicyFile, PolicyState
 from paceline.algorithms import find_algorithm
@@ -24,7 +23,7 @@ from paceline.relay.server.settings import Settings
 from paceline.relay.server.step_count import StepCount
 from paceline.relay.throttle import Throttle
 from paceline.runs.console import Console
-from paceline.runs.folder import RunFolder
+from paceline.runs.folder import RunFolder, policy_folder
 from paceline.training.loop import Callback, TrainingLoop
 from paceline.training.run_log import RunLog, open_console
 from paceline.training.setup import resolve
@@ -85,14 +84,14 @@ class ServedRun:
 
         self._recording = None
         if options.record:
-            self._recording = Recording(folder.root / "episodes", run.specs, options, console.warn)
+            self._recording = Recording(folder.episodes, run.specs, options, console.warn)
             keep(closing(self._recording))
         left = options.steps - state.counters.steps
         self._policies = {name: self._open_policy(name, folder, console) for name in run.specs}
         self._services.callback(self._save_releases)
         warn = Throttle(console.warn)
         self.collector = RemoteCollector(
-            self._policies, sequences, count, left, self._recording, self._keep_house, warn
+            self._policies, sequences, count, left, self._recording, self._between_updates, warn
         )
         if lost := sum(queue.dropped["restart"] for queue in self.collector.queues.values()):
             console.warn(
@@ -128,16 +127,16 @@ class ServedRun:
             policy = PolicyState(spec, weights, name in state.masked)
             return PolicyFile({name: policy}, self.run.options.max_episode_steps)
 
-        def say(news: str) -> None:
-            console.say(f"{name}: {news}" if len(state.learners) > 1 else news)
+        def say(message: str) -> None:
+            console.say(f"{name}: {message}" if len(state.learners) > 1 else message)
 
-        path = folder.root / "releases" / f"policy={quote(name, safe='')}"
+        path = policy_folder(folder.releases, name)
         options, files = self.run.options, ReleaseFolder(path, spec, policy_file)
         from_scratch = options.init_from is None
         releases = Releases(state.learners[name], files, options, say, from_scratch=from_scratch)
         return ServedPolicy(name, self._endpoints[name], releases)
 
-    def _keep_house(self) -> None:
+    def _between_updates(self) -> None:
         options = self.run.options
         self._rewind_learners()
         self._log.save_if_due()

@@ -84,7 +84,7 @@ class Server:
     def released_version(self) -> int | dict[str, int]:
         """The version that agents play outside the canary. With several policies, each one's."""
         policies = self._serving.collector.policies
-        versions = {name: own.releases.offering.released.version for name, own in policies.items()}
+        versions = {name: own.releases.served.released.version for name, own in policies.items()}
         return versions if len(versions) > 1 else versions.popitem()[1]
 
     def promote(self, policy: str | None = None) -> int:

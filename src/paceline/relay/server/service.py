@@ -130,7 +130,7 @@ class Service:
             run=releases.history.run,
             noise_exponent=endpoint.noise_exponent,
             from_scratch=releases.history.from_scratch,
-            **releases.offering.news(None, [-1]) if request.acts_locally else {},
+            **releases.served.reply_fields(None, [-1]) if request.acts_locally else {},
         )
 
     def _exchange(self, request: pb.ExchangeRequest) -> pb.ExchangeReply:
@@ -146,7 +146,7 @@ class Service:
             if random and batch.steps["versions"].max() > policy.queue.version:
                 self._warn_of_fresh_start()  # all that an agent of an earlier release gives away
             intake, too_old = collector.submit(name, caller.client, batch, caller.sequence)
-        news = policy.releases.offering.news(request.version, request.held)
+        news = policy.releases.served.reply_fields(request.version, request.held)
         return pb.ExchangeReply(intake=intake, too_old=too_old, **news)
 
     def _score(self, request: pb.ScoreRequest) -> pb.ScoreReply:

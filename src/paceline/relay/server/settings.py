@@ -1,6 +1,6 @@
 """A server's options and spaces: from its arguments, a file, and the run that it carries on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,16 @@ from paceline.envs.task import Task
 from paceline.errors import FileError, OptionError
 from paceline.options import ENDLESS
 from paceline.relay.server.options import LISTENING, LOCAL_ONLY, SPACE_SOURCES, ServeOptions
-from paceline.relay.server.policy_spaces import SPACE_KEYS, describe_policies, find_policies
+from paceline.relay.server.policy_spaces import (
+    SPACE_KEYS,
+    describe_policies,
+    find_policies,
+    inspect_task,
+)
 from paceline.relay.server.relayrl import read_relayrl
 from paceline.runs.config_file import ConfigFile
-from paceline.runs.folder import RunFolder
+from paceline.runs.folder import RunFolder, read_given_config
+from paceline.training.setup import is_same_algorithm
 
 # The ways to give spaces. A later layer's way replaces an earlier layer's.
 _WAYS = (SPACE_KEYS, ("spaces",), ("spaces_from",), ("obs_dim", "act_dim"))
@@ -44,17 +50,18 @@ class Settings:
             file, notices = (
                 read_relayrl(path)
                 if path.suffix.lower() == ".json"
-                else (ConfigFile.read(path), [])
+                else (read_given_config(path), [])
             )
             values = _layer(file, values)
 
         def parse() -> ServeOptions:
             return ServeOptions.parse({k: v for k, v in values.items() if k not in extras})
 
-        out, folder, stored = parse().out, None, None
+        out, folder = parse().out, None
         if out and RunFolder(out.expanduser()).config.exists():
             folder = RunFolder.existing(out)
             stored = _read_stored(folder)
+            _check_algorithm(stored, values.get("algo"), out)
             values = _layer(stored, values)
             if folder.checkpoints():  # it has left its start behind, whatever is given now
                 began_with = stored.values.get("init_from", "none")
@@ -66,12 +73,8 @@ class Settings:
         if not any(key in values for way in _WAYS for key in way):
             options = options.model_copy(update={"spaces_from": values.get("env")})
         policies, task = find_policies(options, values)
-        algo = stored.values.get("algo") if stored else None
-        if algo and isinstance(options.algo, str) and options.algo != algo:
-            raise OptionError(
-                f"{out} was trained with {algo}, so cannot go on with {options.algo}. "
-                "Choose another folder with `out`."
-            )
+        if not task and options.eval_every and options.eval_env is None and values.get("env"):
+            task = inspect_task(values["env"], options)  # which the stored spaces came from
         env = task.source.text if task else values.get("env")
         tokens = (values.get("token"), values.get("admin_token"))
         return cls(options, policies, task, *tokens, env, folder, notices)
@@ -93,6 +96,14 @@ class Settings:
         )
 
 
+def _check_algorithm(stored: ConfigFile, algo: object, out: Path) -> None:
+    if algo is not None and not is_same_algorithm(stored, algo):
+        raise OptionError(
+            f"{out} was trained with {stored.name_of('algo') or 'your own algorithm'}, so cannot "
+            f"go on with {algo}. Choose another folder with `out`."
+        )
+
+
 def _layer(under: ConfigFile, over: dict[str, Any]) -> dict[str, Any]:
     values = under.overridden_by(over)
     if ways := [way for way in _WAYS if over.keys() & set(way)]:
@@ -109,4 +120,4 @@ def _read_stored(folder: RunFolder) -> ConfigFile:
             "`paceline resume`, or choose another folder with `out`."
         )
     values = {name: value for name, value in stored.values.items() if name not in LISTENING}
-    return ConfigFile(values, stored.unsaved)
+    return replace(stored, values=values)

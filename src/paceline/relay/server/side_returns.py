@@ -6,7 +6,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from paceline.data.sample_batch import Ending, SampleBatch
-from paceline.relay.server.offering import Offering
+from paceline.relay.server.served_versions import ServedVersions
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.protocol import RECORDED
 
@@ -36,21 +36,24 @@ class _Side:
 
 
 class SideReturns:
-    """An episode counts for the version that took its last step. The caller holds a lock."""
+    """The recent returns of each side.
+
+    An episode counts for the version that took its last step. The caller holds a lock.
+    """
 
     def __init__(self) -> None:
         self._sides: dict[str, _Side] = {}
 
-    def add(self, batch: SampleBatch, offering: Offering) -> None:
+    def add(self, batch: SampleBatch, served: ServedVersions) -> None:
         versions, heads = batch.steps["versions"], batch.heads
         ended, lasts = heads["endings"] != Ending.OPEN, batch.stops - 1
-        for side, oldest, newest in self._follow(offering):
+        for side, oldest, newest in self._follow(served):
             if (own := (versions >= oldest) & (versions <= newest)).any():
                 side.rewards.add(batch.steps["rewards"][own])
                 side.returns.add(heads["returns"][ended & own[lasts]])
 
-    def describe(self, offering: Offering) -> list[pb.SideStatus]:
-        self._follow(offering)
+    def describe(self, served: ServedVersions) -> list[pb.SideStatus]:
+        self._follow(served)
         return [
             pb.SideStatus(
                 side=name,
@@ -62,14 +65,14 @@ class SideReturns:
             if side.version != RECORDED or side.rewards.count
         ]
 
-    def _follow(self, offering: Offering) -> list[tuple[_Side, int, int]]:
+    def _follow(self, served: ServedVersions) -> list[tuple[_Side, int, int]]:
         """Each side, and its range of versions. One of a single version starts afresh with it."""
-        released, candidate, latest = (weights.version for weights in offering)
-        spans = {"released": (released if offering.canary.block_steps else 0, released)}
-        if offering.canary.trial:
+        released, candidate, latest = (weights.version for weights in served)
+        spans = {"released": (released if served.canary.block_steps else 0, released)}
+        if served.canary.trial:
             spans["candidate"] = (candidate, candidate)
         if latest != released:
-            newer = max(offering.learner_version, candidate * bool(offering.canary.trial)) + 1
+            newer = max(served.learner_version, candidate * bool(served.canary.trial)) + 1
             spans["latest"] = (min(newer, latest), latest)
         spans["recorded"] = (RECORDED, RECORDED)
         earlier, self._sides = self._sides, {}

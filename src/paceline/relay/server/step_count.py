@@ -25,7 +25,7 @@ class StepCount:
         taken = settled = np.array(list(self._settled.values()), "<i8")
         with suppress(OSError, ValueError):  # without a usable file, no loss is known
             taken = np.maximum(settled, np.fromfile(self._path, "<i8").reshape(settled.shape))
-        write_atomically(self._path, taken.tobytes())
+        write_atomically(self._path, settled.tobytes())  # so that a loss is counted once
         with writing(self._path):
             self._taken = np.memmap(self._path, "<i8", "r+")
         return dict(zip(self._settled, (taken - settled).tolist(), strict=True))

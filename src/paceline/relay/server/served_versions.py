@@ -11,8 +11,8 @@ from paceline.wire.codec import encode_weights
 
 
 @dataclass(frozen=True)
-class Offering:
-    """Replaced whole, so that any thread may read it without a lock."""
+class ServedVersions:
+    """The weights that agents get now. It is replaced whole, so any thread may read it."""
 
     released: Weights
     candidate: Weights
@@ -24,16 +24,16 @@ class Offering:
     def __iter__(self) -> Iterator[Weights]:
         return iter((self.released, self.candidate, self.latest))
 
-    def news(self, released: int | None, held: Collection[int]) -> dict[str, Any]:
+    def reply_fields(self, released: int | None, held: Collection[int]) -> dict[str, Any]:
         """The fields of a reply, for a client with that released version, and those in all."""
-        news: dict[str, Any] = {}
+        fields: dict[str, Any] = {}
         if released != self.released.version:
-            news["weights"] = self._messages[self.released.version]
+            fields["weights"] = self._messages[self.released.version]
         if held and self.canary.block_steps:
             wanted = self._messages.keys() - {*held, self.released.version}
-            news["canary"] = pb.Canary(weights=[self._messages[version] for version in wanted])
-            news["canary"].MergeFrom(self.canary)
-        return news
+            fields["canary"] = pb.Canary(weights=[self._messages[version] for version in wanted])
+            fields["canary"].MergeFrom(self.canary)
+        return fields
 
     @cached_property
     def _messages(self) -> dict[int, pb.Weights]:
