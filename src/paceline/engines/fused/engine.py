@@ -139,7 +139,7 @@ class FusedEngine(Engine):
 
     def set_max_grad_norm(self, limit: float | None) -> None:
         for part in self._parts.values():
-            part.adam = part.adam._replace(max_norm=limit or math.inf)
+            part.set_max_grad_norm(limit)
 
     def close(self) -> None:
         self.team.close()

@@ -42,11 +42,12 @@ class Trainable:
 
     def partials(self, threads: int) -> Floats:
         """Room for the gradients of the blocks that are worked on side by side."""
-        count = 0 if threads == 1 and self.adds_in_place else _PARTIALS_A_THREAD * threads
-        if len(self._partials) < count:
-            # A tile may reach past a gradient's end, and must not reach another thread's.
-            self._partials = aligned(count, len(self.gradient) // 64 * 64 + 128)
-        return self._partials[:count]
+        return self._room_for(
+            0 if threads == 1 and self.adds_in_place else _PARTIALS_A_THREAD * threads
+        )
+
+    def set_max_grad_norm(self, limit: float | None) -> None:
+        self.adam = self.adam._replace(max_norm=limit or math.inf)
 
     def state(self) -> dict[str, NDArray[Any]]:
         return {name: array.copy() for name, array in self._arrays().items()}
@@ -54,6 +55,12 @@ class Trainable:
     def restore(self, state: dict[str, NDArray[Any]]) -> None:
         for name, array in self._arrays().items():
             array[:] = state[name]
+
+    def _room_for(self, count: int) -> Floats:
+        if len(self._partials) < count:
+            # A tile may reach past a gradient's end, and must not reach another thread's.
+            self._partials = aligned(count, len(self.gradient) // 64 * 64 + 128)
+        return self._partials[:count]
 
     def _arrays(self) -> dict[str, NDArray[Any]]:
         return {

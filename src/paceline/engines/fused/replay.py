@@ -22,7 +22,7 @@ from paceline.runtime.machine import usable_cores
 
 _GROUPS = (ACTOR, CRITIC)
 # A share has whole strips of rows on every target. Each costs a gradient to clear and to add.
-_STRIP, _SHARE_ROWS, _MOST_SHARES = 32, 128, 8
+_STRIP, _SHARE_ROWS, _MOST_SHARES = 32, 96, 8
 # Rows times parameters of a gradient step, for each thread that is worth waiting for.
 _WORTH_A_THREAD = 200_000
 
@@ -59,12 +59,17 @@ class FusedReplay(Trainable):
             self._nets.append(
                 Nets(*self._nets_over(self.parameters), *self._nets_over(self._targets))
             )
-        if len(self._partials) < shares - 1:
-            self._partials = aligned(shares - 1, len(self.parameters) // 64 * 64 + 128)
 
         replayed = self._replayed(buffer, draws)
         totals = np.zeros((steps, shares * len(groups), len(loss.metrics) + 1), np.float32)
-        shared = (schedule, new_counters(), self.adam, self._partials, self._targets, totals)
+        shared = (
+            schedule,
+            new_counters(),
+            self.adam,
+            self._room_for(shares - 1),
+            self._targets,
+            totals,
+        )
         models = (loss.fused(nets, replayed) for nets in self._nets[:threads])
         self._engine.team.run([partial(descend, model, *shared) for model in models])
         self.adam.steps[groups[:, 0]] += steps
@@ -82,9 +87,6 @@ class FusedReplay(Trainable):
     @own_parameter.setter
     def own_parameter(self, value: float) -> None:
         self.parameters[self._layout.log_std] = value
-
-    def set_max_grad_norm(self, limit: float | None) -> None:
-        self.adam = self.adam._replace(max_norm=limit or math.inf)
 
     def _arrays(self) -> dict[str, NDArray[Any]]:
         return super()._arrays() | {"targets": self._targets}
@@ -124,7 +126,7 @@ class FusedReplay(Trainable):
 
 
 def _shares(rows: int) -> Indices:
-    """The bounds of near-equal shares: two at least, unless there is only one strip."""
+    """The bounds of near-equal shares, longest first: two at least, unless there is one strip."""
     strips = math.ceil(rows / _STRIP)
     count = min(strips, _MOST_SHARES, max(2, math.ceil(rows / _SHARE_ROWS)))
-    return np.minimum(np.arange(count + 1) * strips // count * _STRIP, rows)
+    return np.minimum((np.arange(count + 1) * strips + count - 1) // count * _STRIP, rows)
