@@ -8,6 +8,7 @@ import numpy as np
 
 from paceline.errors import EnvError
 
+_SEQUENCES = (tuple, list)  # a union would be built anew at every step
 _OLD_GYM = (
     "That is the API of OpenAI Gym before 0.26. Move to Gymnasium's, or wrap the environment in "
     "shimmy.GymV21CompatibilityV0."
@@ -63,7 +64,7 @@ def call_reset(env: Any, **arguments: Any) -> Any:
 
 def read_reset(outcome: Any, batched: bool = False) -> tuple[Any, Any]:
     """The observation and the info. A `batched` info may be a list."""
-    if isinstance(outcome, tuple | list) and len(outcome) == 2:
+    if isinstance(outcome, _SEQUENCES) and len(outcome) == 2:
         observation, info = outcome
         if info is None or isinstance(info, Mapping) or (batched and isinstance(info, list)):
             return observation, info
@@ -74,7 +75,7 @@ def read_reset(outcome: Any, batched: bool = False) -> tuple[Any, Any]:
 
 
 def read_step(outcome: Any) -> Any:
-    if not (isinstance(outcome, tuple | list) and len(outcome) == 5):
+    if not (isinstance(outcome, _SEQUENCES) and len(outcome) == 5):
         old = isinstance(outcome, tuple) and len(outcome) == 4
         raise EnvError(
             f"step() returned {summary(outcome)}, and should return (observation, reward, "

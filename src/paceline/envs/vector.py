@@ -62,12 +62,6 @@ class VectorEnvs(Envs):
         elif self._limit and base is not env and holds_scalars and len(copies) > 1:
             self._resets_singly = _resets_one_copy(env)
         self._ask_for_masks = _mask_method(env, holds_scalars)
-        rows = self._rows
-        self._outcomes = (
-            ("the reward", rows.rewards),
-            ("terminated", rows.terminated),
-            ("truncated", rows.truncated),
-        )
         self._steps = np.zeros(len(copies), np.int64)
         self._finished = np.zeros(len(copies), bool)
         self._warned = False
@@ -77,10 +71,19 @@ class VectorEnvs(Envs):
         rows = self._rows
         outcome = self._env.step(self._actions.decode_batch(rows.steps.actions))
         try:
-            observations, *outcomes, info = read_step(outcome)
-            for (name, target), values in zip(self._outcomes, outcomes, strict=True):
-                plain = type(values) is np.ndarray and values.shape == target.shape
-                target[:] = values if plain else read_numbers(values, name, len(target))
+            observations, rewards, terminated, truncated, info = read_step(outcome)
+            if not (
+                type(rewards) is type(terminated) is type(truncated) is np.ndarray
+                and rewards.shape == terminated.shape == truncated.shape == rows.acting.shape
+            ):
+                rewards = read_numbers(rewards, "the reward", len(rows.acting))
+                terminated = read_numbers(terminated, "terminated", len(rows.acting))
+                truncated = read_numbers(truncated, "truncated", len(rows.acting))
+            rows.rewards[...], rows.terminated[...], rows.truncated[...] = (
+                rewards,
+                terminated,
+                truncated,
+            )
             info = info if type(info) is dict else _as_dict(info)
             if self._guessing:
                 self._check_guess(info)

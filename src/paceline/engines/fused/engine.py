@@ -34,7 +34,7 @@ from paceline.runtime.threads import ThreadTeam
 
 # Steps times parameters. A thread needs this many in a pass to be worth waking, and this many in
 # each minibatch to be worth waiting for.
-_WORTH_WAKING, _WORTH_SHARING = 2_000_000, 500_000
+_WORTH_WAKING, _WORTH_SHARING = 3_000_000, 500_000
 
 Names = tuple[str, ...]
 
