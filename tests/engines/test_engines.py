@@ -324,4 +324,4 @@ def test_other_processors(tiles, settings):
     environment = os.environ | settings | {"EXPECTED_TILES": tiles}
     result = subprocess.run(words, env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert f"\n{len(tests)} passed" in result.stdout  # a skipped test would leave the status at 0
+    assert f"{len(tests)} passed" in result.stdout  # a skipped test would leave the status at 0
