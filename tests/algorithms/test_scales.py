@@ -1,5 +1,7 @@
 """What is learned does not depend on the units of observations, rewards and pixels."""
 
+import itertools
+
 import gymnasium
 import numpy as np
 import pytest
@@ -13,17 +15,17 @@ CUE = {"steps": 8000, "num_envs": 8, "rollout_len": 32, "minibatch_size": 64}
 
 
 class Cue(Toy):
-    """Pays for answering a two-way cue, 8 times. At one step of all it shows or pays `freak`."""
+    """Pays for answering a two-way cue, 8 times. It shows or pays `freak` when `clock` gives 0."""
 
     observation_space = Box(-np.inf, np.inf, (1,), float)
 
-    def __init__(self, unit=1.0, offset=0.0, prize=1.0, base=0.0, freak=None, at=0, env_index=1):
+    def __init__(self, unit=1.0, offset=0.0, prize=1.0, base=0.0, freak=None, clock=None):
         super().__init__(length=8)
         self.unit, self.offset, self.prize, self.base = unit, offset, prize, base
-        self.freak, self.left = freak, -1 if env_index else at
+        self.freak, self.clock = freak, clock or itertools.repeat(1)
 
     def observe(self):
-        self.cue, self.left = self.np_random.integers(2), self.left - 1
+        self.cue, self.left = self.np_random.integers(2), next(self.clock)
         odd = self.left == 0 and self.freak == "observation"
         return np.array([1e6 if odd else self.offset + self.unit * self.cue])
 
@@ -46,15 +48,18 @@ def share_right(run, **settings):
         {"offset": 1e5},
         {"prize": 1e-9},
         {"prize": 1e9},
-        {"freak": "observation", "at": 5},
-        {"freak": "observation", "at": 70},
-        {"freak": "reward", "at": 5},
-        {"freak": "reward", "at": 70},
+        {"freak": "observation", "at": 40},
+        {"freak": "observation", "at": 560},
+        {"freak": "reward", "at": 40},
+        {"freak": "reward", "at": 560},
     ],
     ids=str,
 )
 def test_a_cue_is_learned_in_any_units_and_despite_one_freak_value(settings):
-    run = train(Cue, env_kwargs=settings, **CUE)
+    settings = dict(settings)
+    clock = itertools.count(settings.pop("at", 0), -1)  # of all copies together
+    run = train(lambda: Cue(**settings, clock=clock), **CUE)
+    assert next(clock) < 0
     assert share_right(run, **settings) == 1
     assert run.history[-1]["Entropy"] < 0.2
 
