@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import subprocess
 import sys
 import threading
@@ -324,4 +325,5 @@ def test_other_processors(tiles, settings):
     environment = os.environ | settings | {"EXPECTED_TILES": tiles}
     result = subprocess.run(words, env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert f"{len(tests)} passed" in result.stdout  # a skipped test would leave the status at 0
+    # A skipped test would leave the status at 0.
+    assert re.search(rf"\b{len(tests)} passed", result.stdout)
