@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from paceline.algorithms.ppo import Algorithm, FusedPolicyLoss, FusedValueLoss, PpoLoss
+from paceline.algorithms.ppo import Algorithm, PpoLoss
+from paceline.algorithms.ppo_fused import FusedPolicyLoss, FusedValueLoss
 from paceline.data.sample_batch import HEAD, Ending, SampleBatch
 from paceline.engines.base import ACTOR, CRITIC
 

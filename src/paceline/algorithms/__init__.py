@@ -1,4 +1,4 @@
-"""The half that learns. Each algorithm is one file, and an entry in the table here."""
+"""The half that learns. Each algorithm has a file, and an entry in the table here."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager

@@ -1,0 +1,120 @@
+"""PPO's losses for the fused engine: compiled, with their gradients written out."""
+
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from paceline.data.steps import Flags
+from paceline.engines.base import Floats, Indices
+from paceline.engines.distributions import Distribution
+from paceline.engines.kernels.elementary import exp
+from paceline.engines.kernels.layers import ONE, ZERO, Net, pitch_for
+from paceline.engines.kernels.target import BLOCK_ROWS
+from paceline.engines.kernels.vectors import Pointer, at
+from paceline.runtime.jit import compiled_method
+
+# A ratio is capped at e to this power, as an infinite one times an advantage of 0 would be NaN.
+MAX_LOG_RATIO = 20.0
+
+
+class Objective(Protocol):
+    """The fused engine's form of what a `policy_loss` gains by one step."""
+
+    def __init__(self, clip: float) -> None: ...
+
+    @compiled_method
+    def surrogate(self, log_prob: Any, ratio: Any, capped: bool, advantage: Any) -> tuple[Any, Any]:
+        """The gain, and its slope at the log-probability. A `capped` ratio has no slope."""
+
+
+class ClippedObjective(NamedTuple):
+    """min(ratio * advantage, clip(ratio) * advantage): the paper's equation 7."""
+
+    clip: float
+
+    def surrogate(self, log_prob: Any, ratio: Any, capped: bool, advantage: Any) -> tuple[Any, Any]:
+        low, high = np.float32(1 - self.clip), np.float32(1 + self.clip)
+        free, held = ratio * advantage, min(max(ratio, low), high) * advantage
+        return min(free, held), free * np.float32((free <= held) & (not capped))
+
+
+class FusedPolicyLoss(NamedTuple):
+    """-(objective + ent_coef * entropy), with its gradient written out."""
+
+    objective: Objective
+    distribution: Distribution
+    clip: float
+    ent_coef: float
+    masks: Flags
+    actions: Floats
+    old_log_probs: Floats
+    advantages: Floats
+
+    @staticmethod
+    def metrics() -> tuple[str, ...]:
+        return ("LossPi", "KL", "Entropy", "ClipFrac")
+
+    def differentiate(
+        self,
+        net: Net,
+        rows: Indices,
+        outputs: Pointer,
+        share: float,
+        gradient: Floats,
+        totals: Floats,
+    ) -> None:
+        bonus, count, cap = np.float32(self.ent_coef * share), len(rows), np.float32(MAX_LOG_RATIO)
+        log_prob, entropy = self.distribution.evaluate(
+            net, self.masks, self.actions, rows, outputs, bonus
+        )
+        log_ratio, ratio = at(net.scratch, 2 * BLOCK_ROWS), at(net.scratch, 3 * BLOCK_ROWS)
+        slopes = at(net.scratch, 4 * BLOCK_ROWS)
+        for r in range(count):
+            log_ratio[r] = min(log_prob[r] - self.old_log_probs[rows[r]], cap)
+        for r in range(pitch_for(count)):
+            ratio[r] = exp(log_ratio[r])
+        low, high = np.float32(1 - self.clip), np.float32(1 + self.clip)
+        gains, kl, entropies, outside = ZERO, ZERO, ZERO, 0
+        for r in range(count):
+            gain, slope = self.objective.surrogate(
+                log_prob[r], ratio[r], not log_ratio[r] < cap, self.advantages[rows[r]]
+            )
+            slopes[r] = -slope * np.float32(share)
+            gains += gain
+            kl += (ratio[r] - ONE) - log_ratio[r]
+            entropies += entropy[r]
+            outside += (ratio[r] < low) | (ratio[r] > high)
+        totals[0] -= gains + self.ent_coef * entropies
+        totals[1] += kl
+        totals[2] += entropies
+        totals[3] += outside
+        self.distribution.backpropagate(net, slopes, count, outputs, bonus, gradient)
+
+
+class FusedValueLoss(NamedTuple):
+    """vf_coef * (value - return)^2, with its gradient written out."""
+
+    vf_coef: float
+    returns: Floats
+
+    @staticmethod
+    def metrics() -> tuple[str, ...]:
+        return ("LossV",)
+
+    def differentiate(
+        self,
+        net: Net,
+        rows: Indices,
+        outputs: Pointer,
+        share: float,
+        gradient: Floats,
+        totals: Floats,
+    ) -> None:
+        delta, slope, loss = at(net.deltas, 0), np.float32(2 * self.vf_coef * share), ZERO
+        for r in range(len(rows)):
+            error = outputs[r] - self.returns[rows[r]]
+            loss += error * error
+            delta[r] = slope * error
+        for r in range(len(rows), BLOCK_ROWS):
+            delta[r] = ZERO
+        totals[0] += loss
