@@ -394,32 +394,6 @@ def distribution_of(spec: ModelSpec) -> type[Distribution]:
     return DISTRIBUTIONS[spec.distribution]
 
 
-class LogProbs(NamedTuple):
-    """A FusedLoss that only fills in the `log_probs` of the `actions`."""
-
-    distribution: Distribution
-    masks: Flags
-    actions: Floats
-    log_probs: Floats
-
-    @staticmethod
-    def metrics() -> tuple[str, ...]:
-        return ()
-
-    def differentiate(
-        self,
-        net: Net,
-        rows: Indices,
-        outputs: Pointer,
-        share: float,
-        gradient: Floats,
-        totals: Floats,
-    ) -> None:
-        log_prob, _ = self.distribution.evaluate(net, self.masks, self.actions, rows, outputs, ZERO)
-        for r in range(len(rows)):
-            self.log_probs[rows[r]] = log_prob[r]
-
-
 @inner
 def _log_tanh_slope(u: float) -> float:
     """log(1 - tanh(u)^2), in a form that never overflows."""

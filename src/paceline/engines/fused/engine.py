@@ -20,12 +20,13 @@ from paceline.engines.base import (
     Metrics,
     Rates,
 )
-from paceline.engines.distributions import LogProbs, distribution_of
+from paceline.engines.distributions import distribution_of
 from paceline.engines.fused.lstm import FusedLstm
 from paceline.engines.fused.mlp import FusedMlp
 from paceline.engines.fused.passes import Pass
+from paceline.engines.fused.predictions import LogProbs, Values
 from paceline.engines.kernels.descent import GRADIENT, MEASURE, STEP
-from paceline.engines.kernels.network import FusedLoss, Values
+from paceline.engines.kernels.network import FusedLoss
 from paceline.engines.lstm import layout_of
 from paceline.engines.normalizer import Normalizer
 from paceline.options import EngineOptions

@@ -33,28 +33,6 @@ class FusedLoss(Protocol):
         float32 to each of the distribution's own parameters, at the end of `gradient`."""
 
 
-class Values(NamedTuple):
-    """A FusedLoss that only fills in a critic's `values`."""
-
-    values: Floats
-
-    @staticmethod
-    def metrics() -> tuple[str, ...]:
-        return ()
-
-    def differentiate(
-        self,
-        net: Net,
-        rows: Indices,
-        outputs: Pointer,
-        share: float,
-        gradient: Floats,
-        totals: Floats,
-    ) -> None:
-        for r in range(len(rows)):
-            self.values[rows[r]] = outputs[r]
-
-
 class MlpModel(NamedTuple):
     """One MLP as a Model. Its units are rows of `inputs`, at most BLOCK_ROWS to a block.
 
