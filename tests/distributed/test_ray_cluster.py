@@ -81,7 +81,8 @@ def assert_nothing_is_left(cluster, pids):
     assert eventually(lambda: not any(map(is_alive, pids)))
     ray.init(cluster.address, ignore_reinit_error=True)
     assert eventually(lambda: {g["state"] for g in placement_groups()} == {"REMOVED"})
-    assert eventually(lambda: ray.available_resources() == ray.cluster_resources())
+    # After a process has died, Ray 2.50 takes about a minute to free the weights that it shared.
+    assert eventually(lambda: ray.available_resources() == ray.cluster_resources(), seconds=180)
 
 
 def placement_groups():

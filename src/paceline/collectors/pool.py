@@ -79,6 +79,7 @@ class ActorPool:
 
     def close(self) -> None:
         stop_all([share.worker for share in self._shares.values()])
+        self._requests.clear()  # shared weights take room on a cluster while they are referred to
 
     def _collect(self) -> Experience:
         shares = self._replies([("collect", weights) for weights in self._requests], _accept)
