@@ -101,7 +101,7 @@ TASKS = {
     "blind-lstm": LearningTask(cartpole_without_velocities, {"model": "lstm", "steps": 200_000}),
     "blind-mlp": LearningTask(cartpole_without_velocities, {"steps": 200_000}),
     "minigrid": LearningTask(minigrid_from_pixels, {"steps": 40_000}),
-    "doorkey": LearningTask(minigrid_from_codes, {"steps": 100_000}, 1),
+    "doorkey": LearningTask(minigrid_from_codes, seeds=1),
     "spread-ippo": LearningTask(SPREAD, {"algo": "ippo"}, score=team_return),
     "spread-mappo": LearningTask(SPREAD, {"algo": "mappo"}, score=team_return),
     "speaker": LearningTask(
