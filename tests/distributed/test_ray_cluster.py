@@ -65,6 +65,15 @@ def cluster(nodes):
     ray.shutdown()
 
 
+def join_at_the_head(cluster):
+    """Ray 2.50 attaches a program to any node that has its address, even one about to be lost."""
+    (node,) = cluster.worker_nodes
+    cluster.remove_node(node)
+    cluster.wait_for_nodes()
+    ray.init(cluster.address)
+    cluster.add_node(**NODE)
+
+
 def lose_worker_node(cluster):
     """Kill it and all that runs on it at once. Returns the ids of those processes."""
     (node,) = cluster.worker_nodes
@@ -168,8 +177,10 @@ def test_the_environments_of_a_lost_node_move_to_the_survivor(cluster, capsys):
             file.unlink()
             lost.update(lose_worker_node(cluster))
 
+    join_at_the_head(cluster)
     options = {"actors": 4, "max_lag": 1, "steps": 640, "callback": disaster}
     run = train("mine.py:Watched", ray_address=cluster.address, **here(), **options)
+    ray.shutdown()
     assert len(lost & processes_that("stepped")) == 2
     assert capsys.readouterr().err.count("It was lost") == 2
     assert column(run, "TotalEnvInteracts") == list(range(64, 641, 64))
@@ -181,8 +192,10 @@ def test_learners_on_ray_survive_a_lost_node_with_the_weights_of_an_unbroken_run
         if row["Epoch"] == 2:
             lose_worker_node(cluster)
 
+    join_at_the_head(cluster)
     options = {**here(), "epochs": 2, "actors": 2}
     run = train(WATCHED, ray_address=cluster.address, learners=2, callback=disaster, **options)
+    ray.shutdown()
     assert "Restarting the learners from step 128" in capsys.readouterr().err
     assert_nothing_is_left(cluster, processes_that("stepped"))
     alone = train(WATCHED, **options | {"actors": 0})
