@@ -1,0 +1,39 @@
+"""Keeping one freak reward from ruining a run, without discounting any that recur."""
+
+from typing import Any
+
+import numpy as np
+
+from paceline.engines.base import Floats
+
+# A reward is a freak if it is this many times as large as any other in the run so far.
+FREAK_FACTOR = 1000.0
+
+
+class FreakRewards:
+    """Remembers the sizes of a run's largest rewards.
+
+    Rare timeouts and jackpots decide which policy is best, so they must count in full. Only the
+    first of its size is doubted, since it may be a glitch that would set the run's units for good.
+    """
+
+    def __init__(self, agents: int = 1) -> None:
+        """One event may pay all of a policy's `agents` at once, which is not yet a recurrence."""
+        self._largest = np.zeros(agents + 1, np.float32)  # in rising order
+
+    def tame(self, rewards: Floats) -> Floats:
+        """The same rewards, with a freak cut down to the size of the next largest."""
+        sizes = np.abs(rewards)
+        candidates = np.concatenate([self._largest, sizes[sizes > self._largest[0]]])
+        self._largest = np.sort(candidates)[-len(self._largest) :]
+        usual = float(self._largest[0])
+        if not usual or float(self._largest[-1]) <= FREAK_FACTOR * usual:
+            return rewards
+        return np.where(sizes > FREAK_FACTOR * usual, np.copysign(usual, rewards), rewards)
+
+    def state(self) -> list[float]:
+        return [float(size) for size in self._largest]
+
+    def restore(self, state: Any) -> None:
+        """Older checkpoints have no state, and start counting anew."""
+        self._largest = np.array(state or 0 * self._largest, np.float32)
