@@ -9,12 +9,16 @@ from pathlib import Path
 
 import grpc
 import numpy as np
+import pyarrow.parquet as pq
 import safetensors
 from release_tasks import Corridor, Drift, Panel, Screen
 
 import paceline
 
-STORED = Path(__file__).parent / "9b841b5"
+# What each release stored. No two of their runs have the same name.
+FIRST, SECOND = Path(__file__).parent / "9b841b5", Path(__file__).parent / "254ddbc"
+# The options that a run's config.toml could not hold, and that a resume is given again.
+OBJECTS = {"dqn-array": {"env_kwargs": {"prizes": np.array([1.0, 0.5])}}}
 SERVICE = "paceline.relay.v1.Relay"
 UPDATE_STEPS = 64  # of a server below; each recorded agent sent exactly as many
 
@@ -52,17 +56,23 @@ def calling(address):
         yield lambda method, data: channel.unary_unary(f"/{SERVICE}/{method}")(data, 30)
 
 
+def stored(path):
+    """The file or folder of whichever release wrote one at `path`."""
+    (found,) = (release / path for release in (FIRST, SECOND) if (release / path).exists())
+    return found
+
+
 def copy_run(name):
-    return shutil.copytree(STORED / "runs" / name, Path(name))
+    return shutil.copytree(stored(f"runs/{name}"), Path(name))
 
 
 def expected(name):
-    return json.loads((STORED / "expected" / f"{name}.json").read_text())
+    return json.loads(stored(f"expected/{name}.json").read_text())
 
 
 def recorded(name, method):
     """The bytes of each request and its reply."""
-    calls = json.loads((STORED / "calls" / f"{name}.json").read_text())[method]
+    calls = json.loads(stored(f"calls/{name}.json").read_text())[method]
     return [(b64decode(request), b64decode(reply)) for request, reply in calls]
 
 
@@ -70,15 +80,33 @@ def config_of(run):
     return tomllib.loads(Path(run, "config.toml").read_text())
 
 
-def weights_of(path):
-    """Each policy's weights in a policy file, read as docs/runs.md describes it."""
+def tree_of(path):
+    """The content of a policy file or a checkpoint, read as docs/runs.md describes it."""
     with safetensors.safe_open(path, "numpy") as file:
 
         def bring_back(entry):
             return file.get_tensor(entry["$array"]) if "$array" in entry else entry
 
-        tree = json.loads(file.metadata()["tree"], object_hook=bring_back)
-    return {name: policy["weights"] for name, policy in tree["policies"].items()}
+        return json.loads(file.metadata()["tree"], object_hook=bring_back)
+
+
+def replayed(trainer):
+    """All that the replay buffer of a resumed run holds, oldest first, if the run has one."""
+    learner, *_ = trainer._state.learners.values()
+    if not hasattr(learner, "replay"):
+        return None
+    buffer = learner.replay
+    slots = buffer.copy_out(buffer.added - len(buffer), buffer.added)
+    records = np.frombuffer(slots, buffer.records.dtype)
+    fields = ("floats", "actions", "rewards", "links", "masks")
+    return {field: records[field].tolist() for field in fields}
+
+
+def columns_of(run):
+    """The type and the values of each column of a server's recording."""
+    table = pq.read_table(Path(run, "episodes"))
+    table = table.sort_by([("episode", "ascending"), ("step", "ascending")])
+    return {field.name: [str(field.type), table[field.name].to_pylist()] for field in table.schema}
 
 
 def numbers(value):
@@ -114,6 +142,16 @@ def play(policy, prompts, deterministic):
         numbers(policy.act(from_json(p["obs"]), p["mask"], deterministic, p["agent"]))
         for p in prompts
     ]
+
+
+def values_of(policy, prompts):
+    """They tell two versions apart even where those choose the same actions."""
+    return [float(policy.value(from_json(p["obs"]))) for p in prompts]
+
+
+def play_frozen(agent, prompts):
+    episode = agent.episode()
+    return [numbers(episode.act(from_json(p["obs"]), p["mask"])) for p in prompts]
 
 
 def onnx_interface(session):

@@ -8,6 +8,8 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from pettingzoo import AECEnv, ParallelEnv
 
+import paceline
+
 
 class Corridor(gymnasium.Env):
     """Step left, stay or step right, to the far end. One of the three is forbidden each time."""
@@ -46,6 +48,57 @@ class Drift(gymnasium.Env):
     def step(self, action):
         self.point = self.point + action / 4
         return self.point, -float(np.abs(self.point).sum()), False, False, {}
+
+
+class Slide(Drift):
+    """The same with one control, which pushes the point along a diagonal."""
+
+    action_space = Box(-2, 2, (1,))
+
+
+class Switches(gymnasium.Env):
+    """Set two switches to the positions that are shown. Each one that is right earns its prize."""
+
+    observation_space, action_space = Box(0, 9, (2,)), MultiDiscrete([3, 2])
+
+    def __init__(self, prizes=(1.0, 1.0)):
+        self.prizes = prizes
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.look(), {}
+
+    def step(self, action):
+        reward, self.time = float(np.sum((action == self.shown) * self.prizes)), self.time + 1
+        return self.look(), reward, self.time == 7, False, {}
+
+    def look(self):
+        self.shown = self.np_random.integers([3, 2])
+        return self.shown.astype(np.float32)
+
+
+class Tank(paceline.CompiledEnv):
+    """Keep a leaking tank at its mark."""
+
+    observation_space, action_space = Box(-99, 99, (2,)), Discrete(3)
+    state = np.dtype([("level", "f8"), ("last", "i1")])
+    params = {"mark": 2.0, "flows": np.array([0.0, 0.5, 1.0])}  # noqa: RUF012 - as in the manual
+    max_episode_steps = 7
+
+    @staticmethod
+    def reset_state(s, p, rng):
+        s.level = rng.integers(0, 5)
+
+    @staticmethod
+    def step_state(s, p, action, rng):
+        s.level += p.flows[action] - rng.integers(0, 3) / 2
+        s.last = action
+        return -abs(s.level - p.mark), False
+
+    @staticmethod
+    def observe(s, p, obs):
+        obs[0], obs[1] = s.level, s.last
 
 
 class Screen(gymnasium.Env):

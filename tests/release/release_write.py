@@ -1,8 +1,9 @@
 """Writes the runs, calls and expected values that a release is held to. Run it by hand:
 
-    PYTHONPATH=RELEASE/src python tests/release/release_write.py NEW_FOLDER
+    PYTHONPATH=RELEASE/src python tests/release/release_write.py tests/release/COMMIT
 
-What a release has written is never written again: a later one gets a folder of its own.
+What a release has written is never written again: a later one gets a folder of its own, and an
+entry in WRITERS for what it added.
 """
 
 import json
@@ -20,18 +21,24 @@ from pathlib import Path
 import grpc
 import gymnasium
 import numpy as np
-import pyarrow.parquet as pq
 import release_tasks
 from release_shared import (
+    FIRST,
+    OBJECTS,
+    SECOND,
     SERVERS,
     SERVICE,
     UPDATE_STEPS,
     calling,
+    columns_of,
     new_server,
     onnx_interface,
     play,
+    play_frozen,
+    replayed,
     start_server,
     to_json,
+    values_of,
 )
 
 import paceline
@@ -39,7 +46,7 @@ from paceline.wire import relay_pb2 as pb
 
 SMALL = {"hidden": [4], "num_envs": 2, "rollout_len": 16, "epochs": 2, "minibatch_size": 16}
 USUAL = {"steps": 160, "seed": 3, "lr": 0.02, "actors": 0, "keep_checkpoints": 1, "quiet": True}
-RUNS = {
+FIRST_RUNS = {
     "masks": ("Corridor", {**SMALL, "hidden": [6, 4], "env_kwargs": {"length": 2}}),
     "lagged": ("Drift", {**SMALL, "max_lag": 1, "max_episode_steps": 7}),
     "nested": ("Panel", {**SMALL, "activation": "relu"}),
@@ -51,7 +58,23 @@ RUNS = {
     "turns": ("Nim", SMALL),
     "reinforce": ("Corridor", {"hidden": [4], "algo": "reinforce", "episodes_per_update": 3}),
 }
-EXPORTED = ("masks", "lagged", "nested", "mappo", "turns", "lstm")
+# A replay file is written once 128 KiB of steps have passed through the buffer. Each of these runs
+# stops just after that, so its small buffer lies partly in a file and partly in the checkpoint.
+REPLAYING = {"hidden": [4], "num_envs": 2, "minibatch_size": 8, "buffer_size": 96}
+REPLAYING |= {"updates_per_step": 0.02, "learning_starts": 16, "steps": 7000}
+SAC, DQN = REPLAYING | {"algo": "sac", "max_episode_steps": 7}, REPLAYING | {"algo": "dqn"}
+SECOND_RUNS = {
+    "gaussian": ("Slide", {**SMALL, "max_episode_steps": 7, "eval_every": 32, "eval_episodes": 2}),
+    "compiled": ("Tank", {**SMALL, "env_kwargs": {"mark": 3.0}}),
+    "selves": ("Nim", {**SMALL, "past_selves": 0.5, "steps": 480, "updates": 12}),
+    "warm": ("Slide", {**SMALL, "max_episode_steps": 7, "init_from": "runs/gaussian"}),
+    "sac": ("Slide", {**SAC, "rollout_len": 803}),
+    "sac-warm": ("Slide", {**SAC, "rollout_len": 8, "steps": 160, "init_from": "runs/sac"}),
+    "dqn": ("Corridor", {**DQN, "rollout_len": 860, "env_kwargs": {"length": 2}}),
+    "dqn-branches": ("Switches", {**DQN, "rollout_len": 785}),
+    "dqn-array": ("Switches", {**DQN, "rollout_len": 785, **OBJECTS["dqn-array"]}),
+}
+EXPORTED = ("masks", "lagged", "nested", "mappo", "turns", "lstm", "sac", "dqn-branches")
 
 
 def save(path, value):
@@ -90,26 +113,36 @@ def observe_run(run, task, env, env_kwargs=None, model=None):
         found[file] = {"likeliest": play(policy, prompts, True)}
         found[file]["sampled"] = play(policy, prompts, False)
     result = paceline.evaluate(run.policy, env, 3, 7, env_kwargs=env_kwargs)
-    return found | {"history": run.history, "evaluation": vars(result)}
+    scores = {key: getattr(result, key) for key in ("returns", "agent_returns", "lengths")}
+    return found | {"history": run.history, "evaluation": scores}
 
 
 def write_run(name, task, options):
     env = task if task == "CartPole-v1" else f"release_tasks:{task}"
     options = USUAL | options | {"out": f"runs/{name}"}
-    run = paceline.train(env, callback=lambda row: row["Epoch"] < 3, **options)
-    model = options["model"] if name == "own" else None
+    updates = options.pop("updates", 3)
+    run = paceline.train(env, callback=lambda row: row["Epoch"] < updates, **options)
+    # A warm start notes where its source was. A run that is copied elsewhere will not find it.
+    for file in (run.path / "config.toml", run.path / "run.log"):
+        file.write_text(file.read_text().replace(str(Path.cwd()), "/elsewhere"))
+    model, objects = options["model"] if name == "own" else None, OBJECTS.get(name, {})
     found = observe_run(run, task, env, options.get("env_kwargs"), model)
+    found |= dict.fromkeys(objects)  # JSON cannot hold them either
     with tempfile.TemporaryDirectory() as scratch:
         if name in EXPORTED:
             import onnxruntime
 
             run.policy.export_onnx(f"{scratch}/policy.onnx", found["prompts"][0]["agent"])
             found["onnx"] = onnx_interface(onnxruntime.InferenceSession(f"{scratch}/policy.onnx"))
-        resumed = paceline.resume(shutil.copytree(run.path, f"{scratch}/run"), quiet=True)
+        copy = shutil.copytree(run.path, f"{scratch}/run")
+        if "buffer_size" in options:
+            with paceline.Trainer.resume(copy, quiet=True, **objects) as trainer:
+                found["replayed"] = replayed(trainer)
+            found["values"] = values_of(run.policy, found["prompts"])
+        resumed = paceline.resume(copy, quiet=True, **objects)
         found["resumed_history"] = resumed.history[len(run.history) :]
         found["starts_anew"] = "replayed" in (resumed.path / "run.log").read_text()
-        save(Path(f"expected/{name}.json"), found)
-        shutil.copy(resumed.path / "policy.safetensors", f"expected/{name}.safetensors")
+    save(Path(f"expected/{name}.json"), found)
 
 
 @contextmanager
@@ -218,22 +251,75 @@ def write_calls(name, policy, scratch):
         save(Path("expected/served.json"), found)
     texts = {m: [[b64encode(data).decode() for data in c] for c in own] for m, own in calls.items()}
     save(Path(f"calls/{name}.json"), texts)
-    table = pq.read_table(out / "episodes").sort_by(
-        [("episode", "ascending"), ("step", "ascending")]
-    )
-    columns = {f.name: [str(f.type), table[f.name].to_pylist()] for f in table.schema}
-    save(Path(f"expected/recording-{name}.json"), columns)
+    save(Path(f"expected/recording-{name}.json"), columns_of(out))
+
+
+def play_until(agent, condition):
+    """Episodes of Corridor, in which a rule takes the first step."""
+    env = release_tasks.Corridor(length=2)
+    env.reset(seed=0)
+    while not condition():
+        episode, (obs, info), ended, cut = agent.episode(), env.reset(), False, False
+        while not (ended or cut):
+            mask = info["action_mask"]
+            if episode.steps:
+                action = episode.act(obs, mask)
+            else:
+                episode.record(obs, action := np.flatnonzero(mask)[-1], mask)
+            obs, reward, ended, cut, info = env.step(action)
+            episode.reward(reward)
+        episode.end() if ended else episode.truncate(obs)
+        time.sleep(0.05)
+
+
+def write_releases():
+    """The server `canary` has released two versions, and its latest is neither of them."""
+    rows, out, prompts = [], Path("runs/canary"), make_prompts("Corridor")
+    options = {"steps": None, "lr": 0.1, "canary": 0.5, "keep_checkpoints": 1}
+    with new_server("masks", out=out, callback=rows.append, **options) as server:
+        with paceline.Agent(server.address, seed=1, cache="cache.safetensors") as agent:
+            play_until(agent, lambda: len(rows) >= 1)
+            released = server.promote()
+            play_until(agent, lambda: len(rows) >= released + 2)
+        with paceline.Agent(server.address, frozen=True) as agent:
+            frozen = play_frozen(agent, prompts)
+    Path("cache.safetensors.lock").unlink(missing_ok=True)
+    found = {"prompts": prompts, "history": paceline.Run(out).history, "frozen": frozen}
+    found |= {"released_version": released, "latest_version": len(rows)}
+    files = {"first": "releases/policy=agent/version-0", "latest": "policy"}
+    files["released"] = f"releases/policy=agent/version-{released}"
+    for key, file in files.items():
+        found[key] = values_of(paceline.load(out / f"{file}.safetensors"), prompts)
+    assert found["first"] != found["released"] != found["latest"]
+    save(Path("expected/canary.json"), found)
+    save(Path("expected/recording-canary.json"), columns_of(out))
+
+
+def write_first():
+    shutil.copy(Path(pb.__file__).with_name("relay.proto"), ".")
+    for name, (task, options) in FIRST_RUNS.items():
+        write_run(name, task, options)
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, policy in (("masks", None), ("nested", "panel"), ("lstm", None)):
+            write_calls(name, policy, Path(scratch))
+
+
+def write_second():
+    shutil.copy(Path(pb.__file__).with_name("relay.proto"), ".")
+    for name, (task, options) in SECOND_RUNS.items():
+        write_run(name, task, options)
+    write_releases()
+
+
+WRITERS = {FIRST.name: write_first, SECOND.name: write_second}
 
 
 def main(folder):
     print(f"Writing with {paceline.__file__}")
+    write = WRITERS[folder.name]
     folder.mkdir()
-    shutil.copy(Path(pb.__file__).with_name("relay.proto"), folder)
-    with chdir(folder), tempfile.TemporaryDirectory() as scratch:
-        for name, (task, options) in RUNS.items():
-            write_run(name, task, options)
-        for name, policy in (("masks", None), ("nested", "panel"), ("lstm", None)):
-            write_calls(name, policy, Path(scratch))
+    with chdir(folder):
+        write()
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import tomli_w
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
-from release_shared import STORED, config_of, copy_run, start_server
+from release_shared import FIRST, config_of, copy_run, start_server
 
 import paceline
 from paceline.cli import main
@@ -190,7 +190,7 @@ def test_export_takes_every_flag():
     assert main(["export", str(run)]) == main(["export", str(run / "best.safetensors")]) == 0
     assert {file.name for file in run.glob("*.onnx")} == {"policy.onnx", "best.onnx"}
     options = {"out": "runner.onnx", "agent": "runner_0", "model": "release_own:Model"}
-    assert main(["export", str(STORED / "runs/mappo"), *flags(options)]) == 0
+    assert main(["export", str(FIRST / "runs/mappo"), *flags(options)]) == 0
     assert Path("runner.onnx").stat().st_size
 
 

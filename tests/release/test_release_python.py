@@ -14,7 +14,7 @@ import torch
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from gymnasium.spaces import Box, Discrete
 from release_own import Model
-from release_shared import STORED, config_of, start_server
+from release_shared import FIRST, config_of, start_server
 from release_tasks import Chase, Corridor, Drift, Screen
 
 import paceline
@@ -165,7 +165,7 @@ def test_agents_are_grouped_as_before(policies, names):
 
 def test_an_evaluation_has_its_attributes():
     result = paceline.evaluate(
-        policy=paceline.load(str(STORED / "runs/mappo")),
+        policy=paceline.load(str(FIRST / "runs/mappo")),
         env=Chase,
         episodes=4,
         seed=1,

@@ -1,7 +1,8 @@
-"""Clients of release 9b841b5 can still be served, and its served run carries on."""
+"""Clients of earlier releases can still be served, and their servers' folders carry on."""
 
 import json
 import math
+import shutil
 from importlib.resources import files
 
 import numpy as np
@@ -10,17 +11,23 @@ import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSet
 from grpc_tools import protoc
 from numpy.testing import assert_allclose
+from relay_kit import free_port, until
 from release_shared import (
-    STORED,
+    FIRST,
+    SECOND,
     UPDATE_STEPS,
     calling,
     copy_run,
     expected,
     new_server,
+    play,
+    play_frozen,
     recorded,
     start_server,
+    values_of,
 )
 
+import paceline
 from paceline.wire import relay_pb2 as pb
 
 WEIGHTS = ("parameters", "shift", "scale", "limit")
@@ -133,7 +140,7 @@ def test_the_stored_recording_reads():
         *("policy", "client", "episode", "step", "features", "mask", "action", "flat_action"),
         *("log_prob", "version", "reward", "terminated", "truncated", "final_features"),
     }
-    assert_recording_has(STORED / "runs/served", columns)
+    assert_recording_has(FIRST / "runs/served", columns)
 
 
 def test_the_stored_server_starts_again_with_its_policy():
@@ -158,6 +165,56 @@ def test_the_stored_server_keeps_its_sequence_numbers():
         history = server.wait(60).history
     assert [row["TotalEnvInteracts"] for row in history] == [UPDATE_STEPS, 2 * UPDATE_STEPS]
     assert pq.read_table(run / "episodes").num_rows == 2 * UPDATE_STEPS
+
+
+def test_a_stored_server_has_its_releases_and_its_latest_version():
+    old, run = expected("canary"), copy_run("canary")
+    files = {"first": "version-0", "released": f"version-{old['released_version']}"}
+    for key, file in files.items():
+        policy = paceline.load(run / f"releases/policy=agent/{file}.safetensors")
+        assert_allclose(values_of(policy, old["prompts"]), old[key], atol=1e-4)
+    assert_recording_has(run, expected("recording-canary"))
+
+    with start_server(out=run) as server:
+        assert server.released_version == old["released_version"]
+        with paceline.Agent(server.address, frozen=True) as agent:
+            assert play_frozen(agent, old["prompts"]) == old["frozen"]
+        assert server.rollback() == 0
+
+    with start_server(out=shutil.copytree(SECOND / "runs/canary", "again")) as server:
+        assert server.promote() == old["latest_version"]
+    policy = paceline.load("again")
+    assert_allclose(values_of(policy, old["prompts"]), old["latest"], atol=1e-4)
+
+
+def test_a_stored_cache_plays_alone_and_then_teaches_its_server():
+    old, run, rows = expected("canary"), copy_run("canary"), []
+    address, cache = f"127.0.0.1:{free_port()}", shutil.copy(SECOND / "cache.safetensors", ".")
+    assert play(paceline.load(cache), old["prompts"], True) == old["frozen"]
+    with paceline.Agent(address, cache=cache, frozen=True, timeout=0) as agent:
+        assert play_frozen(agent, old["prompts"]) == old["frozen"]
+
+    with paceline.Agent(address, cache=cache, timeout=0) as agent:
+        assert agent.policy_version == old["released_version"]
+        episode = agent.episode()
+        for _ in range(UPDATE_STEPS):
+            episode.act(np.zeros(3, np.float32))
+            episode.reward(1)
+        episode.end()
+        with paceline.Server(address=address, out=run, callback=rows.append, quiet=True):
+            until(lambda: rows)
+    epochs = [row["Epoch"] for row in paceline.Run(run).history]
+    assert epochs[: len(old["history"]) + 1] == list(range(1, len(old["history"]) + 2))
+    _, steps = expected("recording-canary")["step"]
+    assert pq.read_table(run / "episodes").num_rows == len(steps) + UPDATE_STEPS
+
+
+def test_a_stored_recording_fills_a_replay_buffer_and_can_be_imitated():
+    run, (_, steps) = copy_run("canary"), expected("recording-canary")["step"]
+    options = {"hidden": [4], "quiet": True, "steps": 32}
+    replaying = paceline.train("release_tasks:Corridor", algo="dqn", replay_from=run, **options)
+    assert replaying.history[-1]["ReplaySize"] >= len(steps) + 32
+    assert paceline.imitate(run, **options).policy.act(np.zeros(3), mask=[0, 1, 0]) == 1
 
 
 def compile_proto(folder):
@@ -187,7 +244,8 @@ def streaming(method):
     return method.client_streaming, method.server_streaming
 
 
-def test_the_protocol_has_only_grown():
-    released = declarations(compile_proto(STORED))
+@pytest.mark.parametrize("release", [FIRST, SECOND], ids=lambda release: release.name)
+def test_the_protocol_has_only_grown(release):
+    released = declarations(compile_proto(release))
     assert released <= declarations(compile_proto(files("paceline") / "wire"))
     assert released <= declarations(FileDescriptorProto.FromString(pb.DESCRIPTOR.serialized_pb))

@@ -1,4 +1,4 @@
-"""Run folders that release 9b841b5 wrote open whole, and give what they gave then."""
+"""Run folders that earlier releases wrote open whole, act as they did then, and go on."""
 
 import re
 from dataclasses import replace
@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from release_shared import (
-    STORED,
+    FIRST,
+    OBJECTS,
     config_of,
     copy_run,
     expected,
@@ -17,7 +18,10 @@ from release_shared import (
     numbers,
     onnx_interface,
     play,
-    weights_of,
+    replayed,
+    stored,
+    tree_of,
+    values_of,
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -25,15 +29,17 @@ import paceline
 from paceline.acting.config import ActorConfig
 from paceline.cli import main
 
-EXPORTED = ["masks", "lagged", "nested", "mappo", "turns", "lstm"]
-TRAINED = [*EXPORTED, "vector", "cnn", "own", "reinforce"]
+EXPORTED = ["masks", "lagged", "nested", "mappo", "turns", "lstm", "sac", "dqn-branches"]
+REPLAYING = ["sac", "sac-warm", "dqn", "dqn-branches", "dqn-array"]
+OTHERS = ["vector", "cnn", "own", "reinforce", "gaussian", "compiled", "selves", "warm"]
+TRAINED = sorted({*EXPORTED, *REPLAYING, *OTHERS})
 ALL = [*TRAINED, "served"]
 # Room for another processor's rounding. One update moves the weights by far more.
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
 
 def load(name, file=""):
-    return paceline.load(STORED / "runs" / name / file, model=expected(name)["model"])
+    return paceline.load(stored(f"runs/{name}") / file, model=expected(name)["model"])
 
 
 def assert_rows_equal(rows, released):
@@ -56,8 +62,11 @@ def test_the_history_reads_the_same(name):
 
 
 @pytest.fixture
-def _seeds_of_the_release(monkeypatch):
-    """It evaluated on the seeds of training, which was wrong. With those, all else is the same."""
+def _seeds_of_the_release(name, monkeypatch):
+    """The first evaluated on the seeds of training, which was wrong. With those, all else is the
+    same."""
+    if not stored(f"runs/{name}").is_relative_to(FIRST):
+        return
     seed_of_env = ActorConfig.seed_of_env
     monkeypatch.setattr(
         ActorConfig, "seed_of_env", lambda c, *a: seed_of_env(replace(c, evaluation=False), *a)
@@ -72,7 +81,7 @@ def same_episodes(old):
 @pytest.mark.usefixtures("_seeds_of_the_release")
 @pytest.mark.parametrize("name", ALL)
 def test_an_evaluation_gives_the_same(name):
-    old = expected(name)
+    old = expected(name) | OBJECTS.get(name, {})
     count, wanted = same_episodes(old), old["evaluation"]
     result = paceline.evaluate(load(name), old["env"], count, 7, env_kwargs=old["env_kwargs"])
     assert result.lengths == wanted["lengths"][:count]
@@ -82,7 +91,7 @@ def test_an_evaluation_gives_the_same(name):
 
 
 @pytest.mark.usefixtures("_seeds_of_the_release")
-@pytest.mark.parametrize("name", TRAINED)
+@pytest.mark.parametrize("name", [name for name in TRAINED if name not in OBJECTS])
 def test_eval_finds_all_it_needs_in_the_folder(name, capsys):
     old = expected(name)
     count = same_episodes(old)
@@ -91,34 +100,81 @@ def test_eval_finds_all_it_needs_in_the_folder(name, capsys):
     assert shown == pytest.approx(fmean(old["evaluation"]["returns"][:count]), abs=0.006)
 
 
-@pytest.mark.parametrize("name", TRAINED)
-def test_a_run_resumes_to_the_same_weights(name):
+@pytest.mark.parametrize("name", REPLAYING)
+def test_a_policy_gives_the_same_values(name):
     old = expected(name)
-    run = paceline.resume(copy_run(name), quiet=True)
+    assert_allclose(values_of(load(name), old["prompts"]), old["values"], **CLOSE)
 
-    now = weights_of(run.path / "policy.safetensors")
-    for policy, weights in weights_of(STORED / "expected" / f"{name}.safetensors").items():
-        for part, values in weights.items():
-            assert_allclose(now[policy][part], values, **CLOSE, err_msg=f"{policy}: {part}")
-    assert old["starts_anew"] or "replayed" not in (run.path / "run.log").read_text()
 
+def assert_holds(now, old, place):
+    """Everything in `old` is in `now`, which may have gained entries since."""
+    if isinstance(old, dict):
+        for key, part in old.items():
+            assert_holds(now[key], part, f"{place}/{key}")
+    elif isinstance(old, list):
+        for index, (new_part, part) in enumerate(zip(now, old, strict=True)):
+            assert_holds(new_part, part, f"{place}/{index}")
+    else:
+        np.testing.assert_equal(now, old, err_msg=place)
+
+
+@pytest.mark.parametrize("name", TRAINED)
+def test_a_resumed_run_has_all_its_stored_state(name):
+    (checkpoint,) = stored(f"runs/{name}/checkpoints").iterdir()
+    old = tree_of(checkpoint)
+    with paceline.Trainer.resume(copy_run(name), quiet=True, **OBJECTS.get(name, {})) as trainer:
+        now = trainer._state.describe()
+        assert replayed(trainer) == expected(name).get("replayed")
+    for part in ("learners", "requests", "best", "best_test_score", "actors", "snapshots"):
+        assert_holds(now.get(part), old.get(part), part)
+    for counter in ("updates", "steps"):
+        assert now["counters"][counter] == old["counters"][counter]
+
+
+@pytest.mark.parametrize("name", TRAINED)
+def test_a_resumed_run_goes_on_learning(name):
+    old = expected(name)
+    run = paceline.resume(copy_run(name), quiet=True, **OBJECTS.get(name, {}))
+
+    after = tree_of(run.path / "policy.safetensors")["policies"]
+    for policy, before in tree_of(stored(f"runs/{name}/policy.safetensors"))["policies"].items():
+        change = after[policy]["weights"]["parameters"] - before["weights"]["parameters"]
+        assert 0 < np.abs(change).max() < np.inf, policy
+    log = (run.path / "run.log").read_text()
+    assert old["starts_anew"] or "replayed" not in log
+    assert "changed" not in log
+
+    # The stored weights gather the next rollout, so its episodes are those that the release had.
+    # Later ones depend on the arithmetic of learning, which may change.
     kept = len(old["history"])
     assert_rows_equal(run.history[:kept], old["history"])
     for column in ("Epoch", "TotalEnvInteracts", "Episodes", "AverageEpRet", "PolicyLag"):
-        released = [row[column] for row in old["resumed_history"]]
-        assert_allclose([row[column] for row in run.history[kept:]], released, **CLOSE)
+        assert_allclose(run.history[kept][column], old["resumed_history"][0][column], **CLOSE)
+    assert run.history[-1]["TotalEnvInteracts"] >= config_of(run.path)["steps"]
     events = EventAccumulator(str(run.path)).Reload().Scalars("Epoch")
     assert [event.step for event in events] == [row["TotalEnvInteracts"] for row in run.history]
 
 
-@pytest.mark.parametrize("name", ["masks", "mappo"])
+@pytest.mark.parametrize("name", ["masks", "mappo", "gaussian"])
 def test_a_stored_config_repeats_its_run(name):
-    stored = STORED / "runs" / name
-    run = paceline.train(config=stored / "config.toml", out="again", quiet=True)
-    options = config_of(stored)
+    folder = stored(f"runs/{name}")
+    run = paceline.train(config=folder / "config.toml", out="again", quiet=True)
+    options = config_of(folder)
     del options["format"]
     assert config_of(run.path).items() >= options.items()
     assert run.history[-1]["TotalEnvInteracts"] == 160
+
+
+@pytest.mark.parametrize(
+    ("name", "algo"), [("gaussian", "ppo"), ("sac", "sac"), ("dqn-branches", "dqn")]
+)
+def test_a_new_run_starts_from_a_stored_policy(name, algo):
+    old = expected(name)
+    options = {"init_from": stored(f"runs/{name}"), "algo": algo, "actors": 0, "quiet": True}
+    with paceline.Trainer(old["env"], max_episode_steps=7, steps=1000, **options) as trainer:
+        actions = play(trainer.policy, old["prompts"], True)
+        assert_allclose(actions, old["policy"]["likeliest"], **CLOSE)
+        assert next(iter(trainer))["Epoch"] == 1
 
 
 def test_the_report_shows_every_run():
@@ -128,7 +184,7 @@ def test_the_report_shows_every_run():
     for name in ALL:
         steps = expected(name)["history"][-1]["TotalEnvInteracts"]
         (row,) = (row for row in page.split("<tr>") if f">{name}</td></tr>" in row)
-        assert f">{steps}<" in row
+        assert f">{steps:,}<" in row
     assert "MeanReward" in page
     assert "AverageEpRet/hunter" in page
 
