@@ -55,7 +55,7 @@ class OffPolicyOptions(LearningOptions):
 
 @dataclass
 class Tally:
-    """How far a ReplayLearner has come."""
+    """How far a ReplayLearner has come on the task at hand."""
 
     steps: int = 0
     gradient_steps: int = 0
@@ -63,6 +63,7 @@ class Tally:
     rewards: int = 0  # that `reward_squares` is the sum over
     reward_squares: float = 0.0
     warm: bool = False  # whether it began with a trained policy
+    earlier_gradient_steps: int = 0  # on the tasks that the run has left
 
     @property
     def reward_unit(self) -> float:
@@ -156,8 +157,8 @@ def fitting_algorithms(actions: ActionLayout) -> str:
 class ReplayLearner:
     """The Learner of an OffPolicy algorithm.
 
-    Its `replay` is no part of its `state`, which a server copies at every update and may go back
-    to. Checkpoints hold it in files of its own.
+    Its `state`, which a server copies at every update and may go back to, says only how far its
+    `replay` had filled. Checkpoints hold the steps in files of their own.
     """
 
     def __init__(
@@ -193,6 +194,19 @@ class ReplayLearner:
         due = min(len(batch), max(0, tally.steps - options.learning_starts))
         tally.owed += options.updates_per_step * due
 
+    def leave_task(self) -> None:
+        """Keep the networks, and begin the rest anew: the steps, the scale of their rewards, the
+        wait before learning, and exploration."""
+        self.replay.keep_latest(0)
+        done = self._tally.earlier_gradient_steps + self._tally.gradient_steps
+        self._tally = tally = Tally(earlier_gradient_steps=done)
+        self._networks.own_parameter = self._algorithm.own_parameter(self._options, tally, None)
+
+    def forget_steps_after(self, state: dict[str, Any]) -> None:
+        """Drop the steps that came after `state`, which is an earlier result of `state()`."""
+        # Where a state has no count of slots, that of its steps is a little lower, and so is safe.
+        self.replay.rewind(int(state.get("slots", state["tally"]["steps"])))
+
     def update(self, batch: SampleBatch, progress: float, changes: Changes) -> Metrics:
         if changes:
             self._options = self._options.model_copy(update=changes)
@@ -209,7 +223,8 @@ class ReplayLearner:
         if len(versions := batch.steps["versions"][batch.steps["versions"] >= 0]):
             metrics["PolicyLag"] = float(self._version - versions.mean())
         self._version += 1
-        return metrics | {"GradSteps": tally.gradient_steps, "ReplaySize": len(self.replay)}
+        gradient_steps = tally.earlier_gradient_steps + tally.gradient_steps
+        return metrics | {"GradSteps": gradient_steps, "ReplaySize": len(self.replay)}
 
     def weights(self) -> Weights:
         scaling = self._engine.normalizer.moments["features"].scaling()
@@ -221,6 +236,7 @@ class ReplayLearner:
             "engine": self._networks.state(),
             "moments": {name: own.state() for name, own in self._engine.normalizer.moments.items()},
             "tally": asdict(self._tally),
+            "slots": self.replay.added,
             "value_scale": self._value_scale,
         }
 

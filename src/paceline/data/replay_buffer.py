@@ -41,7 +41,9 @@ class ReplayBuffer:
         """Memory is taken only as the slots fill."""
         self._spec, self.capacity = spec, capacity
         self.added = 0  # slots, ever, which are numbered in that order
+        self._held = 0  # how many of the latest slots are still in the ring
         self._origin = 0  # the place in the ring of slot number 0
+        self.rewinds = 0  # how often slot numbers have been given to other steps
         images = _image_columns(spec.observations)
         # Which features are kept as floats, and which as bytes.
         self.float_columns, self.byte_columns = np.flatnonzero(~images), np.flatnonzero(images)
@@ -50,7 +52,7 @@ class ReplayBuffer:
         self.records = np.frombuffer(self.bytes, record)
 
     def __len__(self) -> int:
-        return min(self.added, self.capacity)
+        return self._held
 
     def add(self, batch: SampleBatch) -> None:
         """A step with a negative version was chosen by a rule. What the rule did next says nothing
@@ -95,20 +97,28 @@ class ReplayBuffer:
         """Take in slots, such as `copy_out` gives."""
         kept, stop = table[-self.capacity :], self.added + len(table)
         self.bytes[self._places(np.arange(stop - len(kept), stop))] = kept
-        self.added = stop
+        self.added, self._held = stop, min(self._held + len(table), self.capacity)
 
     def break_off(self) -> None:
         """The slots that followed the latest are lost, so it can only be bootstrapped from."""
-        if self.added:
-            self.records["links"][self._places(self.added - 1)] = _NO_STEP
+        links, latest = self.records["links"], self._places(self.added - 1)
+        if self._held and links[latest] != _ENDS:
+            links[latest] = _NO_STEP
 
-    def clear(self) -> None:
-        self.added = self._origin = 0
+    def keep_latest(self, count: int) -> None:
+        """Forget all the slots before the latest `count`."""
+        self._held = min(self._held, count)
+
+    def rewind(self, added: int) -> None:
+        """Forget the slots that came after the first `added`, and number the next from there."""
+        later = max(self.added - added, 0)
+        self.added, self._held = self.added - later, max(self._held - later, 0)
+        self.break_off()
+        self.renumber(added)
+        self.rewinds += 1
 
     def renumber(self, added: int) -> None:
-        """Count as if so many slots had been added. It may lack only those past `capacity`."""
-        if min(added, self.capacity) != len(self):
-            raise ValueError("its replay buffer lacks some slots")
+        """Count as if so many slots had been added."""
         self._origin, self.added = self._origin + self.added - added, added
 
     def _places(self, numbers: Any) -> Any:

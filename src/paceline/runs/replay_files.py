@@ -28,6 +28,7 @@ class ReplayFiles:
         self._folder, self._path, self._buffers = folder, folder.root / "replay", buffers
         self._warn = warn
         self._files: dict[str, dict[int, str]] = {name: {} for name in buffers}  # by segment
+        self._rewinds = dict.fromkeys(buffers, 0)  # of each buffer, when its files were listed
         self._named_by: dict[Path, set[str]] = {}  # the files of each earlier checkpoint
 
     def write(self) -> dict[str, Any]:
@@ -56,7 +57,7 @@ class ReplayFiles:
             entry = checkpoint[_KEY][name]
             files = {int(segment): Path(file).name for segment, file in entry["files"].items()}
             tail, faults = _checked(entry["tail"], buffer), list[str]()
-            buffer.clear()
+            buffer.keep_latest(0)
             for file in files.values():
                 try:
                     buffer.append(self._read(file, buffer))
@@ -64,10 +65,11 @@ class ReplayFiles:
                     faults.append(str(error))
                     buffer.break_off()
             buffer.append(tail)
-            self._files[name] = {}  # unless the slots get their old numbers back
-            if entry["capacity"] == buffer.capacity and not faults:
-                buffer.renumber(int(entry["added"]))
-                self._files[name] = files
+            buffer.renumber(int(entry["added"]))
+            # The first file may begin with slots that the buffer had already let go of.
+            buffer.keep_latest(int(entry.get("held", buffer.capacity)))
+            intact = entry["capacity"] == buffer.capacity and not faults
+            self._files[name], self._rewinds[name] = files if intact else {}, buffer.rewinds
             if faults:
                 self._warn(
                     f"The replay buffer has lost {len(faults)} of its {len(files)} files. The run "
@@ -77,6 +79,8 @@ class ReplayFiles:
 
     def _write(self, index: int, name: str) -> dict[str, Any]:
         buffer, earlier = self._buffers[name], self._files[name]
+        if self._rewinds[name] != buffer.rewinds:
+            earlier, self._rewinds[name] = {}, buffer.rewinds
         size = max(1, buffer.capacity // _SEGMENTS, _LEAST_BYTES // buffer.bytes.shape[1])
         oldest, full = buffer.added - len(buffer), buffer.added // size
         files = {}
@@ -91,7 +95,8 @@ class ReplayFiles:
             files[segment] = earlier[segment]
         self._files[name] = files
         tail = buffer.copy_out(max(full * size, oldest), buffer.added)
-        return {"capacity": buffer.capacity, "added": buffer.added, "files": files, "tail": tail}
+        counts = {"capacity": buffer.capacity, "added": buffer.added, "held": len(buffer)}
+        return counts | {"files": files, "tail": tail}
 
     def _read(self, file: str, buffer: ReplayBuffer) -> Bytes:
         path = self._path / file
