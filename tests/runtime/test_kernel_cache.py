@@ -1,7 +1,8 @@
-"""A cache of compiled kernels that cannot be written, or is damaged."""
+"""A cache of compiled kernels that cannot be written, is damaged, or is stale."""
 
 import shutil
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -43,26 +44,87 @@ print(Trajectories(ones, ones, ones, zeros, zeros, np.arange(2) > 0, ones).retur
     assert "set NUMBA_CACHE_DIR" in result.stderr
 
 
-@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
-@pytest.mark.parametrize("kept", [0, 0.5])
-def test_a_damaged_cache_is_compiled_again_and_mended(tmp_path, suffix, kept):
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda content: b"",
+        lambda content: content[: len(content) // 2],
+        lambda content: content.replace(b"double", b"triple"),
+    ],
+    ids=["emptied", "cut", "altered"],
+)
+def test_a_damaged_cache_is_compiled_again_and_mended(tmp_path, damage):
     first = define(tmp_path)
     assert first(1) == 2
-    [file] = Path(first.stats.cache_path).glob(f"small.*.{suffix}")
-    file.write_bytes(file.read_bytes()[: int(kept * file.stat().st_size)])
+    [file] = Path(first.stats.cache_path).glob("small.*.nbc")
+    file.write_bytes(damage(file.read_bytes()))
     second, third = define(tmp_path), define(tmp_path)
     assert second(2) == third(2) == 4
     assert second.stats.cache_misses
     assert third.stats.cache_hits
 
 
-def test_a_full_cache_costs_only_a_warning(tmp_path, caplog):
+@contextmanager
+def little_room():
     resource = pytest.importorskip("resource")
-    double, limits = define(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
     try:
-        results = double(1), double(np.float32(0.5))
+        yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_full_cache_costs_only_a_warning(tmp_path, caplog):
+    double = define(tmp_path)
+    with little_room():
+        results = double(1), double(np.float32(0.5))
     assert results == (2, 1.0)
     assert caplog.text.count("Cannot cache kernels") == 1
+
+
+def test_a_failed_save_does_not_bring_back_the_code_from_before_an_edit(tmp_path):
+    assert define(tmp_path)(1) == 2
+    (tmp_path / "small.py").write_text("def double(x):\n    return 20 * x\n")
+    with little_room():
+        assert define(tmp_path)(1) == 20
+    assert define(tmp_path)(1) == 20
+
+
+def test_an_edit_is_compiled_again_where_a_kernel_can_read_it_and_nowhere_else():
+    package, unwanted = Path(paceline.__file__).parent, shutil.ignore_patterns("__pycache__")
+    copy = shutil.copytree(package, Path("site/paceline"), ignore=unwanted)
+    (copy / "rates.py").write_text("RATE = 2")
+    (copy / "fees.py").write_text("FEE = 0")
+    (copy / "bill.py").write_text("""
+from typing import Protocol
+from paceline.rates import RATE
+from paceline.runtime.jit import compiled_method, kernel
+class Order(Protocol):
+    @compiled_method
+    def fee(self): ...
+@kernel()
+def total(order):
+    return RATE * order.count + order.fee()
+""")
+    (copy / "orders.py").write_text("""
+from typing import NamedTuple
+from . import fees
+class Small(NamedTuple):
+    count: int
+    def fee(self):
+        return fees.FEE
+""")
+    code = """
+from paceline import bill, orders
+print(bill.total(orders.Small(5)), bool(bill.total.stats.cache_hits))
+"""
+
+    def after_writing(name, text):
+        (copy / name).write_text(text)
+        return run([sys.executable, "-c", code], {"PYTHONPATH": "site"}).stdout.strip()
+
+    assert after_writing("notes.py", "") == "10 False"
+    assert after_writing("rates.py", "RATE = 30") == "150 False"
+    assert after_writing("fees.py", "FEE = 11") == "161 False"
+    assert after_writing("notes.py", "# About runtime.jit") == "161 True"

@@ -1,10 +1,8 @@
 """How Paceline compiles with Numba: once for all shapes, cached on disk, and announced."""
 
-import hashlib
 import logging
 from collections.abc import Callable
-from functools import cache, wraps
-from pathlib import Path
+from functools import wraps
 from typing import Any, TypeVar, cast
 
 import numba
@@ -26,23 +24,22 @@ _INNER = {
 }
 _NO_CACHE = "to keep them for later runs, set NUMBA_CACHE_DIR to a folder that can be written"
 
+_kernels = set[Any]()
+
 
 def kernel(
     *, nogil: bool = False, variant: str = "", reorder_sums: bool = False
 ) -> Callable[[Function], Function]:
-    """Compile a function that Python calls.
-
-    Numba's cache notices edits to the function's own file only. Its file name comes from the
-    qualified name, so a digest of all the kernels' sources (and `variant`) goes there.
-    """
+    """Compile a function that Python calls. Each `variant` of it is cached apart."""
 
     def decorate(function: Function) -> Function:
-        function.__qualname__ += f"_{_digest()}{variant}"
+        function.__qualname__ += variant
         fastmath = {"reassoc"} if reorder_sums else False
         dispatcher = numba.njit(nogil=nogil, fastmath=fastmath, error_model="numpy", _nrt=True)(
             function
         )
         enable_cache(dispatcher)
+        _kernels.add(dispatcher)
         return cast(Function, dispatcher)
 
     return decorate
@@ -77,16 +74,6 @@ def compiled_method(declaration: Function) -> Function:
     return declaration
 
 
-@cache
-def _digest() -> str:
-    package = Path(__file__).parents[1]
-    sources = [path.read_bytes() for path in sorted(package.rglob("*.py"))]
-    signs = (b"runtime.jit", b"from numba", b"engines.kernels", b"fused_objective")
-    compiled = [text for text in sources if any(sign in text for sign in signs)]
-    constants = [(package / n).read_bytes() for n in ("engines/base.py", "data/sample_batch.py")]
-    return hashlib.sha256(b"".join([*constants, *compiled])).hexdigest()[:12]
-
-
 class _CompileNotice(event.Listener):
     """Says once that a kernel is compiling. Numba sends the event only on a cache miss."""
 
@@ -94,7 +81,7 @@ class _CompileNotice(event.Listener):
 
     def on_start(self, event: Any) -> None:
         dispatcher = event.data["dispatcher"]
-        if not self.announced and _digest() in dispatcher.py_func.__qualname__:
+        if not self.announced and dispatcher in _kernels:
             self.announced = True
             later = "cached for later runs" if dispatcher.stats.cache_path else _NO_CACHE
             log.warning(f"Compiling kernels for this processor (about 30 s; {later})")

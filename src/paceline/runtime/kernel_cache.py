@@ -1,47 +1,86 @@
-"""Numba's cache of compiled code, as something that saves time and never stops a run."""
+"""A cache of compiled kernels that never gives stale code, and never stops a run.
 
+Numba's own cache notices edits to a function's own file only. It also keeps an index of numbered
+files, and after a failed save or a race between processes that index can name the wrong code.
+"""
+
+import hashlib
 import logging
+import pickle
+import zlib
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from numba.core.caching import FunctionCache
+import numba
+import numpy as np
+from numba.core import types
+from numba.core.caching import FunctionCache, IndexDataCacheFile
+
+from paceline.runtime import sources
 
 log = logging.getLogger(__name__)
 
 
 def enable_cache(dispatcher: Any) -> None:
-    """In place of `cache=True`, which has no public way to forgive a file or a folder."""
+    """In place of `cache=True`, which has no public way to store entries differently."""
     with suppress(RuntimeError):  # Numba has found no folder that it can write to
-        dispatcher._cache = _ForgivingCache(dispatcher.py_func)
+        dispatcher._cache = _KernelCache(dispatcher.py_func)
 
 
-class _ForgivingCache(FunctionCache):
-    """A damaged entry is a miss, and one that cannot be written is left out."""
+class _KernelCache(FunctionCache):
+    """An entry that cannot be written is left out."""
 
     warned = False
 
     def __init__(self, function: Any) -> None:
         super().__init__(function)
-        self._own_files = f"*.{function.__qualname__.rpartition('.')[2]}-*.nb[ic]"
-
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
-        try:
-            return super().load_overload(sig, target_context)
-        except Exception:  # a damaged pickle can raise anything
-            # All go, since a new index would give the old files' numbers to other signatures.
-            for path in Path(self.cache_path).glob(self._own_files):
-                with suppress(OSError):
-                    path.unlink()
-            return None
+        stamp = numba.__version__, np.__version__, self._impl.locator.get_source_stamp()
+        self._cache_file = _Entries(self.cache_path, self._impl.filename_base, stamp)
+        self._cache_file.module = function.__module__
 
     def save_overload(self, sig: Any, data: Any) -> None:
         try:
             super().save_overload(sig, data)
-        except Exception as error:  # saving reads the index, which may be damaged for good
-            if not _ForgivingCache.warned:
-                _ForgivingCache.warned = True
+        except Exception as error:  # whatever the cause, the kernel itself is ready
+            if not _KernelCache.warned:
+                _KernelCache.warned = True
                 log.warning(
                     f"Cannot cache kernels in {self.cache_path} ({error}), so later runs will "
                     "compile them again. Make room, or set NUMBA_CACHE_DIR to another folder."
                 )
+
+
+class _Entries(IndexDataCacheFile):
+    """One file for each signature, without an index. Each says what it was compiled from."""
+
+    module: str  # the kernel's
+
+    def save(self, key: Any, data: Any) -> None:
+        files = sources.files_behind([self.module, *_modules_of(key[0])])
+        entry = self._dump((key, self._source_stamp, files, sources.digest(files), data))
+        with self._open_for_write(self._path_of(key)) as file:  # it replaces the file in one step
+            file.write(zlib.compress(entry, level=0))  # for zlib's checksum
+
+    def load(self, key: Any) -> Any:
+        try:
+            entry = zlib.decompress(self._path_of(key).read_bytes())
+            saved_key, stamp, files, digest, data = pickle.loads(entry)
+        except Exception:  # it is missing or damaged, or it names a class that has since changed
+            return None
+        is_fresh = (saved_key, stamp, digest) == (key, self._source_stamp, sources.digest(files))
+        return data if is_fresh else None
+
+    def _path_of(self, key: Any) -> Path:
+        name = hashlib.sha256(repr(key).encode()).hexdigest()[:16]
+        return Path(self._index_path).with_suffix(f".{name}.nbc")
+
+
+def _modules_of(arguments: Any) -> Iterator[str]:
+    """Where the NamedTuples among these types are defined. Their methods are compiled in."""
+    for argument in arguments:
+        if isinstance(argument, types.BaseNamedTuple):
+            yield argument.instance_class.__module__
+        if isinstance(argument, types.BaseTuple):
+            yield from _modules_of(argument)
