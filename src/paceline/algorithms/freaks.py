@@ -26,7 +26,11 @@ class FreakRewards:
         sizes = np.abs(rewards)
         candidates = np.concatenate([self._largest, sizes[sizes > self._largest[0]]])
         self._largest = np.sort(candidates)[-len(self._largest) :]
-        usual = float(self._largest[0])
+        return self.cap(rewards)
+
+    def cap(self, rewards: Floats) -> Floats:
+        """Cut down any freak among rewards that `tame` has already counted."""
+        usual, sizes = float(self._largest[0]), np.abs(rewards)
         if not usual or float(self._largest[-1]) <= FREAK_FACTOR * usual:
             return rewards
         return np.where(sizes > FREAK_FACTOR * usual, np.copysign(usual, rewards), rewards)
