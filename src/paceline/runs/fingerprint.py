@@ -1,30 +1,67 @@
 """Telling apart Python objects that a file cannot hold: factories, classes and their arguments."""
 
+import hashlib
 import json
-import zlib
-from collections.abc import Mapping, Set
-from datetime import date, time
-from enum import Enum
+from collections.abc import Mapping
 from functools import partial
-from numbers import Number
-from pathlib import PurePath
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from types import FunctionType, MethodType
 
-import numpy as np
-
-# Objects within objects are followed this far. Further in, they count by their names alone.
-_DEPTH = 3
+DIGITS = 12
+# The labels of objects before and after a run of this process used them.
+_USED: set[tuple[str, str]] = set()
 
 
 def fingerprint(value: object) -> str:
     """A digest of content and code, which is the same in any process and at any path."""
-    return f"{zlib.crc32(json.dumps(_content(value, _DEPTH, ())).encode()):08x}"
+    from paceline.runs.hasher import ContentHasher  # most runs have no object, and need no joblib
+
+    return str(ContentHasher().hash(value))[:DIGITS]
 
 
 def label(value: object) -> str:
-    """A name for people, then the fingerprint: `Maze #1c291ca3`."""
+    """A name for people, then the fingerprint: `Maze #1c291ca3b0f4`."""
     return f"{_name(value)} #{fingerprint(value)}"
+
+
+def plain_label(value: object, name: str = "value") -> str:
+    """The same for a value that JSON can hold. No upgrade of Python or a library changes it."""
+    text = json.dumps(value, sort_keys=True, default=str)
+    return f"{name} #{hashlib.sha256(text.encode()).hexdigest()[:DIGITS]}"
+
+
+def changed_options(now: Mapping[str, str], *earlier: Mapping[str, str]) -> list[str]:
+    """The options whose label differs from that in the first of `earlier` that has one.
+
+    Checkpoints of release 0.2 have bare digests of another kind, which are passed over.
+    """
+    changed = []
+    for option, present in now.items():
+        known = [labels[option] for labels in earlier if " #" in labels.get(option, "")]
+        if known and _differ(known[0], present):
+            changed.append(option)
+    return changed
+
+
+def note_use(before: Mapping[str, str], after: Mapping[str, str]) -> None:
+    """A run changes objects by using them, as when it steps an environment that it was given."""
+    _USED.update((before[option], after[option]) for option in before.keys() & after.keys())
+
+
+def as_before_use(labels: Mapping[str, str], stored: Mapping[str, str]) -> dict[str, str]:
+    """For a resume: an object that is just as the run left it keeps the label that is `stored`."""
+    return {
+        option: stored[option] if (stored.get(option), present) in _USED else present
+        for option, present in labels.items()
+    }
+
+
+def _differ(first: str, second: str) -> bool:
+    """Release 0.2 wrote shorter digests. Against one of those, only the names can be compared."""
+    first_name, _, first_digest = first.rpartition(" #")
+    second_name, _, second_digest = second.rpartition(" #")
+    if len(first_digest) != len(second_digest):
+        return first_name != second_name
+    return first_digest != second_digest
 
 
 def _name(value: object) -> str:
@@ -33,53 +70,3 @@ def _name(value: object) -> str:
     if isinstance(value, type | FunctionType | MethodType):
         return value.__qualname__
     return f"{type(value).__qualname__}(...)"
-
-
-def _content(value: Any, depth: int, within: tuple[int, ...]) -> Any:
-    """As JSON values. `within` has the containers around it, since one may hold itself."""
-    if isinstance(value, np.generic):
-        value = value.item()
-    if isinstance(value, str | int | float | None):
-        return value
-    if isinstance(value, bytes | Number | Enum | PurePath | range | date | time):
-        return repr(value)
-    if isinstance(value, np.ndarray):
-        return [value.shape, zlib.crc32(value.tobytes())]
-    if id(value) in within:
-        return None
-    within = (*within, id(value))
-    if isinstance(value, CodeType):
-        value = (value.co_code, value.co_names, value.co_consts)
-    if isinstance(value, list | tuple):
-        return [_content(part, depth, within) for part in value]
-    if isinstance(value, Mapping | Set):
-        parts = value.items() if isinstance(value, Mapping) else value
-        return sorted((_content(part, depth, within) for part in parts), key=repr)
-    named = isinstance(value, type | FunctionType | ModuleType)
-    name = value.__name__ if named else type(value).__name__
-    return [name, _content(_parts(value), depth - 1, within)] if depth else name
-
-
-def _parts(value: object) -> object:
-    if isinstance(value, partial):
-        return value.func, value.args, value.keywords
-    if isinstance(value, MethodType):
-        return value.__func__, value.__self__
-    if isinstance(value, FunctionType):
-        code, names = value.__code__, value.__globals__
-        cells = [_held(cell) for cell in value.__closure__ or ()]
-        read = {name: names[name] for name in code.co_names if name in names}
-        return code, value.__defaults__, value.__kwdefaults__, cells, read
-    if isinstance(value, type):
-        own = {n: part for n, part in vars(value).items() if n[:2] != "__" or callable(part)}
-        return own, [base.__name__ for base in value.__bases__]
-    if isinstance(value, ModuleType):
-        return None
-    return type(value), getattr(value, "__dict__", None)
-
-
-def _held(cell: CellType) -> object:
-    try:
-        return cell.cell_contents
-    except ValueError:  # a variable that has no value yet
-        return None
