@@ -44,9 +44,9 @@ groups:
       # Against the same hour of yesterday, whichever versions were released.
       - alert: PacelineReleaseGotWorse
         expr: >
-          max without (version) (paceline_reward_per_step{side="released"})
-          < max without (version) (paceline_reward_per_step{side="released"} offset 1d)
-          - 0.2 * abs(max without (version) (paceline_reward_per_step{side="released"} offset 1d))
+          paceline_reward_per_step{side="released"}
+          < paceline_reward_per_step{side="released"} offset 1d
+          - 0.2 * abs(paceline_reward_per_step{side="released"} offset 1d)
         for: 15m
         annotations:
           summary: "The release of {{ $labels.policy }} earns a fifth less. Consider paceline rollback."

@@ -8,7 +8,6 @@ import argparse
 import itertools
 import math
 import random
-import sys
 from statistics import fmean
 
 import numpy as np
@@ -83,8 +82,6 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
 
-    # The simulation never waits, and the server's threads need their turns at the GIL.
-    sys.setswitchinterval(0.0002)
     options = {"steps": args.steps, "seed": args.seed, "reward_window": 1000}
     with paceline.Server(OBSERVATIONS, ACTIONS, address="127.0.0.1:0", **options) as server:
         with paceline.Agent(server.address, seed=args.seed) as agent:

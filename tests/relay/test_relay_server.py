@@ -153,7 +153,7 @@ def test_a_wrong_token_is_refused_and_the_right_one_never_stored(monkeypatch):
 
 @pytest.mark.parametrize("option", ["address", "metrics_address"])
 def test_listening_beyond_loopback_needs_a_token_or_a_flag(option):
-    everywhere = {option: "0.0.0.0:0"}  # only checked: a test opens no such port
+    everywhere = {option: "0.0.0.0:0", "allow_no_tls": True}  # a test opens no such port
     with pytest.raises(PacelineError, match="Set a token"):
         Access.of(ServeOptions.parse(everywhere), None)
     for flag, token in ((True, None), (False, "secret")):

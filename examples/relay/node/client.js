@@ -3,9 +3,13 @@
 //   paceline serve --obs-dim 1 --act-dim 2 --steps 30000
 //   npm install && node client.js 127.0.0.1:50051 ../../../src/paceline/wire/relay.proto
 //
+// A server beyond loopback is called with TLS. --tls FILE names a certificate to trust, in place of
+// the public authorities. --allow-no-tls does without, on a network that you trust.
+//
 // The game: walkers start somewhere on a line, step left or right, and should reach its middle.
 import { randomUUID } from "node:crypto";
-import { promisify } from "node:util";
+import { readFileSync } from "node:fs";
+import { parseArgs, promisify } from "node:util";
 import grpc from "@grpc/grpc-js";
 import protoLoader from "@grpc/proto-loader";
 
@@ -13,10 +17,19 @@ const WALKERS = 64;
 const REACH = 5;
 const TIME_LIMIT = 20;
 
-const [address, protoFile] = process.argv.slice(2);
+const options = { tls: { type: "string" }, "allow-no-tls": { type: "boolean" } };
+const { values: flags, positionals } = parseArgs({ options, allowPositionals: true });
+const [address, protoFile] = positionals;
+
+function credentials() {
+  if (flags.tls) return grpc.credentials.createSsl(readFileSync(flags.tls));
+  const loopback = /^(localhost|127(\.\d+){3}|\[::1\]):\d+$/.test(address);
+  return loopback || flags["allow-no-tls"] ? grpc.credentials.createInsecure() : grpc.credentials.createSsl();
+}
+
 const definition = protoLoader.loadSync(protoFile, { enums: String, longs: Number, defaults: true });
 const { Relay } = grpc.loadPackageDefinition(definition).paceline.relay.v1;
-const relay = new Relay(address, grpc.credentials.createInsecure(), { "grpc.enable_http_proxy": 0 });
+const relay = new Relay(address, credentials(), { "grpc.enable_http_proxy": 0 });
 const metadata = new grpc.Metadata();
 if (process.env.PACELINE_TOKEN) metadata.set("authorization", `Bearer ${process.env.PACELINE_TOKEN}`);
 const call = (method, request) => promisify(relay[method]).call(relay, request, metadata);

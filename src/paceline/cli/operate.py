@@ -28,27 +28,44 @@ def add_commands(commands: Any) -> None:
             metavar="FILE",
             help="use TLS, and trust this PEM file, or else the public authorities",
         )
+        parser.add_argument(
+            "--allow-no-tls",
+            action="store_true",
+            help="call beyond loopback without TLS, on a network that you trust",
+        )
 
 
 def _status(
-    address: str, token: str | None = None, admin_token: str | None = None, tls: Any = False
+    address: str,
+    token: str | None = None,
+    admin_token: str | None = None,
+    tls: Any = False,
+    allow_no_tls: bool = False,
 ) -> None:
     require_relay("paceline status")
     from paceline.relay.client.admin import fetch_status
 
-    status = fetch_status(address, token or _admin_token(admin_token), tls)
+    status = fetch_status(
+        address, token or _admin_token(admin_token), tls, allow_no_tls=allow_no_tls
+    )
     print(f"{address}: {status.state}. Agents: {status.agents:,}")
     for policy in status.policies:
         print("\n".join(_describe(policy)))
 
 
 def _release(
-    method: str, address: str, admin_token: str | None = None, policy: str = "", tls: Any = False
+    method: str,
+    address: str,
+    admin_token: str | None = None,
+    policy: str = "",
+    tls: Any = False,
+    allow_no_tls: bool = False,
 ) -> None:
     require_relay(f"paceline {method.lower()}")
     from paceline.relay.client.admin import change_release
 
-    reply = change_release(method, address, _admin_token(admin_token), tls, policy)
+    token = _admin_token(admin_token)
+    reply = change_release(method, address, token, tls, policy, allow_no_tls=allow_no_tls)
     if reply.after == reply.before:
         print(f"Version {reply.after} stays released: there is no newer one.")
     else:

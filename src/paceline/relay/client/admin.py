@@ -11,21 +11,30 @@ from paceline.wire import relay_pb2 as pb
 from paceline.wire.protocol import RelayError
 
 
-def fetch_status(address: str, token: str | None, tls: Any) -> pb.StatusReply:
-    return _ask(address, token, tls, "Status", pb.StatusRequest(), pb.StatusReply)
+def fetch_status(
+    address: str, token: str | None, tls: Any, *, allow_no_tls: bool = False
+) -> pb.StatusReply:
+    connection = Connection(address, token, tls, allow_no_tls=allow_no_tls)
+    return _ask(connection, "Status", pb.StatusRequest(), pb.StatusReply)
 
 
 def change_release(
-    method: str, address: str, token: str | None, tls: Any, policy: str
+    method: str,
+    address: str,
+    token: str | None,
+    tls: Any,
+    policy: str,
+    *,
+    allow_no_tls: bool = False,
 ) -> pb.ReleaseReply:
-    return _ask(address, token, tls, method, pb.ReleaseRequest(policy=policy), pb.ReleaseReply)
+    connection = Connection(address, token, tls, allow_no_tls=allow_no_tls)
+    return _ask(connection, method, pb.ReleaseRequest(policy=policy), pb.ReleaseReply)
 
 
-def _ask(
-    address: str, token: str | None, tls: Any, method: str, request: Message, reply: type[Reply]
-) -> Reply:
+def _ask(connection: Connection, method: str, request: Message, reply: type[Reply]) -> Reply:
     """One call, which is never repeated: a second rollback would go back further."""
-    with closing(Connection(address, token, tls)) as connection:
+    address = connection.address
+    with closing(connection):
         try:
             return connection.call(method, request, reply)
         except grpc.RpcError as error:

@@ -1,5 +1,6 @@
 """An agent's calls to its server."""
 
+import ipaddress
 import json
 import os
 import ssl
@@ -13,7 +14,7 @@ from google.protobuf.message import Message
 from paceline.data.spaces.description import describe
 from paceline.data.spaces.tree import Space, leaves
 from paceline.engines.distributions import DISTRIBUTIONS
-from paceline.errors import FileError
+from paceline.errors import FileError, OptionError
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.protocol import (
     PROTOCOL,
@@ -28,7 +29,7 @@ Reply = TypeVar("Reply", bound=Message)
 
 CALL_SECONDS = 30.0
 # The server may be down, overloaded, or new: the same call may well succeed later.
-_PASSING = (
+PASSING = (
     grpc.StatusCode.UNAVAILABLE,
     grpc.StatusCode.DEADLINE_EXCEEDED,
     grpc.StatusCode.CANCELLED,
@@ -52,6 +53,10 @@ class NoServerError(RelayError):
     pass
 
 
+class WrongTokenError(RelayError):
+    pass
+
+
 class Connection:
     """A gRPC channel to one server, with its credentials."""
 
@@ -62,8 +67,17 @@ class Connection:
         tls: bool | str | os.PathLike[str],
         policy: str | None = None,
         spaces: tuple[Space | None, Space | None] = (None, None),
+        *,
+        allow_no_tls: bool = False,
     ) -> None:
-        self.address = join_address(*split_address(address))
+        host, port = split_address(address)
+        self.address = join_address(host, port)
+        if not (tls or allow_no_tls is True or is_this_machine(host)):
+            raise OptionError(
+                f"Without TLS, the token and all data would cross the network to {self.address} "
+                "in the clear. Give tls (--tls) the server's certificate, or True for the public "
+                "authorities. On a network that you trust, set allow_no_tls (--allow-no-tls)."
+            )
         header = authorization(token)
         self._metadata = (("authorization", header),) if header else ()
         self.greeting = pb.JoinRequest(
@@ -100,8 +114,9 @@ class Connection:
             try:
                 return self.join(run, max(deadline - time.monotonic(), 1.0))
             except grpc.RpcError as error:
-                if error.code() not in _PASSING:
-                    raise RelayError(
+                if error.code() not in PASSING:
+                    wrong_token = error.code() is grpc.StatusCode.UNAUTHENTICATED
+                    raise (WrongTokenError if wrong_token else RelayError)(
                         f"The server at {self.address} refused this agent: {error.details()}"
                     ) from None
                 if time.monotonic() >= deadline:
@@ -115,6 +130,15 @@ class Connection:
     def close(self) -> None:
         """Also cancels a call that is under way."""
         self._channel.close()
+
+
+def is_this_machine(host: str) -> bool:
+    """Other names than localhost are not looked up, since the answer may change at any time."""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host.lower() == "localhost"
+    return address.is_loopback or address.is_unspecified  # dialling 0.0.0.0 stays on this machine
 
 
 def _as_json(space: Space | None) -> str | None:

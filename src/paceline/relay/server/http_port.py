@@ -4,7 +4,7 @@ import socket
 import ssl
 import sys
 import threading
-from socketserver import ThreadingMixIn
+from socketserver import TCPServer, ThreadingMixIn
 from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 from wsgiref.types import WSGIApplication
@@ -40,6 +40,12 @@ class HttpPort(ThreadingMixIn, WSGIServer):
         self.address = join_address(host, self.server_port)
         self.set_app(self._guarded)
         threading.Thread(None, self.serve_forever, "paceline-metrics", (0.1,), daemon=True).start()
+
+    def server_bind(self) -> None:
+        """As HTTPServer's, without its look-up of the host's name, which can take 35 s on macOS."""
+        TCPServer.server_bind(self)
+        self.server_name, self.server_port = self.socket.getsockname()[:2]
+        self.setup_environ()
 
     def close(self) -> None:
         self.shutdown()

@@ -5,7 +5,7 @@ import ipaddress
 import socket
 import ssl
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from paceline.wire.protocol import (
 
 # No call waits for the learner, so a few threads serve any number of agents.
 THREADS, MOST_CALLS = 32, 2048
+KEEPALIVE_MS = 60_000
 _GRACE_SECONDS = 2.0
 _STATUS, *_ADMIN_ONLY = (f"/{SERVICE}/{name}" for name in ("Status", "Promote", "Rollback"))
 
@@ -37,8 +38,8 @@ class Access:
 
     address: tuple[str, int]
     metrics_address: tuple[str, int] | None
-    header: str | None  # what a caller's `authorization` must be
-    admin_header: str | None  # and an operator's; without it, nobody is one
+    header: str | None = field(repr=False)  # what a caller's `authorization` must be
+    admin_header: str | None = field(repr=False)  # and an operator's; without it, nobody is one
     tls: tuple[Path, Path] | None  # certificate chain and key
 
     @classmethod
@@ -50,15 +51,37 @@ class Access:
                 "admin_token is the same as token, so every agent could promote and roll back. "
                 "Make another."
             )
-        open_to_all = header is not None or options.allow_no_token
-        metrics = options.metrics_address
-        return cls(
-            _resolve(options.address, open_to_all),
-            _resolve(metrics, open_to_all) if metrics else None,
+        access = cls(
+            _resolve(options.address),
+            _resolve(options.metrics_address) if options.metrics_address else None,
             header,
             admin_header,
             _check_tls(options.tls_cert, options.tls_key),
         )
+        for address in filter(None, (access.address, access.metrics_address)):
+            if not ipaddress.ip_address(address[0]).is_loopback:
+                access._check_exposed(join_address(*address), options)
+        return access
+
+    @property
+    def protections(self) -> list[str]:
+        """The options that protect this server. A run stores their names, and never a secret."""
+        given = {"token": self.header, "admin_token": self.admin_header, "tls_cert": self.tls}
+        return [name for name, value in given.items() if value]
+
+    def _check_exposed(self, address: str, options: ListenOptions) -> None:
+        if not (self.header or options.allow_no_token):
+            raise OptionError(
+                f"Other machines can reach {address}, and could read the policy or train it to "
+                f"their liking. Set a token (token=, --token or {TOKEN_VARIABLE}), or on a network "
+                "that you trust, allow_no_token."
+            )
+        if not (self.tls or options.allow_no_tls):
+            raise OptionError(
+                f"Other machines can reach {address}, and without TLS the token and all data would "
+                "cross the network in the clear. Give tls_cert and tls_key. On a network that you "
+                "trust, or behind a proxy that does the TLS, set allow_no_tls."
+            )
 
     def admits(self, header: str | bytes | None) -> bool:
         return self.header is None or _matches(header, self.header)
@@ -82,7 +105,8 @@ class Listener(grpc.ServerInterceptor):
         settings = (
             ("grpc.so_reuseport", 0),  # or a second server would share the port unnoticed
             ("grpc.max_receive_message_length", max_message_bytes),
-            ("grpc.keepalive_time_ms", 60_000),  # to let go of agents that have vanished
+            ("grpc.keepalive_time_ms", KEEPALIVE_MS),  # to let go of agents that have vanished
+            ("grpc.keepalive_permit_without_calls", 1),  # and those have no call under way
             ("grpc.http2.min_ping_interval_without_data_ms", 1000),  # agents ask after us too
         )
         self._server = grpc.server(self._threads, [], [self], settings, MOST_CALLS)
@@ -146,21 +170,14 @@ def port_in_use(address: str) -> RelayError:
     )
 
 
-def _resolve(address: str, open_to_all: bool) -> tuple[str, int]:
+def _resolve(address: str) -> tuple[str, int]:
     """One numeric address. Given a name, gRPC is content to bind any of those it stands for."""
     host, port = split_address(address)
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
         raise OptionError(f"There is no host {host!r} to listen on. Try 127.0.0.1.") from None
-    host = str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
-    if not (open_to_all or ipaddress.ip_address(host).is_loopback):
-        raise OptionError(
-            f"Other machines can reach {address}, and could read the policy or train it to their "
-            f"liking. Set a token (token=, --token or {TOKEN_VARIABLE}), or on a network that "
-            "you trust, allow_no_token."
-        )
-    return host, port
+    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0]), port
 
 
 def _check_tls(chain: Path | None, key: Path | None) -> tuple[Path, Path] | None:

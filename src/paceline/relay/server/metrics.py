@@ -51,14 +51,20 @@ class MetricsPage(Collector):
                 family.add_metric([policy], getattr(source, attribute))
             yield family
 
+        # The version is a value and not a label, since each new label would begin a new series.
+        versions = level("paceline_side_version", "That a side plays", labels=["policy", "side"])
+        for policy, own in policies.items():
+            for side in own.sides:
+                versions.add_metric([policy, side.side], side.version)
+        yield versions
         for name, meaning in (
             ("mean_return", "Of about the last 100 episodes"),
             ("reward_per_step", "Of about the last 10,000 steps"),
         ):
-            family = level(f"paceline_{name}", meaning, labels=["policy", "side", "version"])
+            family = level(f"paceline_{name}", meaning, labels=["policy", "side"])
             for policy, own in policies.items():
                 for side in (side for side in own.sides if side.HasField(name)):
-                    family.add_metric([policy, side.side, str(side.version)], getattr(side, name))
+                    family.add_metric([policy, side.side], getattr(side, name))
             yield family
 
         drops = count("paceline_steps_dropped", "Steps never learned", labels=["policy", "reason"])

@@ -24,7 +24,12 @@ class ListenOptions(OptionGroup):
 
     address: str = option("127.0.0.1:50051", "HOST:PORT to listen on; port 0 takes a free one")
     metrics_address: str | None = option(None, "HOST:PORT to serve Prometheus metrics on")
-    allow_no_token: bool = option(False, "listen beyond loopback even without a token")
+    allow_no_token: bool = option(
+        False, "start without a token even beyond loopback, or where the run has had one"
+    )
+    allow_no_tls: bool = option(
+        False, "start without TLS even beyond loopback, or where the run has had it"
+    )
     tls_cert: Path | None = option(None, "PEM file of the certificate chain, for TLS")
     tls_key: Path | None = option(None, "PEM file of its private key")
 

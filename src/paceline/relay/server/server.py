@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 from paceline.data.spaces.tree import Space
 from paceline.data.storage import PathLike
 from paceline.errors import require
+from paceline.relay.server.gil import quick_turns
 from paceline.runs.folder import RunFolder
 from paceline.runtime.machine import working_folder
 from paceline.training.loop import Callback, check_callback
@@ -48,7 +49,6 @@ class Server:
         """
         for module in ("grpc", "grpc_health", "prometheus_client"):
             require(module, "relay", "A Server")
-        from paceline.relay.server.listener import Access
         from paceline.relay.server.served_run import ServedRun
         from paceline.relay.server.settings import Settings
 
@@ -57,10 +57,10 @@ class Server:
         tokens = {"token": token, "admin_token": admin_token}
         base = Path(*working_folder())  # making an environment may change it
         settings = Settings.gather({**options, **given, **tokens}, config)
-        access = Access.of(settings.options, settings.token, settings.admin_token)
         with ExitStack() as resources:
             lock = resources.enter_context(ExitStack())  # let go of last
-            self._serving = ServedRun(settings, access, resources)
+            resources.enter_context(quick_turns())
+            self._serving = ServedRun(settings, settings.access, resources)
             resolved = self._serving.run.options
             folder = settings.folder or RunFolder.create(resolved.out, "server", base)
             lock.enter_context(closing(folder))
@@ -110,12 +110,16 @@ class Server:
         `wait` has not."""
         if os.getpid() != self._pid:  # the child of a fork has none of its threads
             return
-        self._serving.collector.close()
         if threading.current_thread() is self._thread:  # a callback: the rest is for the owner
+            self._serving.collector.close()
             return
         with self._resources:
             self._closed = True
-            self._thread.join()
+            try:  # the steps of open episodes come in before the last checkpoint
+                self._serving.service.close()
+            finally:
+                self._serving.collector.close()
+                self._thread.join()
         if not self._reported:
             self._reported = True
             self._outcome.result()

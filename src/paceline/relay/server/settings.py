@@ -9,6 +9,7 @@ from paceline.envs.policy_mapping import PolicySpaces
 from paceline.envs.task import Task
 from paceline.errors import FileError, OptionError
 from paceline.options import ENDLESS
+from paceline.relay.server.listener import Access
 from paceline.relay.server.options import LISTENING, LOCAL_ONLY, SPACE_SOURCES, ServeOptions
 from paceline.relay.server.policy_spaces import (
     SPACE_KEYS,
@@ -20,9 +21,16 @@ from paceline.relay.server.relayrl import read_relayrl
 from paceline.runs.config_file import ConfigFile
 from paceline.runs.folder import RunFolder, read_given_config
 from paceline.training.setup import is_same_algorithm
+from paceline.wire.protocol import ADMIN_TOKEN_VARIABLE, TOKEN_VARIABLE
 
 # The ways to give spaces. A later layer's way replaces an earlier layer's.
 _WAYS = (SPACE_KEYS, ("spaces",), ("spaces_from",), ("obs_dim", "act_dim"))
+# For each protection: what it is called, how to give it, and the option that does without it.
+_PROTECTIONS = {
+    "token": ("a token", f"token or {TOKEN_VARIABLE}", "allow_no_token"),
+    "admin_token": ("an admin token", f"admin_token or {ADMIN_TOKEN_VARIABLE}", "allow_no_token"),
+    "tls_cert": ("TLS", "tls_cert and tls_key", "allow_no_tls"),
+}
 
 
 @dataclass(frozen=True)
@@ -32,15 +40,14 @@ class Settings:
     options: ServeOptions
     policies: dict[str, PolicySpaces]
     task: Task | None  # that the spaces came from
-    token: object
-    admin_token: object
+    access: Access
     env: str | None  # for `paceline eval` to find
     folder: RunFolder | None  # of the run to carry on; not claimed yet
     notices: list[str]
 
     @classmethod
     def gather(cls, given: dict[str, Any], config: PathLike | None) -> "Settings":
-        extras = (*SPACE_KEYS, "token", "admin_token", "spaces", "env")
+        extras = (*SPACE_KEYS, "token", "admin_token", "spaces", "env", "protections")
         values = {
             key: value for key, value in given.items() if value is not None or key not in extras
         }
@@ -58,10 +65,12 @@ class Settings:
             return ServeOptions.parse({k: v for k, v in values.items() if k not in extras})
 
         out, folder = parse().out, None
+        access = Access.of(parse(), values.get("token"), values.get("admin_token"))
         if out and RunFolder(out.expanduser()).config.exists():
             folder = RunFolder.existing(out)
             stored = _read_stored(folder)
             _check_algorithm(stored, values.get("algo"), out)
+            notices += _check_protections(stored, access, parse())
             values = _layer(stored, values)
             if folder.checkpoints():  # it has left its start behind, whatever is given now
                 began_with = stored.values.get("init_from", "none")
@@ -76,8 +85,7 @@ class Settings:
         if not task and options.eval_every and options.eval_env is None and values.get("env"):
             task = inspect_task(values["env"], options)  # which the stored spaces came from
         env = task.source.text if task else values.get("env")
-        tokens = (values.get("token"), values.get("admin_token"))
-        return cls(options, policies, task, *tokens, env, folder, notices)
+        return cls(options, policies, task, access, env, folder, notices)
 
     def config_file(self, resolved: ServeOptions) -> ConfigFile:
         file, left_out = (
@@ -89,6 +97,8 @@ class Settings:
         values = {name: value for name, value in file.values.items() if name not in left_out}
         if resolved.steps == ENDLESS:
             values["steps"] = "none"
+        if self.access.protections:
+            values["protections"] = self.access.protections
         # What only served to find the spaces is not needed again.
         needed = [name for name in file.unsaved if name in ("algo", "model", "eval_env")]
         return ConfigFile(
@@ -102,6 +112,24 @@ def _check_algorithm(stored: ConfigFile, algo: object, out: Path) -> None:
             f"{out} was trained with {stored.name_of('algo') or 'your own algorithm'}, so cannot "
             f"go on with {algo}. Choose another folder with `out`."
         )
+
+
+def _check_protections(stored: ConfigFile, access: Access, options: ServeOptions) -> list[str]:
+    """Refuses to start with less protection than last time, unless that is allowed. Returns a
+    notice for each protection that is given up."""
+    notices, had = [], stored.values.get("protections", [])
+    if not isinstance(had, list):
+        raise FileError(f"protections, in the config.toml of {options.out}, must be a list.")
+    for name, (noun, how, waiver) in _PROTECTIONS.items():
+        if name in had and name not in access.protections:
+            news = f"{options.out} was served with {noun}"
+            if not getattr(options, waiver):
+                raise OptionError(
+                    f"{news}, which is never stored. Give it again, as {how}. To go on without "
+                    f"it, set {waiver}."
+                )
+            notices.append(f"{news}, and now goes without, as {waiver} is set.")
+    return notices
 
 
 def _layer(under: ConfigFile, over: dict[str, Any]) -> dict[str, Any]:
