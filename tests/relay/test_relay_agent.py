@@ -256,13 +256,13 @@ def test_a_stalled_learner_bounds_both_buffers_and_tells_the_agent(caplog):
         assert metric(server, "steps_received_total") == agent.status.sent
 
 
-def test_closing_sends_the_known_steps_of_open_episodes():
+def test_closing_sends_the_steps_of_open_episodes():
     with serve(record=True) as server, Agent(server.address) as agent:
         episode = agent.episode()
         for step in range(5):
             episode.act(OBS + step)
-    assert [row["step"] for row in recorded(server.path)] == [0, 1, 2, 3]
-    assert (agent.status.sent, agent.status.dropped) == (4, 1)
+    assert [row["step"] for row in recorded(server.path)] == [0, 1, 2, 3, 4]
+    assert (agent.status.sent, agent.status.dropped) == (5, 0)
     for call in (agent.episode, lambda: episode.act(OBS)):
         with pytest.raises(PacelineError, match="closed"):
             call()

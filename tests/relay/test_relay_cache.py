@@ -90,20 +90,19 @@ def test_a_wrong_token_is_an_error_even_with_a_fallback():
         Agent(server.address, token="wrong", fallback=lambda obs: 0)
 
 
-def test_a_server_on_an_empty_folder_warns_and_cached_agents_keep_their_policy(caplog, capsys):
+def test_a_server_on_an_empty_folder_warns_and_deleting_a_cache_accepts_it(caplog, capsys):
     with serve() as first:
-        careful, plain = Agent(first.address, cache="cache"), Agent(first.address)
+        careful = Agent(first.address, cache="cache")
         teach(first, careful)
-        until(lambda: plain.policy_version == 1)
-    with careful, plain, serve(address=first.address):
-        until(lambda: plain.policy_version == 0 and "init_from=" in caplog.text)
+    with careful, serve(address=first.address):
+        until(lambda: "init_from=" in caplog.text)
         assert f"init_from={str(Path('cache').absolute())!r}" in caplog.text
-        assert "Its policy replaces version 1" in caplog.text
         assert "this run began from scratch" in capsys.readouterr().err
         with Agent(first.address, cache="cache") as restarted:
             assert restarted.policy_version == careful.policy_version == 1
         Path("cache").unlink()
         until(lambda: careful.policy_version == 0)
+        assert "Its policy replaces version 1" in caplog.text
 
 
 def test_a_fresh_server_warns_of_earlier_agents_by_the_versions_of_their_steps(capsys):

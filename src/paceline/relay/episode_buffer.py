@@ -164,11 +164,19 @@ class EpisodeBuffer:
         """After `stage_final`, for a truncation."""
         self._send(self.held, ending)
 
-    def abandon(self) -> int:
-        """Send the steps whose outcome is known, and say how many that leaves."""
-        if not self._config.whole_episodes:
-            self._send(self.held - 1, Ending.OPEN)
-        return self.held
+    def interrupt(self) -> None:
+        """Send every step of an episode that is still open when its agent or its server stops.
+
+        An episode of one action is taken for a decision on its own, which has ended. A longer one
+        would have gone on, so its last observation stands in for the one that never came.
+        """
+        if not self.held:
+            return
+        self._table.bytes[self.held] = self._table.bytes[self.held - 1]
+        if self.steps == 1:
+            self._send(self.held, Ending.TERMINATED)
+        else:
+            self._send(self.held, Ending.TRUNCATED if self._config.whole_episodes else Ending.OPEN)
 
     def _slot_of(self, step: Any) -> int:
         try:

@@ -22,9 +22,9 @@ from paceline.relay.client.episode import (
     FORKED,
     Episode,
     Shared,
-    abandon,
     act_together,
     disown,
+    interrupt,
 )
 from paceline.relay.client.fallback import open_fallback
 from paceline.relay.client.send_buffer import SendBuffer
@@ -60,6 +60,7 @@ class Agent:
         action_space: Space | None = None,
         token: str | None = None,
         tls: bool | str | os.PathLike[str] = False,
+        allow_no_tls: bool = False,
         frozen: bool = False,
         seed: int | None = None,
         buffer_steps: int = 100_000,
@@ -74,11 +75,13 @@ class Agent:
 
         `policy` names one of the server's, if it has several. Spaces, if given, must be the
         server's. `tls` is a file of certificates to trust, or True for the public authorities.
+        A server beyond loopback needs it, unless `allow_no_tls` says that the network is trusted.
         A `frozen` agent keeps that first policy, takes its likeliest actions and sends nothing.
 
-        Until the server answers, the released policy that was last kept in the file `cache`
-        plays, or else the player `fallback`. With `await_rewards`, a step waits for one call of
-        `reward`, for up to `await_actions` more actions of this agent and `await_seconds`.
+        Until a server answers with a policy that fits, the released policy that was last kept in
+        the file `cache` plays, or else the player `fallback`. With `await_rewards`, a step waits
+        for one call of `reward`, for up to `await_actions` more actions of this agent and
+        `await_seconds`.
         """
         require_relay("An Agent")
         from paceline.relay.client.connection import Connection
@@ -95,10 +98,12 @@ class Agent:
         self._episodes: weakref.WeakSet[Episode] = weakref.WeakSet()
         self._lock = threading.Lock()
         spaces = (observation_space, action_space)
-        connection = Connection(address, token, tls, policy, spaces)
+        connection = Connection(address, token, tls, policy, spaces, allow_no_tls=allow_no_tls)
+        # Without a fallback there is nothing else to play, and the server checks given spaces.
+        trusted = fallback is None or all(space is not None for space in spaces)
         try:
             self._shared = Shared(
-                PolicySource(cache, connection.greeting, bool(frozen)),
+                PolicySource(cache, connection.greeting, frozen=bool(frozen), trusted=trusted),
                 None if fallback is None else open_fallback(fallback, policy, *spaces),
                 bool(frozen),
                 RewardWaits(await_actions, await_seconds) if await_rewards else None,
@@ -117,7 +122,7 @@ class Agent:
     def policy_version(self) -> int:
         """The version of the released policy that it has; -1 while the fallback plays."""
         source = self._shared.source
-        return source.lineup.released.version if source.ready else -1
+        return source.lineup.released.version if source.ready and not source.misfit else -1
 
     @property
     def status(self) -> AgentStatus:
@@ -129,10 +134,12 @@ class Agent:
         return AgentStatus(*flags, *steps, waits.expired if waits else 0)
 
     def episode(self) -> Episode:
-        """Begin an episode. Any number may be open at once."""
+        """Begin an episode. Any number may be open at once, and one that the program lets go of
+        ends there."""
         with self._lock:
             if self._refusal:
                 raise RelayError(self._refusal)
+            self._shared.orphans.end_all()
             episode = Episode(self._shared, next(self._numbers), self._seeds.random_raw())
             self._episodes.add(episode)
         return episode
@@ -148,7 +155,7 @@ class Agent:
         return act_together(self._shared, episodes, observations, masks)
 
     def close(self, timeout: float = 5.0) -> None:
-        """Send what is buffered, and what can be of open episodes, for up to `timeout` seconds."""
+        """Send what is buffered, and the steps of open episodes, for up to `timeout` seconds."""
         _check_number("timeout", timeout, Real)
         with self._lock:
             if self._refusal:
@@ -158,8 +165,9 @@ class Agent:
         shared = self._shared
         if shared.waits:
             shared.waits.expire_all()
-        unfinished = sum(map(abandon, list(self._episodes)))
-        shared.send_buffer.count_lost(0 if shared.frozen else unfinished)
+        for episode in list(self._episodes):
+            interrupt(episode)
+        shared.orphans.end_all()
         self._uploader.close(float(timeout))
 
     def __enter__(self) -> Self:

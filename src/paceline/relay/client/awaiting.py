@@ -109,10 +109,10 @@ class AwaitingBuffer(EpisodeBuffer):
         self._ending = ending
         self._send_settled()
 
-    def abandon(self) -> int:
+    def interrupt(self) -> None:
         for step in list(self._waiting):
             self.expire(step)
-        return super().abandon()
+        super().interrupt()
 
     def _advance(self, rnn_state: Floats | None) -> None:
         self._waiting[self.steps] = self

@@ -39,9 +39,10 @@ class PolicyCache:
         joined.weights.CopyFrom(encode_weights(policy.weights))
         return joined
 
-    def holds(self, run: str) -> bool:
+    def makes_way_for(self, run: str) -> bool:
+        """Whether the file has been deleted, or another agent has since kept `run` in it."""
         try:
-            return self.read().run == run
+            return not self.path.exists() or self.read().run == run
         except FileError:
             return False
 

@@ -1,9 +1,10 @@
 """One episode of the user's program."""
 
 import threading
+from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +33,30 @@ _ENDED = (
 )
 
 
+class Orphans:
+    """The episodes that the program has let go of without an ending.
+
+    Python may free an episode in any thread, even in one that holds the send buffer's lock. So an
+    episode only leaves its steps here, and they are sent from a place that holds no such lock.
+    """
+
+    def __init__(self) -> None:
+        self._episodes: deque[tuple[EpisodeBuffer, threading.Lock]] = deque()
+        self._ending = threading.Lock()
+
+    def add(self, buffer: EpisodeBuffer, lock: threading.Lock) -> None:
+        self._episodes.append((buffer, lock))
+
+    def end_all(self) -> None:
+        """Nobody can reward them any more, which makes this a true ending."""
+        while self._episodes:
+            with self._ending:
+                if self._episodes:  # unless another thread has just taken the last
+                    buffer, lock = self._episodes.popleft()
+                    with lock:
+                        buffer.finish(Ending.TERMINATED)
+
+
 @dataclass(frozen=True)
 class Shared:
     """What the episodes of one agent have in common."""
@@ -42,6 +67,7 @@ class Shared:
     waits: RewardWaits | None
     scoreboard: Scoreboard
     send_buffer: SendBuffer
+    orphans: Orphans = field(default_factory=Orphans)
 
 
 class Episode:
@@ -57,6 +83,10 @@ class Episode:
         self._steps = 0  # while there is no buffer
         self._open()
 
+    def __del__(self) -> None:
+        if self._buffer and not (self._refusal or self._shared.frozen):
+            self._shared.orphans.add(self._buffer, self._lock)
+
     @property
     def steps(self) -> int:
         """How many actions it has had, which is also the `step` of the next one."""
@@ -66,7 +96,8 @@ class Episode:
     @property
     def released(self) -> bool:
         """Whether the released policy plays it, and not a canary or the fallback."""
-        return hasattr(self, "_assignment") and self._assignment.side is Side.RELEASED
+        has_policy = hasattr(self, "_assignment") and not self._shared.source.misfit
+        return has_policy and self._assignment.side is Side.RELEASED
 
     def act(self, obs: Any, mask: Any = None) -> Any:
         """The action for one raw observation, in the action space: a sample, or the likeliest
@@ -76,8 +107,9 @@ class Episode:
             shared.waits.expire_overdue()
         with self._lock:
             # `_open` and `_sampler` are written out, as every call shows in so short a path.
-            if buffer := (not self._refusal and self._buffer) or self._open():
-                sampler = self._assignment.sampler(shared.source.lineup, buffer.sent + buffer.held)
+            source, buffer = shared.source, (not self._refusal and self._buffer) or self._open()
+            if buffer and (source.trusted or source.fits(obs, mask)):
+                sampler = self._assignment.sampler(source.lineup, buffer.sent + buffer.held)
                 return buffer.act(sampler, obs, mask, shared.frozen)
             action = self._fallback(obs, mask)
             self._skip()
@@ -89,7 +121,7 @@ class Episode:
         if self._shared.waits:
             self._shared.waits.expire_overdue()
         with self._lock:
-            if buffer := self._open():
+            if (buffer := self._open()) and self._shared.source.fits(obs, mask):
                 buffer.record(self._sampler(buffer), obs, action, mask)
             else:
                 self._skip()
@@ -114,7 +146,7 @@ class Episode:
         """A time limit. It needs `final_obs`, the observation that followed the last action, and
         for dqn the `mask` that went with it, if there are masks."""
         with self._lock:
-            if buffer := self._open():
+            if (buffer := self._open()) and not self._shared.source.misfit:
                 buffer.stage_final(final_obs, mask)
             self._finish(Ending.TRUNCATED)
 
@@ -148,8 +180,8 @@ class Episode:
         return self._assignment.sampler(self._shared.source.lineup, buffer.sent + buffer.held)
 
     def _skip(self) -> None:
-        """Count a step that came before there was a policy."""
-        self._steps += 1
+        """Count a step that came before there was a policy that fits."""
+        self._steps, self._buffer = self._steps + 1, None
         self._shared.send_buffer.count_lost(not self._shared.frozen)
 
     def _finish(self, ending: Ending) -> None:
@@ -160,12 +192,13 @@ class Episode:
                 self._steps, self._buffer = buffer.steps, None
 
 
-def abandon(episode: Episode) -> int:
-    """Send what can be of an episode that is still open, and say how many steps are lost."""
+def interrupt(episode: Episode) -> None:
+    """Its agent is closing, so send the steps that it still holds."""
     with episode._lock:
         buffer, episode._steps = episode._buffer, episode.steps
         episode._buffer, episode._refusal = None, CLOSED
-        return buffer.abandon() if buffer else 0
+        if buffer:
+            buffer.interrupt()
 
 
 def disown(episode: Episode) -> None:
@@ -189,7 +222,8 @@ def act_together(
     with ExitStack() as locks:
         for episode in sorted(ours, key=id):  # one order for all threads, so none waits forever
             locks.enter_context(episode._lock)
-        if shared.fallback and not shared.source.ready:
+        source = shared.source
+        if not (source.ready and all(map(source.fits, observations, masks))):
             for episode in episodes:
                 if episode._refusal:
                     raise RelayError(episode._refusal)

@@ -6,13 +6,15 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from paceline.acting.policy_file import PolicyState
 from paceline.acting.sampler import Sampler
 from paceline.data.model_spec import ModelSpec
+from paceline.data.steps import StepTable
 from paceline.data.storage import PathLike
 from paceline.data.weights import Weights
-from paceline.errors import MALFORMED, FileError, PacelineError
+from paceline.errors import MALFORMED, EnvError, FileError, PacelineError
 from paceline.relay.canary import Lineup
 from paceline.relay.client.cache import PolicyCache
 from paceline.relay.samplers import sampler_factory
@@ -30,14 +32,19 @@ _SECONDS_BETWEEN_WRITES = 1.0  # of the cache, where every update is a release
 class PolicySource:
     """An agent's current policies, and their cache.
 
-    Only one thread writes to it. Once it is `ready`, others read `lineup` and `config`.
+    Only one thread gives it policies. Once it is `ready`, others read `lineup` and `config`, and
+    call `fits`.
     """
 
     lineup: Lineup
     config: FragmentConfig
 
-    def __init__(self, cache: PathLike | None, greeting: pb.JoinRequest, frozen: bool) -> None:
+    def __init__(
+        self, cache: PathLike | None, greeting: pb.JoinRequest, *, frozen: bool, trusted: bool
+    ) -> None:
+        """Unless the policy is `trusted` to have the program's spaces, `fits` has to show that."""
         self.ready, self._frozen = False, frozen
+        self.trusted, self._refused_a_step = trusted, False
         self._cache = None if cache is None else PolicyCache(cache)
         self._unsaved, self._saved_at, self._warn = False, -math.inf, Throttle(log.warning)
         if self._cache and self._cache.path.exists():
@@ -52,6 +59,26 @@ class PolicySource:
         trained = self.ready and (self.lineup.released.version or not self._joined.from_scratch)
         return self._joined.run if trained else ""
 
+    @property
+    def misfit(self) -> bool:
+        """Whether the program's steps have so far all been of other spaces than the policy's."""
+        return self._refused_a_step and not self.trusted
+
+    def fits(self, obs: Any, mask: Any) -> bool:
+        """Whether the policy is the one to take this step. Once a step has fitted its spaces, it
+        takes all of them, since one that does not fit is then the program's own mistake."""
+        if not self.trusted:
+            try:
+                StepTable(self._spec, 1).write(0, obs, mask)
+                self.trusted = True
+            except EnvError as error:
+                self._refused_a_step = True
+                self._warn(
+                    "misfit",
+                    f"The policy has other spaces than this program, so the fallback acts. {error}",
+                )
+        return self.trusted
+
     def join(self, reply: pb.JoinReply, *, in_use: bool) -> None:
         """Take up a server's policies. If ours are `in_use`, the shape of a step must stay."""
         with _understanding():
@@ -61,7 +88,7 @@ class PolicySource:
         if ours and in_use and not (same_spaces and spec.step_type == self._spec.step_type):
             raise RelayError("It now trains other spaces or another model. Make a new Agent.")
         if same_spaces and reply.from_scratch and self.trained_run not in ("", reply.run):
-            self._object_to_fresh_start()
+            self._object_to_fresh_start(reply.run)
         self._adopt(reply)
         self._unsaved = True
         self.save(at_once=True)
@@ -87,19 +114,20 @@ class PolicySource:
             except FileError as error:
                 self._warn("cache", f"The cache is out of date. {error}")
 
-    def _object_to_fresh_start(self) -> None:
+    def _object_to_fresh_start(self, run: str) -> None:
+        """A trained policy gives way to a random one only where the user has deleted its cache."""
         news = "has started from scratch, on another folder than the one of this agent's policy."
+        way_back = "To go on from that policy, start the server with its old folder as `out`"
+        if not self._cache:
+            raise RelayError(f"It {news} {way_back}. To accept the new one, make a new Agent.")
         self.save(at_once=True)
-        if self._cache and self._cache.holds(self._joined.run):
+        if self._unsaved or not self._cache.makes_way_for(run):
             raise RelayError(
-                f"It {news} To go on from that policy, start the server on a new folder with "
-                f"init_from={str(self._cache.path)!r}. To accept the new one, delete that file."
+                f"It {news} {way_back}, or on a new one with init_from={str(self._cache.path)!r}. "
+                "To accept the new one, delete that file."
             )
-        log.warning(
-            "The server %s Its policy replaces version %d. To go back, start it on its old folder.",
-            news,
-            self.lineup.released.version,
-        )
+        version = self.lineup.released.version
+        log.warning("The server %s Its policy replaces version %d.", news, version)
 
     def _adopt(self, reply: pb.JoinReply) -> None:
         with _understanding():

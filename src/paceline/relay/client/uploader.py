@@ -10,13 +10,13 @@ from contextlib import suppress
 import grpc
 
 from paceline.errors import PacelineError
-from paceline.relay.client.connection import Connection, NoServerError
+from paceline.relay.client.connection import PASSING, Connection, NoServerError, WrongTokenError
 from paceline.relay.client.episode import Shared
 from paceline.relay.episode_buffer import join_fragments
 from paceline.relay.throttle import Throttle
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.codec import encode_fragments
-from paceline.wire.protocol import ENVELOPE_BYTES, EXPIRED, RelayError
+from paceline.wire.protocol import ENVELOPE_BYTES, EXPIRED
 
 log = logging.getLogger("paceline.agent")
 
@@ -46,19 +46,18 @@ class Uploader:
 
     def start(self, seconds: float) -> None:
         """Wait so long for the server. Only an agent that has nothing else to play needs it."""
-        independent = self._source.ready or self._shared.fallback
+        independent = self._source.ready or self._shared.fallback is not None
         if seconds or not independent:
             try:
                 reply = self._connection.join_within(seconds, self._source.trained_run)
-            except NoServerError:
-                if not independent:
+                self._enter(reply, in_use=False)
+            except PacelineError as error:
+                # A wrong token is the program's own mistake. The rest may be put right at the
+                # server, so the thread goes on asking.
+                if not independent or isinstance(error, WrongTokenError):
                     raise
-            else:
-                try:
-                    self._enter(reply, in_use=False)
-                except RelayError:  # the thread will meet it again, and warn
-                    if not self._source.ready:
-                        raise
+                kind = "lost" if isinstance(error, NoServerError) else "unusable"
+                self._warn_of_outage(kind, error)
         if self._shared.frozen and self.connected:
             self.close(0)
         else:
@@ -86,6 +85,7 @@ class Uploader:
     def _run(self) -> None:
         wait = pause = _SHORTEST_WAIT
         while not self._stopped.is_set():
+            self._shared.orphans.end_all()
             if self._shared.waits:
                 self._shared.waits.expire_overdue()
             self._source.save()
@@ -122,7 +122,7 @@ class Uploader:
             self._send_scores()
             return self._exchange()
         except grpc.RpcError as error:
-            kind, reason = "lost", error.details()
+            kind, reason = "lost" if error.code() in PASSING else "unusable", error.details()
             if self.connected and error.code() is grpc.StatusCode.INVALID_ARGUMENT:
                 self._warn("refusal", f"refused {self.in_flight} steps: {reason}")
                 self._settle(lost=self.in_flight)
@@ -133,9 +133,12 @@ class Uploader:
         self.connected = False
         self._source.go_alone()
         if not (self._stopped.is_set() or (self.finished and kind == "lost")):
-            player = "last policy" if self._source.ready else "fallback"
-            self._warn(kind, f"cannot be used, so the {player} acts meanwhile: {reason}")
+            self._warn_of_outage(kind, reason)
         return False
+
+    def _warn_of_outage(self, kind: str, reason: object) -> None:
+        player = "last policy" if self._source.ready and not self._source.misfit else "fallback"
+        self._warn(kind, f"cannot be used, so the {player} acts meanwhile: {reason}")
 
     def _enter(self, reply: pb.JoinReply, *, in_use: bool) -> None:
         self._source.join(reply, in_use=in_use)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import takewhile
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from paceline.errors import PacelineError
 from paceline.relay.canary import IDLE_SECONDS, Assignment, Lineup, Scoreboard, Side
 from paceline.relay.episode_buffer import EpisodeBuffer, Fragment, join_fragments
 from paceline.relay.samplers import sampler_factory
-from paceline.relay.server.collector import RemoteCollector
+from paceline.relay.server.collector import RemoteCollector, StoppedError
 from paceline.relay.server.sequence_tracker import MOST_CLIENTS
 from paceline.relay.server.served_versions import ServedVersions
 from paceline.relay.server.turns import Move, encode_action
@@ -27,6 +28,7 @@ from paceline.wire.protocol import RelayError
 
 MOST_TURNS, MOST_REWARDS = 1024, 16_384  # in a request
 MOST_EPISODES, MOST_BYTES = 10_000, 2 << 30  # open at once
+_LOOK_SECONDS = 1.0  # between looks for idle episodes, while no calls come
 
 
 class UnknownEpisodeError(RelayError):
@@ -63,7 +65,8 @@ class InferenceServer:
     def __init__(self, collector: RemoteCollector, policy: str, seed: int) -> None:
         self.steps = self.batches = 0
         self._collector, self._policy = collector, policy
-        self._endpoint, self._scoreboard = collector.policies[policy].endpoint, Scoreboard()
+        self._endpoint = collector.policies[policy].endpoint
+        self._scoreboard = Scoreboard(2 * IDLE_SECONDS)  # an idle episode ends, and scores, first
         self._spec, self._seeds = self._endpoint.spec, np.random.PCG64(seed)
         config = self._endpoint.fragment_config
         held = config.reward_window + config.fragment_len
@@ -77,6 +80,7 @@ class InferenceServer:
         self._episodes: OrderedDict[tuple[str, int], _Open] = OrderedDict()
         self._replies: OrderedDict[str, tuple[int, pb.ActReply]] = OrderedDict()
         self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()  # one a server thread
+        self._closed, self._closing = False, threading.Lock()
         self._thread = threading.Thread(target=self._run, name="paceline-acting", daemon=True)
         self._thread.start()
 
@@ -89,20 +93,27 @@ class InferenceServer:
         if len({turn.episode for turn in turns if turn.episode >= 0}) != len(turns):
             raise RelayError("Each turn needs an episode number of its own, and not negative.")
         call = _Call(request)
-        self._calls.put(call)
+        with self._closing:
+            if self._closed:
+                raise StoppedError("It is closing. Join it again once it has started.")
+            self._calls.put(call)
         return call.answer.result()
 
     def close(self) -> None:
-        """Once every call has been answered, and no more can come."""
-        self._calls.put(None)
+        """Answer the calls that wait, refuse any more, and hand in the steps of open episodes."""
+        with self._closing:
+            self._closed = True
+            self._calls.put(None)
         self._thread.join()
+        with self._closing:
+            self._hand_in(list(self._episodes), EpisodeBuffer.interrupt)
 
     @cached_property
     def _make_sampler(self) -> Callable[[Weights], Sampler]:
         return sampler_factory(self._spec, self._endpoint.graph, self._endpoint.noise_exponent)
 
     def _run(self) -> None:
-        call = self._calls.get()
+        call = self._next_call()
         while call:
             # A client's second call waits for the next batch: it may depend on its first.
             batch: dict[str, _Call] = {}
@@ -115,10 +126,22 @@ class InferenceServer:
                 for waiting in batch.values():
                     if not waiting.answer.done():
                         waiting.answer.set_exception(error)
-            call = call or self._calls.get()
+            call = call or self._next_call()
+
+    def _next_call(self) -> _Call | None:
+        """None once it has closed. Episodes fall idle while no calls come, too."""
+        while not (self._closed and self._calls.empty()):
+            try:
+                return self._calls.get(timeout=_LOOK_SECONDS)
+            except queue.Empty:
+                try:
+                    self._end_idle()
+                except PacelineError as error:
+                    self._collector.warn("idle", f"The steps of idle episodes are lost. {error}")
+        return None
 
     def _serve(self, calls: list[_Call]) -> None:
-        self._forget_idle()
+        self._end_idle()
         self._follow_releases()
         calls = [call for call in calls if self._apply(call)]
         actions: dict[EpisodeBuffer, object] = {}
@@ -217,12 +240,21 @@ class InferenceServer:
             return self._collector.submit(self._policy, client, batch, None)[0]
         return pb.FINISHED if self._collector.finished else pb.TAKEN
 
-    def _forget_idle(self) -> None:
+    def _end_idle(self) -> None:
+        """An episode that its client has left can get no more reward, which is a true ending."""
         since = time.monotonic() - IDLE_SECONDS
-        while self._episodes and next(iter(self._episodes.values())).used_at < since:
-            (client, _), own = self._episodes.popitem(last=False)
-            own.buffer.abandon()
-            self._submit(client, [own])
+        idle = takewhile(lambda key: self._episodes[key].used_at < since, self._episodes)
+        self._hand_in(list(idle), lambda buffer: buffer.finish(Ending.TERMINATED))
+
+    def _hand_in(self, keys: list[tuple[str, int]], stop: Callable[[EpisodeBuffer], None]) -> None:
+        """Stop these open episodes, and submit the steps that they still hold."""
+        by_client: dict[str, list[_Open]] = {}
+        for client, episode in keys:
+            own = self._episodes.pop((client, episode))
+            stop(own.buffer)
+            by_client.setdefault(client, []).append(own)
+        for client, episodes in by_client.items():
+            self._submit(client, episodes)
 
     def _follow_releases(self) -> None:
         served = self._collector.policies[self._policy].releases.served
