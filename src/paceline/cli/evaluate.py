@@ -13,6 +13,7 @@ from paceline.cli.train import ENV_HELP
 from paceline.errors import OptionError
 from paceline.runs.config_file import ConfigFile
 from paceline.runs.folder import RunFolder
+from paceline.runs.intervals import decimals
 from paceline.runs.policies import load, names_code
 from paceline.training.evaluation import evaluate
 from paceline.training.evaluation_result import Evaluation
@@ -107,17 +108,20 @@ def _over_stored(run: Path, given: dict[str, Any], *, has_other_side: bool) -> d
 
 
 def _print(result: Evaluation, random_agents: list[str], *, against_others: bool) -> None:
+    low, high = result.confidence_interval
+    places = decimals(result.mean_return, (high - low) / 2)
     print(
-        f"Mean return {result.mean_return:.2f} (std {result.std_return:.2f}) over "
+        f"Mean return {result.mean_return:.{places}f} (std {result.std_return:.{places}f}) over "
         f"{len(result.returns)} episodes of mean length {fmean(result.lengths):.1f}"
     )
     if len(result.returns) > 1:
-        print("95% confidence interval: {:.2f} to {:.2f}".format(*result.confidence_interval))
+        print(f"95% confidence interval: {low:.{places}f} to {high:.{places}f}")
     for key, own in result.infos.items():
         print(f"  {key if key.isprintable() else repr(key)}: {np.nanmean(own):.4g}")
     if len(result.agent_returns) > 1:
         for agent, returns in result.agent_returns.items():
-            print(f"  {agent}{' (random)' * (agent in random_agents)}: {fmean(returns):.2f}")
+            name, mean = f"{agent} (random)" if agent in random_agents else agent, fmean(returns)
+            print(f"  {name}: {mean:.{decimals(mean)}f}")
         zero_sum = not np.sum(list(result.agent_returns.values()), axis=0).any()
         if zero_sum or against_others or random_agents:
             for seat, (wins, draws, losses) in result.outcomes.items():

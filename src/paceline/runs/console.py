@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from paceline.options import ENDLESS
+from paceline.runs.intervals import decimals
 from paceline.runs.progress import Row
 from paceline.runtime.streams import forgiving, writing_to
 
@@ -64,7 +65,7 @@ class Console:
 
     def _print(self, row: Row) -> None:
         steps, earlier = row["TotalEnvInteracts"], self._shown
-        total = f"/{self._total:,}" * (self._total != ENDLESS)
+        total = "" if self._total == ENDLESS else f"/{self._total:,}"
         line = f"{steps:,}{total} steps  {_status(row)}"
         if earlier and total and steps < self._total:
             pace = (row["Time"] - earlier["Time"]) / max(1, steps - earlier["TotalEnvInteracts"])
@@ -84,7 +85,7 @@ class Console:
 
 def _status(row: Row) -> str:
     loss = f"held-out loss {row['HeldOutLoss']:.3f}  " if "HeldOutLoss" in row else ""
-    score = f"return {row['AverageEpRet']:,.2f}"
+    score = f"return {row['AverageEpRet']:,.{decimals(row['AverageEpRet'])}f}"
     if math.isnan(row["AverageEpRet"]) and "RewardPerStep" in row:
         score = f"reward {row['RewardPerStep']:.4g} a step"
     return f"{loss}{score}  {row['StepsPerSec']:,.0f} steps/s"

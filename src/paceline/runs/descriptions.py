@@ -20,7 +20,7 @@ _SECRET_WORD = (
     r"|webhook|licen[sc]e|(?<![a-z])(o?auth(?!or\b)|pass|pw|pin|sig|dsn|login|creds?|salt|jwt)"
     r"(?![a-z])|authori[sz]ation|authenticat|header)"
 )
-# Text is hidden if its name has such a word anywhere. A number is only if the name ends in one,
+# Text is withheld if its name has such a word anywhere. A number is only if the name ends in one,
 # so that `token_cost` and `max_tokens` are shown.
 _NAMES_SECRET_TEXT = re.compile(_SECRET_WORD, re.IGNORECASE)
 _NAMES_SECRET_NUMBER = re.compile(rf"{_SECRET_WORD}$", re.IGNORECASE)
@@ -56,7 +56,7 @@ def describe(name: str, value: object, level: int = 0) -> dict[str, str]:
     if len(text) > _LONGEST_TEXT:
         return {name: plain_label(text, f"long {type(value).__name__}")}
     if _is_secret(name, value, text):
-        return {name: plain_label(text, "hidden")}
+        return {name: plain_label(text, "withheld")}
     return {name: text}
 
 
@@ -78,7 +78,7 @@ def _is_plain(value: object, level: int = 0) -> bool:
 
 
 def _is_secret(name: str, value: object, text: str) -> bool:
-    if isinstance(value, bool | float | None):
+    if isinstance(value, bool | float | None) or name in (*_NAME_CODE, "init_from"):
         return False
     if isinstance(value, int):
         return bool(_NAMES_SECRET_NUMBER.search(name))

@@ -1,17 +1,17 @@
 """The returns of finished episodes: for the log, and for knowing the best policy."""
 
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from paceline.data.sample_batch import SampleBatch
 from paceline.runs.progress import Row
 
 # A policy is judged on at least this many episodes, so that one lucky one cannot crown it.
 JUDGED_EPISODES = 20
-_STORED_AS = ("figures", "recent_returns", "best_score")
 
 
 @dataclass
@@ -19,17 +19,21 @@ class EpisodeStats:
     """The latest statistics of finished episodes, and the best score so far."""
 
     metrics: Row = field(default_factory=dict)  # stand until more episodes finish
-    recent_returns: list[float] = field(default_factory=list)
+    # The number and sum of the returns in each of the last updates. Updates count whole: cutting
+    # one could part the winner of a game from its loser.
+    recent: list[tuple[int, float]] = field(default_factory=list)
     best_score: float | None = None
 
     def describe(self) -> dict[str, Any]:
-        return dict(zip(_STORED_AS, astuple(self), strict=True))
+        return {"figures": self.metrics, "recent": self.recent, "best_score": self.best_score}
 
     def restore(self, saved: Mapping[str, Any]) -> None:
-        self.metrics, self.recent_returns, self.best_score = (saved[key] for key in _STORED_AS)
+        self.metrics, self.best_score = saved["figures"], saved["best_score"]
+        singly = [(1, score) for score in saved.get("recent_returns", ())]  # up to release 0.2
+        self.recent = [(count, total) for count, total in saved.get("recent", singly)]
 
     def clear(self) -> None:
-        self.metrics, self.recent_returns, self.best_score = {}, [], None
+        self.metrics, self.recent, self.best_score = {}, [], None
 
     def record(self, batches: Mapping[str, SampleBatch], *, by_policy: bool) -> tuple[Row, bool]:
         """This update's columns, and whether the policy that acted is the best so far."""
@@ -49,12 +53,18 @@ class EpisodeStats:
             "MinEpRet": float(returns.min()),
             "EpLen": float(lengths.mean()),
         }
-        judged = (self.recent_returns + returns.tolist())[-max(JUDGED_EPISODES, len(returns)) :]
-        self.recent_returns = judged[-JUDGED_EPISODES:]
-        score = sum(judged) / len(judged)
-        is_best = len(judged) >= JUDGED_EPISODES and (
-            self.best_score is None or score >= self.best_score
-        )
-        if is_best:
-            self.best_score = score
-        return {**self.metrics, "Episodes": len(returns)}, is_best
+        return {**self.metrics, "Episodes": len(returns)}, self._is_best(returns)
+
+    def _is_best(self, returns: NDArray[np.float64]) -> bool:
+        self.recent = [*self.recent, (len(returns), float(returns.sum()))]
+        while sum(count for count, _ in self.recent[1:]) >= JUDGED_EPISODES:
+            del self.recent[0]
+        episodes, total = map(sum, zip(*self.recent, strict=True))
+        if episodes < JUDGED_EPISODES:
+            return False
+        # A tie goes to the later policy. In zero-sum self-play all tie, but for rounding.
+        score, rounding = total / episodes, 1e-6 * float(returns.std())
+        if self.best_score is not None and score < self.best_score - rounding:
+            return False
+        self.best_score = score
+        return True

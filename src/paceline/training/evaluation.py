@@ -96,7 +96,9 @@ def evaluate(
         matchups, played = _matchups(opponents, at_random, task), []
         for number, others in enumerate(matchups[: options.episodes]):
             count = len(range(number, options.episodes, len(matchups)))
-            played += _play(player, others, task, count, options.seed, deterministic, recorder)
+            # The confidence interval needs episodes that share no luck, so each seat has a seed.
+            own_seed = options.seed + number
+            played += _play(player, others, task, count, own_seed, deterministic, recorder)
     return summarize(played)
 
 

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from paceline.runs.intervals import margin
+
 
 class Outcomes(NamedTuple):
     """How one seat's games ended: by its return, against the best of the other side's."""
@@ -57,10 +59,7 @@ class Evaluation:
         """Student's 95% interval for the mean return. One episode says nothing of it."""
         if not (degrees := len(self.returns) - 1):
             return -math.inf, math.inf
-        # With t = sqrt(degrees) * tan(angle), the angle's density goes as cos(angle)^(degrees - 1).
-        angles = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(degrees)), 10_001)
-        mass = np.cumsum([0, *np.cos((angles[1:] + angles[:-1]) / 2) ** (degrees - 1)])
-        reach = self.std_return * math.tan(np.interp(0.95 * mass[-1], mass, angles))
+        reach = margin(self.std_return / math.sqrt(degrees), degrees)
         return self.mean_return - reach, self.mean_return + reach
 
 

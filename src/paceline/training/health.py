@@ -6,10 +6,12 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from paceline.data.model_spec import DEFAULT_DISTRIBUTION, ModelSpec
 from paceline.data.sample_batch import SampleBatch
 from paceline.runs.progress import Row
+from paceline.training.evaluator import LIKELIEST, SAMPLED, SCORE
 from paceline.training.options import Options
 
 # Sparse rewards take a while to find, so a run gets half its steps, within these bounds.
@@ -20,7 +22,9 @@ _BLOCK_EPISODES, _BLOCK_SHARE = 20, 0.02
 _FALL, _BLOCKS_DOWN = 0.75, 4  # of what had been gained; for so many blocks in a row
 _COLLAPSED = 0.02  # of a choice's first entropy, or of a Gaussian's first width
 _UNIT_ENTROPY = math.log(2 * math.pi * math.e) / 2  # of a Gaussian as wide as half the space
-_LOOKED_AT = 256  # actions of each batch
+_LOOKED_AT = 256  # steps of each batch
+# Entropy is measured on a sample of the steps, which could miss a smaller share that has a choice.
+_LEAST_SHARE_WITH_CHOICE = 0.05
 
 
 @dataclass
@@ -36,6 +40,8 @@ class _Seen:
     first: list[float] = field(default_factory=list)
     best: list[float] = field(default_factory=list)
     latest: list[float] = field(default_factory=list)
+    first_episodes: int = _BLOCK_EPISODES
+    later: list[float] = field(default_factory=lambda: [0.0, 0.0])  # episodes since, and their sum
     blocks_down: int = 0
     untrained: bool = True  # whether the first block was played by a new policy
 
@@ -62,6 +68,7 @@ class Health:
         """The task has changed."""
         seen = self._seen
         seen.first, seen.best, seen.latest, seen.block[1:] = [], [], [], [0.0] * 3
+        seen.later = [0.0, 0.0]
         seen.blocks_down, seen.untrained = 0, seen.untrained and not seen.episodes
 
     def notices(self, row: Row, batches: Mapping[str, SampleBatch]) -> list[str]:
@@ -72,8 +79,9 @@ class Health:
             "same": self._same_return(row),
             "endless": self._endless(row, batches),
             "fallen": self._fallen(),
-            "collapsed": self._collapsed(row),
+            "collapsed": self._collapsed(row, batches.get(self._name)),
             "clipped": self._clipped(row, batches.get(self._name)),
+            "samples": self._must_sample(row),
         }
         new = {kind: text for kind, text in found.items() if text and kind not in self._seen.said}
         self._seen.said += new
@@ -97,6 +105,10 @@ class Health:
             return
         seen.block = [row["TotalEnvInteracts"], 0.0, 0.0, 0.0]
         seen.latest = [total / count, math.sqrt(max(0, squares / count - (total / count) ** 2))]
+        if seen.first:
+            seen.later = [seen.later[0] + count, seen.later[1] + total]
+        else:
+            seen.first_episodes = int(count)
         seen.first, seen.best = seen.first or seen.latest, max(seen.best, seen.latest)
         (first, _), (best, spread), (latest, _) = seen.first, seen.best, seen.latest
         gained = max(best - first, abs(best) * (not seen.untrained))
@@ -108,7 +120,10 @@ class Health:
         if not (seen.first and seen.untrained) or self._has_rivals:
             return False
         cancel_out = len(self._spec.agents) > 1 and not seen.first[0] and not seen.latest[0]
-        return seen.latest[0] <= seen.first[0] + 0.8 * seen.first[1] and not cancel_out
+        # Where rewards are noisy, as clicks are, a gain shows only in the mean of many episodes.
+        (first, spread), (episodes, total) = seen.first, seen.later
+        has_gained = total > episodes * (first + spread / math.sqrt(seen.first_episodes))
+        return seen.latest[0] <= first + 0.8 * spread and not (cancel_out or has_gained)
 
     def _never_learns(self) -> str:
         options = self._options
@@ -140,7 +155,9 @@ class Health:
             return ""
         heads = np.concatenate([batch.heads for batch in batches.values()])
         longest = int((heads["first_steps"] + heads["lengths"]).max(initial=0))
-        return (longest > _LONG_EPISODE) * (
+        if longest <= _LONG_EPISODE:
+            return ""
+        return (
             f"No episode has ended, and one has lasted {longest:,} steps, so there is no return to "
             "report or to choose the best policy by. Set max_episode_steps."
         )
@@ -154,15 +171,22 @@ class Health:
             f"{seen.best[0]:.4g}. best.safetensors has the best policy. Try a lower lr."
         )
 
-    def _collapsed(self, row: Row) -> str:
+    def _collapsed(self, row: Row, batch: SampleBatch | None) -> str:
         seen, actions, entropy = self._seen, self._spec.actions, row["Entropy"]
-        if math.isnan(entropy) or not self._on_policy:
+        if math.isnan(entropy) or not (batch and self._on_policy):
+            return ""
+        masks = batch.steps["masks"][:: 1 + len(batch) // _LOOKED_AT]
+        if masks.shape[1] != actions.logits:  # with several learners, masks never reach the trainer
+            return ""
+        most = _most_entropy(masks, actions.branches)
+        if not actions.gaussians and (most > 0).mean() < _LEAST_SHARE_WITH_CHOICE:
             return ""
         if seen.first_entropy is None:
             seen.first_entropy = entropy
-        least = seen.first_entropy * _COLLAPSED
+        least = min(seen.first_entropy, most.mean()) * _COLLAPSED
         if actions.gaussians:
-            least = seen.first_entropy + actions.gaussians * math.log(_COLLAPSED)
+            masked_off = np.log(actions.branches).sum() - most.mean()
+            least = seen.first_entropy - masked_off + actions.gaussians * math.log(_COLLAPSED)
         waited = row["TotalEnvInteracts"] >= self._patience / 2
         if not (entropy < least and waited and self._is_stuck()):
             return ""
@@ -187,3 +211,20 @@ class Health:
             f"Most actions ({seen.clipped:.0%}) are clipped to the bounds of the action space, "
             f"where a change of the policy changes nothing. Try {fix}."
         )
+
+    def _must_sample(self, row: Row) -> str:
+        """Early on, sampling is often better only because the policy has yet to settle."""
+        was_sampled = row.get(SCORE, math.nan) > row.get(LIKELIEST, math.nan)
+        if not was_sampled or row["TotalEnvInteracts"] <= self._options.steps / 2:
+            return ""
+        return (
+            f"In evaluation, sampled actions earn {row[SAMPLED]:.4g} and the likeliest only "
+            f"{row[LIKELIEST]:.4g}, so the score is that of sampling. To get it from this policy, "
+            "pass deterministic=False to act and evaluate, or --sample to paceline eval."
+        )
+
+
+def _most_entropy(masks: NDArray[np.bool_], branches: NDArray[np.int64]) -> NDArray[np.float64]:
+    """For each step, the entropy of choosing uniformly among what its mask allows."""
+    by_branch = np.split(masks, np.cumsum(branches)[:-1], axis=1)
+    return np.asarray(sum(np.log(legal.sum(axis=1).clip(1)) for legal in by_branch))

@@ -15,7 +15,10 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 16, 30, 38
 
 
 def colour(index: int) -> str:
-    return _COLOURS[index % len(_COLOURS)]
+    """Beyond the palette, hues go round by the golden angle, so that none comes twice."""
+    if index < len(_COLOURS):
+        return _COLOURS[index]
+    return f"hsl({index * 137.5 % 360:.0f} 60% 40%)"
 
 
 def chart(title: str, x_label: str, bands: Sequence[Band | None], width: int, height: int) -> str:
@@ -27,9 +30,11 @@ def chart(title: str, x_label: str, bands: Sequence[Band | None], width: int, he
         min(band.low.min() for band in drawn.values()),
         max(band.high.max() for band in drawn.values()),
     )
+    y_labels = [_brief(tick) for tick in y_ticks]
+    left = max(_LEFT, 10 + 7 * max(map(len, y_labels)))
 
     def across(x: float) -> str:
-        return f"{_LEFT + (width - _LEFT - _RIGHT) * x / max(x_end, x_ticks[-1]):.1f}"
+        return f"{left + (width - left - _RIGHT) * x / max(x_end, x_ticks[-1]):.1f}"
 
     def down(y: float) -> str:
         share = (y_ticks[-1] - y) / (y_ticks[-1] - y_ticks[0])
@@ -38,13 +43,11 @@ def chart(title: str, x_label: str, bands: Sequence[Band | None], width: int, he
     def points(xs: NDArray[np.float64], ys: NDArray[np.float64]) -> str:
         return " ".join(f"{across(x)},{down(y)}" for x, y in zip(xs, ys, strict=True))
 
-    parts = [f'<text x="{_LEFT}" y="16" font-size="14" font-weight="600">{escape(title)}</text>']
-    for tick in y_ticks:
+    parts = [f'<text x="{left}" y="16" font-size="14" font-weight="600">{escape(title)}</text>']
+    for tick, text in zip(y_ticks, y_labels, strict=True):
         y = down(tick)
-        parts.append(f'<path d="M{_LEFT} {y}H{width - _RIGHT}" stroke="#888" opacity=".25"/>')
-        parts.append(
-            f'<text x="{_LEFT - 6}" y="{y}" dy="4" text-anchor="end">{_brief(tick)}</text>'
-        )
+        parts.append(f'<path d="M{left} {y}H{width - _RIGHT}" stroke="#888" opacity=".25"/>')
+        parts.append(f'<text x="{left - 6}" y="{y}" dy="4" text-anchor="end">{text}</text>')
     labels = [(across(tick), height - _BOTTOM + 16, _brief(tick)) for tick in x_ticks]
     for x, row, text in [*labels, (across(x_end / 2), height - 5, escape(x_label))]:
         parts.append(f'<text x="{x}" y="{row}" text-anchor="middle">{text}</text>')
@@ -74,5 +77,5 @@ def _ticks(low: float, high: float) -> list[float]:
 def _brief(number: float) -> str:
     for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if abs(number) >= size:
-            return f"{number / size:.4g}{suffix}"
-    return f"{number:.4g}"
+            return f"{number / size:.10g}{suffix}"
+    return f"{number:.10g}"

@@ -6,27 +6,22 @@ from pathlib import Path
 from statistics import fmean
 
 from paceline.data.storage import write_atomically
+from paceline.runs.intervals import decimals
 from paceline.runs.progress import COLUMNS
 from paceline.runs.report.chart import chart, colour
 from paceline.runs.report.estimates import FEWEST_SEEDS, Estimate, estimate
-from paceline.runs.report.settings import (
-    PHASES,
-    RETURN,
-    STEPS,
-    TEST_RETURN,
-    Setting,
-    group_settings,
-    read_runs,
-)
+from paceline.runs.report.past_run import PHASES, RETURN, STEPS, TEST_RETURN, read_runs
+from paceline.runs.report.settings import Setting, group_settings
 
 _DIAGNOSTICS = (
     *("EpLen", "TestEpLen", "Entropy", "KL", "ClipFrac", "ExplainedVar", "LossV", "AverageVVals"),
     *("GradNorm", "StepsPerSec"),
 )
 _HOW_SCORED = """<p>A seed's score is the mean of the last tenth of its returns. IQM is the
-interquartile mean over seeds, with its 95% bootstrap interval, which is too narrow with fewer than
-about 10. A difference is from the setting of that colour: the first that is scored alike on the
-same task. Where its interval includes 0, these seeds do not tell the two apart.</p>"""
+interquartile mean over seeds, with its 95% interval. A difference is from the setting of that
+colour: the first that is scored alike on the same task. Where its interval includes 0, these seeds
+do not tell the two apart.</p>"""
+_HOW_EVALUATED = "In evaluation, with the likeliest actions unless sampled ones did clearly better:"
 _TOO_FEW = f"""<p>An interval needs {FEWEST_SEEDS} seeds of each setting. Without one, a
 difference may be luck.</p>"""
 _STYLE = """
@@ -38,6 +33,7 @@ h2 { margin-top: 2rem; font-size: 1.15rem }
 .table { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .3rem 1.5rem .3rem 0; text-align: left; border-bottom: 1px solid #8884 }
+td:not(:last-child) { white-space: nowrap }
 i { display: inline-block; height: .75em; margin-right: .5em; border-radius: 2px }
 """
 
@@ -50,7 +46,7 @@ def write_report(paths: Iterable[Path], out: Path) -> list[str]:
     own = [name for name in dict.fromkeys(logged) if name not in (*COLUMNS, TEST_RETURN)]
     of_env = [name for name in own if name.startswith(("Info/", "Sum/"))]
     diagnostics = dict.fromkeys([*_DIAGNOSTICS, *(name for name in own if name not in of_env)])
-    curves = _curves(settings, "Evaluation return", TEST_RETURN, "With the likeliest actions:")
+    curves = _curves(settings, "Evaluation return", TEST_RETURN, _HOW_EVALUATED)
     curves += _curves(settings, "Return", RETURN, "During training:")
     metrics = _charts(settings, of_env)
     page = f"""<!doctype html>
@@ -106,7 +102,7 @@ def _results(settings: list[Setting]) -> str:
             _estimate(estimate(scores)),
             lead,
             str(len(scores)),
-            f"{_number(min(scores))} to {_number(max(scores))}" if len(scores) > 1 else "",
+            _range(scores) if len(scores) > 1 else "",
             "evaluation" if setting.score_column == TEST_RETURN else "training",
         ]
 
@@ -120,16 +116,25 @@ def _results(settings: list[Setting]) -> str:
     ]
     header = ("Score (IQM)", "Difference", "Seeds", "Range", "Returns of", "Steps", "Seconds")
     few = any(len(setting.scores()) < FEWEST_SEEDS for setting in scored)
-    return _table(settings, (*header, "Runs"), rows) + _HOW_SCORED + _TOO_FEW * few
+    return _table(settings, (*header, "Runs"), rows) + _HOW_SCORED + (_TOO_FEW if few else "")
 
 
 def _estimate(found: Estimate, sign: str = "") -> str:
-    ends = " to ".join(_number(end, sign) for end in found.interval or ())
-    return f"{_number(found.value, sign)} ({ends or 'too few seeds'})"
+    if not found.interval:
+        return f"{_number(found.value, 0, sign)} (too few seeds)"
+    reach = found.interval[1] - found.value
+    value, low, high = (_number(score, reach, sign) for score in (found.value, *found.interval))
+    return f"{value} ({low} to {high})"
 
 
-def _number(score: float, sign: str = "") -> str:
-    return format(score, sign + (",.1f" if abs(score) >= 10 else ".3g"))
+def _range(scores: list[float]) -> str:
+    low, high = min(scores), max(scores)
+    return f"{_number(low, high - low)} to {_number(high, high - low)}"
+
+
+def _number(score: float, uncertainty: float, sign: str = "") -> str:
+    places = decimals(score, uncertainty, fewest=1 if abs(score) >= 10 else 2)
+    return f"{score:{sign},.{places}f}"
 
 
 def _total(setting: Setting, name: str) -> str:
@@ -154,7 +159,7 @@ def _times(settings: list[Setting]) -> str:
 def _differences(settings: list[Setting]) -> str:
     if len(settings) == 1:
         return "<p>None, but for the seed.</p>"
-    rows = [[escape(str(value)) for value in setting.options.values()] for setting in settings]
+    rows = [[escape(value) for value in setting.options.values()] for setting in settings]
     return _table(settings, list(settings[0].options), rows)
 
 

@@ -1,76 +1,23 @@
-"""Runs read from their folders, and grouped into settings that differ by more than the seed."""
+"""Runs grouped into settings that differ by more than the seed."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.acting.policy_file import KIND
-from paceline.data.storage import read_tree
-from paceline.errors import FileError
-from paceline.runs.fingerprint import fingerprint
-from paceline.runs.folder import INITIAL_POLICY, RunFolder
-from paceline.runs.progress import open_table
+from paceline.runs.fingerprint import changed_options
+from paceline.runs.report.past_run import RETURN, STEPS, TEST_RETURN, PastRun
 
-STEPS, RETURN, TEST_RETURN = "TotalEnvInteracts", "AverageEpRet", "AverageTestEpRet"
-PHASES = ("environment", "acting", "learning", "waiting")
 CURVE_POINTS = 100
-_LONGEST_VALUE = 200
-
-
-@dataclass(frozen=True)
-class PastRun:
-    """What a report reads from one run folder."""
-
-    path: Path
-    options: dict[str, Any]
-    columns: dict[str, NDArray[np.float64]]  # of progress.txt
-    seconds: dict[str, float]  # by phase; empty without a good checkpoint
-    faults: list[str]  # what was damaged, and is left out
-    task: dict[str, str]  # fingerprints of the options that decide what a score means
-    start: str | None  # fingerprint of the policy of `init_from`, if the run has its copy
-
-    @classmethod
-    def read(cls, folder: RunFolder) -> "PastRun":
-        config, seconds, faults = folder.read_config(), dict[str, float](), []
-        objects = {name: config.labels.get(name) or _headline(folder) for name in config.unsaved}
-        with open_table(folder.progress) as table:
-            numbers = (float(cell) for cells in table.cells() for cell in cells)
-            by_row = np.fromiter(numbers, float).reshape(-1, len(table.columns))
-        if table.damaged:
-            faults.append(f"{folder.progress} has damaged lines, which are left out.")
-
-        def take_seconds(saved: dict[str, Any]) -> None:
-            seconds.update({phase: float(saved["counters"][phase]) for phase in PHASES})
-
-        try:
-            if folder.checkpoints() and (good := folder.read_checkpoint(take_seconds)):
-                faults += good.damaged.values()
-        except FileError as error:
-            faults.append(str(error))
-        options, start = objects | config.values, None
-        if options.get("init_from") == INITIAL_POLICY:  # as every Policy object is called
-            options["init_from"] = str(folder.initial)
-        try:
-            if folder.initial.exists():
-                start = fingerprint(read_tree(folder.initial, KIND))
-        except FileError as error:
-            faults.append(str(error))
-        columns = dict(zip(table.columns, by_row.T, strict=True))
-        return cls(folder.path, options, columns, seconds, faults, config.task(), start)
-
-    def series(self, x: str, y: str) -> NDArray[np.float64]:
-        """The points, as [x or y, point], where the run has a figure for `y`."""
-        if y not in self.columns:
-            return np.zeros((2, 0))
-        points = np.column_stack([self.columns[x], self.columns[y]])
-        return np.asarray(points[np.isfinite(points).all(axis=1)].T)
+_NOT_SET = "not set"
+_FINGERPRINT = re.compile(r" #[0-9a-f]{8,}$")
+_SEED_FOLDER = re.compile(r"seed[-_=]?\d+")
+_NUMBER_AT_END = re.compile(r"[-_]?(seed[-_=]?|(?<=[-_])s)?\d+$")
 
 
 @dataclass(frozen=True)
@@ -104,7 +51,7 @@ class Setting:
     """Runs that differ only in their seed."""
 
     label: str
-    options: dict[str, Any]  # those in which it differs from some other setting
+    options: dict[str, str]  # those in which it differs from some other setting
     runs: list[PastRun]
 
     def band(self, x: str, y: str) -> Band | None:
@@ -120,56 +67,78 @@ class Setting:
         by_seed: dict[str, list[float]] = {}
         column = self.score_column
         for run in self.runs:
-            if len(curve := run.series(STEPS, column)[1]):
-                last = curve[-max(1, len(curve) // 10) :]
-                by_seed.setdefault(repr(run.options.get("seed")), []).append(fmean(last))
+            curve = run.series(STEPS, column)
+            if curve.size:
+                _, returns, weights = curve[:, -max(1, curve.shape[1] // 10) :]
+                by_seed.setdefault(run.seed, []).append(fmean(returns, weights))
         return [fmean(repeats) for repeats in by_seed.values()]
 
     def is_scored_like(self, other: "Setting") -> bool:
-        """An older run does not know all that defines a task."""
-        ours, theirs = self.runs[0].task, other.runs[0].task
-        same_task = all(ours[name] == theirs[name] for name in ours.keys() & theirs.keys())
-        return same_task and self.score_column == other.score_column
-
-
-def read_runs(paths: Iterable[Path]) -> tuple[list[PastRun], list[str]]:
-    """The runs that can be read, and the damage found. A path is a run, or a folder of runs."""
-    found = [[c.parent for c in sorted(p.glob("**/config.toml"))] or [p] for p in paths]
-    runs, faults = [], []
-    for folder in map(RunFolder.existing, dict.fromkeys(path for own in found for path in own)):
-        try:
-            runs.append(PastRun.read(folder))
-            faults += runs[-1].faults
-        except FileError as error:
-            faults.append(f"{folder.path} is left out. {error}")
-    if not runs:
-        raise FileError(" ".join(["No run can be read.", *faults]))
-    return runs, faults
+        changed = set(changed_options(self.runs[0].task, other.runs[0].task))
+        return changed <= {"eval_episodes"} and self.score_column == other.score_column
 
 
 def group_settings(past_runs: Iterable[PastRun]) -> list[Setting]:
-    groups: dict[str, list[PastRun]] = {}
+    by_options: dict[frozenset[tuple[str, str]], list[PastRun]] = {}
     for run in _with_starts_named(past_runs):
-        shared = sorted((name, value) for name, value in run.options.items() if name != "seed")
-        groups.setdefault(repr(shared), []).append(run)
-
-    options = [runs[0].options for runs in groups.values()]
-    names = dict.fromkeys(name for own in options for name in own if name != "seed")
-    differing = [name for name in names if len({repr(own.get(name)) for own in options}) > 1]
+        by_options.setdefault(frozenset(run.options.items()), []).append(run)
+    groups = list(by_options.values())
+    differences = _differences([runs[0].options for runs in groups])
     # A label takes only as many of them as it needs to tell the settings apart.
     telling: list[str] = []
-    for name in differing:
-        if _distinct(options, [*telling, name]) > _distinct(options, telling):
+    for name in differences[0]:
+        if _distinct(differences, [*telling, name]) > _distinct(differences, telling):
             telling.append(name)
-    return [
-        Setting(
-            ", ".join(f"{name} {_brief(own.get(name))}" for name in telling)
-            or str(own.get("env", runs[0].path.name)),
-            {name: _brief(own.get(name, "")) for name in differing},
-            runs,
-        )
-        for own, runs in zip(options, groups.values(), strict=True)
-    ]
+    settings = []
+    for runs, options, folder in zip(groups, differences, _folder_names(groups), strict=True):
+        by_value = ", ".join(f"{name} {options[name]}" for name in telling)
+        env = _FINGERPRINT.sub("", runs[0].options.get("env", runs[0].path.name))
+        settings.append(Setting(folder or by_value or env, options, runs))
+    return settings
+
+
+def _differences(options: list[dict[str, str]]) -> list[dict[str, str]]:
+    """For each setting, the options that are not the same in all.
+
+    Fingerprints become 1, 2 and so on. That is easier to read, and no secret can be guessed by it.
+    """
+    differences: list[dict[str, str]] = [{} for _ in options]
+    for name in dict.fromkeys(name for described in options for name in described):
+        texts = [described.get(name, _NOT_SET) for described in options]
+        distinct = list(dict.fromkeys(texts))
+        if len(distinct) > 1:
+            for shown, text in zip(differences, texts, strict=True):
+                shown[name] = _FINGERPRINT.sub(f" #{distinct.index(text) + 1}", text)
+    return differences
+
+
+def _folder_names(groups: list[list[PastRun]]) -> list[str | None]:
+    """For each setting, what the user called the folder of its runs, if it is theirs alone."""
+    folders = [_folder_of(runs) for runs in groups]
+    above = Path(os.path.commonpath([folder.parent for folder in folders]))
+    names: list[str | None] = []
+    for folder, runs in zip(folders, groups, strict=True):
+        name = folder.relative_to(above).as_posix()
+        shared = sum(other.is_relative_to(folder) for other in folders) > 1
+        says_nothing = not any(map(str.isalpha, name)) or any(map(_has_default_name, runs))
+        names.append(None if shared or says_nothing else name)
+    return names
+
+
+def _folder_of(runs: list[PastRun]) -> Path:
+    """`runs/tuned` for `runs/tuned/seed-0`, and for `runs/tuned-0` with `runs/tuned-1`."""
+    paths = [Path(os.path.abspath(run.path)) for run in runs]
+    paths = [path.parent if _SEED_FOLDER.fullmatch(path.name) else path for path in paths]
+    if len(set(paths)) > 1:
+        paths = [path.parent / _NUMBER_AT_END.sub("", path.name) for path in paths]
+    return Path(os.path.commonpath(paths))
+
+
+def _has_default_name(run: PastRun) -> bool:
+    """As in `runs/CartPole-v1-3`, which a run without `out` gets."""
+    stem, _, number = run.path.name.rpartition("-")
+    env = re.sub(r"[^\w.-]+", "_", run.options.get("env", ""))
+    return bool(stem) and number.isdigit() and (stem == "env" or stem in env)
 
 
 def _with_starts_named(runs: Iterable[PastRun]) -> Iterator[PastRun]:
@@ -182,23 +151,10 @@ def _with_starts_named(runs: Iterable[PastRun]) -> Iterator[PastRun]:
         yield run
 
 
-def _headline(folder: RunFolder) -> str:
-    """All that an older run says of its Python objects: the names in its log's first line."""
-    with suppress(OSError), folder.log.open(encoding="utf-8", errors="replace") as log:
-        if names := re.search(r" with \S+|Training \S+ with \S+", log.readline()):
-            return names[0].removeprefix("Training").strip()
-    return "an object"
-
-
-def _brief(value: object) -> object:
-    text = str(value)
-    return value if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."
-
-
-def _distinct(options: list[dict[str, Any]], names: list[str]) -> int:
-    return len({repr([own.get(name) for name in names]) for own in options})
+def _distinct(options: list[dict[str, str]], names: list[str]) -> int:
+    return len({tuple(described[name] for name in names) for described in options})
 
 
 def _thin(curve: NDArray[np.float64]) -> NDArray[np.float64]:
     chunks = np.array_split(curve, min(CURVE_POINTS, curve.shape[1]), axis=1)
-    return np.array([chunk.mean(axis=1) for chunk in chunks]).T
+    return np.array([np.average(chunk[:2], axis=1, weights=chunk[2]) for chunk in chunks]).T
