@@ -22,6 +22,9 @@ from paceline.engines.base import ACTOR, GRAD_NORM, Engine, Floats, Metrics
 
 IMITATION = "imitation"  # the `algo` in the config.toml of a run of `imitate`
 HELD_OUT_EVERY = 10  # trajectories
+# Of the run. Then the held-out steps are trained on too, since any of them may be the only one of
+# its kind.
+_HELD_OUT_SHARE = 0.5
 # Noise on the Gaussian labels. A teacher that never varies would otherwise leave a policy with no
 # width, which could not explore afterwards.
 LABEL_NOISE = 0.15
@@ -85,6 +88,7 @@ class CloningLearner:
         self._version = self._trajectories = 0
         self._training: list[SampleBatch] = []
         self._held_out: list[SampleBatch] = []
+        self._held_out_loss = math.nan  # when it was last measured
         self._loss = PpoLoss(Reinforce(), options, (ACTOR,), ("LossPi", "Entropy"))
 
     def update(self, batch: SampleBatch, progress: float, changes: Changes) -> Metrics:
@@ -93,10 +97,14 @@ class CloningLearner:
             self._keep(batch)
             if progress < _NORMALIZER_SHARE:
                 self._engine.update_normalizer(batch)
+        options, engine = self._options, self._engine
+        rollout = options.rollout_len * options.num_envs
+        wanted = options.epochs * rollout
+        if self._held_out and progress + rollout / options.steps > _HELD_OUT_SHARE:
+            self._measure_held_out(wanted)
+            self._training = [SampleBatch.join([*self._training, self._held_out.pop()])]
         if not self._training:
             return {}
-        options, engine = self._options, self._engine
-        wanted = options.epochs * options.rollout_len * options.num_envs
         training = self._sample(self._training, wanted)
         self._add_noise(training.steps["actions"][:, len(self._spec.actions.branches) :])
         units = self._load(training)
@@ -107,10 +115,9 @@ class CloningLearner:
                 self._loss, self._random.permutation(units), minibatches, {ACTOR: rate}
             )
         metrics = {name: metrics[name] for name in ("LossPi", "Entropy", GRAD_NORM)}
-        if not self._held_out:
-            return metrics | {"HeldOutLoss": math.nan}
-        units = self._load(self._sample(self._held_out, wanted))
-        return metrics | {"HeldOutLoss": engine.measure(self._loss, np.arange(units))["LossPi"]}
+        if self._held_out:
+            self._measure_held_out(wanted)
+        return metrics | {"HeldOutLoss": self._held_out_loss}
 
     def weights(self) -> Weights:
         scaling = self._engine.normalizer.moments["features"].scaling()
@@ -123,6 +130,10 @@ class CloningLearner:
     def restore(self, state: dict[str, Any]) -> None:
         self._version = int(state["version"])
         self._engine.restore(state["engine"])
+
+    def _measure_held_out(self, steps: int) -> None:
+        units = self._load(self._sample(self._held_out, steps))
+        self._held_out_loss = self._engine.measure(self._loss, np.arange(units))["LossPi"]
 
     def _add_noise(self, labels: Floats) -> None:
         noise = self._random.normal(0, LABEL_NOISE, labels.shape)
