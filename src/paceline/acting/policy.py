@@ -18,6 +18,7 @@ from paceline.data.spaces.tree import Space
 from paceline.data.steps import ONE_ROW, StepTable
 from paceline.engines import make_network
 from paceline.engines.base import Floats
+from paceline.engines.epsilon_greedy import value_tables
 from paceline.errors import EnvError, OptionError, did_you_mean, require
 
 
@@ -186,11 +187,9 @@ class Policy:
 def _critic_output(sampler: Sampler, step: StepTable) -> float:
     spec, inputs = sampler.spec, sampler.inputs(step, ONE_ROW)
     network: Any = sampler.network
-    if spec.distribution == EPSILON_GREEDY:
-        values = np.where(step.masks[0], network.forward(inputs)[0][0], -np.inf)
-        return float(
-            sum(own.max() for own in np.split(values, spec.actions.branches.cumsum()[:-1]))
-        )
+    if spec.family == EPSILON_GREEDY:
+        tables = value_tables(network.forward(inputs)[0], step.masks, spec.actions.branches)
+        return float(sum(table.max() for table in tables))
     if spec.distribution == SQUASHED_GAUSSIAN:
         sampler.sample(step, ONE_ROW, random_states(0), True)
         inputs = inputs._replace(states=spec.actions.executed(step.actions))

@@ -11,6 +11,7 @@ A policy from `init_from` is at first held to the actions that it takes, by the 
 Hester et al. (2018): its outputs may be those of `imitate`, which are not yet values.
 """
 
+import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,15 +19,24 @@ import numpy as np
 
 from paceline.algorithms.base import TaskTraits
 from paceline.algorithms.off_policy import (
-    FITTING_STEPS,
+    Hold,
     OffPolicy,
     OffPolicyOptions,
     Tally,
     budget_of,
     fitting_algorithms,
 )
-from paceline.data.model_spec import EPSILON_GREEDY, ModelSpec
+from paceline.data.model_spec import EPSILON_GREEDY, MOST_COMBINATIONS, ModelSpec
+from paceline.data.steps import Flags
 from paceline.engines.base import ACTOR, Floats, Indices, Metrics, Rates
+from paceline.engines.epsilon_greedy import (
+    add_to_parts,
+    best_actions,
+    choose_best,
+    places_in_tables,
+    value_of,
+    value_tables,
+)
 from paceline.engines.kernels.layers import (
     NOT_TO_INPUTS,
     ZERO,
@@ -38,11 +48,10 @@ from paceline.engines.kernels.layers import (
 )
 from paceline.engines.kernels.replay import Replayed, copy_inputs, gather
 from paceline.engines.kernels.target import BLOCK_ROWS
-from paceline.engines.kernels.vectors import Pointer, at
+from paceline.engines.kernels.vectors import at
 from paceline.engines.replay import Nets, Transitions
 from paceline.errors import OptionError
 from paceline.options import option
-from paceline.runtime.jit import inner
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -52,7 +61,8 @@ if TYPE_CHECKING:
 # For rewards of REWARD_SIZE: the lead that a trained policy's action keeps over the others, and the
 # weight of that loss. Both fall to 0 over _EASING_STEPS gradient steps after the fitting.
 _MARGIN, _CAUTION, _EASING_STEPS = 2.0, 1.0, 10_000
-_NONE = -1
+
+log = logging.getLogger(__name__)
 
 
 class DqnOptions(OffPolicyOptions):
@@ -61,6 +71,9 @@ class DqnOptions(OffPolicyOptions):
     epsilon: float = option(0.02, "share of random actions, once it has fallen", ge=0, le=1)
     exploration_steps: int = option(
         10_000, "steps over which that share falls from 1", chosen=True, ge=0
+    )
+    joint_choices: bool = option(
+        True, f"value each combination of an action's branches, if at most {MOST_COMBINATIONS:,}"
     )
 
 
@@ -73,12 +86,20 @@ class Dqn(OffPolicy):
     unused = (*OffPolicy.unused, "vf_lr", "noise_exponent")
     columns = ("Epsilon", "GradSteps", "ReplaySize")
     copied_parameter = 0.02
+    greedy = True
 
     def check_model(self, spec: ModelSpec) -> None:
         super().check_model(spec)
         if spec.actions.gaussians:
             raise OptionError(
                 f"dqn needs discrete actions, without a Box. {fitting_algorithms(spec.actions)}"
+            )
+        if spec.adds_up_branches:
+            log.warning(
+                f"This dqn policy takes an action of {spec.actions.space} to be worth the sum of "
+                "its choices, so it cannot learn choices that depend on each other. A new policy "
+                f"with joint_choices can, up to {MOST_COMBINATIONS:,} combinations. For more, use "
+                "ppo."
             )
 
     def task_defaults(self, options: Any, task: TaskTraits) -> dict[str, Any]:
@@ -92,12 +113,14 @@ class Dqn(OffPolicy):
             "exploration_steps": 0 if warm else min(budget_of(options) // 5, 250_000),
         }
 
+    def preferred(self, spec: ModelSpec, outputs: Floats, masks: Flags) -> Floats:
+        return best_actions(outputs, masks, spec.actions.branches)
+
     def loss(
-        self, spec: ModelSpec, options: Any, tally: Tally, draws: int, random: np.random.Generator
+        self, spec: ModelSpec, options: Any, tally: Tally, hold: Hold, random: np.random.Generator
     ) -> "DqnLoss":
-        left = 1 - (tally.gradient_steps - FITTING_STEPS) / _EASING_STEPS
-        left = tally.warm * min(max(left, 0.0), 1.0)
-        return DqnLoss(spec.actions.branches, _CAUTION * left, _MARGIN * left)
+        caution, margin = _CAUTION * hold.strength, _MARGIN * hold.strength
+        return DqnLoss(spec.actions.branches, hold.actions, caution, margin)
 
     def rates(self, options: Any, tally: Tally) -> Rates:
         return {ACTOR: options.lr}
@@ -119,6 +142,7 @@ class DqnLoss(NamedTuple):
     """The squared error of the Q-function, and `caution` times the large-margin loss."""
 
     branches: Indices
+    held_to: Floats  # [draw]: the action that keeps a lead. Without `caution` it may be empty
     caution: float
     margin: float
 
@@ -135,109 +159,88 @@ class DqnLoss(NamedTuple):
     ) -> tuple["Tensor", Sequence["Tensor"]]:
         import torch
 
-        sizes = self.branches.tolist()
+        branches = self.branches.tolist()
 
-        def best(scores: "Tensor", masks: "Tensor") -> "Tensor":
-            parts = scores.where(masks, -torch.inf).split(sizes, dim=1)
-            return torch.stack([part.argmax(dim=1) for part in parts], dim=1) + firsts
+        def q_tables(outputs: "Tensor", masks: "Tensor | None" = None) -> list["Tensor"]:
+            return value_tables(outputs, masks, branches, torch.where)
 
-        firsts = torch.as_tensor(self.branches.cumsum() - self.branches, device=batch.masks.device)
+        def total(tables: list["Tensor"], places: list["Tensor"]) -> "Tensor":
+            entries = [t.gather(1, at[:, None]) for t, at in zip(tables, places, strict=True)]
+            return torch.cat(entries, dim=1).sum(dim=1)
+
+        def best(outputs: "Tensor", masks: "Tensor") -> list["Tensor"]:
+            return [table.argmax(dim=1) for table in q_tables(outputs, masks)]
+
         with torch.no_grad():
             greedy = best(model.module.actor(model.encode(*batch.next_inputs)), batch.next_masks)
-            following = target.module.actor(target.encode(*batch.next_inputs)).gather(1, greedy)
-            targets = batch.returns + batch.discounts * following.sum(dim=1)
+            next_q = total(q_tables(target.module.actor(target.encode(*batch.next_inputs))), greedy)
+            targets = batch.returns + batch.discounts * next_q
         outputs = model.module.actor(model.encode(*batch.inputs))
-        taken = batch.actions.long() + firsts
-        values = outputs.gather(1, taken).sum(dim=1)
+        tables = q_tables(outputs)
+        values = total(tables, places_in_tables(batch.actions.long(), branches, len(tables)))
         errors = (values - targets).square()
         loss = errors / 2
         if self.caution:
-            raised = outputs + torch.full_like(outputs, self.margin).scatter(1, taken, 0.0)
-            rivals = raised.gather(1, best(raised, batch.masks)).sum(dim=1)
-            loss = loss + self.caution * (rivals - values)
+            held = torch.as_tensor(self.held_to[batch.draws], device=outputs.device).long()
+            parts = held + held.new_tensor(self.branches.cumsum() - self.branches)
+            lowered = outputs - torch.zeros_like(outputs).scatter(1, parts, self.margin)
+            held_values = total(tables, places_in_tables(held, branches, len(tables)))
+            loss = loss + self.caution * (total(tables, best(lowered, batch.masks)) - held_values)
         return loss.mean(), (errors, values)
 
     def fused(self, nets: Nets, replayed: Replayed) -> "FusedDqn":
-        return FusedDqn(nets.actor, nets.target_actor, replayed, *self, aligned(BLOCK_ROWS))
+        room = aligned(BLOCK_ROWS), aligned(len(self.branches))
+        return FusedDqn(nets.actor, nets.target_actor, replayed, *self, *room)
 
 
 class FusedDqn(NamedTuple):
-    """The same, with its gradient written out. Arrays of a block are [choice, row]."""
+    """The same, with its gradient written out. Arrays of a block are [output, row]."""
 
     online: Net
     target: Net
     replayed: Replayed
     branches: Indices
+    held_to: Floats
     caution: float
     margin: float
     targets: Floats  # room for each row's
+    best: Floats  # room for one action
 
     def differentiate_draws(
         self, group: int, first: int, count: int, share: Any, gradient: Floats, totals: Floats
     ) -> None:
-        online, replayed, branches, targets = (
-            self.online,
-            self.replayed,
-            self.branches,
-            self.targets,
-        )
-        pitch, table, masks_at = pitch_for(count), replayed.bytes, replayed.masks_at
+        online, replayed, branches, best = self.online, self.replayed, self.branches, self.best
+        width, pitch, targets = online.widths[-1], pitch_for(count), self.targets
         slots = replayed.followers[first : first + count]
         gather(online, replayed, slots, pitch)
         copy_inputs(online, self.target, pitch)
         outputs, later = propagate(online, pitch), propagate(self.target, pitch)
         for r in range(count):
-            start, following = 0, ZERO
-            for size in branches:
-                mask = (slots[r], masks_at)
-                choice = _best(at(outputs, r), pitch, table, mask, start, size, start - size, ZERO)
-                start, following = start + size, following + later[choice * pitch + r]
-            targets[r] = replayed.returns[first + r] + replayed.discounts[first + r] * following
+            mask = replayed.bytes[slots[r], replayed.masks_at :]
+            choose_best(at(outputs, r), width, pitch, mask, branches, best)
+            next_q = value_of(at(later, r), width, pitch, branches, best)
+            targets[r] = replayed.returns[first + r] + replayed.discounts[first + r] * next_q
 
-        slots, floats = replayed.slots[first : first + count], replayed.floats
+        slots = replayed.slots[first : first + count]
         gather(online, replayed, slots, pitch)
-        outputs, delta = propagate(online, pitch), at(online.deltas, 0)
-        for n in range(online.widths[-1] * pitch):
-            delta[n] = ZERO
-        actions, caution = len(replayed.float_columns), share * np.float32(self.caution)
-        margin, squares, total = np.float32(self.margin), ZERO, ZERO
+        outputs, deltas = propagate(online, pitch), at(online.deltas, 0)
+        for n in range(width * pitch):
+            deltas[n] = ZERO
+        caution, squares, total = share * np.float32(self.caution), ZERO, ZERO
         for r in range(count):
-            start, value = 0, ZERO
-            for branch in range(len(branches)):
-                value += outputs[(start + int(floats[slots[r], actions + branch])) * pitch + r]
-                start += branches[branch]
-            start, error = 0, value - targets[r]
+            row, delta = at(outputs, r), at(deltas, r)
+            action = replayed.floats[slots[r], len(replayed.float_columns) :]
+            value = value_of(row, width, pitch, branches, action)
+            error = value - targets[r]
             squares, total = squares + error * error, total + value
-            for branch in range(len(branches)):
-                taken, size = start + int(floats[slots[r], actions + branch]), branches[branch]
-                delta[taken * pitch + r] += share * error
-                if caution:
-                    mask = (slots[r], masks_at)
-                    rival = _best(at(outputs, r), pitch, table, mask, start, size, taken, margin)
-                    delta[rival * pitch + r] += caution
-                    delta[taken * pitch + r] -= caution
-                start += size
+            add_to_parts(delta, width, pitch, branches, action, share * error)
+            if caution:
+                # The margin counts once for each branch in which a rival differs.
+                held, mask = self.held_to[first + r], replayed.bytes[slots[r], replayed.masks_at :]
+                add_to_parts(row, 0, pitch, branches, held, -np.float32(self.margin))
+                choose_best(row, width, pitch, mask, branches, best)
+                add_to_parts(delta, width, pitch, branches, best, caution)
+                add_to_parts(delta, width, pitch, branches, held, -caution)
         totals[0] += squares
         totals[1] += total
         backward(online, gradient, outputs, pitch, NOT_TO_INPUTS)
-
-
-@inner
-def _best(
-    values: Pointer,
-    pitch: int,
-    table: Any,
-    mask: tuple[int, int],
-    start: int,
-    size: int,
-    taken: int,
-    margin: Any,
-) -> int:
-    """The legal choice of one branch with the highest value, once all but `taken` have gained the
-    `margin`. `mask` is where the row's begins in `table`."""
-    best, top = _NONE, ZERO
-    for j in range(start, start + size):
-        value = values[j * pitch] + (ZERO if j == taken else margin)
-        if table[mask[0], mask[1] + j] and (best == _NONE or value > top):
-            best, top = j, value
-    return max(best, start)

@@ -3,27 +3,30 @@
 import math
 from abc import abstractmethod
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from paceline.algorithms.base import BaseAlgorithm, Changes, Learner, LearningOptions, TaskTraits
+from paceline.algorithms.freaks import FreakRewards
+from paceline.algorithms.policy_copy import PolicyCopy
 from paceline.data.model_spec import ModelSpec
-from paceline.data.replay_buffer import ReplayBuffer
+from paceline.data.replay_buffer import Draws, ReplayBuffer, Slots
 from paceline.data.sample_batch import SampleBatch
 from paceline.data.seeds import Stream, derive_seed
 from paceline.data.spaces import ActionLayout
+from paceline.data.steps import Flags
 from paceline.data.weights import Weights
 from paceline.engines import make_replay_networks
-from paceline.engines.base import Engine, Metrics, Rates
+from paceline.engines.base import Engine, Floats, Metrics, Rates
 from paceline.engines.replay import ReplayLoss
 from paceline.errors import OptionError, TrainingError
 from paceline.options import option
 
 # Rewards are scaled to this root mean square, so that no setting depends on their units.
 REWARD_SIZE = 0.1
-_FREAK_REWARD = 1000  # times the usual size; a larger one widens the scale no more than that
 _INHERITED_REWARDS = 100_000  # that the scale of `init_from` counts for, if it still holds
 # Before a policy from `init_from` may change, its values are fitted for so many gradient steps.
 FITTING_STEPS = 2000
@@ -60,19 +63,21 @@ class Tally:
     steps: int = 0
     gradient_steps: int = 0
     owed: float = 0.0  # gradient steps
-    rewards: int = 0  # that `reward_squares` is the sum over
-    reward_squares: float = 0.0
+    rewards: int = 0
+    reward_squares: float = 0.0  # their sum, but for the largest rewards, which may be freaks
     warm: bool = False  # whether it began with a trained policy
     earlier_gradient_steps: int = 0  # on the tasks that the run has left
 
     @property
-    def reward_unit(self) -> float:
-        """What the networks count as 1. It is 0 until there has been a reward."""
-        return math.sqrt(self.reward_squares / max(1, self.rewards)) / REWARD_SIZE
-
-    @property
     def fitting(self) -> bool:
         return self.warm and self.gradient_steps < FITTING_STEPS
+
+
+class Hold(NamedTuple):
+    """What keeps a run near the policy that it began with, until it has learned enough to leave."""
+
+    actions: Floats  # for each draw, what that policy prefers
+    strength: float  # falls from 1 to 0, and is 0 in a run that began with a new policy
 
 
 class OffPolicy(BaseAlgorithm):
@@ -86,12 +91,19 @@ class OffPolicy(BaseAlgorithm):
     unused: tuple[str, ...] = ("episodes_per_update", "log_std_init", "sequence_len")
     # The distribution's own parameter in a policy that `imitate` gives.
     copied_parameter: ClassVar[float]
+    # Whether its values are those of always taking the `preferred` action. A return of several
+    # steps then stops before any other.
+    greedy: ClassVar[bool] = False
+
+    @abstractmethod
+    def preferred(self, spec: ModelSpec, outputs: Floats, masks: Flags) -> Floats:
+        """From the actor's outputs: the actions without exploration, as the loss reads them."""
 
     @abstractmethod
     def loss(
-        self, spec: ModelSpec, options: Any, tally: Tally, draws: int, random: np.random.Generator
+        self, spec: ModelSpec, options: Any, tally: Tally, hold: Hold, random: np.random.Generator
     ) -> ReplayLoss:
-        """The loss over so many draws."""
+        """The loss over as many draws as `hold` has actions."""
 
     @abstractmethod
     def rates(self, options: Any, tally: Tally) -> Rates:
@@ -148,6 +160,10 @@ def budget_of(options: Any) -> int:
     return int(min(options.steps, _SERVED_BUDGET) if options.remote else options.steps)
 
 
+def hold_strength(tally: Tally, options: Any) -> float:
+    return max(0.0, 1 - tally.steps / max(10000, budget_of(options)))
+
+
 def fitting_algorithms(actions: ActionLayout) -> str:
     """A sentence that names those that can learn these actions."""
     own = "dqn, " * (not actions.gaussians) + "sac, " * (not actions.logits and actions.bounded)
@@ -177,18 +193,23 @@ class ReplayLearner:
         self._networks = networks = make_replay_networks(engine, spec, options)
         self.replay = ReplayBuffer(spec, options.buffer_size)
         self._tally = Tally(warm=initial is not None)
+        self._freaks = FreakRewards(len(spec.agents))
+        self._copy_policy = partial(PolicyCopy, spec, options, algorithm.preferred)
+        self._present: PolicyCopy | None = None
         self._value_scale = initial.value_scale if initial else (0.0, 0.0)
         learned = networks.own_parameter if initial else None
         networks.own_parameter = algorithm.own_parameter(options, self._tally, learned)
+        self._origin = self._copy_policy(self.weights()) if initial else None  # while it holds
 
     def remember(self, batch: SampleBatch) -> None:
         """Put steps in the buffer, and owe them their gradient steps."""
         options, tally = self._options, self._tally
         self.replay.add(batch)
         self._engine.update_normalizer(batch)
-        sizes = np.abs(batch.steps["rewards"], dtype=float)
-        sizes = np.minimum(sizes, _FREAK_REWARD * REWARD_SIZE * tally.reward_unit or np.inf)
-        tally.reward_squares += float(np.square(sizes).sum())
+        rewards, largest = batch.steps["rewards"], self._freaks.state()
+        self._freaks.tame(rewards)
+        sizes = np.sort(np.concatenate([largest, np.abs(rewards)], dtype=float))
+        tally.reward_squares += float(np.square(sizes[: -len(largest)]).sum())
         tally.rewards += len(batch)
         tally.steps += len(batch)
         due = min(len(batch), max(0, tally.steps - options.learning_starts))
@@ -200,6 +221,7 @@ class ReplayLearner:
         self.replay.keep_latest(0)
         done = self._tally.earlier_gradient_steps + self._tally.gradient_steps
         self._tally = tally = Tally(earlier_gradient_steps=done)
+        self._freaks, self._origin = FreakRewards(len(self._spec.agents)), None
         self._networks.own_parameter = self._algorithm.own_parameter(self._options, tally, None)
 
     def forget_steps_after(self, state: dict[str, Any]) -> None:
@@ -236,6 +258,8 @@ class ReplayLearner:
             "engine": self._networks.state(),
             "moments": {name: own.state() for name, own in self._engine.normalizer.moments.items()},
             "tally": asdict(self._tally),
+            "largest_rewards": self._freaks.state(),
+            "origin": self._origin and self._origin.weights.describe(),
             "slots": self.replay.added,
             "value_scale": self._value_scale,
         }
@@ -246,10 +270,20 @@ class ReplayLearner:
         for name, moments in self._engine.normalizer.moments.items():
             moments.restore(state["moments"][name])
         self._value_scale = state["value_scale"] and tuple(state["value_scale"])
+        self._freaks.restore(state.get("largest_rewards"))
+        origin = state.get("origin")
+        self._origin = self._copy_policy(Weights.rebuild(origin)) if origin else None
+
+    @property
+    def _measured_unit(self) -> float:
+        """The reward that the networks should count as 1. It is 0 until there has been a reward."""
+        largest = self._freaks.cap(np.array(self._freaks.state(), np.float32))
+        squares = self._tally.reward_squares + float(np.square(largest, dtype=float).sum())
+        return math.sqrt(squares / max(1, self._tally.rewards)) / REWARD_SIZE
 
     @property
     def _reward_unit(self) -> float:
-        return (self._tally.reward_unit or 1.0) if self._options.normalize_returns else 1.0
+        return (self._measured_unit or 1.0) if self._options.normalize_returns else 1.0
 
     def _count_gradient_steps(self, new_steps: int) -> int:
         options, tally, turn = self._options, self._tally, _CATCHING_UP * new_steps
@@ -274,13 +308,13 @@ class ReplayLearner:
                 f"Update {self._version + 1} left weights that are not finite. Lower lr, or scale "
                 "the rewards down."
             )
-        self._value_scale = (0.0, self._reward_unit if self._tally.reward_unit else 0.0)
+        self._value_scale = (0.0, self._reward_unit if self._measured_unit else 0.0)
         return metrics
 
     def _inherit_reward_unit(self) -> None:
         """Keep the units that the critic was trained in, unless the rewards now have others."""
         tally, unit = self._tally, self._value_scale[1] if self._value_scale else 0.0
-        if unit and (not tally.reward_unit or unit / 10 < tally.reward_unit < 10 * unit):
+        if unit and (not self._measured_unit or unit / 10 < self._measured_unit < 10 * unit):
             tally.rewards = _INHERITED_REWARDS
             tally.reward_squares = _INHERITED_REWARDS * (unit * REWARD_SIZE) ** 2
 
@@ -290,11 +324,30 @@ class ReplayLearner:
         at_once = max(1, _MOST_DRAWS // size)
         for done in range(0, count, at_once):
             steps = min(at_once, count - done)
-            draws = self.replay.draw(steps * size, options.n_step, options.gamma, random)
-            draws = draws._replace(returns=draws.returns / np.float32(self._reward_unit))
-            loss = algorithm.loss(self._spec, options, tally, steps * size, random)
+            draws = self._draw(steps * size, random)
+            loss = algorithm.loss(self._spec, options, tally, self._hold(draws.slots), random)
             rates = {n: rate * rate_share for n, rate in algorithm.rates(options, tally).items()}
             metrics = self._networks.descend(loss, self.replay, draws, steps, rates, options.tau)
             tally.gradient_steps += steps
             means = {n: means.get(n, 0.0) + own * steps / count for n, own in metrics.items()}
         return means
+
+    def _draw(self, count: int, random: np.random.Generator) -> Draws:
+        """Steps whose returns are in the networks' units."""
+        options, agrees = self._options, None
+        if self._algorithm.greedy and options.n_step > 1:
+            weights = self.weights()
+            self._present = self._present or self._copy_policy(weights)
+            self._present.load(weights)
+            agrees = partial(self._present.agrees, self.replay)
+        draws = self.replay.draw(
+            count, options.n_step, options.gamma, random, cap=self._freaks.cap, on_policy=agrees
+        )
+        return draws._replace(returns=draws.returns / np.float32(self._reward_unit))
+
+    def _hold(self, slots: Slots) -> Hold:
+        strength = hold_strength(self._tally, self._options)
+        if not (self._origin and strength):
+            self._origin = None
+            return Hold(np.zeros((len(slots), self._spec.actions.width), np.float32), 0.0)
+        return Hold(self._origin.actions(self.replay, slots), strength)

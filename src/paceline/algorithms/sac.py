@@ -18,14 +18,17 @@ import numpy as np
 from paceline.algorithms.base import TaskTraits
 from paceline.algorithms.off_policy import (
     FITTING_STEPS,
+    Hold,
     OffPolicy,
     OffPolicyOptions,
     Tally,
     fitting_algorithms,
 )
 from paceline.data.model_spec import SQUASHED_GAUSSIAN, ModelSpec
+from paceline.data.steps import Flags
 from paceline.engines.base import ACTOR, CRITIC, Floats, Metrics, Rates
-from paceline.engines.distributions import HIGHEST_LOG_STD, LOG_ROOT_TWO_PI, LOWEST_LOG_STD
+from paceline.engines.categorical_gaussian import LOG_ROOT_TWO_PI
+from paceline.engines.distributions import HIGHEST_LOG_STD, LOWEST_LOG_STD
 from paceline.engines.kernels.elementary import exp, log
 from paceline.engines.kernels.layers import (
     NOT_TO_INPUTS,
@@ -54,6 +57,7 @@ if TYPE_CHECKING:
 FIRST_TEMPERATURE = 0.02  # for rewards of REWARD_SIZE
 # After the critics are fitted, a trained policy's rate rises over so many gradient steps.
 _EASING_STEPS = 5000
+_PULL = 1.0
 _NOW, _NEXT = range(2)  # the two actions that each draw needs noise for
 _TWO, _HALF, _OFFSET = map(np.float32, (2, 0.5, LOG_ROOT_TWO_PI + math.log(4)))
 _LOWEST, _HIGHEST = np.float32(LOWEST_LOG_STD), np.float32(HIGHEST_LOG_STD)
@@ -96,12 +100,22 @@ class Sac(OffPolicy):
             "minibatch_size": 64 if task.model == "cnn" else 256,
         }
 
+    def preferred(self, spec: ModelSpec, outputs: Floats, masks: Flags) -> Floats:
+        """The means before the tanh."""
+        return outputs[:, : spec.actions.width]
+
     def loss(
-        self, spec: ModelSpec, options: Any, tally: Tally, draws: int, random: np.random.Generator
+        self, spec: ModelSpec, options: Any, tally: Tally, hold: Hold, random: np.random.Generator
     ) -> "SacLoss":
         width, target = spec.actions.width, options.target_entropy
-        noise = random.standard_normal((2, width, draws), np.float32)
-        return SacLoss(noise, float(-width if target is None else target))
+        noise = random.standard_normal((2, width, len(hold.actions)), np.float32)
+        return SacLoss(
+            noise,
+            float(-width if target is None else target),
+            hold.actions,
+            _PULL * hold.strength,
+            1.0,
+        )
 
     def rates(self, options: Any, tally: Tally) -> Rates:
         if tally.fitting:
@@ -123,6 +137,9 @@ class SacLoss(NamedTuple):
 
     noise: Floats  # [_NOW or _NEXT, number of the action, draw]
     target_entropy: float
+    held_to: Floats  # [draw]: the means that the policy began with
+    pull: float  # the weight of half the squared distance from those
+    backup: float
 
     @property
     def metrics(self) -> tuple[str, ...]:
@@ -162,6 +179,10 @@ class SacLoss(NamedTuple):
         worth = model.values(hidden.detach(), tried).min(dim=0).values
         (slopes,) = torch.autograd.grad(worth.sum(), tried)  # so the critics get no gradient here
         actor_loss = alpha * log_probs - (slopes * actions).sum(dim=1)
+        if self.pull:
+            held = torch.as_tensor(self.held_to[batch.draws], device=hidden.device)
+            means = model.module.actor(hidden.detach()).chunk(2, dim=1)[0]
+            actor_loss = actor_loss + self.pull / 2 * (means - held).square().sum(dim=1)
         temperature_loss = -log_alpha * (log_probs.detach() + self.target_entropy)
         loss = (errors.sum(dim=0) / 2 + actor_loss + temperature_loss).mean()
         return loss, (errors, values, alpha * log_probs - worth, -log_probs)
@@ -180,6 +201,9 @@ class FusedSac(NamedTuple):
     replayed: Replayed
     noise: Floats
     target_entropy: float
+    held_to: Floats
+    pull: float
+    backup: float
     lines: Floats  # room for each row's log-probability, and its target
 
     def differentiate_draws(
@@ -203,7 +227,7 @@ def _differentiate_critics(
         sac.actor, sac.targets, noise, sac.noise.shape[2], count, log_probs
     )
     for r in range(count):
-        following = min(one[r], other[r]) - alpha * log_probs[r]
+        following = min(one[r], other[r]) - np.float32(sac.backup) * alpha * log_probs[r]
         targets[r] = replayed.returns[first + r] + replayed.discounts[first + r] * following
 
     slots = replayed.slots[first : first + count]
@@ -268,6 +292,9 @@ def _differentiate_actor(
         for r in range(count):
             widening = at_mean[r] * exp(log_std[r]) * own_noise[r] - share * alpha
             at_log_std[r] = widening if (log_std[r] >= _LOWEST) & (log_std[r] <= _HIGHEST) else ZERO
+        mean, pull = at(outputs, j * pitch), share * np.float32(sac.pull)
+        for r in range(count):
+            at_mean[r] += pull * (mean[r] - sac.held_to[first + r, j])
         for r in range(count, pitch):
             at_mean[r], at_log_std[r] = ZERO, ZERO
     backward(actor, gradient, outputs, pitch, NOT_TO_INPUTS)

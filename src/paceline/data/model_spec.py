@@ -23,6 +23,8 @@ BUILT_IN_MODELS = ("mlp", "cnn", "lstm")
 OWN_MODEL = "own"
 DEFAULT_DISTRIBUTION = "CategoricalGaussian"
 SQUASHED_GAUSSIAN, EPSILON_GREEDY = "SquashedGaussian", "EpsilonGreedy"  # of SAC, and of DQN
+# DQN's where each combination of the branches' choices has an output, of which there may be so many.
+JOINT_EPSILON_GREEDY, MOST_COMBINATIONS = "JointEpsilonGreedy", 1024
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,23 @@ class ModelSpec:
     @property
     def reads_final_masks(self) -> bool:
         """Whether the value of an observation is that of its best legal action."""
-        return self.distribution == EPSILON_GREEDY
+        return self.family == EPSILON_GREEDY
+
+    @property
+    def family(self) -> str:
+        """The `action_distribution` of the algorithms that train it."""
+        return EPSILON_GREEDY if self.distribution == JOINT_EPSILON_GREEDY else self.distribution
+
+    @property
+    def adds_up_branches(self) -> bool:
+        """Whether it takes an action of several branches to be worth the sum of its choices."""
+        return self.distribution == EPSILON_GREEDY and len(self.actions.branches) > 1
+
+    def with_joint_choices(self) -> "ModelSpec":
+        """The same, with a value for each combination of choices if those are few enough."""
+        if self.adds_up_branches and self.actions.combinations <= MOST_COMBINATIONS:
+            return replace(self, distribution=JOINT_EPSILON_GREEDY)
+        return self
 
     @property
     def critics(self) -> int:

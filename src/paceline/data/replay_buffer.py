@@ -1,5 +1,6 @@
 """Experience as it is kept to be learned from again."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,9 +11,10 @@ from paceline.data.sample_batch import SampleBatch
 from paceline.data.spaces import ActionLayout, Inputs, ObservationLayout
 from paceline.data.spaces.observations import has_image_shape
 from paceline.data.steps import Flags, Records
-from paceline.runtime.jit import kernel
 
 Bytes = NDArray[np.uint8]
+Slots = NDArray[np.int64]  # places in the ring
+Rewards = NDArray[np.float32]
 
 # A slot's link: it holds an observation only; its step ended the episode; its return is
 # bootstrapped from the next slot; its return may go on through the next slot's step.
@@ -23,8 +25,8 @@ class Draws(NamedTuple):
     """Steps drawn from a ReplayBuffer. The target of each is `returns + discounts * value`, with
     the value of the observation in its `followers` slot."""
 
-    slots: NDArray[np.int64]
-    followers: NDArray[np.int64]
+    slots: Slots
+    followers: Slots
     returns: NDArray[np.float32]
     discounts: NDArray[np.float32]
 
@@ -72,17 +74,43 @@ class ReplayBuffer:
         slots["rewards"][places], slots["links"][places] = batch.steps["rewards"], links
         self.append(table)
 
-    def draw(self, count: int, n_step: int, gamma: float, random: np.random.Generator) -> Draws:
-        """Uniformly and with replacement. A return has `n_step` rewards, or as many as it may."""
+    def draw(
+        self,
+        count: int,
+        n_step: int,
+        gamma: float,
+        random: np.random.Generator,
+        *,
+        cap: Callable[[Rewards], Rewards] = np.asarray,
+        on_policy: Callable[[Slots], Flags] | None = None,
+    ) -> Draws:
+        """Uniformly and with replacement. A return has `n_step` rewards, or as many as it may.
+
+        Rewards pass through `cap`. A return stops before a step that is not `on_policy`.
+        """
         links, held = self.records["links"], (self.added - len(self), self.added)
         slots = self._places(random.integers(*held, count))
         missed = np.flatnonzero(links[slots] == _NO_STEP)
         while len(missed):
             slots[missed] = self._places(random.integers(*held, len(missed)))
             missed = missed[links[slots[missed]] == _NO_STEP]
-        return Draws(slots, *_follow(slots, self.records["rewards"], links, n_step, float(gamma)))
 
-    def inputs(self, slots: NDArray[np.int64]) -> Inputs:
+        draws = Draws(slots, slots.copy(), np.zeros(count, np.float32), np.ones(count, np.float32))
+        going, at = np.arange(count), slots  # the draws whose returns go on, and where they are
+        for length in range(1, n_step + 1):
+            link = links[at]
+            draws.returns[going] += draws.discounts[going] * cap(self.records["rewards"][at])
+            draws.discounts[going] *= np.where(link == _ENDS, 0, gamma)
+            draws.followers[going] = at = (at + (link != _ENDS)) % self.capacity
+            if length == n_step or not len(at):
+                break
+            goes_on = (link == _GOES_ON) & (links[at] != _NO_STEP)
+            if on_policy and goes_on.any():
+                goes_on[goes_on] = on_policy(at[goes_on])
+            going, at = going[goes_on], at[goes_on]
+        return draws
+
+    def inputs(self, slots: Slots) -> Inputs:
         """The raw observations in those slots."""
         inputs, records = self._spec.new_inputs(len(slots)), self.records
         inputs.features[:, self.float_columns] = records["floats"][slots]
@@ -153,26 +181,3 @@ def _image_columns(observations: ObservationLayout) -> Flags:
         if not part.is_image and has_image_shape(part.leaf.space):
             columns[part.columns] = part.leaf.space.dtype == np.uint8
     return columns
-
-
-@kernel(nogil=True)
-def _follow(
-    slots: NDArray[np.int64], rewards: NDArray[np.float32], links: Bytes, n_step: int, gamma: float
-) -> tuple[Any, Any, Any]:
-    followers = np.empty(len(slots), np.int64)
-    returns, discounts = np.empty(len(slots), np.float32), np.empty(len(slots), np.float32)
-    for i in range(len(slots)):
-        slot, total, discount = slots[i], 0.0, 1.0
-        for _ in range(n_step):
-            link = links[slot]
-            if link == _NO_STEP:
-                break
-            total += discount * rewards[slot]
-            if link == _ENDS:
-                discount = 0.0
-                break
-            slot, discount = slot + 1 if slot + 1 < len(links) else 0, discount * gamma
-            if link == _STOPS:
-                break
-        followers[i], returns[i], discounts[i] = slot, total, discount
-    return followers, returns, discounts

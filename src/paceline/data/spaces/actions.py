@@ -130,6 +130,11 @@ class ActionLayout:
                 branch += leaf.size
 
     @property
+    def combinations(self) -> int:
+        """In how many ways one choice can be taken from each branch."""
+        return math.prod(self.branches.tolist())
+
+    @property
     def bounded(self) -> bool:
         return all(part.bounded for part in self.parts)
 

@@ -1,0 +1,284 @@
+"""DQN's Distribution, and how a network's outputs give the values of actions.
+
+The outputs begin with a value for each choice of each branch, and an action is worth the sum of its
+choices. A joint network has one further output for each combination of choices, which is added to
+that sum. So it can give any value to any action, and what it learns of one choice still carries
+over to every action that has it. Combinations are numbered with the last branch changing fastest.
+"""
+
+import math
+from itertools import product
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from paceline.data.spaces import ActionLayout
+from paceline.data.steps import Flags
+from paceline.engines.base import Floats, Indices
+from paceline.engines.categorical_gaussian import MASKED_LOGIT, CategoricalGaussian, softmax
+from paceline.engines.kernels.layers import ONE, ZERO, Net, pitch_for
+from paceline.engines.kernels.target import BLOCK_ROWS
+from paceline.engines.kernels.vectors import Pointer, at
+from paceline.engines.noise import MODE, uniform
+from paceline.runtime.jit import inner, kernel
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_MASKED = np.float32(MASKED_LOGIT)
+
+
+class EpsilonGreedy(NamedTuple):
+    """The legal action of the highest value, where each branch has a chance of any legal choice.
+
+    Its own parameter is that chance. A greedy choice has no gradient, so `evaluate` reads the
+    values as logits, which keeps their order.
+    """
+
+    branches: Any
+    log_std: Any
+
+    @staticmethod
+    def outputs(layout: ActionLayout) -> int:
+        return layout.logits
+
+    @staticmethod
+    def own_parameters(layout: ActionLayout) -> int:
+        return 1
+
+    def sample(
+        self, outputs: Floats, mask: Flags, random: Any, noise: float, action: Floats
+    ) -> Any:
+        branches, epsilon = self.branches, min(max(self.log_std[0], 0.0), 1.0)
+        choose_best(outputs, len(outputs), 1, mask, branches, action)
+        log_prob, first = 0.0, 0
+        for branch in range(len(branches)):
+            end, best, legal = first + branches[branch], action[branch], 0
+            for j in range(first, end):
+                legal += mask[j]
+            if noise != MODE:
+                random, draw = uniform(random)
+                left = draw / epsilon * legal if draw < epsilon else math.inf
+                for j in range(first, end):
+                    left -= mask[j]
+                    if left < 0:
+                        action[branch] = j - first
+                        break
+            log_prob += math.log(epsilon / max(legal, 1) + (1 - epsilon) * (action[branch] == best))
+            first = end
+        return log_prob, random
+
+    def evaluate(
+        self, net: Net, masks: Flags, actions: Floats, rows: Indices, outputs: Pointer, bonus: Any
+    ) -> tuple[Pointer, Pointer]:
+        logits = CategoricalGaussian(self.branches, self.log_std[:0])
+        return logits.evaluate(net, masks, actions, rows, outputs, bonus)
+
+    def backpropagate(
+        self, net: Net, slopes: Pointer, count: int, outputs: Pointer, bonus: Any, gradient: Floats
+    ) -> None:
+        logits = CategoricalGaussian(self.branches, self.log_std[:0])
+        logits.backpropagate(net, slopes, count, outputs, bonus, gradient)
+
+    def evaluate_torch(
+        self, outputs: "Tensor", masks: "Tensor | None", actions: "Tensor"
+    ) -> tuple["Tensor", "Tensor"]:
+        import torch
+
+        tables = value_tables(outputs, masks, self.branches, torch.where)
+        taken = places_in_tables(actions.long(), self.branches, len(tables))
+        logits = CategoricalGaussian([table.shape[1] for table in tables], self.log_std[:0])
+        return logits.evaluate_torch(torch.cat(tables, dim=1), None, torch.stack(taken, dim=1))
+
+    def probabilities(self, outputs: Floats, mask: Flags) -> Floats:
+        epsilon, parts = np.clip(self.log_std[0], 0, 1), []
+        (best,) = best_actions(outputs[None], mask[None], self.branches)
+        for legal, choice in zip(np.split(mask, self.branches.cumsum()[:-1]), best, strict=True):
+            parts.append(epsilon * legal.astype(np.float32) / int(legal.sum()))
+            parts[-1][int(choice)] += 1 - epsilon
+        return np.concatenate(parts)
+
+    @staticmethod
+    def export_mode(graph: Any, layout: ActionLayout, outputs: str, mask: str | None) -> str:
+        return CategoricalGaussian.export_mode(graph, layout, outputs, mask)
+
+
+class JointEpsilonGreedy(EpsilonGreedy):
+    """The same for a joint network. `evaluate` reads the values of whole actions as logits."""
+
+    @staticmethod
+    def outputs(layout: ActionLayout) -> int:
+        return layout.logits + layout.combinations
+
+    def evaluate(
+        self, net: Net, masks: Flags, actions: Floats, rows: Indices, outputs: Pointer, bonus: Any
+    ) -> tuple[Pointer, Pointer]:
+        """Leaves `deltas[0]` and `outputs` as CategoricalGaussian leaves those of its logits."""
+        branches, pitch, choices = self.branches, pitch_for(len(rows)), masks.shape[1]
+        combinations, deltas = net.widths[-1] - choices, at(net.deltas, 0)
+        z, p = at(outputs, choices * pitch), at(deltas, choices * pitch)
+        for r in range(len(rows)):
+            for j in range(choices):
+                if not masks[rows[r], j]:
+                    outputs[j * pitch + r] = _MASKED
+        for k in range(combinations):
+            for branch in range(len(branches)):
+                j = _member(branches, k, branch)
+                for r in range(pitch):
+                    z[k * pitch + r] += outputs[j * pitch + r]
+
+        log_prob, entropy = at(net.scratch, 0), at(net.scratch, BLOCK_ROWS)
+        entropies = softmax(net, z, p, combinations, pitch)
+        for r in range(pitch):
+            log_prob[r], entropy[r] = ZERO, entropies[r]
+        for r in range(len(rows)):
+            log_prob[r] = z[_combination(branches, actions[rows[r]]) * pitch + r]
+        for k in range(0, combinations * pitch, pitch):
+            for r in range(pitch):
+                z[k + r] = bonus * (p[k + r] * (z[k + r] + entropy[r]))
+                p[k + r] = -p[k + r]
+        for r in range(len(rows)):
+            p[_combination(branches, actions[rows[r]]) * pitch + r] += ONE
+
+        # A choice's output is a part of every combination that has it, so it gets their gradients.
+        for n in range(choices * pitch):
+            outputs[n], deltas[n] = ZERO, ZERO
+        for k in range(combinations):
+            for branch in range(len(branches)):
+                j = _member(branches, k, branch)
+                for r in range(pitch):
+                    outputs[j * pitch + r] += z[k * pitch + r]
+                    deltas[j * pitch + r] += p[k * pitch + r]
+        return log_prob, entropy
+
+    @staticmethod
+    def export_mode(graph: Any, layout: ActionLayout, outputs: str, mask: str | None) -> str:
+        choices = graph.columns(outputs, 0, layout.logits)
+        if mask:
+            choices = graph.add("Where", mask, choices, _MASKED)
+        table = np.array(list(product(*map(range, layout.branches))), np.int64)
+        values = graph.columns(outputs, layout.logits, len(table))
+        for members in (table + layout.branches.cumsum() - layout.branches).T:
+            values = graph.add("Add", values, graph.add("Gather", choices, members, axis=1))
+        best = graph.add("ArgMax", values, axis=1, keepdims=0)
+        return str(graph.add("Gather", table.astype(np.float32), best, axis=0))
+
+
+def value_tables(outputs: Any, masks: Any, branches: Any, where: Any = np.where) -> list[Any]:
+    """Tables of [row, entry], such that an action is worth the sum of one entry from each.
+
+    There is one for each branch, or for a joint network a single one of all the combinations.
+    Illegal entries are far below all others. For tensors, `where` is PyTorch's.
+    """
+    tables, first = [], 0
+    for size in branches:
+        columns, first = slice(first, first + size), first + size
+        table = outputs[:, columns]
+        tables.append(table if masks is None else where(masks[:, columns], table, MASKED_LOGIT))
+    if outputs.shape[1] == first:
+        return tables
+    sums = tables[0]
+    for table in tables[1:]:
+        sums = (sums[:, :, None] + table[:, None, :]).reshape(len(outputs), -1)
+    return [sums + outputs[:, first:]]
+
+
+def places_in_tables(actions: Any, branches: Any, tables: int) -> list[Any]:
+    """For each of so many `value_tables`: the entry that each row's action has in it."""
+    places = [actions[:, branch] for branch in range(len(branches))]
+    if tables == len(branches):
+        return places
+    combination = 0
+    for size, choice in zip(branches, places, strict=True):
+        combination = combination * size + choice
+    return [combination]
+
+
+@kernel()
+def best_actions(outputs: Floats, masks: Flags, branches: Indices) -> Floats:
+    """The flat action of the highest value for each row."""
+    actions = np.empty((len(outputs), len(branches)), np.float32)
+    for row in range(len(outputs)):
+        choose_best(outputs[row], outputs.shape[1], 1, masks[row], branches, actions[row])
+    return actions
+
+
+@inner
+def choose_best(
+    outputs: Any, width: int, pitch: int, mask: Any, branches: Indices, action: Floats
+) -> None:
+    """Fill in the legal `action` of the highest value, from `width` outputs `pitch` apart."""
+    first = 0
+    for branch in range(len(branches)):
+        best, found = first, False
+        for j in range(first, first + branches[branch]):
+            if mask[j] and (not found or outputs[j * pitch] > outputs[best * pitch]):
+                best, found = j, True
+        action[branch], first = best - first, first + branches[branch]
+    if width == first:
+        return
+
+    # `action` counts through the combinations as an odometer does, which spares all divisions.
+    choices, best, top = first, 0, -math.inf
+    for branch in range(len(branches)):
+        action[branch] = 0
+    for combination in range(width - choices):
+        value, first, legal = ZERO, 0, True
+        for branch in range(len(branches)):
+            j, first = first + int(action[branch]), first + branches[branch]
+            value, legal = value + outputs[j * pitch], legal and mask[j] != 0
+        value += outputs[(choices + combination) * pitch]
+        if legal and value > top:
+            best, top = combination, value
+        for branch in range(len(branches) - 1, -1, -1):
+            action[branch] += 1
+            if action[branch] < branches[branch]:
+                break
+            action[branch] = 0
+    for branch in range(len(branches) - 1, -1, -1):
+        action[branch], best = best % branches[branch], best // branches[branch]
+
+
+@inner
+def value_of(outputs: Pointer, width: int, pitch: int, branches: Indices, action: Floats) -> Any:
+    """The value of a flat `action`, from `width` outputs `pitch` apart."""
+    value, first = ZERO, 0
+    for branch in range(len(branches)):
+        value += outputs[(first + int(action[branch])) * pitch]
+        first += branches[branch]
+    if width > first:
+        value += outputs[(first + _combination(branches, action)) * pitch]
+    return value
+
+
+@inner
+def add_to_parts(
+    outputs: Pointer, width: int, pitch: int, branches: Indices, action: Floats, amount: Any
+) -> None:
+    """Add `amount` at each of the places that `value_of` sums."""
+    first = 0
+    for branch in range(len(branches)):
+        outputs[(first + int(action[branch])) * pitch] += amount
+        first += branches[branch]
+    if width > first:
+        outputs[(first + _combination(branches, action)) * pitch] += amount
+
+
+@inner
+def _combination(branches: Indices, action: Floats) -> int:
+    number = 0
+    for branch in range(len(branches)):
+        number = number * branches[branch] + int(action[branch])
+    return number
+
+
+@inner
+def _member(branches: Indices, combination: int, branch: int) -> int:
+    """Which output is the choice that a combination makes in one branch."""
+    first = 0
+    for other in range(len(branches)):
+        if other < branch:
+            first += branches[other]
+        elif other > branch:
+            combination //= branches[other]
+    return int(first + combination % branches[branch])
