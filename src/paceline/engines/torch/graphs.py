@@ -1,5 +1,6 @@
 """Replaying a minibatch step as a CUDA graph, which spares launching each kernel from Python."""
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable
 
@@ -11,7 +12,7 @@ _MOST_GRAPHS = 64
 
 
 class StepGraphs:
-    """One graph for each kind of step. A step that cannot be captured runs as it is.
+    """One graph for each kind of step. After a failed capture, new kinds run as they are.
 
     A replay runs no Python, so it is not for a user's model or loss, which may read any value."""
 
@@ -55,11 +56,21 @@ class StepGraphs:
 
     def _capture(self, step: Callable[[Tensor], None], steps: Tensor, key: Hashable) -> None:
         graph, usual_stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        # By default a capture fails if any thread uses CUDA meanwhile, as a server's do to act.
+        capture = torch.cuda.graph(
+            graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"
+        )
         try:
-            with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
+            with capture:
                 step(steps)
-        except RuntimeError:
+        except RuntimeError as error:
             self._capturable = False
             torch.cuda.set_stream(usual_stream)  # a failed capture does not switch back
+            # Ending a broken capture raises too, and that error only refers to the first.
+            warnings.warn(
+                "The training step could not be recorded as a CUDA graph, so it will run more "
+                f"slowly. The cause: {error.__context__ or error}",
+                stacklevel=2,
+            )
         else:
             self._graphs[key] = (graph, steps)

@@ -45,9 +45,12 @@ class Model(nn.Module):
                 1, channels
             )
             self.image_scalings.register_buffer(f"image_{index}", first)
-        self._plain = (
-            None if spec.plain_features.all() else spec.plain_features.nonzero()[0].tolist()
-        )
+        # Where some features are images: the columns of the others. These are slices because a
+        # list of columns is copied to the device at each use, which a CUDA graph cannot record.
+        self._plain: list[slice] | None = None
+        if not spec.plain_features.all():
+            parts = spec.observations.parts
+            self._plain = [p.columns for p in parts if not (p.is_image or p in self._images)]
         self._encodes = hasattr(module, "encoder")
         self.rnn_size: int = 2 * module.lstm.hidden_size if hasattr(module, "lstm") else 0
 
@@ -63,7 +66,8 @@ class Model(nn.Module):
             else:
                 images.append(image.div_(max(1, int(part.leaf.space.high.max()))))
         if self._plain is not None:
-            features = features[:, self._plain] if self._plain else features[:, :0]
+            plain = [features[:, columns] for columns in self._plain]
+            features = torch.cat(plain, dim=1) if plain else features[:, :0]
         if self._encodes:
             hidden: Tensor = self.module.encoder(features, images)
             return hidden
