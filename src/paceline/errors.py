@@ -2,7 +2,7 @@
 
 import difflib
 import importlib.util
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 # What rebuilding an object from a malformed description may raise.
 MALFORMED = (
@@ -36,11 +36,9 @@ class TrainingError(PacelineError):
     """A run cannot go on."""
 
 
-def did_you_mean(
-    name: str, choices: Iterable[str], aliases: Mapping[str, str] | None = None
-) -> str:
+def did_you_mean(name: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or nothing when none is near."""
-    by_lower_case = {choice.lower(): choice for choice in choices} | dict(aliases or {})
+    by_lower_case = {choice.lower(): choice for choice in choices}
     nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
     return f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
 

@@ -1,7 +1,7 @@
 """Options, declared once for Python keywords, flags and TOML files, in a group for each part."""
 
-import json
 import re
+import reprlib
 from collections.abc import Callable, Mapping
 from decimal import Decimal
 from pathlib import Path
@@ -11,7 +11,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
-from paceline.errors import OptionError, did_you_mean
+from paceline.errors import OptionError
+from paceline.option_hints import hint_for
+from paceline.runtime.nesting import read_json
 
 ENDLESS = 2**62  # the `steps` of a run with no end, over which no rate anneals noticeably
 AUTO = "auto"  # leaves gamma or lam to Paceline
@@ -39,7 +41,7 @@ class OptionGroup(BaseModel):
         for key, value in values.items():
             name = key.replace("-", "_")
             if name not in cls.model_fields:
-                hint = did_you_mean(name, cls.model_fields, OTHER_NAMES)
+                hint = hint_for(name, cls.model_fields, values.get("algo"))
                 raise OptionError(f"Unknown option {key!r}.{hint}")
             if name in ("gamma", "lam") and isinstance(value, str) and value.lower() == AUTO:
                 continue
@@ -94,7 +96,7 @@ class OptionGroup(BaseModel):
         if name == "info_sums":
             return value.replace(",", " ").split()
         if name.endswith("env_kwargs") or (name == "policies" and value.startswith("{")):
-            return json.loads(value)
+            return read_json(value)
         kinds = (cls.model_fields[name].annotation, *get_args(cls.model_fields[name].annotation))
         if int in kinds and "e" in value.lower():
             return (
@@ -113,7 +115,8 @@ class OptionGroup(BaseModel):
         name = str(first["loc"][0])
         reason = first["msg"].removeprefix("Value error, ").replace("Input should", "it should")
         meaning = cls.model_fields[name].description
-        return f"Option {name} cannot be {given[name]!r}: {reason}. ({name}: {meaning}.)"
+        shown = reprlib.repr(given[name])  # which may be huge, or deeply nested
+        return f"Option {name} cannot be {shown}: {reason}. ({name}: {meaning}.)"
 
 
 def read_opponents(value: Any) -> Any:
@@ -122,7 +125,7 @@ def read_opponents(value: Any) -> Any:
     if not (isinstance(words, list | tuple) and all(isinstance(word, str) for word in words)):
         return value
     if words and words[0].lstrip().startswith("{"):
-        return json.loads(" ".join(words))
+        return read_json(" ".join(words))
     players: dict[str, list[str]] = {}
     for agent, equals, player in (word.partition("=") for word in words):
         if not (equals and player):
@@ -247,25 +250,3 @@ class WorkerOptions(OptionGroup):
         60.0, "seconds that an actor process may spend on one step or reset", gt=0
     )
     max_restarts: int = option(10, "restarts allowed to each actor process", ge=0)
-
-
-# What users of Stable-Baselines3 and RelayRL will type first.
-OTHER_NAMES = {
-    "learning_rate": "lr",
-    "pi_lr": "lr",
-    "total_timesteps": "steps",
-    "n_envs": "num_envs",
-    "n_steps": "rollout_len",
-    "n_epochs": "epochs",
-    "batch_size": "minibatch_size",
-    "gae_lambda": "lam",
-    "clip_range": "clip",
-    "net_arch": "hidden",
-    "gradient_steps": "updates_per_step",
-    "train_freq": "updates_per_step",
-    "target_update_interval": "tau",
-    "exploration_final_eps": "epsilon",
-    "exploration_fraction": "exploration_steps",
-    "traj_per_epoch": "episodes_per_update",
-    "train_vf_iters": "vf_iters",
-}

@@ -1,14 +1,12 @@
 """Flags, made from the declaration of the options."""
 
 import argparse
-import re
 from collections.abc import Callable, Collection
 from typing import Any, NoReturn
 
 from pydantic.fields import FieldInfo
 
-from paceline.errors import did_you_mean
-from paceline.options import OTHER_NAMES
+from paceline.option_hints import hint_for
 from paceline.training.options import Options
 
 
@@ -22,9 +20,10 @@ class Parser(argparse.ArgumentParser):
         values, unknown = super().parse_known_args(args, namespace)
         if unknown:
             word = unknown[0].partition("=")[0]
-            ours = re.findall(r"(?<!\S)--[\w-]+", self.format_help())
-            theirs = {_flag(a): _flag(b) for a, b in OTHER_NAMES.items() if _flag(b) in ours}
-            self.error(f"unknown argument {word!r}.{did_you_mean(word, ours, theirs)}")
+            flags = (flag for action in self._actions for flag in action.option_strings)
+            ours = [_name(flag) for flag in flags if flag.startswith("--")]
+            hint = hint_for(_name(word), ours, getattr(values, "algo", None), _flag)
+            self.error(f"unknown argument {word!r}.{hint}")
         return values, unknown
 
     def error(self, message: str) -> NoReturn:
@@ -51,8 +50,11 @@ def add_option_flags(
         group = parser.add_argument_group(subject)  # argparse leaves out one that stays empty
         for name in (name for name in own if name in names):
             field = declared_in.model_fields[name]
-            text = f"{field.description} (default: {default_of(field)})"
-            settings: dict[str, Any] = {"help": text if show_defaults else field.description}
+            text = str(field.description)
+            if show_defaults:
+                text += f" (default: {default_of(field)})"
+            # To argparse, help is a format string.
+            settings: dict[str, Any] = {"help": text.replace("%", "%%")}
             if field.annotation is bool:
                 settings["action"] = argparse.BooleanOptionalAction
             elif name == "opponents":
@@ -76,3 +78,7 @@ class _JoinWords(argparse.Action):
 
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def _name(flag: str) -> str:
+    return flag.lstrip("-").replace("-", "_")

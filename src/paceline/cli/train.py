@@ -36,11 +36,14 @@ def _train(env: str | None, seeds: int | None = None, **given: Any) -> None:
         return
     if seeds < 1:
         raise OptionError(f"--seeds must be at least 1, not {seeds}.")
-    stored = read_given_config(given["config"]).values if "config" in given else {}
-    first = Options.parse({name: (stored | given).get(name) for name in ("seed", "out")})
+    if env is not None:
+        given["env"] = env
+    if "config" in given:  # once for all seeds, as it may be a pipe
+        given = read_given_config(given.pop("config")).overridden_by(given)
+    first = Options.parse({name: given.get(name) for name in ("seed", "out")})
     paths = []
     for seed in range(first.seed, first.seed + seeds):
         given |= {"seed": seed, "out": first.out and first.out / f"seed-{seed}"}
         with chdir(Path.cwd()):  # and back to it, if an environment went elsewhere
-            paths.append(train(env, **given).path)
+            paths.append(train(**given).path)
     print(f"To compare them: {shlex.join(['paceline', 'report', *map(str, paths)])}")

@@ -1,7 +1,9 @@
 """Files of options: the user's own, and the resolved one in a run folder."""
 
 import codecs
+import io
 import json
+import re
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +20,7 @@ from paceline.errors import FileError, OptionError
 from paceline.options import AUTO, OptionGroup
 from paceline.runs.fingerprint import fingerprint, label
 from paceline.runtime.imports import Reference
+from paceline.runtime.nesting import MOST_DEPTH, TooDeepError, check_depth, read_json
 
 MAX_CONFIG_BYTES = 1 << 20  # of a file that Paceline did not write
 _OPENING = b"format = "
@@ -26,6 +29,14 @@ _PROMISE, _END = b"# A run's options, down to the line that says End.\n", b"# En
 # The options that decide what a score means.
 _TASK = ("env", "env_kwargs", "max_episode_steps", "opponents", "eval_env", "eval_env_kwargs")
 _ARGUMENTS = ("env_kwargs", "eval_env_kwargs")
+# TOML's four kinds of string, and a comment. One that is left open matches too, so that no text is
+# scanned twice.
+_STRING_OR_COMMENT = re.compile(
+    r'"""(?:\\.|[^\\])*?(?:"{3,5}|\Z)|"(?:\\.|[^"\\\n])*+"?'
+    r"|'''.*?(?:'{3,5}|\Z)|'[^'\n]*+'?|#[^\n]*+",
+    re.DOTALL,
+)
+_KEY_OF_TOO_MANY_PARTS = re.compile(rf"(?:\.[\w \t-]*+){{{MOST_DEPTH + 1}}}")
 # What a run of release 0.1 did, which had none of these options.
 _AS_IN_FIRST_RELEASE = {"normalize_images": False, "noise_exponent": 0.0, "past_selves": 0.0}
 
@@ -73,7 +84,7 @@ class ConfigFile:
                 continue
             try:
                 values[name] = AUTO if name in options.adaptive() else _as_toml(name, value)
-            except (TypeError, ValueError, RecursionError):
+            except (TypeError, ValueError):
                 labels[name] = label(value)
         return cls(values, ["env"] * (env is None) + list(labels), labels)
 
@@ -127,6 +138,7 @@ def _as_toml(name: str, value: Any) -> Any:
         return str(Reference.parse(value))  # absolute, to be found from any folder
     if isinstance(value, Path) and name == "replay_from":
         return str(value.expanduser().absolute())
+    check_depth(value)  # or the file could not be read back
     _check_keys(value)
     _or_json(value)  # which refuses what neither can hold
     return value
@@ -155,7 +167,7 @@ def _with_tuples(values: dict[str, Any], places: Any) -> dict[str, Any]:
         with suppress(LookupError, TypeError, ValueError):  # the user may have edited the arguments
             name, *inner, last = place
             if isinstance(values[name], str):
-                values[name] = json.loads(values[name])
+                values[name] = read_json(values[name])
             holder = reduce(getitem, inner, values[name])
             if isinstance(holder[last], list):
                 holder[last] = tuple(holder[last])
@@ -173,29 +185,45 @@ def _check_keys(value: Any) -> None:
 
 
 @contextmanager
-def reading_options(path: Path) -> Iterator[None]:
-    """Refuse an oversized file of options, and word the failures that every format shares."""
+def reading_options(path: Path) -> Iterator[bytes]:
+    """Give the content of a file of options, and word the failures that every format shares."""
     try:
-        if path.stat().st_size > MAX_CONFIG_BYTES:
-            with path.open("rb") as file:
-                if _OPENING not in file.readline(len(codecs.BOM_UTF8 + _OPENING)):
+        with path.open("rb") as file:
+            # A pipe or a device has no size to go by, and may never end.
+            content = file.read(MAX_CONFIG_BYTES + 1)
+            if len(content) > MAX_CONFIG_BYTES:
+                if not (
+                    content.removeprefix(codecs.BOM_UTF8).startswith(_OPENING) and path.is_file()
+                ):
                     raise FileError(
                         f"{path} is larger than 1 MiB, which only a run's own config.toml may be."
                     )
-        yield
+                content += file.read()
+        yield content
     except OSError as error:
         raise FileError(f"Cannot read {path}: {error.strerror}.") from None
+    except MemoryError:
+        raise FileError(f"{path} does not fit in memory, so it is no file of options.") from None
     except UnicodeDecodeError:
         raise FileError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except RecursionError:
-        raise FileError(f"{path} is nested too deeply to be a file of options.") from None
+    except (RecursionError, TooDeepError):
+        raise FileError(
+            f"{path} is nested too deeply. An option may have {MOST_DEPTH} levels at most."
+        ) from None
 
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        with reading_options(path):
-            return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except tomllib.TOMLDecodeError as error:
+        with reading_options(path) as content:
+            text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
+            # tomllib's time and memory grow with the square of the number of a key's parts.
+            if _KEY_OF_TOO_MANY_PARTS.search(_STRING_OR_COMMENT.sub("", text)):
+                raise TooDeepError
+            values = tomllib.loads(text)
+            for value in values.values():
+                check_depth(value)
+            return values
+    except ValueError as error:  # also for a number of more digits than Python converts
         raise FileError(
             f'{path} is not valid TOML: {error}. Write lines such as algo = "ppo" and lr = 0.001.'
         ) from None

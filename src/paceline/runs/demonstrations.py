@@ -1,7 +1,7 @@
 """A teacher's past steps as SampleBatches: from pairs, or from a Minari dataset."""
 
 import importlib.util
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
 import numpy as np
@@ -9,19 +9,29 @@ import numpy as np
 from paceline.data.model_spec import ModelSpec
 from paceline.data.sample_batch import SampleBatch
 from paceline.data.spaces import MASK_KEY
-from paceline.data.spaces.tree import Space, assemble, leaves
+from paceline.data.spaces.tree import assemble, leaves
 from paceline.data.steps import ONE_ROW, StepTable
 from paceline.errors import EnvError, OptionError
+from paceline.runtime.machine import can_allocate, usable_memory
 
 MOST_BYTES = 4 << 30  # of steps, which are all held in memory
+_MOST_EMPTY_EPISODES = 1_000_000
+_CHECK_EVERY = 1 << 24  # bytes
 
 
 def from_pairs(pairs: Iterable[Any], spec: ModelSpec) -> SampleBatch:
     """Each is (observation, action) or (observation, action, mask). None ends an episode."""
+    size = spec.step_type.itemsize
+    if isinstance(pairs, list | tuple):
+        check_size(size * sum(pair is not None for pair in pairs))
+    elif isinstance(pairs, Sized):
+        check_size(size * len(pairs))
     step, table, firsts = StepTable(spec, 1), bytearray(), [0]
     for index, pair in enumerate(pairs):
         if pair is None:
-            firsts.append(len(table) // spec.step_type.itemsize)
+            firsts.append(len(table) // size)
+            if len(firsts) > firsts[-1] + _MOST_EMPTY_EPISODES:
+                raise OptionError("The examples seem to be None without end. Give a finite number.")
             continue
         try:
             if not (isinstance(pair, tuple | list) and len(pair) in (2, 3)):
@@ -36,7 +46,9 @@ def from_pairs(pairs: Iterable[Any], spec: ModelSpec) -> SampleBatch:
         except EnvError as error:
             raise EnvError(f"Example {index:,}, counting from 0: {error}") from None
         table += step.bytes.data
-        check_size(len(table))
+        if len(table) % _CHECK_EVERY < size:
+            check_size(len(table))
+    check_size(len(table))
     if not table:
         raise OptionError("There are no examples to imitate.")
     return SampleBatch.of_episodes(np.frombuffer(table, spec.step_type), np.array(firsts))
@@ -53,19 +65,24 @@ def open_minari(name: str) -> Any:
 
 def minari_pairs(dataset: Any) -> Iterator[Any]:
     """As `from_pairs` takes them."""
-
-    def at(space: Space, batch: Any, step: int) -> Any:
-        return assemble(space, (leaf.pick(batch)[step] for leaf in leaves(space)))
-
+    seen, done = dataset.observation_space, dataset.action_space
+    seen_leaves, done_leaves = leaves(seen), leaves(done)
     for episode in dataset.iterate_episodes():
         masks = (episode.infos or {}).get(MASK_KEY)
         for step in range(len(episode.rewards)):
-            observation = at(dataset.observation_space, episode.observations, step)
-            action = at(dataset.action_space, episode.actions, step)
-            yield observation, action, None if masks is None else masks[step]
+            observation = (leaf.pick(episode.observations)[step] for leaf in seen_leaves)
+            action = (leaf.pick(episode.actions)[step] for leaf in done_leaves)
+            mask = None if masks is None else masks[step]
+            yield assemble(seen, observation), assemble(done, action), mask
         yield None
 
 
 def check_size(size: int) -> None:
+    """Refuse examples of so many bytes. Learning from them takes at least one more copy."""
     if size > MOST_BYTES:
         raise OptionError(f"The examples take more than {MOST_BYTES >> 30} GiB. Give fewer.")
+    if 2 * size > usable_memory() or not can_allocate(size + _CHECK_EVERY):
+        raise OptionError(
+            f"The examples take {size / 2**30:.1f} GiB or more, and this process has no room to "
+            "learn from them. Give fewer."
+        )

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+import numpy as np
+
 
 def usable_cores(root: Path = Path("/")) -> int:
     """The cores left to this process by its affinity mask and its control groups' quotas."""
@@ -19,6 +21,16 @@ def usable_memory(root: Path = Path("/")) -> int:
     files = {"": ["memory.max"], "memory": ["memory.limit_in_bytes"]}
     limits = [int(limit) for (limit,) in _settings(root, "memory", files) if limit.isdigit()]
     return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits])
+
+
+def can_allocate(size: int) -> bool:
+    """Whether this process may take so many more bytes, which `ulimit -v` or Windows may refuse
+    although the machine has them. No page is touched, so asking costs nothing."""
+    try:
+        np.empty(size, np.uint8)
+    except MemoryError:
+        return False
+    return True
 
 
 def working_folder() -> list[str]:

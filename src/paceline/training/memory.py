@@ -1,13 +1,16 @@
 """Refusing a run that cannot fit in memory, before any of it is allocated."""
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from decimal import Decimal
 
 from paceline.algorithms.base import BaseAlgorithm
 from paceline.data.model_spec import ModelSpec
 from paceline.data.replay_buffer import slot_type
+from paceline.data.spaces.observations import Part, channels_first
+from paceline.engines.distributions import distribution_of
 from paceline.errors import OptionError
-from paceline.runtime.machine import usable_memory
+from paceline.runtime.machine import can_allocate, usable_memory
 from paceline.training.options import Options
 
 _PROCESS_BYTES = 50 << 20  # the least that Python, NumPy and Numba take
@@ -27,22 +30,53 @@ def check_memory(specs: Collection[ModelSpec], options: Options, algorithm: Base
         # The weights, their gradient, Adam's two moments, and the copy that acts.
         "hidden": 5 * weight_bytes,
         "max_lag": 0 if options.remote else options.max_lag * weight_bytes,
-        "actors or learners": (options.actors + options.learners) * _PROCESS_BYTES * local,
     }
     if algorithm.replays:
         slots = [slot_type(spec.observations, spec.actions).itemsize for spec in specs]
         needs["buffer_size"] = options.buffer_size * sum(slots)
         needs["minibatch_size"] = (options.minibatch_size or 0) * _DRAW_BYTES
-    if (total := sum(needs.values())) > (usable := usable_memory()):
-        raise OptionError(
-            f"This run needs at least {total / 2**30:,.1f} GiB of memory, and there are "
-            f"{usable / 2**30:,.1f} GiB. Lower {max(needs, key=lambda name: needs[name])}."
-        )
+    # A limit such as `ulimit -v` applies to each process, and others may hold the rollouts.
+    own = sum(needs.values())
+    if options.actors or options.learners > 1:
+        own -= needs["num_envs or rollout_len"]
+    if local:
+        needs["actors or learners"] = (options.actors + options.learners) * _PROCESS_BYTES
+
+    total, usable = sum(needs.values()), usable_memory()
+    if total > usable:
+        limit = f"there are {_in_gib(usable)}"
+    elif not can_allocate(own):
+        limit = "this process may not take so much (see ulimit -v)"
+    else:
+        return
+    raise OptionError(
+        f"This run needs at least {_in_gib(total)} of memory, and {limit}. "
+        f"Lower {max(needs, key=lambda name: needs[name])}."
+    )
+
+
+def _in_gib(size: int) -> str:
+    return f"{Decimal(size) / 2**30:,.1f} GiB"  # a float could not hold every size
 
 
 def _parameters(spec: ModelSpec) -> int:
     if spec.factory:
         return 0
-    widths = (spec.observations.features if spec.model == "mlp" else 1, *spec.hidden)
-    dense = sum(before * after for before, after in itertools.pairwise(widths))
-    return 2 * dense + 8 * (spec.model == "lstm") * sum(spec.hidden[:1]) ** 2
+    outputs = distribution_of(spec).outputs(spec.actions)
+    if spec.model == "mlp":  # the actor and the critic have the same hidden layers
+        widths = (spec.observations.features, *spec.hidden)
+        return 2 * _weights(widths) + widths[-1] * outputs
+    widths = spec.hidden or (1,)
+    inputs = int(spec.plain_features.sum()) + sum(map(_convolved, spec.images))
+    recurrent = 8 * widths[0] ** 2 if spec.model == "lstm" else 0
+    return inputs * widths[0] + recurrent + 2 * _weights(widths) + widths[-1] * outputs
+
+
+def _weights(widths: Iterable[int]) -> int:
+    return sum(before * after for before, after in itertools.pairwise(widths))
+
+
+def _convolved(image: Part) -> int:
+    """The fewest numbers that the built-in convolutions leave of an image."""
+    _, height, width = channels_first(image.leaf.space.shape)[1]
+    return 64 * max(0, height // 8 - 4) * max(0, width // 8 - 4)

@@ -7,9 +7,8 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from paceline.data.spaces.tree import Space
-
-MAX_ELEMENTS = 1 << 24
+from paceline.data.spaces.tree import MAX_ELEMENTS, Space
+from paceline.runtime.nesting import MOST_DEPTH, TooDeepError
 
 
 def describe(space: Space) -> dict[str, Any]:
@@ -32,22 +31,40 @@ def describe(space: Space) -> dict[str, Any]:
 
 def rebuild(description: dict[str, Any]) -> Space:
     """The inverse of `describe`. A malformed description raises ValueError."""
+    # A few bytes can describe any number of elements, so they are counted before any is made.
+    if _elements(description, MOST_DEPTH) > MAX_ELEMENTS:
+        raise ValueError(f"a space has more than {MAX_ELEMENTS:,} elements")
+    return _build(description)
+
+
+def _elements(description: dict[str, Any], levels: int) -> float:
+    if levels < 0:
+        raise TooDeepError
     match description:
         case {"type": "Dict", "items": items}:
-            return spaces.Dict([(key, rebuild(part)) for key, part in items])
+            return sum(_elements(part, levels - 1) for _, part in items)
         case {"type": "Tuple", "items": items}:
-            return spaces.Tuple([rebuild(part) for part in items])
+            return sum(_elements(part, levels - 1) for part in items)
+        case {"type": "Discrete", "n": counts} | {"type": "MultiDiscrete", "nvec": counts}:
+            return float(np.abs(np.array(counts, float)).sum())
+        case {"shape": shape}:
+            return abs(math.prod(map(float, shape)))
+    return 0
+
+
+def _build(description: dict[str, Any]) -> Space:
+    match description:
+        case {"type": "Dict", "items": items}:
+            return spaces.Dict([(key, _build(part)) for key, part in items])
+        case {"type": "Tuple", "items": items}:
+            return spaces.Tuple([_build(part) for part in items])
         case {"type": "MultiBinary", "shape": shape}:
-            _check_size(math.prod(shape))
             return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
         case {"type": "Discrete", "n": n, "start": start, "dtype": dtype}:
-            _check_size(n)
             return spaces.Discrete(n, start=start, dtype=dtype)
         case {"type": "MultiDiscrete", "nvec": nvec, "start": start, "dtype": dtype}:
-            _check_size(np.sum(nvec, dtype=float))
             return spaces.MultiDiscrete(nvec, start=start, dtype=dtype)
         case {"type": "Box", "shape": shape, "low": low, "high": high, "dtype": dtype}:
-            _check_size(math.prod(shape))
             lows, below = _read_bounds(low, shape, np.dtype(dtype), -1)
             highs, above = _read_bounds(high, shape, np.dtype(dtype), +1)
             box = spaces.Box(lows, highs, tuple(shape), dtype)
@@ -56,13 +73,10 @@ def rebuild(description: dict[str, Any]) -> Space:
     raise ValueError("a space's description is of no known kind")
 
 
-def _check_size(elements: float) -> None:
-    if elements > MAX_ELEMENTS:
-        raise ValueError(f"a space has more than {MAX_ELEMENTS:,} elements")
-
-
 def _bounds(values: NDArray[Any], bounded: NDArray[np.bool_]) -> list[Any]:
     """One bound for each element, or a single one that all share; None for no bound."""
+    if values.size and (values == values.flat[0]).all() and (bounded == bounded.flat[0]).all():
+        values, bounded = values.flat[:1], bounded.flat[:1]  # spares making millions of objects
     bounds: list[Any] = np.where(bounded, values.astype(object), np.array(None)).ravel().tolist()
     return bounds[:1] if len(set(bounds)) == 1 else bounds
 

@@ -1,5 +1,6 @@
 """Walking nested spaces and their values."""
 
+import math
 import reprlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -9,10 +10,12 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from paceline.errors import EnvError
+from paceline.runtime.nesting import MOST_DEPTH
 
 Space = spaces.Space[Any]
 Path = tuple[str | int, ...]
 
+MAX_ELEMENTS = 1 << 24  # of a whole space, where each choice of a countable leaf is one
 _LEAF_TYPES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
@@ -24,7 +27,16 @@ class Leaf(NamedTuple):
 
     @property
     def size(self) -> int:
-        return int(np.prod(self.space.shape))
+        return math.prod(self.space.shape)
+
+    @property
+    def elements(self) -> float:
+        """What it counts towards MAX_ELEMENTS. As whole numbers, a sum could overflow."""
+        if isinstance(self.space, spaces.Discrete):
+            return float(self.space.n)
+        if isinstance(self.space, spaces.MultiDiscrete):
+            return float(self.space.nvec.sum(dtype=float))
+        return self.size
 
     def pick(self, value: Any) -> Any:
         """This leaf's part of a nested value."""
@@ -71,19 +83,21 @@ def children(space: Space) -> list[tuple[str | int, Space]] | None:
     return None
 
 
-def leaves(space: Space, path: Path = ()) -> list[Leaf]:
-    if (parts := children(space)) is not None:
-        return [leaf for key, part in parts for leaf in leaves(part, (*path, key))]
-    if not isinstance(space, _LEAF_TYPES):
-        place = f" at {name_of(path)!r}" if path else ""
-        if type(space).__module__.startswith("gym."):
-            raise EnvError(f"The space {space}{place} is OpenAI Gym's. Use gymnasium.spaces.")
-        raise EnvError(
-            f"The space {type(space).__name__}{place} is not supported. Use Box, Discrete, "
-            "MultiDiscrete, MultiBinary, or a Dict or Tuple of them; "
-            "gymnasium.wrappers.FilterObservation drops a key."
-        )
-    return [Leaf(path, space)]
+def leaves(space: Space) -> list[Leaf]:
+    """All use of a space starts here, so this refuses one that is unsupported or too large."""
+    found, elements = [], 0.0
+    for leaf in _walk(space, ()):
+        if isinstance(leaf.space, spaces.Dict | spaces.Tuple):
+            continue
+        _check_kind(leaf)
+        elements += leaf.elements
+        if elements > MAX_ELEMENTS:
+            raise EnvError(
+                f"A space has more than {MAX_ELEMENTS:,} elements or choices, which is the most "
+                "that a policy can have. Make it smaller with a wrapper."
+            )
+        found.append(leaf)
+    return found
 
 
 def assemble(space: Space, values: Iterator[Any]) -> Any:
@@ -95,10 +109,9 @@ def assemble(space: Space, values: Iterator[Any]) -> Any:
     return next(values)
 
 
-def tuples(space: Space, path: Path = ()) -> list[Leaf]:
+def tuples(space: Space) -> list[Leaf]:
     """The Tuples in a space, whose values could have more parts than their leaves pick."""
-    inner = [own for key, part in children(space) or () for own in tuples(part, (*path, key))]
-    return [Leaf(path, space)] * isinstance(space, spaces.Tuple) + inner
+    return [part for part in _walk(space, ()) if isinstance(part.space, spaces.Tuple)]
 
 
 def squeezed(shape: tuple[int, ...]) -> list[int]:
@@ -107,3 +120,28 @@ def squeezed(shape: tuple[int, ...]) -> list[int]:
 
 def name_of(path: Path) -> str:
     return ".".join(map(str, path))
+
+
+def _walk(space: Space, path: Path) -> Iterator[Leaf]:
+    """The space, and then all those inside it."""
+    if len(path) > MOST_DEPTH:
+        raise EnvError(
+            f"A space is nested more than {MOST_DEPTH} deep. Flatten it with a wrapper, such as "
+            "gymnasium.wrappers.FlattenObservation."
+        )
+    yield Leaf(path, space)
+    for key, part in children(space) or ():
+        yield from _walk(part, (*path, key))
+
+
+def _check_kind(leaf: Leaf) -> None:
+    if isinstance(leaf.space, _LEAF_TYPES):
+        return
+    place = f" at {name_of(leaf.path)!r}" if leaf.path else ""
+    if type(leaf.space).__module__.startswith("gym."):
+        raise EnvError(f"The space {leaf.space}{place} is OpenAI Gym's. Use gymnasium.spaces.")
+    raise EnvError(
+        f"The space {type(leaf.space).__name__}{place} is not supported. Use Box, Discrete, "
+        "MultiDiscrete, MultiBinary, or a Dict or Tuple of them; "
+        "gymnasium.wrappers.FilterObservation drops a key."
+    )
