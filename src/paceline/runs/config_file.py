@@ -8,6 +8,8 @@ import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from decimal import Decimal
+from enum import Enum
 from functools import reduce
 from operator import getitem
 from pathlib import Path
@@ -18,7 +20,8 @@ import tomli_w
 from paceline.data.storage import FORMAT, DamagedFileError, check_format, write_atomically
 from paceline.errors import FileError, OptionError
 from paceline.options import AUTO, OptionGroup
-from paceline.runs.fingerprint import fingerprint, label
+from paceline.runs.descriptions import describe, describe_code
+from paceline.runs.fingerprint import label, plain_label
 from paceline.runtime.imports import Reference
 from paceline.runtime.nesting import MOST_DEPTH, TooDeepError, check_depth, read_json
 
@@ -27,7 +30,10 @@ _OPENING = b"format = "
 # A file that is cut off between two lines is still TOML.
 _PROMISE, _END = b"# A run's options, down to the line that says End.\n", b"# End"
 # The options that decide what a score means.
-_TASK = ("env", "env_kwargs", "max_episode_steps", "opponents", "eval_env", "eval_env_kwargs")
+_TASK = (
+    *("env", "env_kwargs", "max_episode_steps", "opponents"),
+    *("eval_env", "eval_env_kwargs", "eval_episodes"),
+)
 _ARGUMENTS = ("env_kwargs", "eval_env_kwargs")
 # TOML's four kinds of string, and a comment. One that is left open matches too, so that no text is
 # scanned twice.
@@ -47,19 +53,24 @@ class ConfigFile:
 
     values: dict[str, Any]  # options, and perhaps `env`
     unsaved: list[str]  # those that were Python objects, which a file cannot hold
-    labels: dict[str, str] = field(default_factory=dict)  # tell those apart; older files lack them
+    # These tell apart the objects, their entries, and the code in files. Older files lack them.
+    labels: dict[str, str] = field(default_factory=dict)
+    following: list[str] = field(default_factory=list)  # rates that were not given, and follow lr
 
     @classmethod
     def read(cls, path: Path) -> "ConfigFile":
         values = {key.replace("-", "_"): value for key, value in read_toml(path).items()}
         if "format" in values and "normalize_images" not in values:
             values = _AS_IN_FIRST_RELEASE | values
+        if "format" in values and "exploration_steps" in values:
+            values.setdefault("joint_choices", False)  # a DQN run that began before that option
         check_format(path, values.pop("format", FORMAT))
         unsaved, labels = values.pop("unsaved", []), values.pop("labels", {})
         values = _with_tuples(values, values.pop("tuples", []))
         names = [str(name) for name in unsaved] if isinstance(unsaved, list) else []
         known = labels if isinstance(labels, dict) else {}
-        return cls(values, names, {name: str(known[name]) for name in names if name in known})
+        following = ["vf_lr"] if values.pop("following", None) == ["vf_lr"] else []
+        return cls(values, names, {name: str(text) for name, text in known.items()}, following)
 
     @classmethod
     def read_whole(cls, path: Path) -> "ConfigFile":
@@ -77,7 +88,8 @@ class ConfigFile:
     def of(cls, env: object, options: OptionGroup) -> "ConfigFile":
         """`env` is the text that finds the environment again, or else the object, if any."""
         values: dict[str, Any] = {}
-        labels = {}
+        labels: dict[str, str] = {}
+        details: dict[str, str] = {}
         left_out = {"out", "quiet", *options.unused()}  # the first two are of this invocation
         for name, value in [*[("env", env)] * (env is not None), *options]:
             if name in left_out:
@@ -86,30 +98,32 @@ class ConfigFile:
                 values[name] = AUTO if name in options.adaptive() else _as_toml(name, value)
             except (TypeError, ValueError):
                 labels[name] = label(value)
-        return cls(values, ["env"] * (env is None) + list(labels), labels)
+                if isinstance(value, dict):
+                    details |= describe(name, value)
+            details |= describe_code(name, values.get(name))
+        return cls(values, ["env"] * (env is None) + list(labels), details | labels)
 
     def write(self, path: Path) -> None:
         tuples = [p for n in _ARGUMENTS for p in _tuple_places(self.values.get(n), [n])]
         objects = {"unsaved": self.unsaved, "labels": self.labels, "tuples": tuples}
+        objects["following"] = self.following
         values = {name: _or_json(value) for name, value in self.values.items()}
         body = tomli_w.dumps({key: part for key, part in objects.items() if part} | values)
         head = b"%s%d\n%s" % (_OPENING, FORMAT, _PROMISE)
         write_atomically(path, b"%s%s\n%s\n" % (head, body.encode(), _END))
 
     def task(self) -> dict[str, str]:
-        """Fingerprints of the options that define the task, as far as they are known.
+        """Labels of the options that define the task, as far as they are known.
 
         An environment with a name of its own goes by that, so its code may be mended or moved.
         """
         marks = {
-            name: fingerprint(_or_json(self.values[name])) for name in _TASK if name in self.values
+            name: plain_label(_or_json(self.values[name])) for name in _TASK if name in self.values
         }
-        marks |= {
-            name: self.labels[name].rpartition("#")[2] for name in _TASK if name in self.labels
-        }
+        marks |= {name: self.labels[name] for name in _TASK if name in self.labels}
         env = self.name_of("env")
         if env and ("env" in self.values or env.isidentifier()):
-            marks["env"] = fingerprint(env)
+            marks["env"] = plain_label(env)
         return marks
 
     def name_of(self, option: str) -> str | None:
@@ -140,6 +154,8 @@ def _as_toml(name: str, value: Any) -> Any:
         return str(value.expanduser().absolute())
     check_depth(value)  # or the file could not be read back
     _check_keys(value)
+    if name in _ARGUMENTS:
+        _check_types(value)
     _or_json(value)  # which refuses what neither can hold
     return value
 
@@ -182,6 +198,15 @@ def _check_keys(value: Any) -> None:
         value = list(value.values())
     for part in value if isinstance(value, list | tuple) else ():
         _check_keys(part)
+
+
+def _check_types(value: Any) -> None:
+    """An enum, a named tuple or a defaultdict would come back from the file as a plain value."""
+    if type(value) in (dict, list, tuple):
+        for part in value.values() if isinstance(value, dict) else value:
+            _check_types(part)
+    elif isinstance(value, Enum | Decimal | dict | list | tuple):
+        raise TypeError("the file would change its type")
 
 
 @contextmanager

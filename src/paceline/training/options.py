@@ -58,7 +58,7 @@ class Options(
         return unused_options(algorithm) - algorithm.own_options.keys()
 
 
-_NOT_OPTIONS = ("env", "config", "callback", "format", "unsaved", "spaces", "token")
+_NOT_OPTIONS = ("env", "config", "callback", "format", "unsaved", "following", "spaces", "token")
 
 
 def _type_of(default: object) -> Any:

@@ -1,6 +1,5 @@
 """A built-in or user's module, fitted to Paceline's flat inputs and flat parameters."""
 
-import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -15,11 +14,11 @@ from paceline.engines.distributions import distribution_of
 from paceline.engines.lstm import layout_of
 from paceline.engines.mlp import INITIAL_LOG_STD
 from paceline.engines.torch.builtin import Cnn, Lstm, Mlp, ModelShape
+from paceline.engines.torch.seeding import SeededDraws
 from paceline.errors import OptionError
 from paceline.runtime.imports import Reference
 
 _BUILT_IN: dict[str, Callable[..., Any]] = {"mlp": Mlp, "cnn": Cnn, "lstm": Lstm}
-_SEEDING = threading.RLock()  # PyTorch has one generator for all threads
 
 
 class Model(nn.Module):
@@ -160,8 +159,7 @@ def build_model(spec: ModelSpec, seed: int) -> Model:
         spec.hidden,
         nn.ReLU if spec.activation == "relu" else nn.Tanh,
     )
-    with _SEEDING, torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    with SeededDraws(seed):
         module = factory(shape)
         _check_parts(module)
         twins = [factory(shape).critic for _ in range(spec.critics - 1)]
