@@ -16,7 +16,8 @@ from paceline.option_hints import hint_for
 from paceline.runtime.nesting import read_json
 
 ENDLESS = 2**62  # the `steps` of a run with no end, over which no rate anneals noticeably
-AUTO = "auto"  # leaves gamma or lam to Paceline
+AUTO = "auto"  # leaves an option to follow the run
+_MAY_BE_AUTO = ("gamma", "lam", "noise_exponent")
 
 
 def option(default: Any, text: str, *, chosen: bool = False, **limits: Any) -> Any:
@@ -43,7 +44,7 @@ class OptionGroup(BaseModel):
             if name not in cls.model_fields:
                 hint = hint_for(name, cls.model_fields, values.get("algo"))
                 raise OptionError(f"Unknown option {key!r}.{hint}")
-            if name in ("gamma", "lam") and isinstance(value, str) and value.lower() == AUTO:
+            if name in _MAY_BE_AUTO and isinstance(value, str) and value.lower() == AUTO:
                 continue
             if value is not None or cls._may_be_none(name):
                 given[name] = value
@@ -195,7 +196,11 @@ class RolloutOptions(OptionGroup):
     episodes_per_update: int = option(8, "reinforce and vpg: whole episodes an update", ge=1)
     max_lag: int = option(0, "how many versions old the data may be; 0 is synchronous", ge=0)
     noise_exponent: float = option(
-        0.0, "how Box actions' noise persists in time: 0 is white, 1 pink", chosen=True, ge=0, le=2
+        0.0,
+        "how Box actions' noise persists in time: 0 is white, 1 pink; or auto",
+        chosen=True,
+        ge=0,
+        le=2,
     )
 
 
