@@ -87,8 +87,14 @@ class PolicySource:
         same_spaces = ours and all(ours[key] == theirs[key] for key in _SPACES)
         if ours and in_use and not (same_spaces and spec.step_type == self._spec.step_type):
             raise RelayError("It now trains other spaces or another model. Make a new Agent.")
-        if same_spaces and reply.from_scratch and self.trained_run not in ("", reply.run):
-            self._object_to_fresh_start(reply.run)
+        if self.trained_run not in ("", reply.run):
+            if same_spaces and reply.from_scratch:
+                self._object_to_fresh_start(reply.run)
+            log.warning(
+                "The server is on another folder than the one of this agent's policy. Its policy "
+                "replaces version %d.",
+                self.lineup.released.version,
+            )
         self._adopt(reply)
         self._unsaved = True
         self.save(at_once=True)
@@ -126,8 +132,6 @@ class PolicySource:
                 f"It {news} {way_back}, or on a new one with init_from={str(self._cache.path)!r}. "
                 "To accept the new one, delete that file."
             )
-        version = self.lineup.released.version
-        log.warning("The server %s Its policy replaces version %d.", news, version)
 
     def _adopt(self, reply: pb.JoinReply) -> None:
         with _understanding():

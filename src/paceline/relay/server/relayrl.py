@@ -53,8 +53,8 @@ def read_relayrl(path: Path) -> tuple[ConfigFile, list[str]]:
 
 def _load(path: Path) -> Any:
     try:
-        with reading_options(path):
-            return json.loads(path.read_bytes())  # which knows UTF-8 and UTF-16, and their marks
+        with reading_options(path) as content:
+            return json.loads(content)  # which knows UTF-8 and UTF-16, and their marks
     except ValueError as error:
         raise FileError(f"{path} is not valid JSON: {error}.") from None
 
