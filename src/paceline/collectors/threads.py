@@ -13,6 +13,7 @@ from paceline.collectors.worker import GRACE_SECONDS
 from paceline.data.experience import Experience
 from paceline.data.weights import Weights
 from paceline.envs.calls import EnvCall
+from paceline.envs.compiled.checks.endless import abandon
 from paceline.runtime.threads import SerialExecutor
 
 
@@ -60,12 +61,13 @@ class ThreadCollector:
         return join_results(results)
 
     def close(self) -> None:
-        """A thread that is stuck in a step cannot be ended, and is left behind."""
+        """A thread that is stuck outside the user's loops cannot be ended, and is left behind."""
         with ExitStack() as cleanup:
             idle = [thread.submit(lambda: None) for thread in self._threads.values()]
-            for actor in self._threads:
+            for actor, executor in self._threads.items():
                 cleanup.callback(actor.close)
                 actor.halt()
+                abandon(executor.thread)
             wait(idle, GRACE_SECONDS)
             for thread, sign in zip(self._threads.values(), idle, strict=True):
                 if sign.done():

@@ -10,7 +10,7 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from paceline.data.model_spec import ModelSpec
 from paceline.envs.calls import EnvCall
-from paceline.envs.compiled.compiler import describe_fault
+from paceline.envs.compiled.checks.places import describe_fault
 from paceline.envs.compiled.env import CompiledEnv, CompiledFaultError
 from paceline.envs.compiled.stepping import (
     CALLS,

@@ -13,8 +13,8 @@ class SerialExecutor(Executor):
 
     def __init__(self, name: str) -> None:
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
-        self._thread.start()
+        self.thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self.thread.start()
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         future = Future[Any]()
@@ -24,7 +24,7 @@ class SerialExecutor(Executor):
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Always waits for the calls that were submitted."""
         self._calls.put(None)
-        self._thread.join()
+        self.thread.join()
 
     def _run(self) -> None:
         for future, call in iter(self._calls.get, None):

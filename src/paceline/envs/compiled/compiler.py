@@ -1,52 +1,31 @@
 """Compiling the user's functions with every check on, so that a fault names its own line."""
 
-import ctypes
-import linecache
-import random
 import re
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numba
-import numpy as np
-from llvmlite import ir as llvm
-from numba import types
-from numba.core import cgutils, ir
+from numba.core import ir
 from numba.core.compiler import CompilerBase, DefaultPassBuilder
 from numba.core.compiler_lock import global_compiler_lock
-from numba.core.compiler_machinery import register_pass
+from numba.core.compiler_machinery import FunctionPass, register_pass
 from numba.core.errors import TypingError
-from numba.core.lowering import Lower
 from numba.core.typed_passes import NativeLowering
-from numba.extending import register_jitable
+from numba.core.untyped_passes import LiteralUnroll, MakeFunctionToJitFunction
+from numba.extending import is_jitted, register_jitable
 from numba.np import arrayobj
 
-from paceline.envs.compiled.fields import Fields
+from paceline.envs.compiled.checks.lowering import CheckedLower
+from paceline.envs.compiled.checks.places import Place
+from paceline.envs.compiled.checks.variables import CheckVariables
 from paceline.errors import EnvError
 
 _MOST_REASON_LINES = 6
 _SUBSET = "It can use numbers, arrays, tuples, math, most of NumPy, and functions that do the same."
 
 
-class Place(NamedTuple):
-    """A line of the user's code."""
-
-    file: str
-    line: int
-    function: str
-
-    def __str__(self) -> str:
-        linecache.checkcache(self.file)
-        source = linecache.getline(self.file, self.line).strip()
-        where = f'  File "{self.file}", line {self.line}, in {self.function}'
-        return f"{where}\n    {source}" if source else where
-
-
-_places: list[Place] = []  # all from which compiled code can raise
-_fault = threading.local()  # its `place` is where this thread's compiled code last raised
 _refusals: dict[str, tuple[Place, str]] = {}  # by function, while compiling: the innermost first
 
 
@@ -85,66 +64,43 @@ def compiling(name: str) -> Iterator[None]:
             arrayobj.raise_with_shape_context = usual
 
 
-def describe_fault(error: Exception) -> str:
-    """Of an error that compiled code has just raised in this thread."""
-    place, text = vars(_fault).pop("place", None), f"{type(error).__name__}: {error}".rstrip(": ")
-    return f"It raised {text}" + (f"\n{place}" if place else "")
-
-
-@ctypes.CFUNCTYPE(None, ctypes.c_int64)
-def _note_fault(place: int) -> None:
-    _fault.place = _places[place]
-
-
 @register_jitable
 def _refuse_shapes(given: Any, wanted: Any) -> None:
     raise ValueError("cannot assign an array to a slice of another shape")
 
 
-class _Lower(Lower):
-    """Has each way out by an error note its line, which costs the other ways nothing."""
+@register_pass(mutates_CFG=False, analysis_only=False)
+class _CheckInnerFunctions(FunctionPass):
+    """Numba compiles an inner function that is passed to another by itself, without checks."""
 
-    def lower_inst(self, inst: Any) -> None:
-        builder = self.builder
-        value: Any = getattr(inst, "value", None)
-        first, count = builder.block, len(builder.function.blocks)
-        if isinstance(inst, ir.SetAttr) and isinstance(self.typeof(inst.target.name), Fields):
-            fields, address = self.typeof(inst.target.name), self.loadvar(inst.target.name)
-            given = self.typeof(value.name), self.loadvar(value.name)
-            fields.store(self.context, builder, address, inst.attr, *given)
-        else:
-            super().lower_inst(inst)
-        called = self.typeof(value.func.name) if getattr(value, "op", None) == "call" else None
-        owner = getattr(getattr(called, "typing_key", None), "__self__", None)
-        if isinstance(owner, np.random.RandomState | random.Random):
-            raise TypingError("No seed or checkpoint reaches that generator. Draw from rng.")
-        is_helper = isinstance(called, types.Dispatcher | types.RecursiveCall)  # notes its own
-        if is_helper or isinstance(inst, ir.Return) or isinstance(value, ir.Yield):
-            return
-        for block in (first, *builder.function.blocks[count:]):
-            if isinstance(block.terminator, llvm.Ret):
-                with builder.goto_block(block):
-                    self._note(Place(inst.loc.filename, inst.loc.line, self.fndesc.qualname))
+    _name = "paceline_check_inner_functions"
 
-    def _note(self, place: Place) -> None:
-        address = cgutils.intp_t(ctypes.cast(_note_fault, ctypes.c_void_p).value)
-        kind = llvm.FunctionType(llvm.VoidType(), [cgutils.intp_t]).as_pointer()
-        self.builder.call(self.builder.inttoptr(address, kind), [cgutils.intp_t(len(_places))])
-        _places.append(place._replace(function=place.function.rpartition(".")[2]))
+    def __init__(self) -> None:
+        super().__init__()
+
+    def run_pass(self, state: Any) -> bool:
+        for block in state.func_ir.blocks.values():
+            for statement in block.find_insts(ir.Assign):
+                found = statement.value.value if isinstance(statement.value, ir.Global) else None
+                if is_jitted(found) and found._compiler.pipeline_class is not _Compiler:
+                    statement.value.value = checked(found.py_func)
+        return True
 
 
 @register_pass(mutates_CFG=True, analysis_only=False)
 class _Lowering(NativeLowering):
     _name = "paceline_lowering"
-    lowering_class = _Lower
+    lowering_class = CheckedLower
 
 
 class _Compiler(CompilerBase):
-    """Numba's usual pipeline with `_Lower`. It records why it refuses a function."""
+    """Numba's usual pipeline with the checks. It records why it refuses a function."""
 
     def define_pipelines(self) -> list[Any]:
         passes = DefaultPassBuilder.define_nopython_pipeline(self.state)
         passes.passes = [(_Lowering if p is NativeLowering else p, t) for p, t in passes.passes]
+        passes.add_pass_after(_CheckInnerFunctions, MakeFunctionToJitFunction)
+        passes.add_pass_after(CheckVariables, LiteralUnroll)
         passes.finalize()
         return [passes]
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, overload_method, register_model
+from numba.extending import intrinsic, overload_method, register_jitable, register_model
 from numba.np.random.generator_core import NumPyRandomGeneratorTypeModel
 
-from paceline.runtime.jit import kernel
+from paceline.runtime.jit import inner, kernel
 
 
 class _Rng(types.NumPyRandomGeneratorType):
@@ -59,29 +59,34 @@ def _uniform(rng: Any, low: float, high: float) -> Any:
 
 @kernel()
 def _normal(rng: Any, loc: float, scale: float) -> Any:
-    if scale < 0:
-        raise ValueError("rng.normal needs a scale of 0 or more")
     return rng.normal(loc, scale)
+
+
+@inner
+def _require_choices(low: Any, high: Any) -> None:
+    if low >= high:
+        raise ValueError("rng.integers(low, high) needs low < high, since high is left out")
 
 
 @kernel()
 def _integers(rng: Any, low: Any, high: Any) -> Any:
-    if low >= high:
-        raise ValueError("rng.integers(low, high) needs low < high, since high is left out")
+    _require_choices(low, high)
     return rng.integers(low, high)
+
+
+@register_jitable
+def _many_integers(rng: Any, low: Any, high: Any, size: Any) -> Any:
+    _require_choices(low, high)
+    return rng.integers(low, high, size)
 
 
 @kernel()
 def _exponential(rng: Any, scale: float) -> Any:
-    if scale < 0:
-        raise ValueError("rng.exponential needs a scale of 0 or more")
     return rng.exponential(scale)
 
 
 @kernel()
 def _poisson(rng: Any, lam: float) -> Any:
-    if not 0 <= lam < 9e18:  # with a NaN it would never return
-        raise ValueError("rng.poisson needs a finite mean of 0 or more")
     return rng.poisson(lam)
 
 
@@ -130,12 +135,12 @@ def _integers_method(rng: Any, low: Any, high: Any = None, size: Any = None) -> 
             _plain(rng), np.int64(0), np.int64(low)
         )
     if _absent(high):
-        return lambda rng, low, high=None, size=None: _plain(rng).integers(0, low, size)
+        return lambda rng, low, high=None, size=None: _many_integers(_plain(rng), 0, low, size)
     if _absent(size):
         return lambda rng, low, high=None, size=None: _integers(
             _plain(rng), np.int64(low), np.int64(high)
         )
-    return lambda rng, low, high=None, size=None: _plain(rng).integers(low, high, size)
+    return lambda rng, low, high=None, size=None: _many_integers(_plain(rng), low, high, size)
 
 
 @overload_method(_Rng, "exponential", strict=False)

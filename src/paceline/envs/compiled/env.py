@@ -57,8 +57,7 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
 
     def set_params(self, /, **changes: Any) -> None:
         """Change some `params`, from the next step or reset on."""
-        params = merged(type(self).__name__, self._default_params(), self.params | changes)
-        self.params = copy.deepcopy(params)
+        self.params = merged(type(self).__name__, self._default_params(), self.params | changes)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

@@ -5,6 +5,7 @@ field without checking its shape.
 """
 
 import math
+import operator
 from typing import Any, NamedTuple
 
 import numba
@@ -17,6 +18,7 @@ from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, inf
 from numba.extending import intrinsic, models, register_model
 from numba.np.arrayobj import populate_array
 
+from paceline.envs.compiled.checks.site import Site, Value
 from paceline.errors import did_you_mean
 
 
@@ -83,9 +85,9 @@ class Fields(types.Type):
                 f"Compiled code cannot change {self.title}. Make {name!r} a field of state."
             )
         if self.fields[name].ndim:
-            array = self.load(context, builder, address, name)
-            signature = types.void(self.type_of(name), kind)
-            context.compile_internal(builder, _fill, signature, (array, value))
+            array = Value(self.type_of(name), self.load(context, builder, address, name))
+            everywhere = Value(types.ellipsis, context.get_dummy_value())
+            Site(context, builder).call(operator.setitem, array, everywhere, Value(kind, value))
         else:
             number, place = self._place(context, builder, address, name)
             context.pack_value(builder, number, context.cast(builder, value, kind, number), place)
@@ -109,10 +111,6 @@ def fields_at(_: Any, kind: Any, address: Any) -> Any:
         return builder.inttoptr(arguments[1], cgutils.voidptr_t)
 
     return kind.instance_type(kind, types.int64), generate
-
-
-def _fill(array: Any, value: Any) -> None:
-    array[:] = value
 
 
 register_model(Fields)(models.OpaqueModel)

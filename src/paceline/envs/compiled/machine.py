@@ -10,7 +10,7 @@ from gymnasium import spaces
 from numba.extending import is_jitted
 from numpy.typing import NDArray
 
-from paceline.envs.compiled.compiler import describe_fault
+from paceline.envs.compiled.checks.places import describe_fault
 from paceline.envs.compiled.fields import fields_in
 from paceline.envs.compiled.params import compilable, pack
 from paceline.envs.compiled.program import FUNCTIONS, Layout, program_for, run

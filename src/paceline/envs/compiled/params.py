@@ -1,8 +1,9 @@
 """An environment's params: checking them, and laying them out for compiled code."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,9 +11,12 @@ from numpy.typing import NDArray
 from paceline.envs.compiled.fields import Field
 from paceline.errors import EnvError, did_you_mean
 
+_SAMPLED = 64  # elements of an array, by which an equal one is looked up
+_arrays = WeakValueDictionary[Hashable, NDArray[Any]]()  # the params of all live environments
+
 
 def merged(owner: str, defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Numbers and arrays. Each has its default's type, unless that would change its value."""
+    """Numbers and read-only arrays. Each has its default's type, unless that changes its value."""
     for name in given.keys() - defaults.keys():
         hint = did_you_mean(str(name), defaults) or f" It has {list(defaults)}."
         raise EnvError(f"{owner} has no param {name!r}.{hint}")
@@ -29,7 +33,7 @@ def merged(owner: str, defaults: Mapping[str, Any], given: Mapping[str, Any]) ->
             with np.errstate(all="ignore"):
                 cast = value.astype(usual.dtype if usual.ndim else type(usual.item()))
             value = cast if usual.dtype.kind == "f" or (cast == value).all() else value
-        params[name] = value if value.ndim else value.item()
+        params[name] = _shared(value) if value.ndim else value.item()
     return params
 
 
@@ -48,6 +52,18 @@ def compilable(dtype: Any) -> np.dtype[Any]:
     """The nearest type that Numba has."""
     own = np.dtype(dtype)
     return np.dtype(f"f{min(max(own.itemsize, 4), 8)}") if own.kind == "f" else np.dtype(own.type)
+
+
+def _shared(array: NDArray[Any]) -> NDArray[Any]:
+    """A read-only copy, which all environments with an equal array have in common."""
+    sample = array.ravel()[:: 1 + array.size // _SAMPLED]
+    key, bits = (array.dtype, array.shape, sample.tobytes()), f"u{array.itemsize}"
+    known = _arrays.get(key)
+    if known is array or (known is not None and (known.view(bits) == array.view(bits)).all()):
+        return known
+    _arrays[key] = copy = array.copy()
+    copy.flags.writeable = False
+    return copy
 
 
 def _numbers(owner: str, name: str, value: Any) -> NDArray[Any]:

@@ -4,7 +4,6 @@ So Paceline's kernels stay cached whatever the environment is, and the user's co
 on disk, where it could go stale.
 """
 
-import dis
 import inspect
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -15,7 +14,8 @@ from numba import types
 from numba.extending import intrinsic
 
 from paceline.envs.compiled import draws
-from paceline.envs.compiled.compiler import Place, checked, compiling
+from paceline.envs.compiled.checks.places import Place
+from paceline.envs.compiled.compiler import checked, compiling
 from paceline.envs.compiled.draws import RNG, rng_at
 from paceline.envs.compiled.fields import Field, Fields, fields_at, flat
 from paceline.envs.compiled.frozen import freeze, key_of
@@ -149,19 +149,28 @@ def _check(name: str, role: str, function: Any, arguments: tuple[Any, ...]) -> N
         raise EnvError(
             f"{name}.{role} must be a @staticmethod that takes ({FUNCTIONS[role]}).\n{place}"
         ) from None
+    fills_in = role in ("observe", "mask")
+    if fills_in:
+        function.py_func.fills = last
     result = function.get_call_template(arguments, {})[0].cases[-1].return_type
-    if role == "step_state":
-        parts = list(result) if isinstance(result, types.BaseTuple) else []
-        scalars = types.Integer | types.Float | types.Boolean
-        if len(parts) != 2 or not all(isinstance(part, scalars) for part in parts):
-            raise EnvError(
-                f"{name}.step_state must return (reward, terminated) on every path, as a number "
-                f"and a bool. It returns {result}.\n{place}"
-            )
-    elif role != "reset_state":
-        uses = [step.opname for step in dis.get_instructions(code) if step.argval == last]
-        if result != types.none or set(uses) == {"STORE_FAST"}:
-            raise EnvError(
-                f"{name}.{role} must fill in the array that it is given, as {last}[0] = ... or "
-                f"{last}[:] = ... does, and return nothing.\n{place}"
-            )
+    if role == "step_state" and not _is_outcome(result):
+        raise EnvError(
+            f"{name}.step_state must return (reward, terminated) on every path, as a number and "
+            f"a bool in that order. It returns {result}.\n{place}"
+        )
+    if fills_in and result != types.none:
+        raise EnvError(
+            f"{name}.{role} must fill in the array that it is given, as {last}[0] = ... or "
+            f"{last}[:] = ... does, and return nothing.\n{place}"
+        )
+
+
+def _is_outcome(result: Any) -> bool:
+    """A whole number may stand for the bool, unless the two look as if they had changed places."""
+    if not isinstance(result, types.BaseTuple) or len(result) != 2:
+        return False
+    reward, terminated = result
+    if isinstance(reward, types.Boolean):
+        return isinstance(terminated, types.Boolean)
+    is_number = isinstance(reward, types.Integer | types.Float)
+    return is_number and isinstance(terminated, types.Integer | types.Boolean)

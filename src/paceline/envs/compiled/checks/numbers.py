@@ -1,0 +1,164 @@
+"""Numbers that do not fit their type, and arguments outside a function's domain."""
+
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import reduce
+from typing import Any
+
+from llvmlite.ir import DoubleType
+from numba import types
+
+from paceline.envs.compiled.checks.site import Site, Value
+
+_DOUBLE = DoubleType()
+_OVERFLOW = "the result does not fit 64 bits. Use floats, or np.uint64 for numbers that should wrap"
+_WITH_OVERFLOW = {operator.add: "add", operator.sub: "sub", operator.mul: "mul"}
+_POWERS = (operator.pow, pow, math.pow)
+_ROUNDINGS = (int, round, math.floor, math.ceil, math.trunc)
+# Where these give infinity, it is for a pole and not for a result that is too large.
+_WITH_POLES = (math.log, math.log2, math.log10, math.log1p, math.atanh)
+
+
+def check_fit(site: Site, value: Value, wanted: Any) -> None:
+    """Before a number becomes one of the type `wanted`. A fraction is cut off, as in NumPy."""
+    builder, given = site.builder, types.unliteral(value.type)
+    if not isinstance(wanted, types.Integer):
+        return
+    too_large = f"the number does not fit {types.unliteral(wanted)}"
+    if isinstance(given, types.Float):
+        number = site.cast(value, types.float64)
+        is_number = builder.fcmp_ordered("ord", number, number)
+        site.require(is_number, ValueError, "cannot convert float NaN to integer")
+        whole = site.call_c("llvm.trunc.f64", _DOUBLE, number)
+        above = builder.fcmp_ordered(">=", whole, _DOUBLE(float(wanted.minval)))
+        below = builder.fcmp_ordered("<", whole, _DOUBLE(float(wanted.maxval + 1)))
+        site.require(builder.and_(above, below), OverflowError, too_large)
+    elif isinstance(given, types.Integer):
+        compare, number = builder.icmp_signed if given.signed else builder.icmp_unsigned, value.code
+        if given.minval < wanted.minval:
+            site.require(
+                compare(">=", number, number.type(wanted.minval)), OverflowError, too_large
+            )
+        if given.maxval > wanted.maxval:
+            site.require(
+                compare("<=", number, number.type(wanted.maxval)), OverflowError, too_large
+            )
+
+
+@contextmanager
+def checking_casts(site: Site) -> Iterator[None]:
+    """Whatever number Numba converts meanwhile, in this function, must fit its new type."""
+    context, usual = site.context, site.context.cast
+
+    def cast(builder: Any, code: Any, given: Any, wanted: Any) -> Any:
+        if builder is site.builder:
+            check_fit(site, Value(given, code), wanted)
+        return usual(builder, code, given, wanted)
+
+    context.cast = cast
+    try:
+        yield
+    finally:
+        del context.cast
+
+
+def check_conversion(site: Site, function: Any, number: Value, wanted: Any) -> None:
+    """Before a call that may be one of `int(number)`, `round(number)` and their like."""
+    if isinstance(function, types.NumberClass):
+        # np.uint32(h) of an unsigned number is how a hash keeps its low bits, in NumPy too.
+        if getattr(number.type, "signed", True):
+            check_fit(site, number, wanted)
+    elif function in _ROUNDINGS:
+        check_fit(site, number, wanted)
+
+
+def checked_result(
+    site: Site, function: Any, operands: Sequence[Value], result: Value, wraps: bool = False
+) -> Any:
+    """After any operator or call. Returns the result that Python would give.
+
+    Arithmetic on a uint64 `wraps`, as in NumPy, since hashes and generators are made of that.
+    """
+    if not all(isinstance(own.type, types.Integer | types.Float) for own in (*operands, result)):
+        return result.code
+    is_math = getattr(function, "__module__", None) == "math"
+    if isinstance(result.type, types.Float):
+        if is_math or function in _POWERS:
+            _check_finite(site, function, operands, result)
+    elif function in (operator.lshift, operator.rshift):
+        return _checked_shift(site, function, operands, result)
+    elif not wraps:
+        _check_overflow(site, function, [site.cast(own, result.type) for own in operands], result)
+    return result.code
+
+
+def _check_finite(site: Site, function: Any, operands: Sequence[Value], result: Value) -> None:
+    """CPython's own rule: only NaN may give NaN, and only infinity may give infinity."""
+    builder, name = site.builder, function.__name__
+
+    def size_of(value: Value) -> Any:
+        return site.call_c("llvm.fabs.f64", _DOUBLE, site.cast(value, types.float64))
+
+    size, infinity = size_of(result), _DOUBLE(math.inf)
+    with builder.if_then(builder.fcmp_unordered("==", size, infinity), likely=False):
+        sizes = list(map(size_of, operands))
+        had_nan = reduce(builder.or_, (builder.fcmp_unordered("uno", s, s) for s in sizes))
+        domain = f"math domain error in {name}"
+        is_number = builder.fcmp_ordered("ord", size, size)
+        site.require(builder.or_(had_nan, is_number), ValueError, domain)
+        was_not_finite = reduce(
+            builder.or_, (builder.fcmp_unordered("==", s, infinity) for s in sizes)
+        )
+        if function in _WITH_POLES:
+            site.require(was_not_finite, ValueError, domain)
+        else:
+            site.require(was_not_finite, OverflowError, f"the result of {name} is infinite")
+
+
+def _check_overflow(site: Site, function: Any, operands: Sequence[Any], result: Value) -> None:
+    builder, kind = site.builder, result.type
+    lowest = result.code.type(kind.minval)
+    if function in _WITH_OVERFLOW:
+        sign = "s" if kind.signed else "u"
+        outcome = getattr(builder, f"{sign}{_WITH_OVERFLOW[function]}_with_overflow")(*operands)
+        message = _OVERFLOW if kind.signed else "the result does not fit an unsigned number"
+        site.require(builder.not_(builder.extract_value(outcome, 1)), OverflowError, message)
+    elif not kind.signed:
+        return
+    elif function in (operator.neg, abs):
+        fits = builder.icmp_signed("!=", operands[0], lowest)
+        site.require(fits, OverflowError, f"the result does not fit {kind}")
+    elif function is operator.floordiv:
+        is_lowest = builder.icmp_signed("==", operands[0], lowest)
+        negates = builder.icmp_signed("==", operands[1], lowest.type(-1))
+        site.require(builder.not_(builder.and_(is_lowest, negates)), OverflowError, _OVERFLOW)
+    elif function in _POWERS:
+        site.require(
+            builder.icmp_signed(">=", operands[1], lowest.type(0)),
+            ValueError,
+            "a whole number cannot be raised to a negative whole power. Make the base a float",
+        )
+        # A result that has wrapped is at least 2**64 from the true one, which floats can tell.
+        base, exponent, got = (builder.sitofp(own, _DOUBLE) for own in (*operands, result.code))
+        true = site.call_c("llvm.pow.f64", _DOUBLE, base, exponent)
+        error = site.call_c("llvm.fabs.f64", _DOUBLE, builder.fsub(true, got))
+        site.require(builder.fcmp_ordered("<", error, _DOUBLE(2.0**62)), OverflowError, _OVERFLOW)
+
+
+def _checked_shift(site: Site, function: Any, operands: Sequence[Value], result: Value) -> Any:
+    """The processor's own shift is undefined for a count of 64 or more."""
+    builder, kind, zero = site.builder, result.type, result.code.type(0)
+    number, count = (site.cast(own, kind) for own in operands)
+    if operands[1].type.signed:
+        site.require(builder.icmp_signed(">=", count, zero), ValueError, "negative shift count")
+    is_defined = builder.icmp_unsigned("<", count, count.type(kind.bitwidth))
+    longest = builder.select(is_defined, count, count.type(kind.bitwidth - 1))
+    if function is operator.rshift and kind.signed:
+        return builder.ashr(number, longest)
+    shifted = builder.select(is_defined, result.code, zero)
+    if kind.signed:
+        is_whole = builder.icmp_signed("==", builder.ashr(shifted, longest), number)
+        site.require(is_whole, OverflowError, _OVERFLOW)
+    return shifted
