@@ -12,6 +12,7 @@ import cloudpickle
 from paceline.collectors.registries import pack_registries, unpack_registries
 from paceline.envs import Heartbeat
 from paceline.errors import OptionError, PacelineError, TrainingError
+from paceline.runtime.other_threads import claim_process
 
 # A worker that fails this often without one rollout in between will not get better.
 FAILURES_IN_A_ROW = 3
@@ -100,6 +101,7 @@ class Host:
     def _open(self) -> Any:
         open_object, registries = unpickle(self._opener)
         unpack_registries(registries)
+        claim_process()
         return open_object(self._heartbeat)
 
 

@@ -5,12 +5,17 @@ import random
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from paceline.runtime.other_threads import others_may_run
+
 _NUMPY: Any = np.random  # whose type stubs leave out two documented functions
+_BORROWING = threading.RLock()  # one thread at a time has the generators
+_BORROWED = ContextVar("borrowed", default=False)  # whether this is that thread
 
 
 class _Generator(NamedTuple):
@@ -46,7 +51,7 @@ def _generators() -> dict[str, _Generator]:
 class GlobalStreams:
     """One owner's states of the global generators of `random`, NumPy and PyTorch.
 
-    They are the global ones within `with`, which must itself be within `callers_state_kept`.
+    They are the global ones within `with`, provided that `callers_state_kept` has borrowed those.
     """
 
     def __init__(self, seed: int) -> None:
@@ -56,6 +61,8 @@ class GlobalStreams:
         self._drawn: set[str] = set()
 
     def __enter__(self) -> None:
+        if not _BORROWED.get():
+            return
         if not self._states and self._generators:
             _NUMPY.set_bit_generator(np.random.MT19937(0))  # the usual kind, but this owner's
             self.reseed(self._seed)
@@ -63,10 +70,13 @@ class GlobalStreams:
             self._generators[name].put(state)
 
     def __exit__(self, *_: object) -> None:
-        self._states = {name: own.get() for name, own in self._generators.items()}
+        if _BORROWED.get():
+            self._states = {name: own.get() for name, own in self._generators.items()}
 
     def reseed(self, seed: int) -> None:
         """Seed every global generator. Call it within `with`."""
+        if not _BORROWED.get():
+            return
         self.drawn()
         for name, generator in self._generators.items():
             generator.seed(seed)
@@ -75,7 +85,7 @@ class GlobalStreams:
 
     def drawn(self) -> set[str]:
         """Within `with`: the generators that have ever been drawn from."""
-        for name in list(self._seeded_at):
+        for name in list(self._seeded_at) if _BORROWED.get() else ():
             if self._generators[name].position() != self._seeded_at.pop(name):
                 self._drawn.add(name)
         return self._drawn
@@ -87,27 +97,21 @@ class GlobalStreams:
         self._seeded_at, self._drawn = {}, set(names)
 
 
-class _CallersState:
-    """Threads overlap, so the first to come saves the state, and the last to go puts it back."""
+@contextmanager
+def callers_state_kept() -> Iterator[None]:
+    """Borrow the global generators, and then put back their states.
 
-    def __init__(self) -> None:
-        self._lock, self._users = threading.Lock(), 0
-
-    @contextmanager
-    def kept(self) -> Iterator[None]:
-        with self._lock:
-            if not self._users:
-                self._saved = [(own.put, own.get()) for own in _generators().values()]
-                # It has a normal number in store, which a swap discards.
-                self._saved.append((np.random.set_state, np.random.get_state(legacy=False)))
-            self._users += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                for put, state in () if self._users else self._saved:
-                    put(state)
-
-
-callers_state_kept = _CallersState().kept
+    They are not borrowed while another thread might draw from them. It would get the
+    environment's seeded numbers, which come again in every run and at every evaluation.
+    """
+    if others_may_run() or not _BORROWING.acquire(blocking=False):
+        yield
+        return
+    with ExitStack() as undo:
+        undo.callback(_BORROWING.release)
+        undo.callback(_BORROWED.reset, _BORROWED.set(True))
+        # NumPy has a normal number in store, which a swap of its generator discards.
+        undo.callback(np.random.set_state, np.random.get_state(legacy=False))
+        for generator in _generators().values():
+            undo.callback(generator.put, generator.get())
+        yield
