@@ -23,6 +23,8 @@ FORMAT = 1
 PARTIAL_SUFFIX = ".partial"
 DAMAGED_SUFFIX = ".damaged"
 _ARRAY = "$array"
+# safetensors refuses a header of 100 MB, so a long tree is stored as a tensor of bytes.
+_LONGEST_TREE, _LONG_TREE = 10_000_000, "$tree"
 _UNREADABLE = (safetensors.SafetensorError, *MALFORMED)
 
 
@@ -70,7 +72,7 @@ def write_tree(path: Path, kind: str, tree: dict[str, Any]) -> None:
     def set_aside(value: Any, name: str) -> Any:
         if isinstance(value, np.ndarray):
             name += f"#{len(arrays)}" * (name in arrays)
-            arrays[name] = np.ascontiguousarray(value)
+            arrays[name] = np.ascontiguousarray(value, value.dtype.newbyteorder("="))
             return {_ARRAY: name}
         if isinstance(value, dict):
             return {key: set_aside(part, f"{name}/{key}") for key, part in value.items()}
@@ -79,6 +81,8 @@ def write_tree(path: Path, kind: str, tree: dict[str, Any]) -> None:
         return value
 
     text = json.dumps(set_aside(tree, kind))
+    if len(text) > _LONGEST_TREE:
+        arrays[_LONG_TREE], text = np.frombuffer(text.encode(), np.uint8), ""
     metadata = {"kind": kind, "format": str(FORMAT), "tree": text}
     metadata["checksum"] = _checksum(text, arrays)
     write_atomically(path, safetensors.numpy.save(arrays, metadata))
@@ -112,7 +116,7 @@ def read_tree(path: Path, kind: str, *other_kinds: str) -> dict[str, Any]:
         def bring_back(entry: dict[str, Any]) -> Any:
             return arrays[entry[_ARRAY]] if _ARRAY in entry else entry
 
-        return dict(json.loads(text, object_hook=bring_back))
+        return dict(json.loads(text or arrays[_LONG_TREE].tobytes(), object_hook=bring_back))
 
 
 def check_format(path: Path, version: object) -> None:

@@ -1,6 +1,8 @@
 """Users' own values in a form that a checkpoint can hold, which is never a pickle."""
 
+import json
 import sys
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,42 +11,100 @@ import numpy as np
 from paceline.errors import OptionError
 
 _MOST_DEPTH = 32
+_MOST_BITS = 2048  # Python can be set to refuse to print or read a longer integer
+_COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set)}
+_MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
+_DEFAULTS: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, set, dict)}
+# A copied array costs memory in every copy of an environment, and a large one is a data set.
+_LARGEST_COPIED_BYTES = 1 << 20
 
 
 def encode(value: Any, what: str, depth: int = _MOST_DEPTH) -> Any:
-    """A copy as JSON values and arrays. Containers are tagged, so that they keep their types."""
-    if isinstance(value, np.generic) and value.dtype.kind in "biufU":
-        value = value.item()
-    if value is None or type(value) in (bool, int, float, str):
+    """A copy as JSON values and arrays, with tags that keep its types.
+
+    A value that `decode` would not give back as it was is refused. `what` names it in the error.
+    """
+    kind = type(value)
+    if value is None or kind in (bool, float):
         return value
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        return {"array": value.flatten(), "shape": list(value.shape)}
+    if kind is int and value.bit_length() <= _MOST_BITS:
+        return value
+    # JSON joins two surrogates into one character.
+    if kind in (str, np.str_) and json.loads(json.dumps(value)) == value:
+        return str(value)
+    is_scalar = isinstance(value, np.generic)
+    if (is_scalar or kind in (np.ndarray, np.memmap)) and _is_storable(value.dtype):
+        shape = None if is_scalar else list(value.shape)
+        return {"array": np.array(value).ravel(), "shape": shape, "dtype": value.dtype.str}
     if (torch := sys.modules.get("torch")) and torch.is_tensor(value):
-        return {"tensor": encode(value.numpy(force=True), what)}
+        try:
+            return {"tensor": encode(value.numpy(force=True), what)}
+        except (TypeError, RuntimeError):  # it is sparse, or NumPy lacks its type
+            raise _refusal(value, what) from None
     if depth and isinstance(value, Mapping):
-        return {
-            "dict": [[encode(part, what, depth - 1) for part in pair] for pair in value.items()]
-        }
-    if depth and type(value) in (list, tuple, set):
-        return {type(value).__name__: [encode(part, what, depth - 1) for part in value]}
-    raise OptionError(
-        f"{what} must fit in a checkpoint, and a {type(value).__name__} does not. Use numbers, "
-        f"text, None, arrays and tensors, in lists, tuples, sets and dicts {_MOST_DEPTH} deep."
-    )
+        pairs = [[encode(part, what, depth - 1) for part in pair] for pair in value.items()]
+        if kind is defaultdict and value.default_factory in _DEFAULTS.values():
+            return {"dict": pairs, "default": value.default_factory.__name__}
+        if kind in _MAPPINGS.values():
+            return {"dict": pairs, "type": kind.__name__}
+    if depth and kind in _COLLECTIONS.values():
+        return {kind.__name__: [encode(part, what, depth - 1) for part in value]}
+    raise _refusal(value, what)
 
 
 def decode(encoded: Any) -> Any:
     """A new copy of what `encode` was given."""
     match encoded:
         case {"array": array, "shape": shape}:
-            return np.array(array).reshape(shape)
+            array = np.array(array, encoded.get("dtype"))
+            return array[0] if shape is None else array.reshape(shape)
         case {"tensor": array}:
             import torch
 
             return torch.from_numpy(decode(array))
         case {"dict": pairs}:
-            return {decode(key): decode(part) for key, part in pairs}
+            items = {decode(key): decode(part) for key, part in pairs}
+            if "default" in encoded:
+                return defaultdict(_DEFAULTS[encoded["default"]], items)
+            return _MAPPINGS[encoded.get("type", "dict")](items)
         case dict():
             ((kind, parts),) = encoded.items()
-            return {"list": list, "tuple": tuple, "set": set}[kind](map(decode, parts))
+            return _COLLECTIONS[kind](map(decode, parts))
     return encoded
+
+
+def copy_data(value: Any, copies: dict[int, Any] | None = None) -> Any:
+    """A copy of lists, tuples, sets, dicts and small arrays. Any other object in them is shared.
+
+    `copies` has those made so far, by the original's id, since a container may hold itself.
+    """
+    copies = {} if copies is None else copies
+    kind = type(value)
+    if id(value) in copies:
+        return copies[id(value)]
+    if kind is dict:
+        copies[id(value)] = {}
+        copies[id(value)].update({key: copy_data(part, copies) for key, part in value.items()})
+    elif kind is list:
+        copies[id(value)] = []
+        copies[id(value)].extend([copy_data(part, copies) for part in value])
+    elif kind is tuple:
+        return tuple(copy_data(part, copies) for part in value)
+    elif kind is set:
+        copies[id(value)] = set(value)
+    elif kind is np.ndarray and value.flags.writeable and value.nbytes <= _LARGEST_COPIED_BYTES:
+        copies[id(value)] = value.copy(order="K")
+    return copies.get(id(value), value)
+
+
+def _is_storable(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biuf" and dtype.itemsize <= 8
+
+
+def _refusal(value: Any, what: str) -> OptionError:
+    name = type(value).__name__ + (f" of {value.dtype}" if hasattr(value, "dtype") else "")
+    return OptionError(
+        f"{what} must fit in a checkpoint, and this {name} does not. Use numbers of up to "
+        f"{_MOST_BITS} bits, text, None, and plain arrays and tensors of real numbers, in lists, "
+        f"tuples, sets and dicts {_MOST_DEPTH} deep."
+    )
