@@ -17,6 +17,7 @@ from paceline.acting.sampler import Sampler
 from paceline.data.experience import ActorState, Experience
 from paceline.data.weights import Weights
 from paceline.envs import Heartbeat
+from paceline.envs.answers import Answer, WatchedCall
 from paceline.envs.calls import EnvCall
 from paceline.envs.compiled_batch import CompiledEnvs
 from paceline.envs.global_random import GlobalStreams, callers_state_kept
@@ -90,10 +91,11 @@ class Actor:
             return self._collect(weights, bool(deterministic))
 
     def call(self, call: EnvCall) -> list[Any] | str:
-        """What each copy returns, or else what went wrong, which leaves the actor running."""
+        """Each copy's Answer, or else what went wrong, which leaves the actor running."""
         try:
             with self._own_streams():
-                return [_sendable(result) for result in self.envs.call(call)]
+                answers = self.envs.call(WatchedCall(*call))
+            return [Answer(_sendable(value), changed) for value, changed in answers]
         except EnvError as error:
             return str(error)
         except Exception:

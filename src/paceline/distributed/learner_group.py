@@ -147,6 +147,7 @@ class LearnerPool:
 
     def close(self) -> None:
         self._stop(None)
+        self._requests.clear()
         if self._updates:
             self._console.say(
                 f"The {self._placement.options.learners} learners had identical weights after "

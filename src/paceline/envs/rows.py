@@ -87,7 +87,7 @@ class Envs(ABC):
 
     @abstractmethod
     def call(self, call: EnvCall) -> list[Any]:
-        """What each copy returns."""
+        """What `call.make` gives for each copy."""
 
     @abstractmethod
     def first_env(self) -> Any:

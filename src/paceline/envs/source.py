@@ -10,7 +10,9 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from paceline.data.values import copy_data
 from paceline.envs.compiled.env import CompiledEnv
+from paceline.envs.in_use import claim, release
 from paceline.errors import EnvError, did_you_mean
 from paceline.runtime.imports import Reference, has_parameter
 
@@ -71,7 +73,10 @@ class EnvSource:
         return replace(self, kwargs=self.kwargs | {"render_mode": "rgb_array"})
 
     def make(self, copy: int = 0) -> Any:
-        """A factory with a parameter `env_index` is told which copy it makes."""
+        """A factory with a parameter `env_index` is told which copy it makes.
+
+        Each copy gets its own lists, dicts and small arrays, as it would in a process of its own.
+        """
         entry = self._entry()
         with self._explaining_failures():
             if isinstance(entry, EnvSpec):
@@ -79,13 +84,15 @@ class EnvSource:
                 env = gymnasium.make(entry, **{"disable_env_checker": True, **self._limited()})
             else:
                 indexed = has_parameter(entry, "env_index")
-                env = entry(**({"env_index": copy} if indexed else {}) | self.kwargs)
+                env = entry(**({"env_index": copy} if indexed else {}) | copy_data(self.kwargs))
+        claim(env, self, self.name)
         base = getattr(env, "unwrapped", None)
         if self.max_episode_steps and isinstance(base, CompiledEnv) and env is not self.instance:
             base.max_episode_steps = None  # replaced, as a registered limit is
         return env
 
     def close(self, env: Any) -> None:
+        release(env)
         if env is not self.instance:
             env.close()
 
@@ -93,12 +100,12 @@ class EnvSource:
         entry = self._entry()
         assert isinstance(entry, EnvSpec)
         with self._explaining_failures():
-            kwargs = self._limited() if entry.max_episode_steps else self.kwargs
+            kwargs = self._limited() if entry.max_episode_steps else copy_data(self.kwargs)
             return gymnasium.make_vec(entry, copies, "vector_entry_point", **kwargs)
 
     def _limited(self) -> dict[str, Any]:
         limit = {"max_episode_steps": self.max_episode_steps} if self.max_episode_steps else {}
-        return {**self.kwargs, **limit}
+        return {**copy_data(self.kwargs), **limit}
 
     def _entry(self) -> EnvSpec | Callable[..., Any]:
         if not isinstance(self.origin, Reference):

@@ -19,6 +19,7 @@ from paceline.envs.global_random import GlobalStreams, callers_state_kept
 from paceline.envs.gym_driver import GymDriver
 from paceline.envs.pettingzoo_drivers import GlobalState, ParallelDriver, TurnDriver
 from paceline.envs.rows import Envs, Heartbeat
+from paceline.envs.running_statistics import running_normalizers
 from paceline.envs.scalar import ScalarEnvs
 from paceline.envs.source import EnvSource
 from paceline.envs.vector import VectorEnvs
@@ -56,6 +57,7 @@ class Task:
     fixed_copies: int | None = None  # in the vector environment that the user's function makes
     global_state: GlobalState | None = None
     compiled: bool = False  # whether the first copy steps without Python
+    normalizers: tuple[str, ...] = ()  # its wrappers that keep running statistics
     # The environment that was inspected, if it is kept to be copy 0. It never travels.
     _kept: list[Any] = field(default_factory=list, compare=False)
 
@@ -85,6 +87,7 @@ class Task:
                     env.num_envs if kind is Kind.VECTOR and not registered_vector else None,
                     GlobalState(env) if needs_state and kind.many_agents else None,
                     is_bare(env),
+                    running_normalizers(env),
                 )
                 if keep and not registered_vector:
                     task._kept.append(env)
@@ -104,7 +107,6 @@ class Task:
                 if not self.compiled:  # compiling is still to come, and counts as starting
                     heartbeat(0)
             envs = [env for env, _ in made]
-            _refuse_repeats(getattr(_base(envs[0]), "envs", []) if is_vector else envs, source.name)
             opened: Envs
             if all(map(is_bare, envs)):
                 opened = CompiledEnvs(envs, source, specs, copies, heartbeat)
@@ -157,18 +159,6 @@ class Task:
 
 def _streams(seed: int, copy: int) -> GlobalStreams:
     return GlobalStreams(derive_seed(seed, Stream.GLOBAL_GENERATORS, copy))
-
-
-def _base(env: Any) -> Any:
-    return getattr(env, "unwrapped", env)
-
-
-def _refuse_repeats(envs: list[Any], name: str) -> None:
-    if len({id(_base(env)) for env in envs}) < len(envs):
-        raise EnvError(
-            f"{name} gave the same object twice, wrapped or not, so its copies would all step one "
-            f"{type(_base(envs[0])).__name__}. Make a new one at each call, or set num_envs=1."
-        )
 
 
 def _kind_of(env: Any, name: str) -> Kind:

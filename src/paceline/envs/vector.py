@@ -13,7 +13,9 @@ from paceline.data.model_spec import ModelSpec
 from paceline.data.spaces import MASK_KEY
 from paceline.data.steps import Flags
 from paceline.data.values import decode
+from paceline.envs.answers import Answer
 from paceline.envs.api import call_reset, read_numbers, read_reset, read_step
+from paceline.envs.autoresets import cancel_autoresets, keeps_autoresets
 from paceline.envs.calls import EnvCall
 from paceline.envs.envpool import is_pool, reseeded
 from paceline.envs.rows import Actions, Envs, Episode, Heartbeat
@@ -131,6 +133,15 @@ class VectorEnvs(Envs):
         seed: int | None = seeds[0]
         if is_pool(getattr(self._env, "unwrapped", None)) and self.source.instance is None:
             self._env, seed = reseeded(self._env, seeds[0]), None
+        if self.source.instance is not None and keeps_autoresets(self._env):
+            # Its owner may have left any copy with an autoreset to come. One step uses those up.
+            self._reset_all(seed)
+            steps = self._rows.steps
+            steps.actions[:] = self._actions.argmax(steps.masks)
+            _, _, terminated, truncated, _ = self._env.step(
+                self._actions.decode_batch(steps.actions)
+            )
+            self._finished[:] = terminated | truncated
         if calls:  # they always came after some reset
             self._reset_all(seed)
         for call in calls:
@@ -145,7 +156,7 @@ class VectorEnvs(Envs):
             return [call.make(own) for own in base.envs]
         if isinstance(base, AsyncVectorEnv) and all(base.call("has_wrapper_attr", call.name)):
             positional, keywords = decode(call.arguments)
-            return list(base.call(call.name, *positional, **keywords))
+            return [Answer(own, None) for own in base.call(call.name, *positional, **keywords)]
         return [call.make(self._env)]
 
     def first_env(self) -> Any:
@@ -186,6 +197,8 @@ class VectorEnvs(Envs):
             )
 
     def _reset_all(self, seed: int | None = None) -> None:
+        cancel_autoresets(self._env, self._finished)
+        self._finished.fill(False)
         try:
             observations, info = read_reset(call_reset(self._env, seed=seed), batched=True)
         except EnvError as error:

@@ -4,44 +4,63 @@ import math
 import struct
 import time
 import zlib
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
 from paceline.data.storage import writing
 from paceline.runs.progress import Row, open_table
 from paceline.runtime.jit import kernel
 
 _BLOCK_BYTES = 1 << 20
+# TensorBoard never gets past a file that is deleted while it is reading it. It looks every five
+# seconds by default, so it has long moved on from one that has been empty for this long.
+_EMPTY_SECONDS = 3600
 
 
 class EventLog:
-    """An events file, with the size and checksum by which a resume knows it."""
+    """A run's events, with the size and checksum by which a resume knows them.
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    A running TensorBoard keeps its place in a file, and then goes on to the next by name. So a
+    file is only ever added to. Any other change goes into a new file, and empties the old one.
+    """
+
+    def __init__(self, first: Path) -> None:
+        self._first = first
+        self.path = max(self._files(), default=first)
         self.size = self.checksum = 0
 
     def carry_on(self, size: int, checksum: int | None) -> bool:
         """Go on from where a checkpoint saw the file end, if it is as it was up to there."""
-        with writing(self._path), self._path.open("a+b") as file:
-            file.truncate(min(size, file.tell()))
-            file.seek(0)
-            while block := file.read(_BLOCK_BYTES):
+        old = self.path
+        if not (size and old.exists()):
+            return False
+        with writing(old):
+            for block in _blocks(old, size):
                 self._count(block)
-        return 0 < size == self.size and checksum in (None, self.checksum)
+            if self.size != size or checksum not in (None, self.checksum):
+                return False
+            if old.stat().st_size > size:
+                self._begin_file()
+                for block in _blocks(old, size):
+                    self._add(block)
+                self._empty_older_files()
+        return True
 
     def rewrite(self, progress: Path) -> None:
         """Begin again with the rows so far. TensorBoard reads nothing beyond a damaged event."""
-        with writing(self._path):
-            self._path.write_bytes(b"")
-        self.size = self.checksum = 0
+        self._begin_file()
         self._write(Event(wall_time=time.time(), file_version="brain.Event:2"))
+        # A start at step 0 tells TensorBoard to drop what it has read from earlier files.
+        self._write(Event(wall_time=time.time(), session_log=SessionLog(status=SessionLog.START)))
         with open_table(progress) as table:
             for row in table.rows():
                 self.append(row)
+        self._empty_older_files()
 
     def append(self, row: Row) -> None:
         event = Event(wall_time=time.time(), step=int(row["TotalEnvInteracts"]))
@@ -56,13 +75,42 @@ class EventLog:
             part + struct.pack("<I", _masked_crc(np.frombuffer(part, np.uint8)))
             for part in (struct.pack("<Q", len(data)), data)
         )
-        with writing(self._path), self._path.open("ab") as file:
-            file.write(record)
-        self._count(record)
+        self._add(record)
+
+    def _add(self, content: bytes) -> None:
+        with writing(self.path), self.path.open("ab") as file:
+            file.write(content)
+        self._count(content)
+
+    def _files(self) -> list[Path]:
+        folder, name = self._first.parent, self._first.name
+        return [*folder.glob(name), *folder.glob(f"{name}.{'[0-9]' * 9}")]
+
+    def _begin_file(self) -> None:
+        if self.path.exists():
+            number = 0 if self.path == self._first else int(self.path.suffix[1:])
+            self.path = self._first.with_name(f"{self._first.name}.{number + 1:09}")
+        self.size = self.checksum = 0
+
+    def _empty_older_files(self) -> None:
+        for path in set(self._files()) - {self.path}:
+            with writing(path):
+                if (status := path.stat()).st_size:
+                    path.write_bytes(b"")
+                elif time.time() - status.st_mtime > _EMPTY_SECONDS:
+                    with suppress(PermissionError):  # on Windows, a reader may still have it open
+                        path.unlink()
 
     def _count(self, written: bytes) -> None:
         self.size += len(written)
         self.checksum = zlib.crc32(written, self.checksum)
+
+
+def _blocks(path: Path, size: int) -> Iterator[bytes]:
+    """The first `size` bytes of a file."""
+    with path.open("rb") as file:
+        while block := file.read(min(_BLOCK_BYTES, size - file.tell())):
+            yield block
 
 
 @kernel()

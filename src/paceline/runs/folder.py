@@ -49,9 +49,10 @@ class RunFolder:
         self.policy = root / "policy.safetensors"
         self.best = root / "best.safetensors"
         self.initial = root / INITIAL_POLICY
+        self.opponents, self.recorded = root / "opponents", root / "recorded.safetensors"
         self.progress = root / "progress.txt"
         self.log = root / "run.log"
-        self.events = root / "events.out.tfevents.paceline"
+        self.events = root / "events.out.tfevents.paceline"  # later files add a number
         self.episodes, self.releases = root / "episodes", root / "releases"
         self._checkpoints = root / _CHECKPOINTS
         self._lock: filelock.BaseFileLock | None = None
@@ -194,11 +195,19 @@ def _make_numbered(stem: Path) -> Path:
 
 
 def read_given_config(config: PathLike) -> ConfigFile:
-    """The file that the argument `config` names. A run's own may name a policy beside it."""
+    """The file that the argument `config` names.
+
+    A run's own starts from the run's copy of `init_from`, since the source may have trained on.
+    """
     path = Path(config).expanduser()
-    file = ConfigFile.read(path)
-    if file.values.get("init_from") == INITIAL_POLICY:
-        file.values["init_from"] = path.with_name(INITIAL_POLICY)
+    file, folder = ConfigFile.read(path), RunFolder(path.parent)
+    source = file.values.get("init_from")
+    if source == INITIAL_POLICY or (
+        folder.initial.exists()
+        and folder.config.exists()
+        and source == ConfigFile.read(folder.config).values.get("init_from")
+    ):
+        file.values["init_from"] = folder.initial
     return file
 
 

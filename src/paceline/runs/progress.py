@@ -87,7 +87,7 @@ class ProgressLog:
         return _row(self._columns, cells)
 
     def replace_last(self, metrics: Row) -> None:
-        """In place of what `append` was last given."""
+        """In place of the latest update's row."""
         with writing(self._path):
             os.truncate(self._path, self._last_row_at)
         self.append(metrics)
@@ -106,9 +106,12 @@ class ProgressLog:
             self._columns = table.columns + added
             file.write(_header(self._columns))
             epoch, gaps = table.columns.index("Epoch"), ["nan"] * len(added)
+            self._last_row_at = file.tell()
             for cells in table.cells():
-                if first_update <= float(cells[epoch]) <= last_update:
+                if first_update <= (update := float(cells[epoch])) <= last_update:
                     file.write(_line(cells + gaps))
+                    if update < last_update:
+                        self._last_row_at = file.tell()
                     kept += 1
             if table.damaged:
                 copy = shutil.copyfile(path, path.with_name(path.name + DAMAGED_SUFFIX))

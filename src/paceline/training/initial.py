@@ -10,7 +10,7 @@ import numpy as np
 from paceline.acting.policy import Policy, sampler_for
 from paceline.acting.policy_file import PolicyFile, PolicyState
 from paceline.algorithms import family_of
-from paceline.data.model_spec import OWN_MODEL, ModelSpec
+from paceline.data.model_spec import EPSILON_GREEDY, OWN_MODEL, ModelSpec
 from paceline.engines.mlp import MlpLayout
 from paceline.errors import OptionError
 from paceline.runs.folder import INITIAL_POLICY
@@ -42,6 +42,10 @@ def model_options(policy: Policy) -> dict[str, Any]:
             options["normalize_obs"] = bool(np.isfinite(own.weights.scaling.limit[columns]).all())
     if spec.model != OWN_MODEL and any(own.spec.images for own in policies):
         options["normalize_images"] = any(own.spec.normalize_images for own in policies)
+    if spec.family == EPSILON_GREEDY and any(own.spec.actions.width > 1 for own in policies):
+        options["joint_choices"] = all(
+            own.spec.with_joint_choices().distribution == own.spec.distribution for own in policies
+        )
     model = spec.factory if callable(spec.factory) else str(spec.factory or spec.model)
     return options | {"model": model}
 
@@ -49,7 +53,7 @@ def model_options(policy: Policy) -> dict[str, Any]:
 def fit_initial(policy: Policy, specs: Mapping[str, ModelSpec], options: Options) -> PolicyFile:
     """Its weights for each of a new run's policies. Refuses one that does not fit."""
     old, new = (next(iter(own.values())) for own in (policy._specs, specs))
-    if old.distribution != new.distribution:
+    if old.family != new.family:
         raise OptionError(
             f"init_from is a policy for {family_of(old)}, and this run needs one for "
             f"{family_of(new)}. Set algo to {family_of(old)}; or make one from it with "

@@ -1,21 +1,27 @@
 """A run whose environments Paceline steps itself, on this machine or on a cluster."""
 
+import os
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from paceline.acting.config import ActorConfig, ActorStart
 from paceline.algorithms import find_algorithm
 from paceline.collectors.base import Collector
+from paceline.data.values import copy_data
 from paceline.distributed.learner_group import LearnerPool
 from paceline.distributed.placement import open_placement
 from paceline.engines import check_device
 from paceline.envs import EnvSource, Task
 from paceline.envs.policy_mapping import map_policies
+from paceline.envs.running_statistics import explain_normalizers
 from paceline.errors import OptionError
 from paceline.runs.config_file import ConfigFile
+from paceline.runs.fingerprint import as_before_use, note_use
 from paceline.runs.folder import RunFolder
 from paceline.runtime.imports import Reference
+from paceline.training.kept_inputs import Earlier, keep_opponents, keep_recorded, label_opponents
 from paceline.training.loop import TrainingLoop
 from paceline.training.opponents import located, open_opponents
 from paceline.training.options import Options
@@ -29,15 +35,25 @@ class LocalRun:
     """A run with every option resolved and checked. Making one writes nothing."""
 
     def __init__(
-        self, env: Any, options: Options, resources: ExitStack, *, fresh: bool = True
+        self,
+        env: Any,
+        options: Options,
+        resources: ExitStack,
+        earlier: Earlier,
+        *,
+        fresh: bool = True,
     ) -> None:
         if options.ray_address is None or options.learners == 1:  # else only the cluster needs it
             check_device(options.device)
-        options = _locate_code(options)
+        options = _pin_down(options)
         source = EnvSource.of(env, options.env_kwargs, options.max_episode_steps)
         # Now, before the objects have been used and have changed.
         self._labels = ConfigFile.of(source.text or env, options).labels
         self._env = source.text or env
+        # config.toml names opponents as the user did. The run plays them as they are now.
+        self._named_opponents = options.opponents
+        self._opponents = earlier.opponents(options.opponents)
+        options = options.model_copy(update={"opponents": self._opened_opponents()})
         algorithm = find_algorithm(options.algo)
         task = Task.inspect(
             replace(source, info_sums=options.info_sums),
@@ -55,7 +71,9 @@ class LocalRun:
             task.release()  # so that all copies are made alike, wherever they run
         opponents = open_opponents(options.opponents, task)
         policies = map_policies(task.spaces, options.policies, without=opponents)
-        run = resolve(policies, task.kind, algorithm, options, task=task, fresh=fresh)
+        run = resolve(
+            policies, task.kind, algorithm, options, task=task, fresh=fresh, earlier=earlier
+        )
 
         options = run.options
         episodes = options.episodes_per_update if algorithm.whole_episodes else None
@@ -78,12 +96,17 @@ class LocalRun:
     def open(self, folder: RunFolder, resources: ExitStack) -> TrainingLoop:
         """Start or carry on, in a folder that is already claimed."""
         run, options, depth = self._run, self.options, self.options.max_lag + 1
-        config = ConfigFile.of(self._env, options)
-        config = replace(
-            config, labels={n: self._labels.get(n, v) for n, v in config.labels.items()}
-        )
+        config = self._config()
+        labels = {name: self._labels.get(name, text) for name, text in config.labels.items()}
+        if folder.config.exists():
+            labels = as_before_use(labels, folder.read_config().labels)
+        config = replace(config, labels=labels, following=run.following)
+        resources.callback(lambda: note_use(labels, self._config().labels))
         console = open_console(folder, config, options)
+        keep_recorded(folder, run.recorded)
         console.say(self._headline())
+        if (task := self.actor_config.task).normalizers:  # a new run has been refused
+            console.warn(explain_normalizers(task.source.name, task.normalizers))
         # A group's learners have the devices. The ones here are then only copies.
         learners = resources.enter_context(
             run.open_learners("cpu" if options.learners > 1 else None)
@@ -114,8 +137,20 @@ class LocalRun:
                 else placement.open_actors(start, console.warn)
             )
 
-        log = RunLog(state, folder, config, console)
+        log = RunLog(state, folder, config, console, inputs=label_opponents(self._opponents))
+        keep_opponents(folder, self._opponents)
         return TrainingLoop(log, open_collector, after_update=pool.after_update if pool else None)
+
+    def _config(self) -> ConfigFile:
+        named = self.options.model_copy(update={"opponents": self._named_opponents})
+        return ConfigFile.of(self._env, named)
+
+    def _opened_opponents(self) -> dict[str, list[Any]]:
+        policies = self._opponents
+        return {
+            agent: [policies.get(own, own) if isinstance(own, str) else own for own in players]
+            for agent, players in self._named_opponents.items()
+        }
 
     def _headline(self) -> str:
         options = self.options
@@ -133,9 +168,15 @@ class LocalRun:
         )
 
 
-def _locate_code(options: Options) -> Options:
-    """Find the user's code and files before an environment can change the directory."""
-    for name in ("algo", "model"):
+def _pin_down(options: Options) -> Options:
+    """Find the user's code and files before an environment can change the directory, and copy
+    the arguments before the user can change them."""
+    for name in ("env_kwargs", "eval_env_kwargs"):
+        options = options.model_copy(update={name: copy_data(getattr(options, name))})
+    for name in ("init_from", "replay_from"):
+        if isinstance(path := getattr(options, name), str | os.PathLike):
+            options = options.model_copy(update={name: Path(path).expanduser().absolute()})
+    for name in ("algo", "model", "eval_env"):
         if isinstance(text := getattr(options, name), str) and ":" in text:
             reference = Reference.parse(text)
             reference.import_module()

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import cached_property
 from math import nan
 from typing import Any, cast
@@ -15,14 +15,16 @@ from paceline.algorithms.imitation import IMITATION
 from paceline.collectors.base import Collector, EnvCollector
 from paceline.data.checks import DataChecks
 from paceline.data.experience import Experience
+from paceline.data.values import encode
 from paceline.data.weights import Weights
 from paceline.envs.calls import EnvCall
 from paceline.errors import EnvError, FileError, OptionError, TrainingError
 from paceline.runs.progress import Row
-from paceline.training.evaluator import LENGTH, SCORE
+from paceline.training.evaluator import EVALUATION_COLUMNS, SCORE
 from paceline.training.interrupts import Interrupts
 from paceline.training.options import Options
 from paceline.training.run_log import RunLog
+from paceline.training.steering import Turn
 
 Callback = Callable[[Row], object]
 
@@ -61,6 +63,13 @@ class TrainingLoop:
         self._requested, self._called = self._state.counters.updates, len(self._state.calls_made())
         self._signals, self._workers = Interrupts(), ExitStack()
         self._started = self._mid_update = False
+        self._turn: Turn | None = (
+            None  # the latest row's, until the user is known to be done with it
+        )
+        # The places of the calls that were made by a body which an error then cut short.
+        steering = self._state.steering
+        first = steering.cut_short.first_call if steering.cut_short else len(steering.calls)
+        self._unfinished_calls = range(first, len(steering.calls))
 
     def start(self) -> None:
         if not self._started:
@@ -68,26 +77,34 @@ class TrainingLoop:
             self.resources.enter_context(self._signals)
             self.resources.enter_context(self._signals.allowed())
 
-    def rows(self) -> Iterator[Row]:
-        """Train to the planned total. A checkpoint waits until its row has been used."""
+    def rows(self, *, hold_signals: bool) -> Iterator[Row]:
+        """Train to the planned total. A checkpoint waits until its row has been used.
+
+        With `hold_signals`, so does a first signal.
+        """
         self.start()
+        steering = self._state.steering
+        self._turn, steering.cut_short = steering.cut_short, None
+        if self._turn:
+            self.log.reopen_row(self._turn.row)
+            yield from self._hand_over(dict(self._turn.row), hold_signals)
         while self._state.counters.steps < self._options.steps:
             asked = time.perf_counter()
-            with self._collecting():
+            with self._noting_failure(), self._signals.allowed():
                 self._request(self._depth)
                 experience = self._collector.receive()
             with self._signals.deferred():
                 row = self._learn(experience, waited=time.perf_counter() - asked)
             if row is not None:
-                yield row
-                with self._signals.deferred():
-                    self.log.save_if_due()
+                yield from self._hand_over(row, hold_signals)
 
     def run(self, callback: Callback | None) -> None:
         """All of `rows`, then `close`. A callback cannot steer the run, so nothing waits for it."""
+        self._state.steering.cut_short = None
         try:
-            for row in self.rows():
+            for row in self.rows(hold_signals=True):
                 with self._signals.deferred():
+                    self._turn = None
                     if self._state.counters.steps < self._options.steps:
                         self._request(self._depth)
                     self.log.save_if_due()
@@ -102,18 +119,22 @@ class TrainingLoop:
     def call_envs(self, name: str, arguments: Any) -> list[Any]:
         """The call comes after the rollouts that a lag has already asked for."""
         self.start()
-        with self._collecting():
-            self._request(self._depth - 1 if self._state.counters.updates else 0)
+        state = self._state
+        self._undo_unfinished_calls(name)
+        with self._noting_failure():
+            self._request(self._depth - 1 if state.counters.updates else 0)
             call = EnvCall(self._requested, name, arguments)
-            results = cast(EnvCollector, self._collector).call(call)
-        if isinstance(results, str):
+            answers = cast(EnvCollector, self._collector).call(call)
+        if isinstance(answers, str):
             raise EnvError(
-                f"call_envs({name!r}) failed, and a resume will not repeat it. {results}"
+                f"call_envs({name!r}) failed, and a resume will not repeat it. {answers}"
             )
-        self._state.steering.calls.insert(self._called, call)
-        self._state.health.forget_returns()
+        # A call before the first rollout sets the task up, and leaves none behind.
+        if call.rollout and state.steering.changes_task(call, answers):
+            state.curriculum.due.add(call.rollout)
+        state.steering.calls.insert(self._called, call)
         self._called += 1
-        return results
+        return [answer.value for answer in answers]
 
     def save(self) -> None:
         if not (self.closed or self._mid_update):
@@ -125,6 +146,8 @@ class TrainingLoop:
         if self.closed:
             return
         log, console = self.log, self.log.console
+        if self._turn and (error or self._signals.has_cut_in):
+            self._state.steering.cut_short = self._turn
         with self.resources, self._signals.deferred():
             try:
                 with self._workers:
@@ -151,12 +174,33 @@ class TrainingLoop:
     def _collector(self) -> Collector:
         return self._workers.enter_context(closing(self._open_collector()))
 
+    def _hand_over(self, row: Row, hold_signals: bool) -> Iterator[Row]:
+        if not hold_signals:
+            self._signals.raise_if_received()  # one that came during the update
+        with self._signals.deferred() if hold_signals else nullcontext():
+            yield row
+            self._turn, self._unfinished_calls = None, range(0)
+        with self._signals.deferred():
+            self.log.save_if_due()
+
+    def _undo_unfinished_calls(self, name: str) -> None:
+        """When a body that was cut short begins to make its calls again, none may count twice."""
+        calls, places = self._state.steering.calls, self._unfinished_calls
+        if self._turn and places and calls[places.start].name == name:
+            del calls[places.start : places.stop]
+            self._turn = self._turn._replace(first_call=len(calls))
+            self._unfinished_calls = range(0)
+            # Environments that are open have had those calls, so they are made anew.
+            self._workers.close()
+            vars(self).pop("_collector", None)
+            self._requested = self._state.counters.updates
+            self._called = len(self._state.calls_made())
+
     @contextmanager
-    def _collecting(self) -> Iterator[None]:
+    def _noting_failure(self) -> Iterator[None]:
         """While the loop waits for environments, which may fail."""
         try:
-            with self._signals.allowed():
-                yield
+            yield
         except Exception as error:
             self._state.note_failure(error)
             raise
@@ -198,10 +242,13 @@ class TrainingLoop:
             metrics |= self._evaluate(experience.steps)
         finally:  # the update has been made, so it gets its row
             row = self.log.add_row(metrics | self._count(experience))
+            self._turn = Turn(dict(row), len(state.steering.calls))
         if self._options.algo != IMITATION:
             for notice in state.health.notices(row, experience.batches):
                 console.warn(notice)
         state.run.algorithm.after_update(dict(row))
+        if state.counters.updates == 1:  # sooner than at a checkpoint, when much more is lost
+            encode(state.run.algorithm.save_state(), "What save_state() returns")
         if self._after_update:
             self._after_update(row)
         return row
@@ -209,8 +256,9 @@ class TrainingLoop:
     def _update(self, experience: Experience, waited: float) -> Row:
         state, counters, began = self._state, self._state.counters, time.perf_counter()
         progress, batches = counters.steps / self._options.steps, experience.batches
+        state.follow_curriculum(self._rank_by_returns)
         learned = [
-            (len(batch) or 1, state.learners[name].update(batch, progress, state.steering.changes))
+            (len(batch) or 1, state.learners[name].update(batch, progress, state.changes()))
             for name, batch in batches.items()
         ]
         current = experience.current or batches
@@ -238,7 +286,7 @@ class TrainingLoop:
     def _evaluate(self, new_steps: int) -> Row:
         steps = self._state.counters.steps
         if self._evaluator and not self._evaluator.is_due(steps - new_steps, steps):
-            return {SCORE: nan, LENGTH: nan}
+            return dict.fromkeys(EVALUATION_COLUMNS, nan)
         return self._test(self._state.requests[-1])
 
     def _test(self, weights: dict[str, Weights]) -> Row:

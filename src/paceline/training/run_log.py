@@ -8,6 +8,7 @@ from paceline.data.storage import write_atomically, writing
 from paceline.options import RunOptions
 from paceline.runs.config_file import ConfigFile
 from paceline.runs.console import Console
+from paceline.runs.fingerprint import changed_options
 from paceline.runs.folder import GoodCheckpoint, RunFolder
 from paceline.runs.progress import ProgressLog, Row
 from paceline.runs.replay_files import ReplayFiles
@@ -31,13 +32,18 @@ class RunLog:
         config: ConfigFile,
         console: Console,
         resume_command: str | None = None,
+        inputs: dict[str, str] | None = None,
     ) -> None:
-        """Restore `state` from the folder's newest good checkpoint, if it has one."""
+        """Restore `state` from the folder's newest good checkpoint, if it has one.
+
+        `inputs` has labels for those parts of the task that `config` only points to.
+        """
         from paceline.runs.events import EventLog  # a program that only acts needs no TensorBoard
 
         self.state, self.folder, self.console = state, folder, console
         self._options: RunOptions = state.run.options
         self._config, self._resume_command = config, resume_command
+        self._task = config.task() | (inputs or {})
         self._latest: Row = {}
         self._unsent: Row = {}  # to TensorBoard
         learners = state.learners.items()
@@ -55,11 +61,13 @@ class RunLog:
         self._events = EventLog(folder.events)
         if not self._events.carry_on(counters.events_size, counters.events_checksum):
             if checkpoint:
-                console.warn(f"{folder.events} is not whole. Writing it again from the history.")
+                console.warn(
+                    f"{self._events.path} is not whole. Writing it again from the history."
+                )
             self._events.rewrite(folder.progress)
         if checkpoint:
             self._go_back_to(checkpoint)
-        state.task = config.task()
+        state.task = self._task
         if not checkpoint and state.run.initial:
             state.run.initial.write(folder.initial)
             self.save()
@@ -76,6 +84,10 @@ class RunLog:
         self._unsent = dict(row)
         self.console.show(row)
         return dict(row)
+
+    def reopen_row(self, row: Row) -> None:
+        """The user gets the checkpoint's latest row again, and may add to it."""
+        self._latest = row
 
     def log(self, metrics: Row) -> None:
         """Add the user's own columns to the latest row, and to those to come."""
@@ -112,7 +124,7 @@ class RunLog:
     def trim(self, most_bytes: float) -> None:
         """Once the three logs are larger in all, drop the older half of each."""
         folder, counters = self.folder, self.state.counters
-        logs = (folder.progress, folder.events, folder.log)
+        logs = (folder.progress, self._events.path, folder.log)
         if sum(path.stat().st_size for path in logs if path.exists()) <= most_bytes:
             return
         self.flush()
@@ -159,18 +171,31 @@ class RunLog:
             )
         console.say(f"Resuming from step {state.counters.steps:,}")
         # Older checkpoints do not record their task, and config.toml still has it.
-        was, state.task = state.task or folder.read_config().task(), self._config.task()
-        changed = [name for name, mark in state.task.items() if was.get(name, mark) != mark]
-        if not changed:
-            return self._write_policies()
-        notice = f"{' and '.join(changed)} changed, so earlier scores no longer count for the best."
+        changed = changed_options(self._task, state.task, folder.read_config().task())
+        state.task = self._task
+        if changed:
+            self._leave_behind(changed)
+        else:
+            self._write_policies()
+
+    def _leave_behind(self, changed: list[str]) -> None:
+        """Drop what no longer holds, now that these options of the task have changed."""
+        state, notices = self.state, ["earlier scores no longer count for the best."]
         if state.best:
-            kept = folder.best_until(state.counters.steps)
+            kept = self.folder.best_until(state.counters.steps)
             state.policy_file(state.best).write(kept)
-            notice += f" The best policy so far is kept as {kept.name}."
-        state.leave_task()
+            notices.append(f"The best policy so far is kept as {kept.name}.")
+        state.best = state.best_test_score = state.episode_stats.best_score = None
+        if not all(name.startswith("eval_") for name in changed):
+            state.leave_task()
+            if state.run.algorithm.replays:
+                notices.append("The replay buffer starts empty.")
+        # They were meant for the old environment, and would override the new one's arguments.
+        if {"env", "env_kwargs"} & set(changed) and state.steering.calls:
+            state.steering.calls, state.steering.cut_short = [], None
+            notices.append("Earlier call_envs are not repeated.")
         self.save()
-        console.warn(f"The run's {notice}")
+        self.console.warn(f"The run's {' and '.join(changed)} changed, so {' '.join(notices)}")
 
     def _write_policies(self) -> None:
         state, folder = self.state, self.folder

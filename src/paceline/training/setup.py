@@ -13,10 +13,10 @@ from paceline.data.model_spec import BUILT_IN_MODELS, OWN_MODEL, ModelSpec
 from paceline.data.replay_buffer import slot_type
 from paceline.data.sample_batch import SampleBatch
 from paceline.data.spaces import ActionLayout, ObservationLayout
-from paceline.data.spaces.description import MAX_ELEMENTS
 from paceline.engines import rnn_size
 from paceline.engines.kernels.target import TARGET
 from paceline.envs.policy_mapping import PolicySpaces
+from paceline.envs.running_statistics import explain_normalizers
 from paceline.envs.task import Kind, Task
 from paceline.errors import EnvError, OptionError, did_you_mean, require
 from paceline.options import ModelOptions
@@ -26,6 +26,7 @@ from paceline.runs.recordings import RecordedEpisodes
 from paceline.runtime.imports import Reference
 from paceline.training.evaluator import Evaluator
 from paceline.training.initial import fit_initial, model_options, read_initial
+from paceline.training.kept_inputs import Earlier
 from paceline.training.memory import check_memory
 from paceline.training.options import Options
 
@@ -43,6 +44,7 @@ class ResolvedRun(Generic[AnyOptions]):
     initial: PolicyFile | None  # what it starts from, unless it has a checkpoint
     evaluator: Evaluator | None
     recorded: dict[str, SampleBatch] = field(default_factory=dict)  # until learners have taken it
+    following: list[str] = field(default_factory=list)  # rates that go with a new `lr`
 
     @contextmanager
     def open_learners(self, device: str | None = None) -> Iterator[dict[str, Learner]]:
@@ -65,6 +67,7 @@ def resolve(
     *,
     task: Task | None = None,
     fresh: bool = True,
+    earlier: Earlier | None = None,
 ) -> ResolvedRun[AnyOptions]:
     """The user's options win over those of `init_from`, then the algorithm's, then the task's.
 
@@ -77,6 +80,8 @@ def resolve(
             f"{algo} has no use for {', '.join(refused)}. Leave {'them' if refused[1:] else 'it'} "
             "out, or choose another algo."
         )
+    if task and task.normalizers and fresh:
+        raise EnvError(explain_normalizers(task.source.name, task.normalizers))
     state_size = task.global_state.size if task and task.global_state else 0
     if algorithm.central_critic and not state_size:
         raise OptionError(
@@ -95,15 +100,17 @@ def resolve(
     has_images = any(ObservationLayout(own.observations, keep_images=True).pixels for own in spaces)
     options = options.with_defaults(model="cnn" if has_images else "mlp")
     traits = _traits(policies, kind, options)
+    earlier = earlier or Earlier()
+    following = earlier.following or _following_lr(options, algorithm, traits)
     options = options.with_defaults(**algorithm.task_defaults(options, traits))
     algorithm.check_options(options)
 
     distribution = algorithm.action_distribution
     specs = {n: make_spec(own, options, state_size, distribution) for n, own in policies.items()}
+    if options.joint_choices:
+        specs = {name: spec.with_joint_choices() for name, spec in specs.items()}
     engine, reason = _choose_engine(options, algorithm, all(s.fusable for s in specs.values()))
     options = options.model_copy(update={"engine": engine})
-    for spec in specs.values():
-        _check_storable(spec)
     check_memory(specs.values(), options, algorithm)
     specs = {name: replace(spec, rnn_size=rnn_size(spec)) for name, spec in specs.items()}
     for spec in specs.values():
@@ -114,14 +121,14 @@ def resolve(
         options = options.model_copy(update={"eval_env": evaluator.env})
     elif not evaluator and fresh and (options.eval_env is not None or options.eval_env_kwargs):
         raise OptionError("eval_env and eval_env_kwargs have no effect without eval_every.")
-    earlier = options.replay_from if algorithm.replays and fresh else None
-    recorded = (
-        RecordedEpisodes(earlier.expanduser()).transitions(specs, options.buffer_size)
-        if earlier
-        else {}
-    )
+    recorded = {}
+    if options.replay_from and algorithm.replays and fresh:
+        source = options.replay_from.expanduser()
+        recorded = earlier.recorded(specs) or RecordedEpisodes(source).transitions(
+            specs, options.buffer_size
+        )
     method = f"{algo} on the {engine} engine ({reason})"
-    return ResolvedRun(specs, options, algorithm, method, initial, evaluator, recorded)
+    return ResolvedRun(specs, options, algorithm, method, initial, evaluator, recorded, following)
 
 
 def is_same_algorithm(stored: ConfigFile, algo: object) -> bool:
@@ -134,6 +141,14 @@ def is_same_algorithm(stored: ConfigFile, algo: object) -> bool:
         return not (isinstance(algo, str) and given in ALGORITHMS.values())
     own_name = name.removesuffix("(...)").rpartition(".")[2]
     return own_name in (given.__name__, str(algo).rpartition(":")[2])
+
+
+def _following_lr(options: Options, algorithm: BaseAlgorithm, traits: TaskTraits) -> list[str]:
+    """The critic's rate, if it was not given and a given `lr` would be its default."""
+    if "vf_lr" in options.model_fields_set:
+        return []
+    unusual = options.model_copy(update={"lr": 0.123})
+    return ["vf_lr"] if algorithm.task_defaults(unusual, traits).get("vf_lr") == unusual.lr else []
 
 
 def _traits(policies: Mapping[str, PolicySpaces], kind: Kind, options: Options) -> TaskTraits:
@@ -188,15 +203,6 @@ def make_spec(
             f"more (of uint8, without normalize_images), and {space} has none. Use model mlp."
         )
     return spec
-
-
-def _check_storable(spec: ModelSpec) -> None:
-    largest = max(spec.observations.features, spec.observations.pixels, spec.actions.logits)
-    if max(largest, spec.actions.width) > MAX_ELEMENTS:
-        raise EnvError(
-            f"A space has more than {MAX_ELEMENTS:,} elements or choices, which is the most that a "
-            "policy file holds. Make it smaller with a wrapper."
-        )
 
 
 def _choose_engine(options: Options, algorithm: BaseAlgorithm, fusable: bool) -> tuple[str, str]:

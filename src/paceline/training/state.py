@@ -7,10 +7,12 @@ from typing import Any, Protocol
 
 from paceline.acting.policy_file import PolicyFile, PolicyState
 from paceline.algorithms.base import Learner
+from paceline.algorithms.off_policy import ReplayLearner
 from paceline.data.experience import ActorState
 from paceline.data.weights import Weights
 from paceline.envs.calls import EnvCall
 from paceline.errors import EnvError, OptionError
+from paceline.training.curriculum import Curriculum
 from paceline.training.episode_stats import EpisodeStats
 from paceline.training.health import Health
 from paceline.training.info_stats import InfoStats
@@ -65,6 +67,7 @@ class RunState:
         self.counters = Counters()
         self.episode_stats = EpisodeStats()
         self.info_stats, self.steering = InfoStats(run.options.info_sums), Steering()
+        self.curriculum = Curriculum()
         self.masked: set[str] = set()
         self.best: dict[str, Weights] | None = None
         self.best_test_score: float | None = None
@@ -78,6 +81,7 @@ class RunState:
             "scoreboard": self.episode_stats,
             "infos": self.info_stats,
             "steering": self.steering,
+            "curriculum": self.curriculum,
             **(extras or {}),
         }
 
@@ -94,6 +98,13 @@ class RunState:
         policies = {name: PolicyState(s, weights[name], name in self.masked) for name, s in specs}
         return PolicyFile(policies, self.run.options.max_episode_steps)
 
+    def changes(self) -> dict[str, Any]:
+        """The options that `Trainer.set` has changed, with the rates that follow `lr`."""
+        changes = self.steering.changes
+        if "lr" not in changes:
+            return changes
+        return dict.fromkeys(self.run.following, changes["lr"]) | changes
+
     def calls_made(self) -> tuple[EnvCall, ...]:
         """Those that came before the moment of `actors`."""
         return tuple(call for call in self.steering.calls if call.rollout < self.counters.updates)
@@ -109,11 +120,30 @@ class RunState:
             self.counters.reseeds += 1
 
     def leave_task(self) -> None:
-        """Forget the scores so far, and the open episodes, whose returns would mix two tasks."""
-        self.best = self.best_test_score = None
+        """Let go of all that was kept for the old task, but for the networks.
+
+        That includes the open episodes, whose returns would mix two tasks.
+        """
         self.episode_stats.clear()
         self.health.forget_returns()
         self.counters.reseeds += 1
+        for learner in self.learners.values():
+            if isinstance(learner, ReplayLearner):
+                learner.leave_task()
+        self.requests.extend([self.weights()] * len(self.requests))
+        if self.pool:
+            self.pool = self._parts["snapshots"] = SnapshotPool(
+                self.requests[0], len(self.requests)
+            )
+
+    def follow_curriculum(self, rank_by_returns: bool) -> None:
+        """Before an update: let what came before a `call_envs` that changed the task give way."""
+        least_slots = self.run.options.learning_starts
+        if self.curriculum.advance(self.counters.updates, self.learners, least_slots):
+            self.health.forget_returns()
+            self.episode_stats.recent_returns, self.episode_stats.best_score = [], None
+            if rank_by_returns:
+                self.best = None
 
     def describe(self) -> dict[str, Any]:
         return {

@@ -1,8 +1,10 @@
 """The training loop in the user's hands."""
 
 import copy
+import math
+import reprlib
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from numbers import Real
 from pathlib import Path
 from typing import Any, Self
@@ -14,10 +16,12 @@ from paceline.algorithms.imitation import IMITATION
 from paceline.data.storage import PathLike
 from paceline.data.values import encode
 from paceline.errors import FileError, OptionError
+from paceline.runs.config_file import ConfigFile
 from paceline.runs.folder import RunFolder, read_given_config
 from paceline.runs.progress import COLUMNS, Row
 from paceline.runtime.machine import working_folder
-from paceline.training.evaluator import LENGTH, SCORE
+from paceline.training.evaluator import EVALUATION_COLUMNS
+from paceline.training.kept_inputs import Earlier
 from paceline.training.local import LocalRun
 from paceline.training.loop import TrainingLoop
 from paceline.training.options import Options
@@ -33,7 +37,7 @@ RESUME_OPTIONS = (
     *("eval_every", "eval_episodes", "eval_env", "eval_env_kwargs"),
     *("model", "algo", "env_kwargs", "policies", "opponents"),
 )
-MOST_LOGGED = 256
+MOST_LOGGED, _LONGEST_NAME = 256, 1000
 
 
 class Trainer:
@@ -46,13 +50,19 @@ class Trainer:
         """Set up a run in a new folder. The arguments are those of `train`, but for `callback`."""
         if env is not None:
             options["env"] = env
+        earlier = Earlier()
         if config is not None:
-            options = read_given_config(config).overridden_by(options)
+            stored = read_given_config(config)
+            earlier = Earlier.of(RunFolder(Path(config).parent), stored, options)
+            if "lr" in options:  # the rates that followed the old one follow this one
+                for name in earlier.following:
+                    stored.values.pop(name, None)
+            options = stored.overridden_by(options)
         if "env" not in options:
             raise OptionError("Name an environment to train on, such as CartPole-v1.")
         base = Path(*working_folder())  # making an environment may change it
         with ExitStack() as resources:
-            local = LocalRun(options.pop("env"), Options.parse(options), resources)
+            local = LocalRun(options.pop("env"), Options.parse(options), resources, earlier)
             folder = RunFolder.create(local.options.out, local.actor_config.task.source.name, base)
             self._open(local, folder, resources)
 
@@ -65,9 +75,15 @@ class Trainer:
         with ExitStack() as resources:
             folder = resources.enter_context(closing(RunFolder.existing(Path(run))))
             folder.claim()
-            values = _resumed_values(folder, given)
+            stored = folder.read_config()
+            values, earlier = (
+                _resumed_values(folder, stored, given),
+                Earlier.of(folder, stored, given),
+            )
             fresh = not folder.checkpoints()
-            local = LocalRun(values.pop("env"), Options.parse(values), resources, fresh=fresh)
+            local = LocalRun(
+                values.pop("env"), Options.parse(values), resources, earlier, fresh=fresh
+            )
             trainer = cls.__new__(cls)
             trainer._open(local, folder, resources)
         return trainer
@@ -83,11 +99,14 @@ class Trainer:
     def __iter__(self) -> Iterator[Row]:
         self._refuse_if_closed()
         try:
-            yield from self._loop.rows()
+            # Without `with`, a signal that waited for a body which breaks could never be raised.
+            yield from self._loop.rows(hold_signals=self._entered)
         except BaseException as error:
             left = isinstance(error, GeneratorExit)
             if not self._entered:
-                self._loop.close(None if left else error)
+                # If a signal has ended the body, its exception is already on its way.
+                with suppress(KeyboardInterrupt, SystemExit) if left else nullcontext():
+                    self._loop.close(None if left else error)
             elif left:
                 with suppress(FileError):  # which nobody could catch here; `close` tries again
                     self._loop.save()
@@ -115,7 +134,10 @@ class Trainer:
         )
 
     def set(self, **options: Any) -> None:
-        """Change rates and coefficients from the next update on. `anneal_lr` still applies."""
+        """Change rates and coefficients from the next update on. `anneal_lr` still applies.
+
+        As in `train`, `lr` is the critic's rate too, unless `vf_lr` has been given.
+        """
         self._refuse_if_closed()
         algorithm = self._state.run.algorithm
         allowed = (*algorithm.changeable, *algorithm.own_options)
@@ -124,6 +146,12 @@ class Trainer:
             raise OptionError(
                 f"set cannot change {', '.join(fixed)}. It takes {', '.join(allowed)}."
             )
+        if unset := [
+            name
+            for name in options
+            if options[name] is not None and name not in checked.model_fields_set
+        ]:
+            raise OptionError(f"set cannot leave {', '.join(unset)} to Paceline. Give a value.")
         changes = {name: getattr(checked, name) for name in checked.model_fields_set}
         algorithm.check_options(self._options.model_copy(update=changes))
         encode(changes, "An option")
@@ -145,18 +173,14 @@ class Trainer:
         logged, values = self._state.steering.logged, {}
         taken = (
             *COLUMNS,
-            SCORE,
-            LENGTH,
+            *EVALUATION_COLUMNS,
             *self._state.run.algorithm.columns,
             *[ELO] * bool(self._state.pool),
         )
         for name, value in metrics.items():
             if name in taken or name.startswith(("Info/", "Sum/", "AverageEpRet/")):
                 raise OptionError(f"Paceline logs {name!r} itself. Choose another name.")
-            value = value.item() if hasattr(value, "item") and np.size(value) == 1 else value
-            if not isinstance(value, Real):
-                raise OptionError(f"log takes numbers, and {name} is {value!r}.")
-            values[name] = int(value) if isinstance(value, int) else float(value)
+            values[name] = _checked_column(name, value)
         if len(logged | values) > MOST_LOGGED:
             raise OptionError(f"A run logs at most {MOST_LOGGED} columns of your own.")
         self._loop.log.log(values)
@@ -173,8 +197,26 @@ class Trainer:
             raise OptionError(f"This Trainer is closed. Go on with Trainer.resume({path!r}).")
 
 
-def _resumed_values(folder: RunFolder, given: dict[str, Any]) -> dict[str, Any]:
-    stored, run = folder.read_config(), folder.path
+def _checked_column(name: str, value: Any) -> float:
+    """The value as a plain number, if both the history and TensorBoard can hold it."""
+    if len(name) > _LONGEST_NAME or name.encode(errors="replace").decode() != name:
+        raise OptionError(
+            f"log takes names of up to {_LONGEST_NAME} characters that UTF-8 can hold, and not "
+            f"{reprlib.repr(name)}."
+        )
+    if hasattr(value, "item") and math.prod(np.shape(value)) == 1 and not np.ma.is_masked(value):
+        value = value.item()
+    if not isinstance(value, Real):
+        raise OptionError(f"log takes numbers, and {name} is {value!r}.")
+    try:
+        number = float(value)
+    except OverflowError:
+        raise OptionError(f"log takes numbers that a float can hold, and {name} is not.") from None
+    return int(value) if isinstance(value, int) else number
+
+
+def _resumed_values(folder: RunFolder, stored: ConfigFile, given: dict[str, Any]) -> dict[str, Any]:
+    run = folder.path
     if "spaces" in stored.values:
         raise FileError(f"{run} is a server's run. To carry on: paceline serve --out {run}")
     if stored.values.get("algo") == IMITATION:
@@ -191,6 +233,8 @@ def _resumed_values(folder: RunFolder, given: dict[str, Any]) -> dict[str, Any]:
             f"A resumed run cannot change {', '.join(fixed)}. It takes {', '.join(RESUME_OPTIONS)}."
         )
     values = stored.overridden_by(given)
+    if folder.initial.exists() and not folder.checkpoints():  # the source may have trained on
+        values["init_from"] = folder.initial
     if "env" not in values:
         raise FileError(f"{folder.config} names no environment. Pass env=...")
     if "algo" in given and not is_same_algorithm(stored, given["algo"]):
