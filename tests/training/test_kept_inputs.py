@@ -21,6 +21,7 @@ def test_a_repeat_starts_from_the_runs_own_copy_of_its_first_policy():
     train(Drift, out="source")
     first = train(Drift, init_from="source", out="first")
     paceline.resume("source", env=Drift, steps=512)
+    paceline.resume("first", env=Drift)  # which writes config.toml again
     assert saved_arrays(train(Drift, config="first/config.toml")) == saved_arrays(first)
 
     edited = Path("first/config.toml").read_text().replace('/source"', '/first"')

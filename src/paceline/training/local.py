@@ -45,7 +45,7 @@ class LocalRun:
     ) -> None:
         if options.ray_address is None or options.learners == 1:  # else only the cluster needs it
             check_device(options.device)
-        options = _pin_down(options)
+        options = _pin_down(options, fresh=fresh)
         source = EnvSource.of(env, options.env_kwargs, options.max_episode_steps)
         # Now, before the objects have been used and have changed.
         self._labels = ConfigFile.of(source.text or env, options).labels
@@ -168,14 +168,17 @@ class LocalRun:
         )
 
 
-def _pin_down(options: Options) -> Options:
+def _pin_down(options: Options, *, fresh: bool) -> Options:
     """Find the user's code and files before an environment can change the directory, and copy
     the arguments before the user can change them."""
     for name in ("env_kwargs", "eval_env_kwargs"):
         options = options.model_copy(update={name: copy_data(getattr(options, name))})
-    for name in ("init_from", "replay_from"):
-        if isinstance(path := getattr(options, name), str | os.PathLike):
-            options = options.model_copy(update={name: Path(path).expanduser().absolute()})
+    if fresh and isinstance(source := options.init_from, str | os.PathLike):
+        options = options.model_copy(
+            update={"init_from": str(Path(source).expanduser().absolute())}
+        )
+    if source := options.replay_from:
+        options = options.model_copy(update={"replay_from": source.expanduser().absolute()})
     for name in ("algo", "model", "eval_env"):
         if isinstance(text := getattr(options, name), str) and ":" in text:
             reference = Reference.parse(text)
