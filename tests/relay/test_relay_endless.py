@@ -49,7 +49,7 @@ def test_an_episode_that_never_ends_is_scored_by_its_reward_per_step(capsys):
             episode.act(OBS)
             episode.reward(0.25)
         assert server.wait().history[0]["RewardPerStep"] == 0.25
-        assert metric(server, "reward_per_step", side="released", version="1") == 0.25
+        assert metric(server, "reward_per_step", side="released") == 0.25
     assert "reward 0.25 a step" in capsys.readouterr().out
 
 

@@ -118,7 +118,7 @@ def test_a_request_with_one_bad_turn_changes_no_episode():
             code, details = refusal(client.act, good, bad)
             assert (code, reason in details) == (expected, True), details
         client.act(good)
-    assert [row["reward"] for row in recorded(server.path)] == [1]
+    assert [row["reward"] for row in recorded(server.path)] == [1, 0]  # closing ends the other
 
 
 def test_open_episodes_and_turns_are_limited():

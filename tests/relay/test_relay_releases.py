@@ -164,10 +164,11 @@ def test_releases_survive_a_kill_and_the_commands_need_the_admin_token(capsys, m
         process.send_signal(signal.SIGKILL)
 
     again = {"out": "run", "address": "127.0.0.1:0"}
-    with paceline.Server(**again) as server:
-        assert (server.released_version, latest_of(server.address)) == (2, released)
+    with paceline.Server(**again, allow_no_token=True) as server:
+        joined = Client(server.address).call("Join", pb.JoinRequest(protocol=1, acts_locally=True))
+        assert (server.released_version, joined.weights) == (2, released)
         assert "without an admin token" in command("rollback", server.address, code=1)
-        assert update(server.address) == 3
+        assert update(server.address) > 3
     monkeypatch.setenv("PACELINE_ADMIN_TOKEN", "boss")
     with paceline.Server(**again, token="agent") as server:
         assert "Version 1 is released, in place of version 2" in command("rollback", server.address)
@@ -240,7 +241,7 @@ def test_a_clearly_worse_candidate_takes_learning_back_and_the_metrics_show_why(
         log = server.path / "run.log"
         until(lambda: play_sides(agent, lambda released, _: released) or "Took" in log.read_text())
         assert server.released_version == 0
-        assert metric(server, "mean_return", side="released", version="0") > 0.3
+        assert metric(server, "mean_return", side="released") > 0.3
         assert metric(server, "reward_per_step", side="released") > 0.3
 
 

@@ -113,7 +113,7 @@ def test_a_learner_that_cannot_keep_up_takes_fewer_gradient_steps_and_drops_noth
     assert 1000 <= last["GradSteps"] < 30_000
 
 
-def test_a_rollback_restores_the_release_and_keeps_the_buffer():
+def test_a_rollback_restores_the_release_and_its_buffer():
     options = {"actions": Box(-1, 1, (1,)), "usual": {"algo": "sac", "learning_starts": 0}}
     with (
         serve(canary=0.5, steps=None, **options) as server,
@@ -132,7 +132,7 @@ def test_a_rollback_restores_the_release_and_keeps_the_buffer():
     assert [(row["GradSteps"], row["ReplaySize"]) for row in history] == [
         (64, 64),
         (128, 128),
-        (128, 192),
+        (128, 128),
     ]
 
 

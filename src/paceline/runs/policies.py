@@ -1,5 +1,6 @@
 """Reading a policy from a file, a checkpoint or a run folder."""
 
+import json
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,18 +10,24 @@ from typing import Any
 from paceline.acting.players import RANDOM, OpenPlayer
 from paceline.acting.policy import Policy
 from paceline.acting.policy_file import KIND, PolicyFile
-from paceline.data.storage import DamagedFileError, PathLike, read_tree, reading
+from paceline.data.storage import DamagedFileError, PathLike, check_format, read_tree, reading
 from paceline.errors import FileError, OptionError
 from paceline.runs.folder import CHECKPOINT, RunFolder
 from paceline.runtime.imports import Reference
+
+RELEASE_HISTORY = "history.json"
 
 
 def load(path: PathLike, *, model: str | Callable[..., Any] | None = None) -> Policy:
     """Read a policy file, a checkpoint, or a run folder's latest policy.
 
-    `model` is for your own, if any.
+    A server's folder gives the policy that it has released. `model` is for your own, if any.
     """
     file = Path(path).expanduser()
+    if releases := sorted(RunFolder(file).releases.glob("policy=*")):
+        parts = [_read_release(folder, model) for folder in releases]
+        policies = {name: own for part in parts for name, own in part.policies.items()}
+        return Policy(PolicyFile(policies, parts[0].max_episode_steps))
     if file.is_dir():
         file = RunFolder(file).policy
     folder = RunFolder.around(file)
@@ -56,6 +63,35 @@ def open_player(player: object) -> OpenPlayer:
 
 def names_code(player: object) -> bool:
     return isinstance(player, str) and ":" in player and not os.path.exists(player)
+
+
+def release_file(folder: Path, version: int) -> Path:
+    """Where a server's `folder` of one policy's releases holds that version."""
+    return folder / f"version-{version}.safetensors"
+
+
+def _read_release(folder: Path, model: str | Callable[..., Any] | None) -> PolicyFile:
+    while True:
+        version = _released_version(folder)
+        try:
+            return PolicyFile.read(release_file(folder, version), model)
+        except FileError:
+            if _released_version(folder) == version:  # else a live server has just replaced it
+                raise
+
+
+def _released_version(folder: Path) -> int:
+    history = folder / RELEASE_HISTORY
+    try:
+        with reading(history, "history of releases"):
+            index = json.loads(history.read_bytes())
+            check_format(history, index["format"])
+            return int(index["releases"][-1])
+    except FileError as error:
+        raise type(error)(
+            f"{error} So it is not known which version the server released. Name a policy file "
+            f"instead, such as one of the version-N.safetensors in {folder}."
+        ) from None
 
 
 def _other_copy(folder: RunFolder, file: Path) -> str:

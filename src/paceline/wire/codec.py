@@ -19,6 +19,7 @@ _ON_THE_WIRE = {"rnn_state": "memory"}
 _OUTCOMES = ("masks", "actions", "log_probs", "rewards", "versions")
 _HEADS = HEAD.names or ()
 _LARGEST_COUNT = 2**62
+_ROUNDING = 1e-5  # by which float32 may put the log-probability of a sure choice above 0
 
 
 def encode_weights(weights: Weights) -> pb.Weights:
@@ -56,6 +57,8 @@ def decode_fragments(message: pb.Fragments, spec: ModelSpec, config: FragmentCon
     versions = columns["versions"]
     marked = (versions == RECORDED) | (versions == EXPIRED)
     _check_range("versions", np.where(marked, 0, versions), 0, _LARGEST_COUNT)
+    if not spec.actions.gaussians:  # a density may well exceed 1
+        _check_log_probs(np.where(marked, 0, columns["log_probs"]))
 
     followed = heads["endings"] != Ending.TERMINATED
     if followed.any() and not message.finals.ListFields():
@@ -121,6 +124,15 @@ def _check_range(name: str, values: NDArray[Any], low: float, high: float) -> No
         place = tuple(np.argwhere(~((values >= low) & (values <= high)))[0].tolist())
         raise RelayError(
             f"{name}{list(place)} is {values[place]}. It must be from {low:g} to {high:g}."
+        )
+
+
+def _check_log_probs(log_probs: NDArray[Any]) -> None:
+    if log_probs.max() > _ROUNDING:
+        step = log_probs.argmax()
+        raise RelayError(
+            f"log_probs[{step}] is {log_probs[step]:g}, but that of a discrete choice is at most "
+            "0. Send the natural logarithm of its probability."
         )
 
 

@@ -43,7 +43,7 @@ class ExperienceQueue:
 
     def __init__(self, batching: Batching) -> None:
         self.version = self.steps = self.learned = 0
-        self.dropped: Counter[str] = Counter(too_old=0, no_room=0, expired=0)
+        self.dropped: Counter[str] = Counter(too_old=0, no_room=0, expired=0, rollback=0)
         self.lag = 0.0  # of the latest batch
         # Its part that tells of the present policy: not a rule's, nor overtaken by newer steps.
         self.current: SampleBatch
@@ -65,6 +65,8 @@ class ExperienceQueue:
 
     def make_room(self) -> bool:
         """If full, drop steps that came before the latest update. Says whether any went."""
+        if self._batching.replays:  # its learner takes any excess at the next update
+            return False
         before = self.steps
         while self.full and (oldest := min(self._buckets)) < self.version:
             self.dropped["no_room"] += len(self._pop(oldest))
@@ -75,6 +77,15 @@ class ExperienceQueue:
         fresh = self._fresh(batch)
         self._push(self.version, fresh)
         return len(batch) - len(fresh)
+
+    def waiting(self) -> list[SampleBatch]:
+        """All the steps, oldest first."""
+        return [batch for key in sorted(self._buckets) for batch in self._buckets[key].entries]
+
+    def roll_back(self) -> None:
+        """Drop all the steps, as they came after the release that learning goes back to."""
+        self.dropped["rollback"] += self.steps
+        self._buckets, self.steps = {}, 0
 
     def advance(self, version: int) -> None:
         self.version = version

@@ -3,7 +3,10 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections import OrderedDict
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,90 +16,138 @@ from numpy.typing import NDArray
 from paceline.data.model_spec import ModelSpec
 from paceline.data.sample_batch import Ending, SampleBatch
 from paceline.data.spaces.tree import leaves, name_of
-from paceline.data.storage import FORMAT, write_atomically, writing
+from paceline.data.storage import FORMAT, PARTIAL_SUFFIX, reading, write_atomically, writing
 from paceline.errors import FileError, require
-from paceline.relay.server.options import ServeOptions
+from paceline.relay.server.backlog import Upload
+from paceline.relay.server.privacy import FILE_MODE, FOLDER_MODE
 from paceline.runs.folder import policy_folder
+from paceline.runtime.files import despite_readers
 from paceline.wire.protocol import RECORDED
 
-_FILE_BYTES, _FILE_UPLOADS = 16 << 20, 10_000
+# A file grows until it has this many bytes of steps, or has been written this often. Larger files
+# would make each upload wait longer.
+_FILE_BYTES, _FILE_WRITES = 1 << 19, 1000
+# Looking for repeated values in the other columns would take most of the time of a write.
+_REPETITIVE = ["client", "episode", "step", "version"]
+_STAGED = ".staged"  # readers of Parquet skip names that begin with a dot
+_UPLOADS = b"uploads"  # in a file's metadata: the journal's count after the file's last upload
+
+
+@dataclass(frozen=True)
+class _Growing:
+    """A policy's newest file, while steps are still added to it."""
+
+    path: Path
+    table: Any
+    writes: int
 
 
 class Recording:
-    """A folder of Parquet files. Each is written whole, as one that a kill left open is lost."""
+    """A folder of Parquet files, which at every moment holds each step that was flushed, once.
 
-    def __init__(
-        self,
-        folder: Path,
-        specs: Mapping[str, ModelSpec],
-        options: ServeOptions,
-        warn: Callable[[str], None],
-    ) -> None:
+    Parquet cannot be appended to, and several files cannot be merged in one atomic step. So a
+    flush replaces the newest file with a copy that has the new steps too.
+    """
+
+    def __init__(self, folder: Path, specs: Mapping[str, ModelSpec], most_mb: float | None) -> None:
         require("pyarrow", "relay", "Recording")
-        self._folder, self._specs, self._warn = folder, specs, warn
-        self._seconds = max(options.checkpoint_every, 1.0)
-        self._most_bytes = (options.max_record_mb or math.inf) * 2**20
+        self.failing = False  # whether the latest flush left steps unwritten
+        self._folder, self._specs = folder, specs
+        self._most_bytes = (most_mb or math.inf) * 2**20
         self._file_bytes = min(_FILE_BYTES, self._most_bytes / 4)
-        self._waiting: list[tuple[str, str, SampleBatch]] = []
-        self._bytes, self._written_at = 0, time.monotonic()
-        self._lock = threading.Lock()  # held while writing, so that a slow disk slows senders
-
-    def add(self, policy: str, client: str, batch: SampleBatch) -> None:
-        with self._lock:
-            self._waiting.append((policy, client, batch))
-            self._bytes += batch.steps.nbytes + batch.finals.nbytes
-            if self._bytes >= self._file_bytes or len(self._waiting) >= _FILE_UPLOADS:
-                self._flush()
-
-    def flush_if_due(self) -> None:
-        if self._waiting and time.monotonic() - self._written_at >= self._seconds:
-            with self._lock:
-                self._flush()
-
-    def close(self) -> None:
-        with self._lock:
-            self._flush()
-
-    def _flush(self) -> None:
-        waiting, self._waiting = self._waiting, []
-        self._bytes, self._written_at = 0, time.monotonic()
-        for policy, spec in self._specs.items():
-            if own := [(client, part) for name, client, part in waiting if name == policy]:
-                try:
-                    self._write(policy, _as_parquet(spec, own))
-                except FileError as error:
-                    self._warn(f"Some steps were not recorded. {error}")
-
-    def _write(self, policy: str, content: bytes) -> None:
-        folder = policy_folder(self._folder, policy)
+        self._waiting: dict[str, list[tuple[int, Upload]]] = {name: [] for name in specs}
+        self._growing: dict[str, _Growing] = {}
+        self._lock = threading.Lock()  # held while writing
         with writing(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-        write_atomically(folder / f"{time.time_ns()}.parquet", content)
-        if self._most_bytes < math.inf:
-            with writing(folder):
+            for leftover in list(folder.glob(f"*/*{PARTIAL_SUFFIX}")):
+                leftover.unlink()
+            files = sorted(folder.glob("*/*.parquet"), key=lambda file: file.name)
+            self._sizes = OrderedDict((file, file.stat().st_size) for file in files)
+        self._bytes = sum(self._sizes.values())
+        self._last_name = max((int(f.stem) for f in files if f.stem.isdecimal()), default=0)
+
+    def uploads_held(self, policy: str) -> int:
+        """The number in the journal from which on this policy's uploads are not recorded yet."""
+        import pyarrow.parquet as pq
+
+        folder = policy_folder(self._folder, policy)
+        for file in reversed(self._sizes):
+            if file.parent == folder:
+                with suppress(FileError), reading(file, "recording"):
+                    return int((pq.read_metadata(file).metadata or {}).get(_UPLOADS, 0))
+        return 0
+
+    def add(self, number: int, upload: Upload) -> None:
+        """Take the upload with that number in the journal. The numbers must rise."""
+        if len(upload.batch):
+            self._waiting[upload.policy].append((number, upload))
+
+    def flush(self) -> None:
+        """Write all that has been added. Threads that wait here share the next write."""
+        if not any(self._waiting.values()):
+            return
+        with self._lock:
+            try:
+                for policy, waiting in self._waiting.items():
+                    if count := len(waiting):
+                        self._write(policy, waiting[:count])
+                        del waiting[:count]  # others may have been added meanwhile
                 self._delete_oldest()
+            except FileError:
+                self.failing = any(self._waiting.values())
+                raise
+            self.failing = False
+
+    def _write(self, policy: str, uploads: list[tuple[int, Upload]]) -> None:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        folder, growing = policy_folder(self._folder, policy), self._growing.get(policy)
+        table = _as_table(self._specs[policy], [upload for _, upload in uploads])
+        if growing and growing.path.exists():  # if it was taken away, its steps must not return
+            table = pa.concat_tables([growing.table, table]).combine_chunks()
+            path, writes = growing.path, growing.writes + 1
+        else:
+            self._last_name = max(time.time_ns(), self._last_name + 1)  # clocks can go back
+            path, writes = folder / f"{self._last_name}.parquet", 1
+        metadata = {"format": str(FORMAT), _UPLOADS: str(uploads[-1][0] + 1)}
+        sink = pa.BufferOutputStream()
+        pq.write_table(table.replace_schema_metadata(metadata), sink, use_dictionary=_REPETITIVE)
+        content = bytes(sink.getvalue())
+        with writing(folder):
+            self._folder.mkdir(FOLDER_MODE, exist_ok=True)
+            folder.mkdir(FOLDER_MODE, exist_ok=True)
+            write_atomically(folder / _STAGED, content)
+            with suppress(OSError):  # `keep_private` has warned of such a file system
+                (folder / _STAGED).chmod(FILE_MODE)
+            despite_readers((folder / _STAGED).replace, path)
+        self._bytes += len(content) - self._sizes.pop(path, 0)
+        self._sizes[path] = len(content)
+        self._growing[policy] = _Growing(path, table, writes)
+        if table.drop_columns("client").nbytes >= self._file_bytes or writes >= _FILE_WRITES:
+            del self._growing[policy]
 
     def _delete_oldest(self) -> None:
-        room = self._most_bytes
-        for file in sorted(self._folder.glob("*/*.parquet"), key=lambda f: f.name, reverse=True):
-            if (room := room - file.stat().st_size) < 0:
-                file.unlink()
+        while self._bytes > self._most_bytes:
+            oldest = next(iter(self._sizes))
+            with writing(oldest):
+                oldest.unlink(missing_ok=True)
+            self._bytes -= self._sizes.pop(oldest)
 
 
-def _as_parquet(spec: ModelSpec, uploads: list[tuple[str, SampleBatch]]) -> bytes:
+def _as_table(spec: ModelSpec, uploads: list[Upload]) -> Any:
     import pyarrow as pa
-    import pyarrow.parquet as pq
 
     def column(values: NDArray[Any]) -> Any:
         flat = pa.array(values.ravel())
         return flat if values.ndim == 1 else pa.FixedSizeListArray.from_arrays(flat, values[0].size)
 
-    batch = SampleBatch.join([part for _, part in uploads])
+    batch = SampleBatch.join([upload.batch for upload in uploads])
     steps, heads, stops = batch.steps, batch.heads, batch.stops
     lengths, places = heads["lengths"], np.arange(len(batch))
     endings = np.zeros(len(batch), np.uint8)
     endings[stops - 1] = heads["endings"]
-    senders = np.repeat(np.arange(len(uploads)), [len(part) for _, part in uploads])
+    senders = np.repeat(np.arange(len(uploads)), [len(upload.batch) for upload in uploads])
     actions = spec.actions.decode_batch(steps["actions"])
     arrays = {
         "episode": np.repeat(heads["episodes"], lengths),
@@ -113,13 +164,11 @@ def _as_parquet(spec: ModelSpec, uploads: list[tuple[str, SampleBatch]]) -> byte
         "terminated": endings == Ending.TERMINATED,
         "truncated": endings == Ending.TRUNCATED,
     }
-    columns = {"client": pa.array([client for client, _ in uploads]).take(senders)}
+    columns = {"client": pa.array([upload.client for upload in uploads]).take(senders)}
     columns |= {name: column(values) for name, values in arrays.items() if values.size}
     owners = pa.array(np.repeat(np.arange(len(heads)), lengths), mask=~arrays["truncated"])
     for field, name in (("features", "features"), ("pixels", "pixels"), ("masks", "mask")):
         if (finals := batch.finals[field]).size:  # Parquet has no nulls among fixed-size lists
             lists = column(finals).cast(pa.list_(pa.from_numpy_dtype(finals.dtype)))
             columns[f"final_{name}"] = lists.take(owners)
-    sink = pa.BufferOutputStream()
-    pq.write_table(pa.table(columns, metadata={"format": str(FORMAT)}), sink)
-    return bytes(sink.getvalue())
+    return pa.table(columns)

@@ -1,8 +1,10 @@
 """One policy's releases, on disk."""
 
 import json
+import os
 import secrets
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +22,7 @@ from paceline.data.storage import (
 )
 from paceline.data.weights import Weights
 from paceline.errors import FileError, OptionError
+from paceline.runs.policies import RELEASE_HISTORY, release_file
 
 _KIND = "release"
 
@@ -47,20 +50,35 @@ class History:
     candidates: int = 0  # that have been tested against this release
     events: list[tuple[str, str]] = field(default_factory=list)  # times and texts
     run: str = field(default_factory=lambda: secrets.token_hex(8))
+    # The versions that the latest rollback took back. The learner went on as the one after them.
+    withdrawn: range = range(0)
 
 
 class ReleaseFolder:
-    """history.json, and two files for each version in it. That file is written last."""
+    """history.json, which is written last, and two files for each release.
+
+    The file `latest-version` holds the highest number that any agent can have heard of.
+    """
 
     def __init__(
         self, path: Path, spec: ModelSpec, policy_file: Callable[[Weights], PolicyFile]
     ) -> None:
-        self._path, self._index = path, path / "history.json"
+        self._path, self._index = path, path / RELEASE_HISTORY
+        self._latest_version = path / "latest-version"
         self._spec, self._policy_file = spec.describe(), policy_file
         self._written: list[Snapshot] = []
 
-    def read(self) -> History | None:
+    def read(self, learner_version: int, *, needed: bool) -> History | None:
+        """None if there is no history, and nothing says that there was one. It is `needed` where
+        the learner's version may never have been released."""
         if not self._index.exists():
+            # A kill at the very first start can leave the files of the learner's own version.
+            others = set(self._path.glob("version-*.safetensors")) - {*self._files(learner_version)}
+            if needed or others:
+                raise FileError(
+                    f"{self._index} is missing, so it is not known which version is released. "
+                    + self._remedy
+                )
             return None
         try:
             with reading(self._index, "history of releases"):
@@ -76,29 +94,49 @@ class ReleaseFolder:
                     int(index["candidates"]),
                     [(str(time), str(text)) for time, text in index["events"]],
                     str(index["run"]),
+                    range(*index.get("withdrawn", (0, 0))),
                 )
         except FileError as error:
-            raise FileError(
-                f"{error} To release the latest checkpoint instead, move {self._path} away."
-            ) from None
+            raise FileError(f"{error} {self._remedy}") from None
 
-    def write(self, history: History) -> None:
+    def write(self, history: History, withdrawn: Snapshot | None = None) -> None:
+        """The files of a release that is `withdrawn` are kept for good."""
         with writing(self._path):
             self._path.mkdir(parents=True, exist_ok=True)
-            for snapshot in history.releases:
-                if not any(snapshot is written for written in self._written):
+            for snapshot in (*history.releases, withdrawn):
+                if snapshot and not any(snapshot is written for written in self._written):
                     self._write_snapshot(snapshot)
             versions = [snapshot.version for snapshot in history.releases]
             index = {"format": FORMAT, **vars(history), "releases": versions}
+            index["withdrawn"] = [history.withdrawn.start, history.withdrawn.stop]
             write_atomically(self._index, json.dumps(index, indent=1).encode())
-            self._written = history.releases
-            kept = {file for version in versions for file in self._files(version)}
-            for file in set(self._path.glob("version-*.safetensors")) - kept:
-                file.unlink()
+            earlier, self._written = self._written, history.releases
+            for outdated in (own.version for own in earlier if own.version < versions[0]):
+                for file in self._files(outdated):
+                    file.unlink(missing_ok=True)
+
+    def latest_version(self) -> int:
+        with suppress(FileNotFoundError, ValueError):
+            return int(self._latest_version.read_bytes())
+        return 0
+
+    def note_version(self, version: int) -> None:
+        """This happens at every update, so it overwrites a few bytes in place."""
+        with writing(self._latest_version):
+            descriptor = os.open(self._latest_version, os.O_WRONLY | os.O_CREAT, 0o666)
+            with open(descriptor, "wb") as file:
+                file.write(b"%20d" % version)
+
+    @property
+    def _remedy(self) -> str:
+        return (
+            f"Put a whole copy of {self._path} back. Or serve a new folder, with init_from set to "
+            "the policy file that should play, such as one of its version-N.safetensors."
+        )
 
     def _files(self, version: int) -> tuple[Path, Path]:
-        stem = self._path / f"version-{version}"
-        return stem.with_suffix(".safetensors"), stem.with_suffix(".learner.safetensors")
+        policy = release_file(self._path, version)
+        return policy, policy.with_suffix(".learner.safetensors")
 
     def _write_snapshot(self, snapshot: Snapshot) -> None:
         policy, learner = self._files(snapshot.version)

@@ -12,11 +12,11 @@ def learnable(
 ) -> SampleBatch:
     """The steps that a policy sampled. A release or a candidate that the learner has left behind,
     being from before version `oldest`, still plays, but has nothing more to teach."""
-    if not served.canary.block_steps:
+    if served.released.version == served.learner_version and not served.canary.block_steps:
         return select(batch, batch.steps["versions"] >= 0, may_cut=critic)
     batch = SampleBatch(batch.steps.copy(), batch.heads, batch.finals)
     versions = batch.steps["versions"]
-    left_behind = np.isin(versions, served.frozen)
+    left_behind = np.isin(versions, served.frozen if served.canary.block_steps else ())
     versions[versions == served.released.version] = served.learner_version
     left_behind &= versions < oldest
     return select(batch, (versions >= 0) & ~left_behind, may_cut=critic)

@@ -1,5 +1,6 @@
 """Which requests of which clients have taken effect."""
 
+import math
 import threading
 import time
 from collections import OrderedDict
@@ -12,7 +13,8 @@ PRESENT_SECONDS = 5.0  # an Agent calls about once a second, or more
 class SequenceTracker:
     """Each client's latest sequence number.
 
-    Part of the checkpoint, so that a request resent after a restart is not learned twice.
+    Part of the checkpoint and of the journal, so that a request that is sent again after a
+    restart is neither learned nor recorded twice.
     """
 
     def __init__(self) -> None:
@@ -22,9 +24,13 @@ class SequenceTracker:
 
     def note(self, client: str, sequence: int = 0) -> int:
         """Record a call, and that `sequence` took effect. Returns the latest that has."""
+        return self.remember(client, sequence, time.monotonic())
+
+    def remember(self, client: str, sequence: int, called_at: float = -math.inf) -> int:
+        """The same for a call at that time, or by default before this server started."""
         with self._lock:
             latest = max(sequence, self._clients.pop(client, (0, 0.0))[0])
-            self._clients[client] = (latest, time.monotonic())
+            self._clients[client] = (latest, called_at)
             if len(self._clients) > MOST_CLIENTS:
                 self._clients.popitem(last=False)
             return latest
@@ -40,5 +46,4 @@ class SequenceTracker:
             return [(client, latest) for client, (latest, _) in self._clients.items() if latest]
 
     def restore(self, sequences: Iterable[tuple[str, int]]) -> None:
-        never = -float("inf")
-        self._clients = OrderedDict((c, (int(latest), never)) for c, latest in sequences)
+        self._clients = OrderedDict((c, (int(latest), -math.inf)) for c, latest in sequences)

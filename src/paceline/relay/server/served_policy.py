@@ -1,6 +1,7 @@
 """All that a server holds of one policy."""
 
 import time
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from paceline.data.weights import Weights
 from paceline.relay.server.endpoint import PolicyEndpoint
 from paceline.relay.server.experience_queue import ExperienceQueue
 from paceline.relay.server.releases import Releases
-from paceline.relay.server.selection import learnable
+from paceline.relay.server.selection import learnable, select
 from paceline.relay.server.side_returns import SideReturns
 from paceline.wire import relay_pb2 as pb
 
@@ -30,17 +31,33 @@ class ServedPolicy:
 
     def take_in(self, batch: SampleBatch, expired: int) -> tuple[int, int]:
         """Returns how many of the steps are for the learner, and how many of those are too old."""
-        served, queue = self.releases.served, self.queue
         self._received += len(batch)
-        queue.dropped["expired"] += expired
-        self._returns.add(batch, served)
-        if not self.endpoint.batching.replays:
-            oldest = queue.version - self.endpoint.release_lag
-            critic = not self.endpoint.fragment_config.whole_episodes
-            batch = learnable(batch, served, oldest, critic=critic)
-        # A server that went back to a checkpoint hears of versions that it has yet to reach.
-        np.minimum(batch.steps["versions"], queue.version, out=batch.steps["versions"])
-        return len(batch), queue.add(batch)
+        self.queue.dropped["expired"] += expired
+        self._returns.add(batch, self.releases.served)
+        batch = self.for_learner(batch)
+        return len(batch), self.enqueue(batch)
+
+    def for_learner(self, batch: SampleBatch, skipped: int = 0) -> SampleBatch:
+        """The steps to learn from. Since they came, a restart has `skipped` so many versions."""
+        critic = not self.endpoint.fragment_config.whole_episodes
+        versions, withdrawn = batch.steps["versions"], self.releases.history.withdrawn
+        sent, kept = len(batch), (versions < withdrawn.start) | (versions >= withdrawn.stop)
+        batch = select(batch, kept, may_cut=critic)
+        self.queue.dropped["rollback"] += sent - len(batch)
+        if self.endpoint.batching.replays:
+            return batch
+        oldest = self.queue.version - skipped - self.endpoint.release_lag
+        return learnable(batch, self.releases.served, oldest, critic=critic)
+
+    def enqueue(self, batch: SampleBatch, skipped: int = 0) -> int:
+        """Returns how many steps were too old. Versions that were `skipped` do not age them."""
+        versions, latest = batch.steps["versions"], self.queue.version
+        # Agents that come from another run may name versions that this one has yet to reach.
+        if skipped or (versions > latest).any():
+            batch = replace(batch, steps=batch.steps.copy())  # the recording keeps the true ones
+            later = np.where(versions >= 0, versions + skipped, versions)
+            batch.steps["versions"] = np.minimum(later, latest)
+        return self.queue.add(batch)
 
     def status(self) -> pb.PolicyStatus:
         served, queue, events = self.releases.served, self.queue, self.releases.history.events

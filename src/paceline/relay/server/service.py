@@ -164,13 +164,16 @@ class Service:
     def _warn_of_fresh_start(self) -> None:
         self.collector.warn(
             "fresh start",
-            "Agents have a trained policy from another run, and this run began from scratch. Those "
-            "with a cache keep theirs and stay away; the others now play this one. To go on from "
-            "their policy, serve its old folder, or a new one with an agent's cache as init_from.",
+            "Agents have a trained policy from another run, and this run began from scratch. They "
+            "keep theirs and stay away, unless they are of an earlier release and have no cache. "
+            "To go on from their policy, serve its old folder with `out`, or a new one with an "
+            "agent's cache as init_from.",
         )
 
     def _act(self, request: pb.ActRequest) -> pb.ActReply:
-        return self.inference[self._check_caller(request.caller)].act(request)
+        reply = self.inference[self._check_caller(request.caller)].act(request)
+        self.collector.flush_recording()  # here, so that the thread that acts never waits for it
+        return reply
 
     def _check_caller(self, caller: pb.Caller) -> str:
         if caller.server != self._id:
