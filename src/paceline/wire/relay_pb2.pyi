@@ -126,18 +126,20 @@ class Terms(_message.Message):
     def __init__(self, fragment_len: _Optional[int] = ..., longest_fragment: _Optional[int] = ..., whole_episodes: bool = ..., reward_window: _Optional[int] = ..., max_message_bytes: _Optional[int] = ...) -> None: ...
 
 class Weights(_message.Message):
-    __slots__ = ("version", "parameters", "shift", "scale", "limit")
+    __slots__ = ("version", "parameters", "shift", "scale", "limit", "noise_exponent")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     PARAMETERS_FIELD_NUMBER: _ClassVar[int]
     SHIFT_FIELD_NUMBER: _ClassVar[int]
     SCALE_FIELD_NUMBER: _ClassVar[int]
     LIMIT_FIELD_NUMBER: _ClassVar[int]
+    NOISE_EXPONENT_FIELD_NUMBER: _ClassVar[int]
     version: int
     parameters: Tensor
     shift: Tensor
     scale: Tensor
     limit: Tensor
-    def __init__(self, version: _Optional[int] = ..., parameters: _Optional[_Union[Tensor, _Mapping]] = ..., shift: _Optional[_Union[Tensor, _Mapping]] = ..., scale: _Optional[_Union[Tensor, _Mapping]] = ..., limit: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    noise_exponent: float
+    def __init__(self, version: _Optional[int] = ..., parameters: _Optional[_Union[Tensor, _Mapping]] = ..., shift: _Optional[_Union[Tensor, _Mapping]] = ..., scale: _Optional[_Union[Tensor, _Mapping]] = ..., limit: _Optional[_Union[Tensor, _Mapping]] = ..., noise_exponent: _Optional[float] = ...) -> None: ...
 
 class Caller(_message.Message):
     __slots__ = ("server", "policy", "client", "sequence")
