@@ -13,7 +13,7 @@ def test_the_servers_thread_gets_the_gil_back_promptly_from_a_busy_program():
     def pause_often(row):
         for _ in range(100):
             began = time.perf_counter()
-            time.sleep(1e-5)
+            time.sleep(0.001)
             waits.append(time.perf_counter() - began)
 
     waits = []
@@ -22,7 +22,7 @@ def test_the_servers_thread_gets_the_gil_back_promptly_from_a_busy_program():
         deadline = time.monotonic() + 120
         while len(waits) < 100:
             assert time.monotonic() < deadline
-    assert sorted(waits)[25] < 0.002  # Python's own interval is 0.005
+    assert sorted(waits)[40] < 0.005  # with Python's own interval, a pause takes 6 ms
 
 
 def test_the_switch_interval_is_the_programs_own_again_once_its_last_server_has_closed():
