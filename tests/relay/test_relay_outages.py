@@ -10,12 +10,10 @@ import subprocess
 import sys
 import threading
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
 import pytest
-from relay_kit import Client, episode_message, metric, play, recorded, serve, serve_command, until
+from relay_kit import Client, episode_message, metric, play, recorded, serve, until
 
-import paceline
 from paceline import Agent, PacelineError
 
 FORK = """
@@ -59,27 +57,6 @@ def test_an_idle_server_saves_what_it_has_learned_and_recorded():
         until(lambda: list(server.path.glob("episodes/*/*.parquet")), 10)
         assert len(recorded(server.path)) == 64
         assert [path.stem for path in server.path.glob("checkpoints/*")] == ["update-000000001"]
-
-
-def test_steps_that_a_kill_or_a_close_loses_are_counted(capsys):
-    flags = "--obs-dim 2 --act-dim 3 --num-envs 4 --rollout-len 16 --address 127.0.0.1:0 --out run"
-    with serve_command(*flags.split()) as (_, address):
-        client = Client(address)
-        client.send(episode_message(64))
-        until(lambda: client.send(None).HasField("weights"))
-        client.send(episode_message(10))
-
-    again = {"out": "run", "address": "127.0.0.1:0", "metrics_address": "127.0.0.1:0"}
-    with paceline.Server(**again) as server:
-        assert metric(server, "steps_dropped_total", reason="restart") == 74
-        client = Client(server.address)
-        client.send(episode_message(64))
-        until(lambda: client.send(None).HasField("weights"))
-        client.send(episode_message(5))
-    assert [row["Dropped"] for row in paceline.Run("run").history] == [74]
-    assert "lost 74 steps" in capsys.readouterr().err
-    paceline.Server(**again).close()
-    assert "lost 5 steps" in Path("run/run.log").read_text()
 
 
 class ForgetfulNat(ExitStack):

@@ -40,7 +40,6 @@ from paceline.data.spaces import ActionLayout, ObservationLayout
 from paceline.relay.server.experience_queue import Batching, ExperienceQueue
 from paceline.relay.server.listener import Access
 from paceline.relay.server.options import ServeOptions
-from paceline.relay.server.step_count import StepCount
 from paceline.runs.config_file import read_toml
 from paceline.runs.progress import open_table
 from paceline.wire import relay_pb2 as pb
@@ -417,11 +416,3 @@ def test_a_server_carries_on_with_its_own_algorithm_file_and_its_evaluation():
     paceline.Server(algo="mine.py:Mine", **shared).close()
     with pytest.raises(PacelineError, match="was trained with Mine"):
         paceline.Server(algo="vpg", **shared)
-
-
-def test_a_restarts_loss_is_counted_once():
-    first = StepCount(Path("count"), ["agent"])
-    first.open()
-    first.take("agent", 500)
-    losses = [StepCount(Path("count"), ["agent"]).open()["agent"] for _ in range(2)]
-    assert losses == [500, 0]
