@@ -43,8 +43,9 @@ def encode(value: Any, what: str, depth: int = _MOST_DEPTH) -> Any:
             raise _refusal(value, what) from None
     if depth and isinstance(value, Mapping):
         pairs = [[encode(part, what, depth - 1) for part in pair] for pair in value.items()]
-        if kind is defaultdict and value.default_factory in _DEFAULTS.values():
-            return {"dict": pairs, "default": value.default_factory.__name__}
+        default: Any = getattr(value, "default_factory", None)
+        if kind is defaultdict and default in _DEFAULTS.values():
+            return {"dict": pairs, "default": default.__name__}
         if kind in _MAPPINGS.values():
             return {"dict": pairs, "type": kind.__name__}
     if depth and kind in _COLLECTIONS.values():

@@ -141,7 +141,7 @@ class RunState:
         least_slots = self.run.options.learning_starts
         if self.curriculum.advance(self.counters.updates, self.learners, least_slots):
             self.health.forget_returns()
-            self.episode_stats.recent_returns, self.episode_stats.best_score = [], None
+            self.episode_stats.recent, self.episode_stats.best_score = [], None
             if rank_by_returns:
                 self.best = None
 
