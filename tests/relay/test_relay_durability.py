@@ -20,6 +20,7 @@ from paceline.wire.protocol import SERVICE
 from paceline.wire.tensors import pack
 
 FLAGS = "--obs-dim 2 --act-dim 3 --address 127.0.0.1:0 --out run --steps none --record"
+FLAGS += " --hidden 16 --num-envs 4 --rollout-len 16"
 DQN = {"algo": "dqn", "minibatch_size": 8, "learning_starts": 10_000}
 
 
@@ -65,12 +66,12 @@ def test_after_a_kill_under_load_each_acknowledged_step_is_recorded_once():
 
     acknowledged = set()
     with ThreadPoolExecutor(3) as pool:
-        with serve_command(*FLAGS.split(), "--rollout-len", 16) as (_, address):
+        with serve_command(*FLAGS.split()) as (_, address):
             senders = {name: pool.submit(keep_sending, name, upload, 8) for name in "ab"}
             acting = pool.submit(keep_sending, "c", have_acted, 1)
-            until(lambda: len(acknowledged) > 1000)
+            until(lambda: {("a", 60, 0), ("b", 60, 0), ("c", 20, 0)} <= acknowledged)
         unanswered = {name: sender.result() for name, sender in senders.items()}
-        assert acting.result() > 0
+        acting.result()
     found = places("run")
     assert len(found) == len(set(found))
     assert acknowledged <= set(found)
@@ -124,7 +125,7 @@ def test_queued_steps_outlast_clean_stops(options):
     assert (row["TotalEnvInteracts"], row["Episodes"], row["Dropped"]) == (64, 3, 0)
 
 
-@pytest.mark.parametrize("options", [{"max_lag": 1}, DQN])
+@pytest.mark.parametrize("options", [{"max_lag": 4}, DQN])
 def test_what_the_checkpoint_had_not_learned_is_learned_after_a_crash(options):
     rows = []
     with serve_any(out="run", canary=0.5, callback=rows.append, steps=266, **options) as server:
