@@ -8,7 +8,8 @@ from toys import TOYS, Toy, saved_arrays, train
 
 import paceline
 from paceline.cli import main
-from paceline.runs.report.settings import Band, group_settings, read_runs
+from paceline.runs.report.past_run import read_runs
+from paceline.runs.report.settings import Band, group_settings
 
 
 class Page(HTMLParser):
@@ -32,11 +33,11 @@ def test_seeds_of_one_setting_make_one_band_and_differences_are_listed():
     assert saved_arrays("all/a/seed-5") != saved_arrays("all/a/seed-6")
 
     first, second = group_settings(read_runs([Path("all")])[0])
-    assert (first.label, len(first.runs)) == ("lr 0.001", 2)
-    assert second.options == {"lr": 0.01, "vf_lr": 0.01}
+    assert (first.label, len(first.runs)) == ("a", 2)
+    assert second.options == {"lr": "0.01", "vf_lr": "0.01"}
     assert main(["report", "all"]) == 0
     page = Page("report.html")
-    assert {"lr 0.01", "vf_lr", "Return by time", "KL", "Waiting"} <= set(page.texts)
+    assert {"0.01", "vf_lr", "Return by time", "KL", "Waiting"} <= set(page.texts)
     assert page.tags.count("polygon") == 2 * page.tags.count("svg") == 22
     assert not page.attributes & {"src", "href"}
 

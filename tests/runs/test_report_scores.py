@@ -7,12 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy import stats
 from toys import Toy, train
 
 from paceline.cli import main
 from paceline.runs.config_file import ConfigFile
 from paceline.runs.report.estimates import estimate, interquartile_mean
-from paceline.runs.report.settings import group_settings, read_runs
+from paceline.runs.report.past_run import read_runs
+from paceline.runs.report.settings import group_settings
 
 
 def write_run(name, columns, **options):
@@ -50,11 +52,20 @@ def test_the_interquartile_mean_drops_a_quarter_at_each_end(scores, expected):
     assert interquartile_mean(scores) == expected
 
 
-def test_the_interval_is_that_of_the_exact_bootstrap():
-    # Of 8 draws, k are 1, and the middle four's mean is (k - 2) / 4 within 0 and 1. P(k <= 2) is
-    # 93.3% and P(k <= 3) is 98.9%, so the 97.5th percentile is at k = 3.
-    assert estimate([0] * 7 + [1]) == (0, (0, 0.25))
-    assert estimate([5] * 6, baseline=[0] * 7 + [1]) == (5, (4.75, 5))
+@pytest.mark.parametrize("failing", [0, 0.5])
+def test_the_interval_of_five_seeds_holds_the_true_score_95_times_in_100(failing):
+    random = np.random.default_rng(0)
+    trials = random.normal(0, 0.05, (600, 5)) + (random.random((600, 5)) >= failing)
+    intervals = [estimate(scores.tolist()).interval for scores in trials]
+    assert 0.92 < np.mean([low <= 1 - failing <= high for low, high in intervals]) < 0.985
+
+
+def test_a_difference_has_the_wider_of_welchs_and_yuens_intervals():
+    for scores in ([1, 2, 5, 9, 10], [-50, 4, 5, 6, 7, 8, 9, 90]):
+        baseline = [0, 1, 2, 6, 7, 7.5]
+        tests = [stats.ttest_ind(scores, baseline, equal_var=False, trim=cut) for cut in (0, 0.25)]
+        widest = max(np.ptp(test.confidence_interval()) for test in tests)
+        assert np.ptp(estimate(scores, baseline).interval) == pytest.approx(widest)
 
 
 def test_intervals_repeat_whatever_the_order_and_need_five_seeds():
@@ -75,9 +86,9 @@ def test_settings_are_compared_with_the_first_that_is_scored_alike():
     write_seeds("e", [80], "AverageTestEpRet", lr=4)
     page, rows = report()
     assert [(row["Score (IQM)"], row["Difference"], row["Seeds"]) for row in rows] == [
-        ("20.0 (20.0 to 30.0)", "", "8"),
-        ("50.0 (50.0 to 50.0)", "+30.0 (+20.0 to +30.0)", "5"),
-        ("20.0 (too few seeds)", "+0 (too few seeds)", "2"),
+        ("20.0 (8.2 to 31.8)", "", "8"),
+        ("50.0 (50.0 to 50.0)", "+30.0 (+18.2 to +41.8)", "5"),
+        ("20.0 (too few seeds)", "+0.00 (too few seeds)", "2"),
         ("70.0 (too few seeds)", "", "1"),
         ("80.0 (too few seeds)", "", "1"),
     ]
@@ -126,3 +137,23 @@ def test_warm_starts_are_grouped_by_their_policy_and_not_by_its_place():
     Path("warm/3/init.safetensors").write_text("damaged")
     runs, (fault,) = read_runs([Path("warm")])
     assert (len(runs), "init.safetensors" in fault) == (4, True)
+
+
+def test_every_episode_counts_the_same_in_a_score():
+    returns, episodes = [0] * 27 + [500, 10, 10], [1] * 27 + [49, 1, 0]
+    write_run("a", {"AverageEpRet": returns + [10], "Episodes": episodes + [0]})
+    (row,) = report()[1]
+    assert row["Score (IQM)"].startswith("490.2 ")
+
+
+def test_close_scores_and_many_settings_can_be_told_apart():
+    for number in range(9):
+        write_run(f"s{number}", {"AverageEpRet": [1e6, 1e6 + 10 * number]}, lr=number)
+    write_seeds("t", [100.01, 100.02, 100.03, 100.04, 100.05], env="Other-v0")
+    page, rows = report()
+    assert rows[-1]["Score (IQM)"] == "100.030 (99.995 to 100.065)"
+    assert len(set(re.findall('<polygon [^>]*fill="(.*?)"', page))) == 10
+    assert main(["report", "runs/s8"]) == 0
+    first_chart = Path("report.html").read_text().partition("</svg>")[0]
+    ticks = re.findall('text-anchor="end">(.*?)<', first_chart)
+    assert len(set(ticks)) == len(ticks) > 2

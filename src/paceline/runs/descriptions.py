@@ -13,7 +13,8 @@ from paceline.errors import OptionError
 from paceline.runs.fingerprint import label, plain_label
 from paceline.runtime.imports import Reference
 
-_LONGEST_TEXT, _MOST_ENTRIES, _MOST_LEVELS = 200, 1000, 5
+_LONGEST_TEXT, _MOST_LEVELS = 200, 5
+_MOST_KEYS, _MOST_NESTED_KEYS = 1000, 100  # a larger dict is a table of data, and one entry
 _NAME_CODE = ("env", "eval_env", "algo", "model")
 _SECRET_WORD = (
     r"(key|token|secret|passw(or)?d|passphrase|passcode|pwd|credential|cookie|session|signature"
@@ -36,19 +37,19 @@ _LOOKS_SECRET = re.compile(
 )
 
 
-def describe(name: str, value: object, level: int = 0) -> dict[str, str]:
+def describe(name: str, value: object, nested: bool = False) -> dict[str, str]:
     """A text for the value, or for each entry of a dict under a name such as `env_kwargs.size`.
 
     What cannot be shown, because it is secret, long or an object, ends in its fingerprint.
     """
     if isinstance(value, np.generic):
         value = value.item()
-    if isinstance(value, Mapping) and len(value) <= _MOST_ENTRIES and level < _MOST_LEVELS:
+    if isinstance(value, Mapping) and (_is_small(value) if nested else len(value) <= _MOST_KEYS):
         keys = [str(key) for key in value]
         if not any(_LOOKS_SECRET.search(key) and _is_jumble(key) for key in keys):
             entries: dict[str, str] = {}
             for key, part in zip(keys, value.values(), strict=True):
-                entries |= describe(f"{name}.{_encodable(key)}", part, level + 1)
+                entries |= describe(f"{name}.{_encodable(key)}", part, nested=True)
             return entries
     if not _is_plain(value):
         return {name: label(value)}
@@ -69,6 +70,15 @@ def describe_code(name: str, value: object) -> dict[str, str]:
     except (OptionError, SyntaxError):  # the file has been moved or edited since it was loaded
         return {}
     return {f"{name}.code": plain_label(statements, "version")}
+
+
+def _is_small(mapping: Mapping[object, object]) -> bool:
+    mappings, keys = [mapping], 0
+    for inner in mappings:
+        if (keys := keys + len(inner)) > _MOST_NESTED_KEYS:
+            return False
+        mappings += [part for part in inner.values() if isinstance(part, Mapping)]
+    return True
 
 
 def _is_plain(value: object, level: int = 0) -> bool:

@@ -112,17 +112,18 @@ def _differences(options: list[dict[str, str]]) -> list[dict[str, str]]:
     return differences
 
 
-def _folder_names(groups: list[list[PastRun]]) -> list[str | None]:
+def _folder_names(groups: list[list[PastRun]]) -> list[str]:
     """For each setting, what the user called the folder of its runs, if it is theirs alone."""
     folders = [_folder_of(runs) for runs in groups]
-    above = Path(os.path.commonpath([folder.parent for folder in folders]))
-    names: list[str | None] = []
-    for folder, runs in zip(folders, groups, strict=True):
-        name = folder.relative_to(above).as_posix()
-        shared = sum(other.is_relative_to(folder) for other in folders) > 1
-        says_nothing = not any(map(str.isalpha, name)) or any(map(_has_default_name, runs))
-        names.append(None if shared or says_nothing else name)
-    return names
+    chosen = {
+        folder
+        for folder, runs in zip(folders, groups, strict=True)
+        if sum(other.is_relative_to(folder) for other in folders) == 1
+        and not any(map(_has_default_name, runs))
+    }
+    above = os.path.commonpath([folder.parent for folder in chosen]) if chosen else ""
+    names = [folder.relative_to(above).as_posix() if folder in chosen else "" for folder in folders]
+    return [name if any(map(str.isalpha, name)) else "" for name in names]  # `runs/3` says nothing
 
 
 def _folder_of(runs: list[PastRun]) -> Path:
@@ -156,5 +157,8 @@ def _distinct(options: list[dict[str, str]], names: list[str]) -> int:
 
 
 def _thin(curve: NDArray[np.float64]) -> NDArray[np.float64]:
+    """A curve is a row of x, a row of y, and perhaps a row of weights."""
+    if len(curve) == 2:
+        curve = np.vstack([curve, np.ones(curve.shape[1])])
     chunks = np.array_split(curve, min(CURVE_POINTS, curve.shape[1]), axis=1)
     return np.array([np.average(chunk[:2], axis=1, weights=chunk[2]) for chunk in chunks]).T
