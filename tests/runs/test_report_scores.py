@@ -86,7 +86,7 @@ def test_settings_are_compared_with_the_first_that_is_scored_alike():
     write_seeds("e", [80], "AverageTestEpRet", lr=4)
     page, rows = report()
     assert [(row["Score (IQM)"], row["Difference"], row["Seeds"]) for row in rows] == [
-        ("20.0 (8.2 to 31.8)", "", "8"),
+        ("20.0 (8.18 to 31.8)", "", "8"),
         ("50.0 (50.0 to 50.0)", "+30.0 (+18.2 to +41.8)", "5"),
         ("20.0 (too few seeds)", "+0.00 (too few seeds)", "2"),
         ("70.0 (too few seeds)", "", "1"),

@@ -165,3 +165,20 @@ def test_small_returns_are_not_printed_as_zero(tmp_path, capsys):
     run = train("small.py:Toy", quiet=False)
     assert main(["eval", str(run.path), "--episodes", "2"]) == 0
     assert set(re.findall(r"return (\S+)", capsys.readouterr().out)) == {"0.0020"}
+
+
+def test_a_lucky_spell_without_the_rare_loss_is_neither_the_best_nor_a_height_to_fall_from(capsys):
+    class Reformed(Toy):
+        """As a policy that gives up a gamble: first 1, less 2,000 every 300 steps. Later 0."""
+
+        played = 0
+
+        def pay(self, action):
+            self.played += 1
+            if self.played > 1000:
+                return 0.0
+            return -2000.0 if self.played % 300 == 0 else 1.0
+
+    run = train(lambda: Reformed(1), steps=4000, num_envs=1, rollout_len=100)
+    assert version(run.path / "best.safetensors") == version(run.path) - 1
+    assert "fallen" not in capsys.readouterr().err

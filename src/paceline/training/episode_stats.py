@@ -1,7 +1,7 @@
 """The returns of finished episodes: for the log, and for knowing the best policy."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from paceline.data.sample_batch import SampleBatch
 from paceline.runs.progress import Row
+from paceline.training.luck import Luck
 
 # A policy is judged on at least this many episodes, so that one lucky one cannot crown it.
 JUDGED_EPISODES = 20
@@ -23,17 +24,19 @@ class EpisodeStats:
     # one could part the winner of a game from its loser.
     recent: list[tuple[int, float]] = field(default_factory=list)
     best_score: float | None = None
+    luck: Luck = field(default_factory=Luck)
 
     def describe(self) -> dict[str, Any]:
-        return {"figures": self.metrics, "recent": self.recent, "best_score": self.best_score}
+        return {"figures": self.metrics, "recent": self.recent, "best_score": self.best_score, "luck": asdict(self.luck)}
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         self.metrics, self.best_score = saved["figures"], saved["best_score"]
         singly = [(1, score) for score in saved.get("recent_returns", ())]  # up to release 0.2
         self.recent = [(count, total) for count, total in saved.get("recent", singly)]
+        self.luck = Luck(**saved.get("luck", {}))
 
     def clear(self) -> None:
-        self.metrics, self.recent, self.best_score = {}, [], None
+        self.metrics, self.recent, self.best_score, self.luck = {}, [], None, Luck()
 
     def record(self, batches: Mapping[str, SampleBatch], *, by_policy: bool) -> tuple[Row, bool]:
         """This update's columns, and whether the policy that acted is the best so far."""
@@ -56,6 +59,7 @@ class EpisodeStats:
         return {**self.metrics, "Episodes": len(returns)}, self._is_best(returns)
 
     def _is_best(self, returns: NDArray[np.float64]) -> bool:
+        self.luck.record(returns)
         self.recent = [*self.recent, (len(returns), float(returns.sum()))]
         while sum(count for count, _ in self.recent[1:]) >= JUDGED_EPISODES:
             del self.recent[0]
@@ -63,8 +67,7 @@ class EpisodeStats:
         if episodes < JUDGED_EPISODES:
             return False
         # A tie goes to the later policy. In zero-sum self-play all tie, but for rounding.
-        score, rounding = total / episodes, 1e-6 * float(returns.std())
-        if self.best_score is not None and score < self.best_score - rounding:
-            return False
-        self.best_score = score
-        return True
+        score, tie = total / episodes, 1e-6 * self.metrics["StdEpRet"] + self.luck.margin
+        if self.best_score is None or score > self.best_score:
+            self.best_score = score
+        return score >= self.best_score - tie

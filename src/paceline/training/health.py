@@ -41,6 +41,7 @@ class _Seen:
     best: list[float] = field(default_factory=list)
     latest: list[float] = field(default_factory=list)
     first_episodes: int = _BLOCK_EPISODES
+    largest_error: float = 0.0  # of any block's mean
     later: list[float] = field(default_factory=lambda: [0.0, 0.0])  # episodes since, and their sum
     blocks_down: int = 0
     untrained: bool = True  # whether the first block was played by a new policy
@@ -68,7 +69,7 @@ class Health:
         """The task has changed."""
         seen = self._seen
         seen.first, seen.best, seen.latest, seen.block[1:] = [], [], [], [0.0] * 3
-        seen.later = [0.0, 0.0]
+        seen.later, seen.largest_error = [0.0, 0.0], 0.0
         seen.blocks_down, seen.untrained = 0, seen.untrained and not seen.episodes
 
     def notices(self, row: Row, batches: Mapping[str, SampleBatch]) -> list[str]:
@@ -112,8 +113,11 @@ class Health:
         seen.first, seen.best = seen.first or seen.latest, max(seen.best, seen.latest)
         (first, _), (best, spread), (latest, _) = seen.first, seen.best, seen.latest
         gained = max(best - first, abs(best) * (not seen.untrained))
-        is_down = best - latest > max(_FALL * gained, spread, seen.latest[1], seen.first[1])
-        seen.blocks_down = (seen.blocks_down + 1) * is_down
+        # The best block may only have missed a rare loss, whose size other blocks have shown.
+        seen.largest_error = max(seen.largest_error, seen.latest[1] / math.sqrt(count))
+        noise = max(spread, seen.latest[1], seen.first[1], 4 * seen.largest_error)
+        is_down = best - latest > max(_FALL * gained, noise)
+        seen.blocks_down = seen.blocks_down + 1 if is_down else 0
 
     def _is_stuck(self) -> bool:
         seen = self._seen
@@ -201,7 +205,7 @@ class Health:
         if not (batch and self._on_policy and actions.gaussians and actions.bounded):
             return ""
         samples = batch.steps["actions"][:: 1 + len(batch) // _LOOKED_AT, len(actions.branches) :]
-        if samples.size:  # with several learners, actions never reach the trainer
+        if samples.size:  # with several learners, actions may not reach the trainer
             seen.clipped += 0.3 * (float((np.abs(samples) > 1).mean()) - seen.clipped)
         by_noise = not actions.logits and row["Entropy"] > actions.gaussians * (_UNIT_ENTROPY + 0.4)
         if seen.clipped < (0.5 if by_noise else 0.9) or not (by_noise or self._is_stuck()):
