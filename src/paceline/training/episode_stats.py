@@ -27,7 +27,12 @@ class EpisodeStats:
     luck: Luck = field(default_factory=Luck)
 
     def describe(self) -> dict[str, Any]:
-        return {"figures": self.metrics, "recent": self.recent, "best_score": self.best_score, "luck": asdict(self.luck)}
+        return {
+            "figures": self.metrics,
+            "recent": self.recent,
+            "best_score": self.best_score,
+            "luck": asdict(self.luck),
+        }
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         self.metrics, self.best_score = saved["figures"], saved["best_score"]
