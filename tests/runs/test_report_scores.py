@@ -140,8 +140,8 @@ def test_warm_starts_are_grouped_by_their_policy_and_not_by_its_place():
 
 
 def test_every_episode_counts_the_same_in_a_score():
-    returns, episodes = [0] * 27 + [500, 10, 10], [1] * 27 + [49, 1, 0]
-    write_run("a", {"AverageEpRet": returns + [10], "Episodes": episodes + [0]})
+    returns, episodes = [0] * 27 + [500, 10, 10, 10], [1] * 27 + [49, 1, 0, 0]
+    write_run("a", {"AverageEpRet": returns, "Episodes": episodes})
     (row,) = report()[1]
     assert row["Score (IQM)"].startswith("490.2 ")
 
