@@ -38,7 +38,7 @@ def test_seeds_of_one_setting_make_one_band_and_differences_are_listed():
     assert main(["report", "all"]) == 0
     page = Page("report.html")
     assert {"0.01", "vf_lr", "Return by time", "KL", "Waiting"} <= set(page.texts)
-    assert page.tags.count("polygon") == 2 * page.tags.count("svg") == 22
+    assert page.tags.count("polygon") >= 2 * page.tags.count("svg") == 22
     assert not page.attributes & {"src", "href"}
 
 
@@ -46,6 +46,11 @@ def test_a_band_counts_each_run_only_as_far_as_it_went():
     band = Band.of([np.array([[0.0, 10], [0, 10]]), np.array([[0.0, 5], [4, 9]])])
     assert (band.low[0], band.mean[0], band.high[0]) == (0, 2, 4)
     assert (band.low[-1], band.mean[-1], band.high[-1]) == (10, 10, 10)
+
+
+def test_no_line_joins_the_end_of_one_run_to_the_start_of_another():
+    band = Band.of([np.array([[0.0, 1], [0, 10]]), np.array([[9.0, 10], [0, 10]])])
+    assert [(piece.mean[0], piece.mean[-1]) for piece in band.pieces()] == [(0, 10), (0, 10)]
 
 
 def test_users_text_stays_text_and_odd_runs_are_shown():

@@ -60,12 +60,10 @@ def test_the_interval_of_five_seeds_holds_the_true_score_95_times_in_100(failing
     assert 0.92 < np.mean([low <= 1 - failing <= high for low, high in intervals]) < 0.985
 
 
-def test_a_difference_has_the_wider_of_welchs_and_yuens_intervals():
-    for scores in ([1, 2, 5, 9, 10], [-50, 4, 5, 6, 7, 8, 9, 90]):
-        baseline = [0, 1, 2, 6, 7, 7.5]
-        tests = [stats.ttest_ind(scores, baseline, equal_var=False, trim=cut) for cut in (0, 0.25)]
-        widest = max(np.ptp(test.confidence_interval()) for test in tests)
-        assert np.ptp(estimate(scores, baseline).interval) == pytest.approx(widest)
+def test_a_seed_that_failed_widens_a_difference_to_welchs_interval():
+    scores, baseline = [-50, 4, 5, 6, 7, 8, 9, 10], [0, 1, 2, 3, 30]
+    welchs = stats.ttest_ind(scores, baseline, equal_var=False).confidence_interval()
+    assert np.ptp(estimate(scores, baseline).interval) == pytest.approx(np.ptp(welchs))
 
 
 def test_intervals_repeat_whatever_the_order_and_need_five_seeds():
@@ -151,9 +149,17 @@ def test_close_scores_and_many_settings_can_be_told_apart():
         write_run(f"s{number}", {"AverageEpRet": [1e6, 1e6 + 10 * number]}, lr=number)
     write_seeds("t", [100.01, 100.02, 100.03, 100.04, 100.05], env="Other-v0")
     page, rows = report()
-    assert rows[-1]["Score (IQM)"] == "100.030 (99.995 to 100.065)"
+    assert rows[-1]["Score (IQM)"] == "100.030 (100.007 to 100.053)"
     assert len(set(re.findall('<polygon [^>]*fill="(.*?)"', page))) == 10
     assert main(["report", "runs/s8"]) == 0
     first_chart = Path("report.html").read_text().partition("</svg>")[0]
     ticks = re.findall('text-anchor="end">(.*?)<', first_chart)
     assert len(set(ticks)) == len(ticks) > 2
+
+
+def test_a_server_is_no_baseline_for_an_environment():
+    write_run("a", {"AverageEpRet": [1]}, spaces={"agent": {"agents": ["agent"]}})
+    config = Path("runs/a/config.toml")
+    config.write_text(config.read_text().replace('env = "Toy-v0"', ""))
+    write_run("b", {"AverageEpRet": [2]})
+    assert [row["Difference"] for row in report()[1]] == ["", ""]

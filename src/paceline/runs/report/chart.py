@@ -51,7 +51,8 @@ def chart(title: str, x_label: str, bands: Sequence[Band | None], width: int, he
     labels = [(across(tick), height - _BOTTOM + 16, _brief(tick)) for tick in x_ticks]
     for x, row, text in [*labels, (across(x_end / 2), height - 5, escape(x_label))]:
         parts.append(f'<text x="{x}" y="{row}" text-anchor="middle">{text}</text>')
-    for index, band in drawn.items():
+    pieces = [(index, piece) for index, band in drawn.items() for piece in band.pieces()]
+    for index, band in pieces:
         outline = f"{points(band.x, band.high)} {points(band.x[::-1], band.low[::-1])}"
         line = points(band.x, band.mean)
         parts.append(f'<polygon points="{outline}" fill="{colour(index)}" opacity=".18"/>')

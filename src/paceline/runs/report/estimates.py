@@ -31,27 +31,26 @@ def interquartile_mean(scores: Sequence[float]) -> float:
 def estimate(scores: Sequence[float], baseline: Sequence[float] = ()) -> Estimate:
     """The interquartile mean of `scores`, less that of a `baseline` with seeds of its own.
 
-    The interval is the wider of those for the trimmed and the plain mean. The first alone would
-    ignore a seed that failed, which is the only sign that the next ones may fail too.
+    The interval is Student's, or for a difference Welch's.
     """
-    samples = [np.sort(sample) for sample in (scores, baseline) if len(sample)]
+    samples = [sample for sample in (scores, baseline) if len(sample)]
     value = interquartile_mean(scores) - (interquartile_mean(baseline) if len(baseline) else 0)
     if min(map(len, samples)) < FEWEST_SEEDS:
         return Estimate(value, None)
-    reach = max(_yuens_margin(samples, trim) for trim in (0.25, 0))
+    variances = np.array([_squared_error(sample) for sample in samples])
+    if not (variance := variances.sum()):
+        return Estimate(value, (value, value))
+    degrees = 1 / np.sum((variances / variance) ** 2 / [len(sample) - 1 for sample in samples])
+    reach = margin(math.sqrt(variance), degrees)
     return Estimate(value, (value - reach, value + reach))
 
 
-def _yuens_margin(samples: Sequence[np.ndarray], trim: float) -> float:
-    """For a trimmed mean, or the difference of two (Yuen, 1974). Untrimmed, it is Welch's."""
-    variances, degrees = [], []
-    for ordered in samples:
-        cut = int(trim * len(ordered))
-        kept = len(ordered) - 2 * cut
-        winsorized = ordered.clip(ordered[cut], ordered[-1 - cut])
-        variances.append(winsorized.var() * len(ordered) / (kept * (kept - 1)))
-        degrees.append(kept - 1)
-    if not (variance := sum(variances)):
-        return 0.0
-    shares = np.divide(variances, variance)
-    return margin(math.sqrt(variance), 1 / np.sum(shares**2 / degrees))
+def _squared_error(scores: Sequence[float]) -> float:
+    """Of the interquartile mean (Yuen, 1974), but never less than that of the plain mean.
+
+    The first alone ignores a seed that failed, which is the only sign that others may fail too.
+    """
+    ordered, count = np.sort(scores), len(scores)
+    cut = count // 4
+    kept, winsorized = count - 2 * cut, ordered.clip(ordered[cut], ordered[-1 - cut])
+    return float(max(winsorized.var() * count / (kept * (kept - 1)), ordered.var(ddof=1) / count))

@@ -34,6 +34,7 @@ h2 { margin-top: 2rem; font-size: 1.15rem }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .3rem 1.5rem .3rem 0; text-align: left; border-bottom: 1px solid #8884 }
 td:not(:last-child) { white-space: nowrap }
+td:last-child { min-width: 14rem }
 i { display: inline-block; height: .75em; margin-right: .5em; border-radius: 2px }
 """
 
@@ -55,7 +56,7 @@ def write_report(paths: Iterable[Path], out: Path) -> list[str]:
 <h1>Paceline report</h1>{_results(settings)}
 {"".join(f"<p>{escape(fault)}</p>" for fault in faults)}
 <h2>Learning curves</h2>
-<p>A line is the mean over seeds, and its band their range.</p>
+<p>A line is the mean over the seeds that were running at that point, and its band their range.</p>
 {curves or "<p>No episode has ended yet.</p>"}
 {metrics and f"<h2>Metrics of the environment</h2>{metrics}"}
 <h2>Diagnostics</h2>{_charts(settings, diagnostics)}

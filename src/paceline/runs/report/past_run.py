@@ -18,7 +18,7 @@ from paceline.envs.calls import EnvCall
 from paceline.errors import FileError
 from paceline.runs.config_file import ConfigFile
 from paceline.runs.descriptions import describe
-from paceline.runs.fingerprint import fingerprint
+from paceline.runs.fingerprint import fingerprint, plain_label
 from paceline.runs.folder import INITIAL_POLICY, RunFolder
 from paceline.runs.progress import open_table
 
@@ -68,7 +68,10 @@ class PastRun:
         except FileError as error:
             faults.append(str(error))
         columns, seed = dict(zip(table.columns, by_row.T, strict=True)), options.pop("seed", "")
-        return cls(folder.path, seed, options, columns, seconds, faults, config.task(), start)
+        task = config.task()
+        if "spaces" in config.values:  # all that a server may know of its agents' task
+            task.setdefault("env", plain_label(config.values["spaces"]))
+        return cls(folder.path, seed, options, columns, seconds, faults, task, start)
 
     def series(self, x: str, y: str) -> NDArray[np.float64]:
         """As [x or y or weight, point], where the run has a figure for `y`.

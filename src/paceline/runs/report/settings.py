@@ -45,6 +45,13 @@ class Band:
         known = ~ys.mask.all(axis=0)
         return cls(grid[known], *(f(axis=0).compressed() for f in (ys.min, ys.mean, ys.max)))
 
+    def pieces(self) -> list["Band"]:
+        """Cut where no run has a figure, so that no line joins one run's end to another's start."""
+        spacing = np.diff(self.x)
+        cuts = 1 + np.flatnonzero(spacing > 1.5 * spacing.min(initial=np.inf))
+        columns = (np.split(column, cuts) for column in (self.x, self.low, self.mean, self.high))
+        return [Band(*piece) for piece in zip(*columns, strict=True)]
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -74,8 +81,9 @@ class Setting:
         return [fmean(repeats) for repeats in by_seed.values()]
 
     def is_scored_like(self, other: "Setting") -> bool:
-        changed = set(changed_options(self.runs[0].task, other.runs[0].task))
-        return changed <= {"eval_episodes"} and self.score_column == other.score_column
+        ours, theirs = self.runs[0].task, other.runs[0].task
+        same_task = set(changed_options(ours, theirs)) <= {"eval_episodes"}
+        return same_task and self.score_column == other.score_column
 
 
 def group_settings(past_runs: Iterable[PastRun]) -> list[Setting]:
