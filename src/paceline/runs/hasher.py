@@ -145,4 +145,4 @@ def _is_in_library(file: str | None) -> bool:
     """A library's code counts by name. Its registries and caches change as it is used."""
     path = Path(file or "")
     installed = {"site-packages", "dist-packages"} & set(path.parts)
-    return bool(installed) or any(map(path.is_relative_to, _OWN_FOLDERS))
+    return bool(installed) or any(path.is_relative_to(str(folder)) for folder in _OWN_FOLDERS)
