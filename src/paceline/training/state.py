@@ -128,6 +128,10 @@ class RunState:
         self.health.forget_returns()
         self.counters.reseeds += 1
         for learner in self.learners.values():
+            saved = learner.state()
+            for moments in saved["moments"].values():
+                moments["foreign"] = True  # so the next batch replaces those that no longer fit
+            learner.restore(saved)
             if isinstance(learner, ReplayLearner):
                 learner.leave_task()
         self.requests.extend([self.weights()] * len(self.requests))
