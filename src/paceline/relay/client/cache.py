@@ -1,7 +1,6 @@
 """The last released policy, on an agent's own disk."""
 
 import logging
-from pathlib import Path
 
 import filelock
 import numpy as np
@@ -10,6 +9,7 @@ from google.protobuf.message import DecodeError
 from paceline.acting.policy_file import KIND, PolicyState
 from paceline.data.storage import PathLike, read_tree, reading, write_tree, writing
 from paceline.errors import FileError
+from paceline.runtime.paths import user_path
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.codec import encode_weights
 
@@ -20,7 +20,7 @@ class PolicyCache:
     """An ordinary policy file, which also holds the rest of the server's JoinReply."""
 
     def __init__(self, path: PathLike) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = user_path(path).absolute()
         if self.path.is_dir():
             raise FileError(f"cache must name a file, and {self.path} is a folder.")
         with writing(self.path.parent):

@@ -5,7 +5,6 @@ import json
 import os
 import ssl
 import time
-from pathlib import Path
 from typing import Any, TypeVar
 
 import grpc
@@ -15,6 +14,7 @@ from paceline.data.spaces.description import describe
 from paceline.data.spaces.tree import Space, leaves
 from paceline.engines.distributions import DISTRIBUTIONS
 from paceline.errors import FileError, OptionError
+from paceline.runtime.paths import user_path
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.protocol import (
     PROTOCOL,
@@ -149,7 +149,7 @@ def _as_json(space: Space | None) -> str | None:
 
 
 def _read_roots(path: Any) -> bytes:
-    file = Path(path).expanduser()
+    file = user_path(path)
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(file)
         return file.read_bytes()

@@ -134,10 +134,7 @@ class InferenceServer:
             try:
                 return self._calls.get(timeout=_LOOK_SECONDS)
             except queue.Empty:
-                try:
-                    self._end_idle()
-                except PacelineError as error:
-                    self._collector.warn("idle", f"The steps of idle episodes are lost. {error}")
+                self._end_idle()
         return None
 
     def _serve(self, calls: list[_Call]) -> None:

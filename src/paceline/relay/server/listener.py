@@ -15,6 +15,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from paceline.errors import FileError, OptionError
 from paceline.relay.server.options import ListenOptions
 from paceline.relay.server.service import Service
+from paceline.runtime.paths import user_path
 from paceline.wire.protocol import (
     ADMIN_TOKEN_VARIABLE,
     SERVICE,
@@ -185,7 +186,7 @@ def _check_tls(chain: Path | None, key: Path | None) -> tuple[Path, Path] | None
         return None
     if chain is None or key is None:
         raise OptionError("TLS needs both tls_cert and tls_key.")
-    chain, key = chain.expanduser(), key.expanduser()
+    chain, key = user_path(chain), user_path(key)
     try:  # gRPC would report a bad pair as a port that cannot be bound
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(chain, key, password="")
     except OSError as error:

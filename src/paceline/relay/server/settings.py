@@ -20,6 +20,7 @@ from paceline.relay.server.policy_spaces import (
 from paceline.relay.server.relayrl import read_relayrl
 from paceline.runs.config_file import ConfigFile
 from paceline.runs.folder import RunFolder, read_given_config
+from paceline.runtime.paths import user_path
 from paceline.training.setup import is_same_algorithm
 from paceline.wire.protocol import ADMIN_TOKEN_VARIABLE, TOKEN_VARIABLE
 
@@ -53,7 +54,7 @@ class Settings:
         }
         notices: list[str] = []
         if config is not None:
-            path = Path(config).expanduser()
+            path = user_path(config)
             file, notices = (
                 read_relayrl(path)
                 if path.suffix.lower() == ".json"
@@ -66,7 +67,7 @@ class Settings:
 
         out, folder = parse().out, None
         access = Access.of(parse(), values.get("token"), values.get("admin_token"))
-        if out and RunFolder(out.expanduser()).config.exists():
+        if out and RunFolder(user_path(out)).config.exists():
             folder = RunFolder.existing(out)
             stored = _read_stored(folder)
             _check_algorithm(stored, values.get("algo"), out)
