@@ -24,6 +24,7 @@ from paceline.data.storage import (
 from paceline.errors import FileError, did_you_mean
 from paceline.runs.config_file import ConfigFile
 from paceline.runtime.files import despite_readers
+from paceline.runtime.paths import user_path
 
 CHECKPOINT = "checkpoint"
 INITIAL_POLICY = "init.safetensors"
@@ -43,7 +44,7 @@ class RunFolder:
 
     def __init__(self, path: Path, base: Path | None = None) -> None:
         """A relative `path` starts from `base`, or else from the working directory."""
-        self._as_named = path.expanduser()
+        self._as_named = user_path(path)
         self.root = root = ((base or Path()) / self._as_named).absolute()
         self.config = root / "config.toml"
         self.policy = root / "policy.safetensors"
@@ -199,7 +200,7 @@ def read_given_config(config: PathLike) -> ConfigFile:
 
     A run's own starts from the run's copy of `init_from`, since the source may have trained on.
     """
-    path = Path(config).expanduser()
+    path = user_path(config)
     file, folder = ConfigFile.read(path), RunFolder(path.parent)
     source = file.values.get("init_from")
     if source == INITIAL_POLICY or (

@@ -15,6 +15,7 @@ import cloudpickle
 
 from paceline.errors import OptionError, did_you_mean
 from paceline.runtime.machine import working_folder
+from paceline.runtime.paths import user_path
 
 # As with an import, a second thread waits for the first, and never sees half of a module.
 _RUNNING_SOURCE = threading.RLock()
@@ -33,7 +34,7 @@ class Reference:
         module, _, name = text.rpartition(":")
         if not module.endswith(".py"):
             return cls(module, name)
-        path = Path(module).expanduser()
+        path = user_path(module)
         try:
             path = path.resolve()
             return cls(str(path), name, path.read_bytes())

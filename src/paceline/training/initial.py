@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from paceline.engines.mlp import MlpLayout
 from paceline.errors import OptionError
 from paceline.runs.folder import INITIAL_POLICY
 from paceline.runs.policies import load
+from paceline.runtime.paths import user_path
 from paceline.training.options import Options
 
 
@@ -28,7 +28,7 @@ def read_initial(options: Options) -> tuple[Policy, str]:
             f"init_from takes a run folder, a policy file or a Policy, not {given!r}."
         )
     model = options.model if "model" in options.model_fields_set else None
-    return load(given, model=model), str(Path(given).expanduser().absolute())
+    return load(given, model=model), str(user_path(given).absolute())
 
 
 def model_options(policy: Policy) -> dict[str, Any]:

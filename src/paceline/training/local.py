@@ -3,7 +3,6 @@
 import os
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from paceline.acting.config import ActorConfig, ActorStart
@@ -21,6 +20,7 @@ from paceline.runs.config_file import ConfigFile
 from paceline.runs.fingerprint import as_before_use, note_use
 from paceline.runs.folder import RunFolder
 from paceline.runtime.imports import Reference
+from paceline.runtime.paths import user_path
 from paceline.training.kept_inputs import Earlier, keep_opponents, keep_recorded, label_opponents
 from paceline.training.loop import TrainingLoop
 from paceline.training.opponents import located, open_opponents
@@ -174,11 +174,9 @@ def _pin_down(options: Options, *, fresh: bool) -> Options:
     for name in ("env_kwargs", "eval_env_kwargs"):
         options = options.model_copy(update={name: copy_data(getattr(options, name))})
     if fresh and isinstance(source := options.init_from, str | os.PathLike):
-        options = options.model_copy(
-            update={"init_from": str(Path(source).expanduser().absolute())}
-        )
+        options = options.model_copy(update={"init_from": str(user_path(source).absolute())})
     if source := options.replay_from:
-        options = options.model_copy(update={"replay_from": source.expanduser().absolute()})
+        options = options.model_copy(update={"replay_from": user_path(source).absolute()})
     for name in ("algo", "model", "eval_env"):
         if isinstance(text := getattr(options, name), str) and ":" in text:
             reference = Reference.parse(text)

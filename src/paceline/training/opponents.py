@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from paceline.acting.players import RANDOM, OpenPlayer, Opponents
@@ -11,6 +10,7 @@ from paceline.envs import Task
 from paceline.errors import OptionError, did_you_mean
 from paceline.runs.policies import names_code, open_player
 from paceline.runtime.imports import Reference
+from paceline.runtime.paths import user_path
 
 
 def located(opponents: Mapping[str, Any]) -> dict[str, list[Any]]:
@@ -48,7 +48,7 @@ def _locate(player: Any) -> Any:
         return player
     if names_code(player):
         return str(Reference.parse(str(player)))
-    return str(Path(player).expanduser().absolute())
+    return str(user_path(player).absolute())
 
 
 def _open(player: Any, agent: str, task: Task) -> OpenPlayer | Reference:

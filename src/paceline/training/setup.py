@@ -24,6 +24,7 @@ from paceline.runs.config_file import ConfigFile
 from paceline.runs.fingerprint import fingerprint
 from paceline.runs.recordings import RecordedEpisodes
 from paceline.runtime.imports import Reference
+from paceline.runtime.paths import user_path
 from paceline.training.evaluator import Evaluator
 from paceline.training.initial import fit_initial, model_options, read_initial
 from paceline.training.kept_inputs import Earlier
@@ -123,7 +124,7 @@ def resolve(
         raise OptionError("eval_env and eval_env_kwargs have no effect without eval_every.")
     recorded = {}
     if options.replay_from and algorithm.replays and fresh:
-        source = options.replay_from.expanduser()
+        source = user_path(options.replay_from)
         recorded = earlier.recorded(specs) or RecordedEpisodes(source).transitions(
             specs, options.buffer_size
         )

@@ -20,6 +20,7 @@ from paceline.runs.config_file import ConfigFile
 from paceline.runs.folder import RunFolder, read_given_config
 from paceline.runs.progress import COLUMNS, Row
 from paceline.runtime.machine import working_folder
+from paceline.runtime.paths import user_path
 from paceline.training.evaluator import EVALUATION_COLUMNS
 from paceline.training.kept_inputs import Earlier
 from paceline.training.local import LocalRun
@@ -73,7 +74,7 @@ class Trainer:
             name: value for name, value in {**options, "env": env}.items() if value is not None
         }
         with ExitStack() as resources:
-            folder = resources.enter_context(closing(RunFolder.existing(Path(run))))
+            folder = resources.enter_context(closing(RunFolder.existing(user_path(run))))
             folder.claim()
             stored = folder.read_config()
             values, earlier = (
