@@ -217,9 +217,11 @@ class Health:
         )
 
     def _must_sample(self, row: Row) -> str:
-        """Early on, sampling is often better only because the policy has yet to settle."""
+        """Only the last evaluation counts. Sampling also wins while a policy has yet to settle."""
+        steps, every = self._options.steps, self._options.eval_every or 1
+        is_last = row["TotalEnvInteracts"] // every >= steps // every
         was_sampled = row.get(SCORE, math.nan) > row.get(LIKELIEST, math.nan)
-        if not was_sampled or row["TotalEnvInteracts"] <= self._options.steps / 2:
+        if not (was_sampled and is_last):
             return ""
         return (
             f"In evaluation, sampled actions earn {row[SAMPLED]:.4g} and the likeliest only "
