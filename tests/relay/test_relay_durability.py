@@ -20,7 +20,7 @@ from paceline.wire.protocol import SERVICE
 from paceline.wire.tensors import pack
 
 FLAGS = "--obs-dim 2 --act-dim 3 --address 127.0.0.1:0 --out run --steps none --record"
-FLAGS += " --hidden 16 --num-envs 4 --rollout-len 16"
+FLAGS += " --hidden 16 --num-envs 4 --rollout-len 16 --queue-steps 10000000"
 DQN = {"algo": "dqn", "minibatch_size": 8, "learning_starts": 10_000}
 
 
@@ -67,6 +67,7 @@ def test_after_a_kill_under_load_each_acknowledged_step_is_recorded_once():
     acknowledged = set()
     with ThreadPoolExecutor(3) as pool:
         with serve_command(*FLAGS.split()) as (_, address):
+            have_acted(Client(address, "first"), 0)  # which may have to compile
             senders = {name: pool.submit(keep_sending, name, upload, 8) for name in "ab"}
             acting = pool.submit(keep_sending, "c", have_acted, 1)
             until(lambda: {("a", 60, 0), ("b", 60, 0), ("c", 20, 0)} <= acknowledged)

@@ -14,6 +14,7 @@ from paceline.data.storage import DamagedFileError, PathLike, check_format, read
 from paceline.errors import FileError, OptionError
 from paceline.runs.folder import CHECKPOINT, RunFolder
 from paceline.runtime.imports import Reference
+from paceline.runtime.paths import user_path
 
 RELEASE_HISTORY = "history.json"
 
@@ -23,7 +24,7 @@ def load(path: PathLike, *, model: str | Callable[..., Any] | None = None) -> Po
 
     A server's folder gives the policy that it has released. `model` is for your own, if any.
     """
-    file = Path(path).expanduser()
+    file = user_path(path)
     if releases := sorted(RunFolder(file).releases.glob("policy=*")):
         parts = [_read_release(folder, model) for folder in releases]
         policies = {name: own for part in parts for name, own in part.policies.items()}
