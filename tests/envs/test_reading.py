@@ -82,7 +82,9 @@ def test_an_undeclared_same_step_reset_is_never_passed_over_in_silence(capsys):
 
 def test_a_time_limit_holds_under_a_wrapper_that_resets_only_as_a_whole():
     def make():
-        return vector.NormalizeObservation(SyncVectorEnv([lambda: Toy(3), lambda: Toy(99)] * 2))
+        env = vector.NormalizeObservation(SyncVectorEnv([lambda: Toy(3), lambda: Toy(99)] * 2))
+        env.update_running_mean = False
+        return env
 
     run = train(make, max_episode_steps=7)
     assert (set(column(run, "MinEpRet")), set(column(run, "MaxEpRet"))) == ({3}, {7})

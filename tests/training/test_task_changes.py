@@ -129,7 +129,7 @@ def test_a_ramp_keeps_its_recent_steps_and_resumes_exactly():
         return trainer.run
 
     unbroken = ramp(Trainer(Lever, steps=64 * 30, **DQN))
-    assert unbroken.history[-1]["ReplaySize"] == 64 * 6
+    assert unbroken.history[-1]["ReplaySize"] == 64 * 15
     stopped = ramp(Trainer(Lever, steps=64 * 30, **DQN), until=24)
     resumed = ramp(Trainer.resume(stopped.path, env=Lever))
     assert column(resumed, "ReplaySize") == column(unbroken, "ReplaySize")

@@ -8,6 +8,8 @@ from paceline.algorithms.off_policy import ReplayLearner
 
 # Changes within this share of the run so far count as one gradual change.
 _GRADUAL_SHARE = 0.2
+# A ramp has at least so many changes in this share of the run so far, so each is likely small.
+_RAMP_CHANGES, _RAMP_SHARE = 10, 0.5
 
 
 class Curriculum:
@@ -37,7 +39,14 @@ class Curriculum:
                 added, changes = learner.replay.added, self._changes.setdefault(name, [])
                 if changed:
                     changes.append(added)
-                while len(changes) > 1 and changes[0] < (1 - _GRADUAL_SHARE) * added:
+                while len(changes) > 1 and changes[0] < (1 - _RAMP_SHARE) * added:
                     del changes[0]
-                learner.replay.keep_latest(max(added - changes[0], least_slots))
+                learner.replay.keep_latest(max(added - _first_kept(changes, added), least_slots))
         return changed
+
+
+def _first_kept(changes: list[int], added: int) -> int:
+    """The number of the oldest slot that still counts as being from the present task."""
+    if len(changes) >= _RAMP_CHANGES:
+        return changes[0]
+    return next((slot for slot in changes if slot >= (1 - _GRADUAL_SHARE) * added), changes[-1])
