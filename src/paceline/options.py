@@ -17,6 +17,7 @@ from paceline.runtime.nesting import read_json
 
 ENDLESS = 2**62  # the `steps` of a run with no end, over which no rate anneals noticeably
 AUTO = "auto"  # leaves an option to follow the run
+_LARGEST = 10**100 - 1  # Python refuses to print or store whole numbers of thousands of digits
 _MAY_BE_AUTO = ("gamma", "lam", "noise_exponent")
 
 
@@ -46,6 +47,8 @@ class OptionGroup(BaseModel):
                 raise OptionError(f"Unknown option {key!r}.{hint}")
             if name in _MAY_BE_AUTO and isinstance(value, str) and value.lower() == AUTO:
                 continue
+            if isinstance(value, int) and abs(value) > _LARGEST:
+                raise OptionError(f"Option {name} cannot have more than 100 digits.")
             if value is not None or cls._may_be_none(name):
                 given[name] = value
         try:
@@ -181,7 +184,7 @@ class EvaluationOptions(OptionGroup):
     """Evaluation during training"""
 
     eval_every: int | None = option(None, "steps between evaluations; none for never", ge=1)
-    eval_episodes: int = option(10, "episodes in each evaluation", ge=1)
+    eval_episodes: int = option(10, "episodes in each evaluation", ge=1, le=10**9)
     eval_env: Any = option(None, "the environment to evaluate on, if not that of training")
     eval_env_kwargs: dict[str, Any] = option(
         {}, "its arguments, as a JSON object; without eval_env they add to env_kwargs"

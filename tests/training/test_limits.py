@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from gymnasium.spaces import Box, Discrete, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 from toys import TOYS, Toy, train
 
 import paceline
@@ -132,6 +132,38 @@ def test_the_deepest_space_trains_and_loads():
     space = nested(Discrete(2), 64, lambda inner: Tuple([inner]))
     run = train(partial(Spaced, space, space), steps=1)
     assert paceline.load(run.path).act(space.sample()) in space
+
+
+@pytest.mark.parametrize(
+    ("space", "message"),
+    [
+        (Dict({(0, 1): Discrete(2)}), r"the key \(0, 1\)"),
+        (Dict({b"raw": Discrete(2)}), "the key b'raw'"),
+        (Box(0, 1, (1,), np.longdouble), "too wide a type"),
+    ],
+)
+def test_a_space_that_no_file_could_hold_is_refused_before_training(space, message):
+    with refused_quickly(message):
+        train(partial(Spaced, space))
+
+
+def test_numpys_numbers_serve_as_keys():
+    space = Dict({key: Discrete(2) for key in np.arange(2)})
+    run = train(partial(Spaced, space, space), steps=1)
+    assert paceline.load(run.path).act(space.sample()) in space
+
+
+@pytest.mark.parametrize("name", ["max_episode_steps", "seed", "eval_episodes"])
+def test_a_number_of_thousands_of_digits_is_refused(name):
+    Path("options.toml").write_text(f"{name} = 0x{'f' * 5000}")
+    with refused_quickly("more than 100 digits"):
+        train(Toy, config="options.toml")
+
+
+def test_a_command_that_runs_out_of_memory_says_so(capsys):
+    Path("greedy.py").write_text("import numpy\ndef make():\n    numpy.empty(2**59, 'u1')")
+    assert main(["train", "greedy.py:make"]) == 1
+    assert "Out of memory. Unable to allocate" in capsys.readouterr().err
 
 
 def test_a_stored_space_is_counted_as_a_whole():

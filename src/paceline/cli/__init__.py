@@ -12,6 +12,8 @@ from paceline.cli.flags import Parser
 from paceline.errors import PacelineError
 from paceline.runtime.streams import forgiving
 
+_USE_LESS = "Lower num_envs, rollout_len, hidden or buffer_size, or make the spaces smaller."
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     gc.freeze()  # the libraries' objects last to the end, and looking them over slows the exit
@@ -33,6 +35,9 @@ def _run(arguments: Sequence[str] | None) -> int:
         values.pop("command")(**values)
     except PacelineError as error:
         print(f"paceline: {error}", file=sys.stderr)
+        return 1
+    except MemoryError as error:  # the estimate that refuses a run beforehand is a low one
+        print(f"paceline: Out of memory. {error} {_USE_LESS}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -1,14 +1,12 @@
 """Refusing a run that cannot fit in memory, before any of it is allocated."""
 
-import itertools
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from decimal import Decimal
 
 from paceline.algorithms.base import BaseAlgorithm
 from paceline.data.model_spec import ModelSpec
 from paceline.data.replay_buffer import slot_type
-from paceline.data.spaces.observations import Part, channels_first
-from paceline.engines.distributions import distribution_of
+from paceline.engines.sizes import least_parameters
 from paceline.errors import OptionError
 from paceline.runtime.machine import can_allocate, usable_memory
 from paceline.training.options import Options
@@ -22,7 +20,7 @@ def check_memory(specs: Collection[ModelSpec], options: Options, algorithm: Base
     steps = options.num_envs * options.rollout_len
     steps = max(steps, options.episodes_per_update * algorithm.whole_episodes)
     step_bytes = sum(spec.step_type.itemsize * len(spec.agents) for spec in specs)
-    weight_bytes = 4 * sum(map(_parameters, specs))
+    weight_bytes = 4 * sum(map(least_parameters, specs))
     local = options.ray_address is None
     needs = {
         # The actor's buffer, the batch, and the learner's inputs.
@@ -57,26 +55,3 @@ def check_memory(specs: Collection[ModelSpec], options: Options, algorithm: Base
 
 def _in_gib(size: int) -> str:
     return f"{Decimal(size) / 2**30:,.1f} GiB"  # a float could not hold every size
-
-
-def _parameters(spec: ModelSpec) -> int:
-    if spec.factory:
-        return 0
-    outputs = distribution_of(spec).outputs(spec.actions)
-    if spec.model == "mlp":  # the actor and the critic have the same hidden layers
-        widths = (spec.observations.features, *spec.hidden)
-        return 2 * _weights(widths) + widths[-1] * outputs
-    widths = spec.hidden or (1,)
-    inputs = int(spec.plain_features.sum()) + sum(map(_convolved, spec.images))
-    recurrent = 8 * widths[0] ** 2 if spec.model == "lstm" else 0
-    return inputs * widths[0] + recurrent + 2 * _weights(widths) + widths[-1] * outputs
-
-
-def _weights(widths: Iterable[int]) -> int:
-    return sum(before * after for before, after in itertools.pairwise(widths))
-
-
-def _convolved(image: Part) -> int:
-    """The fewest numbers that the built-in convolutions leave of an image."""
-    _, height, width = channels_first(image.leaf.space.shape)[1]
-    return 64 * max(0, height // 8 - 4) * max(0, width // 8 - 4)

@@ -13,7 +13,9 @@ from paceline.runtime.nesting import MOST_DEPTH, TooDeepError
 
 def describe(space: Space) -> dict[str, Any]:
     if isinstance(space, spaces.Dict):
-        return {"type": "Dict", "items": [[key, describe(part)] for key, part in space.items()]}
+        keys = [key.item() if isinstance(key, np.generic) else key for key in space]
+        items = zip(keys, space.values(), strict=True)
+        return {"type": "Dict", "items": [[key, describe(part)] for key, part in items]}
     if isinstance(space, spaces.Tuple):
         return {"type": "Tuple", "items": [describe(part) for part in space.spaces]}
     if isinstance(space, spaces.MultiBinary):
@@ -75,9 +77,10 @@ def _build(description: dict[str, Any]) -> Space:
 
 def _bounds(values: NDArray[Any], bounded: NDArray[np.bool_]) -> list[Any]:
     """One bound for each element, or a single one that all share; None for no bound."""
-    if values.size and (values == values.flat[0]).all() and (bounded == bounded.flat[0]).all():
-        values, bounded = values.flat[:1], bounded.flat[:1]  # spares making millions of objects
-    bounds: list[Any] = np.where(bounded, values.astype(object), np.array(None)).ravel().tolist()
+    values, bounded = values.ravel(), bounded.ravel()
+    if (values == values[:1]).all() and (bounded == bounded[:1]).all():
+        values, bounded = values[:1], bounded[:1]  # which spares making millions of objects
+    bounds: list[Any] = np.where(bounded, values.astype(object), np.array(None)).tolist()
     return bounds[:1] if len(set(bounds)) == 1 else bounds
 
 

@@ -3,6 +3,7 @@
 import math
 import reprlib
 from collections.abc import Iterator
+from types import NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ Space = spaces.Space[Any]
 Path = tuple[str | int, ...]
 
 MAX_ELEMENTS = 1 << 24  # of a whole space, where each choice of a countable leaf is one
+_KEY_TYPES = (str, int, float, np.integer, NoneType)
 _LEAF_TYPES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
@@ -131,11 +133,18 @@ def _walk(space: Space, path: Path) -> Iterator[Leaf]:
         )
     yield Leaf(path, space)
     for key, part in children(space) or ():
+        if not isinstance(key, _KEY_TYPES):
+            raise EnvError(
+                f"A Dict space has the key {key!r}, which a policy file cannot hold. Use text or "
+                "numbers as keys."
+            )
         yield from _walk(part, (*path, key))
 
 
 def _check_kind(leaf: Leaf) -> None:
     if isinstance(leaf.space, _LEAF_TYPES):
+        if np.dtype(leaf.space.dtype).itemsize > 8:
+            raise EnvError(f"The space {leaf.space} has too wide a type. Use float64 or float32.")
         return
     place = f" at {name_of(leaf.path)!r}" if leaf.path else ""
     if type(leaf.space).__module__.startswith("gym."):
