@@ -15,6 +15,7 @@ from paceline.runs.config_file import ConfigFile
 from paceline.runs.folder import RunFolder
 from paceline.runs.intervals import decimals
 from paceline.runs.policies import load, names_code
+from paceline.runtime.paths import user_path
 from paceline.training.evaluation import evaluate
 from paceline.training.evaluation_result import Evaluation
 from paceline.training.options import Options
@@ -25,7 +26,7 @@ def add_commands(commands: Any) -> None:
     parser.add_argument(
         "run",
         metavar="RUN",
-        type=Path,
+        type=user_path,
         help="a run or policy file; with --env, also random or file.py:name",
     )
     parser.add_argument("--env", help=f"by default the run's own; {ENV_HELP}")
