@@ -23,7 +23,7 @@ _ROUNDING = 1e-5  # by which float32 may put the log-probability of a sure choic
 
 
 def encode_weights(weights: Weights) -> pb.Weights:
-    tensors = {name: pack(array) for name, array in weights.arrays().items()}
+    tensors: dict[str, Any] = {name: pack(array) for name, array in weights.arrays().items()}
     return pb.Weights(version=weights.version, **tensors)
 
 

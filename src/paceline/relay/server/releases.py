@@ -166,7 +166,9 @@ class Releases:
         if history is None:
             first = self._renumber(used + 1 if used > weights.version else weights.version)
             began = _event(f"Began at version {first.version}")
-            return History([first], first.version, from_scratch, events=[began])
+            return History(
+                [first], first.version, from_scratch and not weights.version, events=[began]
+            )
         untrained = not (history.learner_version or weights.version)
         if untrained and not np.array_equal(
             weights.parameters, history.releases[-1].weights.parameters
