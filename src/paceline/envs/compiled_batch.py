@@ -10,7 +10,7 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from paceline.data.model_spec import ModelSpec
 from paceline.envs.calls import EnvCall
-from paceline.envs.compiled.checks.places import describe_fault
+from paceline.envs.compiled.checks.places import add_place, describe_fault
 from paceline.envs.compiled.env import CompiledEnv, CompiledFaultError
 from paceline.envs.compiled.stepping import (
     CALLS,
@@ -94,6 +94,9 @@ class CompiledEnvs(Envs):
         """Call a kernel that takes the `arrays` first, and word what the user's code raises."""
         try:
             return kernel(self.arrays[:], *arguments)
+        except KeyboardInterrupt as interrupt:
+            add_place(interrupt)
+            raise
         except Exception as error:
             row, reason = self.arrays.progress[ROW], describe_fault(error)
             if isinstance(error, OutOfSpaceError):

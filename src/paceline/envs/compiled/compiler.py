@@ -7,19 +7,19 @@ from types import FunctionType
 from typing import Any
 
 import numba
-from numba.core import ir
+from numba.core import config, ir
 from numba.core.compiler import CompilerBase, DefaultPassBuilder
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.compiler_machinery import FunctionPass, register_pass
 from numba.core.errors import TypingError
-from numba.core.typed_passes import NativeLowering
+from numba.core.typed_passes import NativeLowering, NopythonRewrites
 from numba.core.untyped_passes import LiteralUnroll, MakeFunctionToJitFunction
 from numba.extending import is_jitted, register_jitable
 from numba.np import arrayobj
 
 from paceline.envs.compiled.checks.lowering import CheckedLower
+from paceline.envs.compiled.checks.passes import CheckVariables, FuseArrays, KeepReadOnly
 from paceline.envs.compiled.checks.places import Place
-from paceline.envs.compiled.checks.variables import CheckVariables
 from paceline.errors import EnvError
 
 _MOST_REASON_LINES = 6
@@ -50,6 +50,8 @@ def compiling(name: str) -> Iterator[None]:
         # Its version 0.61 has no such hook, and so takes them.
         usual = getattr(arrayobj, "raise_with_shape_context", _refuse_shapes)
         arrayobj.raise_with_shape_context = _refuse_shapes
+        # The option `boundscheck` does not reach into Numba's versions of NumPy's functions.
+        usual_bounds, config.BOUNDSCHECK = config.BOUNDSCHECK, True
         try:
             yield
         except TypingError as error:
@@ -62,6 +64,7 @@ def compiling(name: str) -> Iterator[None]:
             ) from error.with_traceback(None)
         finally:
             arrayobj.raise_with_shape_context = usual
+            config.BOUNDSCHECK = usual_bounds
 
 
 @register_jitable
@@ -98,9 +101,11 @@ class _Compiler(CompilerBase):
 
     def define_pipelines(self) -> list[Any]:
         passes = DefaultPassBuilder.define_nopython_pipeline(self.state)
-        passes.passes = [(_Lowering if p is NativeLowering else p, t) for p, t in passes.passes]
+        replaced = {NativeLowering: _Lowering, NopythonRewrites: FuseArrays}
+        passes.passes = [(replaced.get(usual, usual), title) for usual, title in passes.passes]
         passes.add_pass_after(_CheckInnerFunctions, MakeFunctionToJitFunction)
         passes.add_pass_after(CheckVariables, LiteralUnroll)
+        passes.add_pass_after(KeepReadOnly, LiteralUnroll)
         passes.finalize()
         return [passes]
 

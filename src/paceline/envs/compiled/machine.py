@@ -10,7 +10,7 @@ from gymnasium import spaces
 from numba.extending import is_jitted
 from numpy.typing import NDArray
 
-from paceline.envs.compiled.checks.places import describe_fault
+from paceline.envs.compiled.checks.places import add_place, describe_fault
 from paceline.envs.compiled.fields import fields_in
 from paceline.envs.compiled.params import compilable, pack
 from paceline.envs.compiled.program import FUNCTIONS, Layout, program_for, run
@@ -32,6 +32,7 @@ class Machine:
         is_discrete = isinstance(actions, spaces.Discrete)
         self._choices = range(actions.start, actions.start + actions.n) if is_discrete else None
         action = (np.int64, ()) if is_discrete else (compilable(actions.dtype), _shape(actions))
+        self._whole = np.iinfo(action[0]) if np.issubdtype(action[0], np.integer) else None
         record: list[Any] = [(address, np.int64) for address in ("state", "params", "rng")]
         record += [
             ("action", *action),
@@ -61,7 +62,10 @@ class Machine:
         """Set the action of the next STEP."""
         try:
             numbers = np.asarray(action, float).reshape(self._width)
-            fits = self._choices is None or numbers.item() in self._choices
+            if self._choices is not None:
+                fits = numbers.item() in self._choices
+            else:
+                fits = self._whole is None or all(_fits(n, self._whole) for n in numbers.tolist())
         except (TypeError, ValueError):
             fits = False
         if not fits:
@@ -72,6 +76,9 @@ class Machine:
         """RESET or STEP, and then observe. Returns the reward and whether it terminated."""
         try:
             reward, terminated = run(self.program, operation, *self._addresses)
+        except KeyboardInterrupt as interrupt:
+            add_place(interrupt)
+            raise
         except Exception as error:
             raise EnvError(describe_fault(error)) from None
         if not math.isfinite(reward):
@@ -104,6 +111,10 @@ def new_state(env: Any) -> NDArray[Any]:
             'numbers or arrays of numbers, such as np.dtype([("x", "f8"), ("grid", "?", (3, 3))]).'
         )
     return np.zeros((), np.dtype([(n, compilable(f.base), f.shape) for n, f in own], align=True))
+
+
+def _fits(number: float, whole: Any) -> bool:
+    return number.is_integer() and whole.min <= number <= whole.max
 
 
 def _spaces_of(env: Any) -> list[Any]:

@@ -54,6 +54,7 @@ class Program(NamedTuple):
 def program_for(name: str, functions: dict[str, Any], layout: Layout) -> Program:
     """Compiled now, unless this process has compiled just the same before."""
     key = (layout, key_of(list(functions.values())))
+    draws.load_kernels()  # before `compiling`, whose settings are not for kernels
     with compiling(name):
         if key not in _programs:
             _programs[key] = _compile(name, functions, layout)
@@ -91,7 +92,6 @@ def run(program: int, operation: int, frame: int, numbers: int, legal: int) -> t
 
 
 def _compile(name: str, functions: dict[str, Any], layout: Layout) -> Program:
-    draws.load_kernels()
     own = {field.name: field for field in layout.frame}
     inputs, outputs = flat("inputs", own["action"]), flat("outputs", own["obs"])
     frame_type = Fields("frame", (*layout.frame, inputs, outputs))

@@ -1,1 +1,1 @@
-"""The checks that Python and NumPy make and Numba leaves out, as code that is added to the user's."""
+"""The checks that Python and NumPy make and Numba leaves out, compiled into the user's code."""

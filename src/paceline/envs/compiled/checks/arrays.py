@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from numba import types
 from numba.core import cgutils
 from numba.core.errors import TypingError
@@ -16,7 +17,59 @@ def checked_index(site: Site, indexed: Value, index: Value) -> Value:
     """Before `indexed[index]` is read or written. Returns the index to use."""
     if isinstance(indexed.type, types.NumpyFlatType):
         return Value(types.intp, _flat_index(site, indexed, index))
+    if isinstance(indexed.type, types.Array):
+        _check_masks(site, indexed, index)
     return index
+
+
+def check_store(container: Any, value: Any) -> None:
+    """Of the types in `container[...] = value`."""
+    if isinstance(container, types.NumpyFlatType):
+        _require_writable(container.array_type)
+    element = getattr(container, "value_type", getattr(container, "dtype", None))
+    is_cut = isinstance(element, types.Integer) and isinstance(value, types.Float)
+    if is_cut and isinstance(container, types.List | types.DictType):
+        raise TypingError(
+            "This container began with whole numbers, so it would cut off a fraction. Begin it "
+            "with floats, such as 0.0."
+        )
+
+
+def check_arguments(site: Site, function: Any, arguments: Sequence[Value]) -> None:
+    """Before any operator or call."""
+    if function is np.fill_diagonal:
+        _require_writable(arguments[0].type)
+    elif isinstance(function, np.ufunc):
+        for output in arguments[function.nin :]:
+            check_output(site, arguments[: function.nin], output)
+    elif function in (np.dot, np.outer):
+        for output in (own for own in arguments[2:] if isinstance(own.type, types.Array)):
+            _require_writable(output.type)
+            if function is np.outer:
+                _check_outer(site, arguments[:2], output)
+
+
+def _check_outer(site: Site, inputs: Sequence[Value], output: Value) -> None:
+    for array, length in zip(inputs, site.shape(output), strict=True):
+        if isinstance(array.type, types.Array):
+            fits = site.builder.icmp_signed("==", site.struct(array).nitems, length)
+            site.require(fits, ValueError, "the output of np.outer has the wrong shape")
+
+
+def _check_masks(site: Site, array: Value, index: Value) -> None:
+    """An array of bools must be as long as the axis that it selects from."""
+    parts = [part for part in site.items(index) if part.type != types.none]
+    lengths, axis = site.shape(array), 0
+    for number, part in enumerate(parts):
+        if part.type == types.ellipsis:
+            axis = len(lengths) - len(parts[number + 1 :])
+        elif isinstance(part.type, types.Array) and part.type.dtype == types.boolean:
+            for length in site.shape(part):
+                fits = site.builder.icmp_signed("==", length, lengths[axis])
+                site.require(fits, IndexError, "a boolean index has another length than its axis")
+                axis += 1
+        else:
+            axis += 1
 
 
 def _flat_index(site: Site, flat: Value, index: Value) -> Any:
@@ -35,7 +88,7 @@ def _flat_index(site: Site, flat: Value, index: Value) -> Any:
 def check_output(site: Site, inputs: Sequence[Value], output: Value) -> None:
     """Before `output += ...`, or a ufunc with an output. Numba would read past a short input."""
     builder = site.builder
-    require_writable(output)
+    _require_writable(output.type)
     lengths = site.shape(output)
     for array in (own for own in inputs if isinstance(own.type, types.Array)):
         fits = cgutils.bool_t(array.type.ndim <= len(lengths))
@@ -45,8 +98,8 @@ def check_output(site: Site, inputs: Sequence[Value], output: Value) -> None:
         site.require(fits, ValueError, "an operand cannot be broadcast to the shape of the output")
 
 
-def require_writable(array: Value) -> None:
-    if not array.type.mutable:
+def _require_writable(array: Any) -> None:
+    if not array.mutable:
         raise TypingError(
             "Compiled code cannot change params or constants. Change a copy, or a field of state."
         )

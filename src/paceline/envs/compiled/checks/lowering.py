@@ -30,6 +30,8 @@ class CheckedLower(Lower):
         super().pre_lower()
         headers = compute_cfg_from_blocks(self.blocks).loops()
         self._loop_tops = [self.blocks[label].body[0] for label in headers]
+        kinds = self.fndesc.typemap.values()
+        self._uses_nditer = any(isinstance(kind, types.NumpyNdIterType) for kind in kinds)
 
     def lower_inst(self, inst: Any) -> None:
         value, site = getattr(inst, "value", None), self.site
@@ -62,12 +64,16 @@ class CheckedLower(Lower):
 
     def lower_setitem(self, target: Any, index: Any, value: Any, signature: Any) -> Any:
         indexed, position = self._indexing(target, index, signature)
+        arrays.check_store(indexed.type, self.typeof(value.name))
+        if self._uses_nditer and getattr(indexed.type, "ndim", None) == 0:
+            raise TypingError("What np.nditer gives is read-only. Write to the array by an index.")
         stored = self._value_as(value, signature.args[2])
         return self.site.call(operator.setitem, indexed, position, stored)
 
     def lower_binop(self, resty: Any, expr: Any, op: Any) -> Any:
         variables, kinds = (expr.lhs, expr.rhs), self.fndesc.calltypes[expr].args
         operands = list(map(self._value_as, variables, kinds))
+        numbers.check_arguments(self.site, op, operands, resty)
         if expr.op == "inplace_binop" and isinstance(kinds[0], types.Array):
             arrays.check_output(self.site, operands[1:], operands[0])
             with numbers.checking_casts(self.site):
@@ -96,8 +102,11 @@ class CheckedLower(Lower):
         if isinstance(signature.recvr, types.NumPyRandomGeneratorType):
             names = signature.pysig.parameters
             check_draw(site, function[1], dict(zip(names, arguments, strict=True)))
-        elif arguments:
-            numbers.check_conversion(site, function, arguments[0], signature.return_type)
+        else:
+            if signature.recvr:  # a method, whose object comes first
+                arguments.insert(0, Value(signature.recvr, self.loadvar(expr.func.name)))
+            arrays.check_arguments(site, function, arguments)
+            numbers.check_arguments(site, function, arguments, signature.return_type)
         result = Value(resty, super().lower_call(resty, expr))
         return numbers.checked_result(site, function, arguments, result)
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import reduce
 from typing import Any
 
+import numpy as np
 from llvmlite.ir import DoubleType
 from numba import types
 
@@ -17,6 +18,7 @@ _OVERFLOW = "the result does not fit 64 bits. Use floats, or np.uint64 for numbe
 _WITH_OVERFLOW = {operator.add: "add", operator.sub: "sub", operator.mul: "mul"}
 _POWERS = (operator.pow, pow, math.pow)
 _ROUNDINGS = (int, round, math.floor, math.ceil, math.trunc)
+_FILLERS = ((types.Array, "fill"), np.fill_diagonal)  # each takes an array, then a value
 # Where these give infinity, it is for a pole and not for a result that is too large.
 _WITH_POLES = (math.log, math.log2, math.log10, math.log1p, math.atanh)
 
@@ -64,14 +66,36 @@ def checking_casts(site: Site) -> Iterator[None]:
         del context.cast
 
 
-def check_conversion(site: Site, function: Any, number: Value, wanted: Any) -> None:
-    """Before a call that may be one of `int(number)`, `round(number)` and their like."""
+def check_arguments(site: Site, function: Any, arguments: Sequence[Value], result: Any) -> None:
+    """Before any operator or call. `result` is the type of its result."""
+    element = getattr(result, "dtype", result)
     if isinstance(function, types.NumberClass):
         # np.uint32(h) of an unsigned number is how a hash keeps its low bits, in NumPy too.
-        if getattr(number.type, "signed", True):
-            check_fit(site, number, wanted)
-    elif function in _ROUNDINGS:
-        check_fit(site, number, wanted)
+        if getattr(arguments[0].type, "signed", True):
+            check_fit(site, arguments[0], result)
+    elif function in _ROUNDINGS and arguments:
+        check_fit(site, arguments[0], result)
+    elif function in (np.full, np.full_like):
+        check_fit(site, arguments[1], element)
+    elif function in _FILLERS:
+        check_fit(site, arguments[1], arguments[0].type.dtype)
+    elif function in (*_POWERS, operator.ipow, np.power) and isinstance(element, types.Integer):
+        site.require(
+            _is_never_negative(site, arguments[1]),
+            ValueError,
+            "a whole number cannot be raised to a negative whole power. Make the base a float",
+        )
+
+
+def _is_never_negative(site: Site, numbers: Value) -> Any:
+    if isinstance(numbers.type, types.Array):
+        signature = types.boolean(numbers.type)
+        return site.context.compile_internal(site.builder, _all_from_0, signature, [numbers.code])
+    return site.builder.fcmp_ordered(">=", site.cast(numbers, types.float64), _DOUBLE(0))
+
+
+def _all_from_0(array: Any) -> Any:
+    return (array >= 0).all()
 
 
 def checked_result(
@@ -135,11 +159,6 @@ def _check_overflow(site: Site, function: Any, operands: Sequence[Any], result: 
         negates = builder.icmp_signed("==", operands[1], lowest.type(-1))
         site.require(builder.not_(builder.and_(is_lowest, negates)), OverflowError, _OVERFLOW)
     elif function in _POWERS:
-        site.require(
-            builder.icmp_signed(">=", operands[1], lowest.type(0)),
-            ValueError,
-            "a whole number cannot be raised to a negative whole power. Make the base a float",
-        )
         # A result that has wrapped is at least 2**64 from the true one, which floats can tell.
         base, exponent, got = (builder.sitofp(own, _DOUBLE) for own in (*operands, result.code))
         true = site.call_c("llvm.pow.f64", _DOUBLE, base, exponent)

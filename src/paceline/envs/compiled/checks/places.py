@@ -62,3 +62,9 @@ def describe_fault(error: Exception) -> str:
     """Of an error that compiled code has just raised in this thread."""
     place, text = _places[_latest.take()], f"{type(error).__name__}: {error}".rstrip(": ")
     return f"It raised {text}" + (f"\n{place}" if place else "")
+
+
+def add_place(interrupt: KeyboardInterrupt) -> None:
+    """Say in its traceback which of the user's loops it has stopped, if any."""
+    if place := _places[_latest.take()]:
+        interrupt.add_note(f"It came in compiled code, at:\n{place}")
