@@ -15,8 +15,8 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba.core import types
 from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba.core.types.containers import BaseNamedTuple, BaseTuple
 
 from paceline.runtime import sources
 
@@ -80,7 +80,7 @@ class _Entries(IndexDataCacheFile):
 def _modules_of(arguments: Any) -> Iterator[str]:
     """Where the NamedTuples among these types are defined. Their methods are compiled in."""
     for argument in arguments:
-        if isinstance(argument, types.BaseNamedTuple):
+        if isinstance(argument, BaseNamedTuple):
             yield argument.instance_class.__module__
-        if isinstance(argument, types.BaseTuple):
+        if isinstance(argument, BaseTuple):
             yield from _modules_of(argument)

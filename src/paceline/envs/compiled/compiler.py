@@ -84,9 +84,10 @@ class _CheckInnerFunctions(FunctionPass):
     def run_pass(self, state: Any) -> bool:
         for block in state.func_ir.blocks.values():
             for statement in block.find_insts(ir.Assign):
-                found = statement.value.value if isinstance(statement.value, ir.Global) else None
-                if is_jitted(found) and found._compiler.pipeline_class is not _Compiler:
-                    statement.value.value = checked(found.py_func)
+                read = statement.value
+                is_function = isinstance(read, ir.Global) and is_jitted(read.value)
+                if is_function and read.value._compiler.pipeline_class is not _Compiler:
+                    read.value = checked(read.value.py_func)
         return True
 
 

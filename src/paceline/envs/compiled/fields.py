@@ -18,7 +18,7 @@ from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, inf
 from numba.extending import intrinsic, models, register_model
 from numba.np.arrayobj import populate_array
 
-from paceline.envs.compiled.checks.site import Site, Value
+from paceline.envs.compiled.site import Site, Value
 from paceline.errors import did_you_mean
 
 

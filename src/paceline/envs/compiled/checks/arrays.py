@@ -10,7 +10,7 @@ from numba.core.errors import TypingError
 from numba.np.arrayobj import make_array_flat_cls
 
 from paceline.envs.compiled.checks.numbers import check_fit
-from paceline.envs.compiled.checks.site import Site, Value
+from paceline.envs.compiled.site import Site, Value
 
 
 def checked_index(site: Site, indexed: Value, index: Value) -> Value:

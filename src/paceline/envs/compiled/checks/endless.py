@@ -9,7 +9,7 @@ from weakref import WeakSet
 from numba.core import cgutils
 
 from paceline.envs.compiled.checks.places import ThreadNumber
-from paceline.envs.compiled.checks.site import Site
+from paceline.envs.compiled.site import Site
 
 _TURNS_BETWEEN_LOOKS_AT_THE_CLOCK = 128
 _NANOSECONDS_BETWEEN_VISITS = 100_000_000  # a visit may have to wait 5 ms for the GIL

@@ -15,8 +15,8 @@ from numba.core.lowering import Lower
 from paceline.envs.compiled.checks import arrays, endless, numbers
 from paceline.envs.compiled.checks.places import Place, note_place
 from paceline.envs.compiled.checks.rng import check_draw
-from paceline.envs.compiled.checks.site import Site, Value
 from paceline.envs.compiled.fields import Fields
+from paceline.envs.compiled.site import Site, Value
 
 
 class CheckedLower(Lower):
@@ -34,7 +34,8 @@ class CheckedLower(Lower):
         self._uses_nditer = any(isinstance(kind, types.NumpyNdIterType) for kind in kinds)
 
     def lower_inst(self, inst: Any) -> None:
-        value, site = getattr(inst, "value", None), self.site
+        site = self.site
+        value: Any = getattr(inst, "value", None)
         if any(inst is top for top in self._loop_tops):
             with self._noting_errors():
                 endless.count_turn(site)

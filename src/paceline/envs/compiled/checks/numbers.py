@@ -11,7 +11,7 @@ import numpy as np
 from llvmlite.ir import DoubleType
 from numba import types
 
-from paceline.envs.compiled.checks.site import Site, Value
+from paceline.envs.compiled.site import Site, Value
 
 _DOUBLE = DoubleType()
 _OVERFLOW = "the result does not fit 64 bits. Use floats, or np.uint64 for numbers that should wrap"

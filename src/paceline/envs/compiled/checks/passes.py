@@ -11,7 +11,7 @@ from numba.core.imputils import impl_ret_borrowed
 from numba.core.typed_passes import NopythonRewrites
 from numba.extending import intrinsic
 
-from paceline.envs.compiled.checks.site import Site
+from paceline.envs.compiled.site import Site
 
 # These may return the array that they are given, and Numba then forgets that it is read-only.
 _FORGETFUL = {("ascontiguousarray", "numpy"), ("asfortranarray", "numpy")}

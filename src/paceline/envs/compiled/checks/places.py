@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from numba.core import cgutils
 
-from paceline.envs.compiled.checks.site import Site
+from paceline.envs.compiled.site import Site
 
 
 class Place(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from llvmlite.ir import DoubleType
 from numba import types
 
-from paceline.envs.compiled.checks.site import Site, Value
+from paceline.envs.compiled.site import Site, Value
 
 # What NumPy requires. Each rule compares an argument with a number or with another argument.
 _RULES = {

@@ -1,4 +1,4 @@
-"""What every check works with: the place in the generated code, and the values there."""
+"""Generating code: the place that it has reached, and the values there."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
