@@ -1,6 +1,5 @@
 """The environment's own metrics: the numbers in the `info` of its steps."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
@@ -12,6 +11,8 @@ from paceline.errors import did_you_mean
 
 # Of one info. What lies beyond is not looked at.
 MOST_KEYS, MOST_DEPTH = 256, 8
+# Dicts that refer to each other, as a graph's nodes may, lead to billions of entries in 8 levels.
+MOST_ENTRIES = 10_000
 
 
 class InfoRecorder:
@@ -56,15 +57,22 @@ class InfoRecorder:
 
 def numbers_in(info: Any) -> dict[str, float]:
     """Finite numbers and booleans, under their keys joined with dots."""
-    return dict(islice(_walk(info, "", MOST_DEPTH), MOST_KEYS)) if isinstance(info, Mapping) else {}
-
-
-def _walk(info: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[tuple[str, float]]:
-    for key, value in info.items():
+    if not isinstance(info, Mapping):
+        return {}
+    numbers = {}
+    for prefix, key, value in islice(_walk(info, "", MOST_DEPTH), MOST_ENTRIES):
         if isinstance(value, np.ndarray | np.generic) and value.size == 1:
             value = value.item()
-        if isinstance(value, int | float):
-            if abs(value) < 1e300 and not math.isnan(value):
-                yield f"{prefix}{key}", float(value)
-        elif isinstance(value, Mapping) and depth > 1:
+        if isinstance(value, int | float) and abs(value) < 1e300:  # which leaves out NaN too
+            numbers[f"{prefix}{key}"] = float(value)
+            if len(numbers) == MOST_KEYS:
+                break
+    return numbers
+
+
+def _walk(info: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[tuple[str, Any, Any]]:
+    """Every entry, with the keys that lead to its dict."""
+    for key, value in info.items():
+        yield prefix, key, value
+        if depth > 1 and isinstance(value, Mapping):
             yield from _walk(value, f"{prefix}{key}.", depth - 1)

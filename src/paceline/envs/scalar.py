@@ -255,9 +255,13 @@ class ScalarEnvs(Envs):
 
 def _buffers(value: Any) -> set[int]:
     """The addresses of all in an outcome that a later step could write to."""
-    if isinstance(value, np.ndarray):
-        return {value.ctypes.data}
-    if not isinstance(value, dict | list | tuple):
-        return set()
-    parts = value.values() if isinstance(value, dict) else value[:8]
-    return set[int]().union([id(value)] * bool(value), *map(_buffers, parts))
+    found, pending = set[int](), [value]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, np.ndarray):
+            found.add(value.ctypes.data)
+        # An info may hold itself, so each container is opened once.
+        elif isinstance(value, dict | list | tuple) and value and id(value) not in found:
+            found.add(id(value))
+            pending.extend(value.values() if isinstance(value, dict) else value[:8])
+    return found

@@ -66,7 +66,9 @@ class EventLog:
         event = Event(wall_time=time.time(), step=int(row["TotalEnvInteracts"]))
         for name, value in row.items():
             if not math.isnan(value):
-                event.summary.value.add(tag=name, simple_value=value)
+                # A key of info may come from a file's name, and hold bytes that are not UTF-8.
+                tag = name.encode(errors="backslashreplace").decode()
+                event.summary.value.add(tag=tag, simple_value=value)
         self._write(event)
 
     def _write(self, event: Event) -> None:
