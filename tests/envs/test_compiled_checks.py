@@ -263,7 +263,7 @@ for way in (
     lambda: paceline.train(make, threads=2, **small),
 ):
     made, stopped = [], threading.Event()
-    (presser := threading.Thread(target=press_until, args=[stopped])).start()
+    (presser := threading.Thread(target=press_until, args=[stopped], daemon=True)).start()
     try:
         way()
     except KeyboardInterrupt as interrupt:

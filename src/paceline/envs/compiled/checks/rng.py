@@ -10,7 +10,7 @@ from paceline.envs.compiled.site import Site, Value
 # What NumPy requires. Each rule compares an argument with a number or with another argument.
 _RULES = {
     "beta": ("a > 0", "b > 0"),
-    "binomial": ("n >= 0", "p >= 0", "p <= 1"),
+    "binomial": ("n >= 0", "n < 9.2e18", "p >= 0", "p <= 1"),
     "chisquare": ("df > 0",),
     "exponential": ("scale >= 0",),
     "f": ("dfnum > 0", "dfden > 0"),
@@ -20,7 +20,7 @@ _RULES = {
     "logistic": ("scale >= 0",),
     "lognormal": ("sigma >= 0",),
     "logseries": ("p >= 0", "p < 1"),
-    "negative_binomial": ("n > 0", "n < inf", "p > 0", "p <= 1"),
+    "negative_binomial": ("n > 0", "n < 1e18", "p > 1e-18", "p <= 1"),
     "noncentral_chisquare": ("df > 0", "nonc >= 0"),
     "noncentral_f": ("dfnum > 0", "dfden > 0", "nonc >= 0"),
     "normal": ("scale >= 0",),
