@@ -187,6 +187,11 @@ def test_a_stored_server_has_its_releases_and_its_latest_version():
     assert_allclose(values_of(policy, old["prompts"]), old["latest"], atol=1e-4)
 
 
+def test_a_stored_servers_folder_loads_as_its_release():
+    old, policy = expected("canary"), paceline.load(SECOND / "runs/canary")
+    assert_allclose(values_of(policy, old["prompts"]), old["released"], atol=1e-4)
+
+
 def test_a_stored_cache_plays_alone_and_then_teaches_its_server():
     old, run, rows = expected("canary"), copy_run("canary"), []
     address, cache = f"127.0.0.1:{free_port()}", shutil.copy(SECOND / "cache.safetensors", ".")
