@@ -1,5 +1,6 @@
 """Tokens and TLS are never dropped in silence, and the ports behave as their peers expect."""
 
+import os
 import shutil
 import socket
 import subprocess
@@ -93,6 +94,17 @@ def test_a_token_is_in_no_file_message_or_repr(capsys, caplog):
     for secret in SECRETS.values():
         assert not any(secret in text for text in shown)
         assert not any(secret.encode() in content for content in written)
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_pipe_is_refused_as_a_certificate_or_a_cache_without_being_read():
+    os.mkfifo("pipe")
+    with pytest.raises(PacelineError, match="pipe or device"):
+        serve(tls_cert="pipe", tls_key="pipe")
+    with serve() as server:
+        for keyword in ("tls", "cache"):
+            with pytest.raises(PacelineError, match="pipe or device"):
+                Agent(server.address, **{keyword: "pipe"})
 
 
 def test_the_server_pings_a_connection_that_has_no_call_under_way(monkeypatch):

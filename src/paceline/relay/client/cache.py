@@ -21,8 +21,8 @@ class PolicyCache:
 
     def __init__(self, path: PathLike) -> None:
         self.path = user_path(path).absolute()
-        if self.path.is_dir():
-            raise FileError(f"cache must name a file, and {self.path} is a folder.")
+        if self.path.exists() and not self.path.is_file():
+            raise FileError(f"cache must name a file, and {self.path} is a folder, pipe or device.")
         with writing(self.path.parent):
             self.path.parent.mkdir(parents=True, exist_ok=True)
         self._lock = filelock.FileLock(f"{self.path}.lock", timeout=5)  # processes may share it

@@ -150,6 +150,8 @@ def _as_json(space: Space | None) -> str | None:
 
 def _read_roots(path: Any) -> bytes:
     file = user_path(path)
+    if file.exists() and not file.is_file():  # reading a pipe or a device may never end
+        raise FileError(f"tls must name a PEM file, and {file} is a folder, pipe or device.")
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(file)
         return file.read_bytes()

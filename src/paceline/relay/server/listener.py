@@ -187,6 +187,9 @@ def _check_tls(chain: Path | None, key: Path | None) -> tuple[Path, Path] | None
     if chain is None or key is None:
         raise OptionError("TLS needs both tls_cert and tls_key.")
     chain, key = user_path(chain), user_path(key)
+    for file in (chain, key):
+        if file.exists() and not file.is_file():  # reading a pipe or a device may never end
+            raise FileError(f"TLS needs PEM files, and {file} is a folder, pipe or device.")
     try:  # gRPC would report a bad pair as a port that cannot be bound
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(chain, key, password="")
     except OSError as error:
