@@ -7,6 +7,7 @@ number from -1 to 1, and the chance or the share of the second action rises even
 import gymnasium
 import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from pettingzoo import ParallelEnv
 
 
 class Choice(gymnasium.Env):
@@ -56,7 +57,7 @@ def rare_loss(continuous=False):
 
 
 def rare_gain(continuous=False):
-    return Gamble(-1, 2000, 0.002, continuous)
+    return Gamble(-1, 400, 0.01, continuous)
 
 
 def loss_worth_risking(continuous=False):
@@ -110,3 +111,30 @@ class Coupled(gymnasium.Env):
 
     def is_solved_by(self, policy):
         return policy.act(self.reset()[0]).tolist() == [1, 0]
+
+
+class Team(ParallelEnv):
+    """Two agents, each with a copy of a task to itself."""
+
+    metadata, possible_agents = {"name": "team"}, ("agent_0", "agent_1")  # noqa: RUF012
+
+    def __init__(self, make):
+        self.tasks = {agent: make() for agent in self.possible_agents}
+
+    def observation_space(self, agent):
+        return self.tasks[agent].observation_space
+
+    def action_space(self, agent):
+        return self.tasks[agent].action_space
+
+    def reset(self, seed=None, options=None):
+        self.agents, seeds = list(self.tasks), (seed, seed and seed + 10**6)
+        return self._by_part(t.reset(seed=s) for t, s in zip(self.tasks.values(), seeds, strict=True))
+
+    def step(self, actions):
+        parts = self._by_part(task.step(actions[agent]) for agent, task in self.tasks.items())
+        self.agents = [agent for agent, ended in parts[2].items() if not ended]
+        return parts
+
+    def _by_part(self, results):
+        return tuple(dict(zip(self.tasks, part, strict=True)) for part in zip(*results, strict=True))

@@ -18,7 +18,7 @@ from paceline.runtime.nesting import read_json
 ENDLESS = 2**62  # the `steps` of a run with no end, over which no rate anneals noticeably
 AUTO = "auto"  # leaves an option to follow the run
 _LARGEST = 10**100 - 1  # Python refuses to print or store whole numbers of thousands of digits
-_MAY_BE_AUTO = ("gamma", "lam", "noise_exponent")
+_MAY_BE_AUTO = ("gamma", "lam", "noise_exponent", "kl_coef", "max_grad_norm")
 
 
 def option(default: Any, text: str, *, chosen: bool = False, **limits: Any) -> Any:
@@ -240,7 +240,7 @@ class EngineOptions(OptionGroup):
     sequence_len: int = option(32, "a recurrent model trains on sequences this long", ge=1)
     max_grad_norm: float | None = option(
         0.5,
-        "limit on the gradient norm of the policy, and of the critic; none for no limit",
+        "limit on the gradient norm of the policy, and of the critic; none for no limit, or auto",
         chosen=True,
         gt=0,
     )

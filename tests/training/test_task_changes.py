@@ -143,3 +143,29 @@ def test_the_best_policy_of_a_curriculum_is_from_its_latest_level():
                 trainer.call_envs("choose", np.nan)  # which nothing earns
     best = paceline.load(trainer.run.path / "best.safetensors")
     assert best._file.policies["agent"].weights.version == 7
+
+
+class Gauge(Toy):
+    """Pays for saying which of two readings it shows."""
+
+    def __init__(self, zero=0):
+        super().__init__(length=1)
+        self.zero = zero
+
+    def observe(self):
+        self.side = int(self.np_random.integers(2))
+        return np.float32([self.zero + self.side])
+
+    def pay(self, action):
+        return float(action == self.side)
+
+
+@pytest.mark.parametrize("how", ["resume", "init_from"])
+def test_observations_far_from_those_of_the_old_task_get_a_scale_of_their_own(how):
+    old, new = train(Gauge, steps=1024), {"env_kwargs": {"zero": 500}, "steps": 2048}
+    if how == "resume":
+        run = paceline.resume(old.path, env=Gauge, **new)
+    else:
+        run = train(Gauge, init_from=old.path, **new)
+    assert [run.policy.act([500]), run.policy.act([501])] == [0, 1]
+    assert run.history[-1]["AverageEpRet"] > 0.8

@@ -10,6 +10,7 @@ from paceline.acting.config import ActorConfig
 from paceline.acting.past_selves import PastSelves, without_past_selves
 from paceline.acting.players import PlayerRows
 from paceline.acting.rollout import roll_out
+from paceline.acting.rounding import RoundingCheck
 from paceline.acting.sampler import Sampler
 from paceline.data.rollout_buffer import RolloutBuffer
 from paceline.data.sample_batch import SampleBatch
@@ -45,6 +46,9 @@ class PolicyActor:
         self._holds_back = config.task.kind.many_agents
         self._outcomes = (rows.rewards, rows.terminated, rows.truncated)
         self._rnn_state = rows.steps.inputs.rnn_state
+        self._rounding = RoundingCheck(spec.observations)
+        if config.evaluation or name in config.opponent_specs:
+            self._rounding.looks_left = 0
 
     def act(self, deterministic: bool) -> None:
         steps, acting = self._rows.steps, self._rows.acting
@@ -52,6 +56,8 @@ class PolicyActor:
             rnn_state = self.sampler.sample(steps, acting, self._random, deterministic)
         except UnusableStepError as error:
             raise self._placed(error.row, self.buffer.lengths[error.row], error) from None
+        if self._rounding.looks_left:
+            self._look_for_rounding(1)
         if self._past_selves:
             self._past_selves.act(self._name, self._random, rnn_state)
         if self._player:
@@ -79,8 +85,16 @@ class PolicyActor:
             roll_out, rounds, self.buffer.tables, *settings, *sampler.for_kernel()
         )
         self.buffer.skip_to(slot)
+        if rounds and self._rounding.looks_left:  # the kernel shows only its last observations
+            self._look_for_rounding(self._rounding.looks_left)
         self._settle(*last)  # or else `finish` raises, if the kernel has stopped early
         return envs.count(slot * len(envs.copies))
+
+    def _look_for_rounding(self, count: int) -> None:
+        """At the observations of up to `count` acting rows, which take turns."""
+        rows = np.roll(np.flatnonzero(self._rows.acting), self._rounding.looks_left)
+        for row in rows[:count].tolist():
+            self._rounding.look(self._envs.raw_observation(self._name, row))
 
     def _settle(self, truncations: int, faulty: int) -> None:
         rows, buffer = self._rows, self.buffer

@@ -29,10 +29,12 @@ class Sampler:
         spec: ModelSpec,
         network: Network,
         weights: Weights | None = None,
-        noise_exponent: float = 0.0,
+        noise_exponent: float | None = None,
     ) -> None:
+        """Give the run's `noise_exponent` to explore for a learner, whose weights may then ask for
+        a higher one. Without it, samples are independent of each other."""
         self.spec, self.version, self.network = spec, 0, network
-        self.noise_exponent = float(noise_exponent)
+        self._least_exponent, self.noise_exponent = noise_exponent, float(noise_exponent or 0)
         self._scaling = np.zeros((3, spec.observations.features), np.float32)
         self._kind, self._fused = distribution_of(spec), None
         if isinstance(network, FusedNetwork):
@@ -43,6 +45,8 @@ class Sampler:
     def load(self, weights: Weights) -> None:
         self.version, self._scaling[:] = weights.version, weights.scaling
         self.network.load(weights.parameters)
+        if self._least_exponent is not None:
+            self.noise_exponent = float(max(self._least_exponent, weights.noise_exponent))
 
     def warm_up(self) -> None:
         """Load the kernels, so that no step has to wait for them."""

@@ -48,7 +48,7 @@ def unused_options(algorithm: BaseAlgorithm | type[BaseAlgorithm]) -> set[str]:
 def family_of(spec: ModelSpec) -> str:
     """The first algorithm that trains policies like this one."""
     kinds = ALGORITHMS.items()
-    return next((name for name, own in kinds if own.action_distribution == spec.distribution), "")
+    return next((name for name, own in kinds if own.action_distribution == spec.family), "")
 
 
 def find_algorithm(algo: object) -> BaseAlgorithm:

@@ -1,10 +1,11 @@
 """Returns and advantages, over trajectories that lie one after another in flat arrays."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
+from paceline.algorithms.rare_events import AdvantageScale
 from paceline.engines.base import Floats
 from paceline.runtime.jit import kernel
 
@@ -27,6 +28,15 @@ class Trajectories:
     next_values: Floats  # of the observation that followed; 0 after a true ending
     ends: NDArray[np.bool_]  # the last step of its trajectory, whatever the reason
     weights: Floats  # current policy / acting policy, capped: 1 unless the data is stale
+    scale: AdvantageScale = field(default_factory=AdvantageScale)  # lasts for the whole run
+
+    def standardize(self, advantages: Floats) -> Floats:
+        """Centre advantages, and divide them by their usual size."""
+        return self.scale.divide(advantages - advantages.mean())
+
+    def deltas(self, gamma: float) -> Floats:
+        """Each step's temporal-difference error."""
+        return self.rewards + np.float32(gamma) * self.next_values - self.values
 
     def gae(
         self,
@@ -47,7 +57,7 @@ class Trajectories:
         rho_bar) and c = min(weights, c_bar) are each divided by a level that is below 1, which
         leaves fresh data uncorrected. Levels of 1 or more, at a lam of 1, give the paper's targets.
         """
-        deltas = self.rewards + np.float32(gamma) * self.next_values - self.values
+        deltas = self.deltas(gamma)
         levels = np.array([rho_bar, c_bar], np.float32)
         clipped_rho, c = (np.minimum(self.weights, bar) / np.minimum(bar, 1) for bar in levels)
         # What target - value holds beyond c * advantage. It is 0 where the two levels are equal.

@@ -8,6 +8,8 @@ from paceline.engines.base import Floats
 
 # A reward is a freak if it is this many times as large as any other in the run so far.
 FREAK_FACTOR = 1000.0
+# It counts as this many times the next largest: enough to be noticed, in case more follow.
+TAMED_FACTOR = 30.0
 
 
 class FreakRewards:
@@ -22,7 +24,7 @@ class FreakRewards:
         self._largest = np.zeros(agents + 1, np.float32)  # in rising order
 
     def tame(self, rewards: Floats) -> Floats:
-        """The same rewards, with a freak cut down to the size of the next largest."""
+        """The same rewards, with any freak cut down."""
         sizes = np.abs(rewards)
         candidates = np.concatenate([self._largest, sizes[sizes > self._largest[0]]])
         self._largest = np.sort(candidates)[-len(self._largest) :]
@@ -33,7 +35,8 @@ class FreakRewards:
         usual, sizes = float(self._largest[0]), np.abs(rewards)
         if not usual or float(self._largest[-1]) <= FREAK_FACTOR * usual:
             return rewards
-        return np.where(sizes > FREAK_FACTOR * usual, np.copysign(usual, rewards), rewards)
+        tamed = np.copysign(np.float32(TAMED_FACTOR * usual), rewards)
+        return np.where(sizes > FREAK_FACTOR * usual, tamed, rewards)
 
     def state(self) -> list[float]:
         return [float(size) for size in self._largest]

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from paceline.algorithms.adaptation import ADAPTIVE, Adaptation
 from paceline.algorithms.advantages import Trajectories
 from paceline.algorithms.base import BaseAlgorithm, Changes, Learner, LearningOptions, TaskTraits
-from paceline.algorithms.horizon import COLUMNS as HORIZON_COLUMNS
-from paceline.algorithms.horizon import Horizon
 from paceline.algorithms.ppo_defaults import choose_defaults
 from paceline.algorithms.ppo_fused import (
+    LARGE_ADVANTAGE,
     MAX_LOG_RATIO,
     ClippedObjective,
     FusedPolicyLoss,
@@ -60,6 +60,9 @@ if TYPE_CHECKING:
 LARGEST_WEIGHT = 2.0
 # The metrics from before and after an update come from the same random sample of its steps.
 SAMPLE_STEPS, SAMPLE_SHARE = 256, 1 / 16
+# Fewer steps of whole episodes move the policy less. Otherwise it would settle on an action within
+# a few hundred short episodes, before their rare outcomes had shown.
+FULL_RATE_STEPS = 128
 _MOST_UNITS = 1 << 20  # in the epochs of one call
 
 
@@ -69,7 +72,13 @@ class PpoOptions(LearningOptions):
     epochs: int = option(10, "passes over each update's data", chosen=True, ge=1)
     vf_iters: int = option(20, "reinforce: baseline steps an update", ge=1)
     lam: float = option(0.95, "lambda of generalised advantage estimation", chosen=True, ge=0, le=1)
+    stretch_horizon: bool = option(
+        False, "raise gamma and lam where rewards come too late for them", chosen=True
+    )
     clip: float = option(0.2, "how far PPO lets a probability ratio move from 1", gt=0)
+    kl_coef: float = option(
+        0.0, "weight of PPO's penalty on the KL of an update; or auto", chosen=True, ge=0
+    )
     ent_coef: float = option(0.01, "weight of the entropy bonus", chosen=True, ge=0)
     vf_coef: float = option(0.5, "weight of the value loss", ge=0)
     target_kl: float | None = option(
@@ -77,7 +86,7 @@ class PpoOptions(LearningOptions):
     )
 
     def adaptive(self) -> set[str]:
-        return HORIZON_COLUMNS.keys() - self.model_fields_set
+        return ADAPTIVE - self.model_fields_set
 
 
 class Minibatch(NamedTuple):
@@ -110,20 +119,23 @@ class Algorithm(BaseAlgorithm):
     options = PpoOptions
     changeable = (
         *("lr", "vf_lr", "anneal_lr", "gamma", "lam", "clip", "ent_coef", "vf_coef", "target_kl"),
-        *("max_grad_norm", "epochs", "vf_iters", "minibatch_size"),
+        *("max_grad_norm", "epochs", "vf_iters", "minibatch_size", "kl_coef"),
     )
 
     def advantages(self, steps: Trajectories, options: PpoOptions) -> tuple[Floats, Floats]:
         """For each step: the advantage, and the return that the critic should predict."""
         advantages, returns = steps.gae(options.gamma, options.lam)
-        return standardized(advantages), returns
+        return steps.standardize(advantages), returns
 
     def policy_loss(self, batch: Minibatch, options: PpoOptions) -> "Tensor":
         """One number to minimise, the entropy bonus included."""
-        ratio = batch.log_ratios().exp()
-        held = ratio.clamp(1 - options.clip, 1 + options.clip)
+        log_ratio = batch.log_ratios()
+        ratio = log_ratio.exp()
+        widening = 1 / LARGE_ADVANTAGE if options.kl_coef else 0.0
+        reach = options.clip * (widening * batch.advantages.abs()).clamp(min=1)
+        held = ratio.clamp(1 - reach, 1 + reach)
         gain = (ratio * batch.advantages).minimum(held * batch.advantages)
-        return -entropy_bonus(gain, batch, options)
+        return -entropy_bonus(gain - options.kl_coef * (ratio - 1 - log_ratio), batch, options)
 
     def value_loss(self, batch: Minibatch, options: PpoOptions) -> "Tensor":
         """One number to minimise, which `vf_coef` then weights."""
@@ -140,30 +152,34 @@ class Algorithm(BaseAlgorithm):
         return "fused_objective" in vars(nearest) and nearest.__module__.startswith("paceline.")
 
     def engine_only_fields(self) -> tuple[str, ...]:
-        built_in = type(self).__module__.startswith("paceline.")  # a user's own may read two more
-        return ("pixels", "states", "rnn_state", "masks", *("features", "actions") * built_in)
+        fields = ("pixels", "states", "rnn_state", "masks")
+        built_in = type(self).__module__.startswith("paceline.")  # a user's own may read features
+        return (*fields, "features") if built_in else fields
 
     def task_defaults(self, options: PpoOptions, task: TaskTraits) -> dict[str, Any]:
         lr = options.lr if "lr" in options.model_fields_set else None
-        return choose_defaults(
+        defaults = choose_defaults(
             task, whole_episodes=self.whole_episodes, remote=options.remote, lr=lr
         )
+        # A subclass's own advantages may be in any unit, so no weight of the penalty suits them all.
+        if type(self).advantages is not Algorithm.advantages:
+            defaults["kl_coef"] = 0.0
+        given = options.model_fields_set
+        defaults["stretch_horizon"] = "gamma" not in given and (
+            "lam" not in given or options.lam == 1
+        )
+        return defaults
 
     def make_learner(
         self, spec: ModelSpec, options: Any, engine: Engine, seed: int, initial: Weights | None
     ) -> Learner:
-        return PpoLearner(self, options, engine, seed, initial)
+        return PpoLearner(self, spec, options, engine, seed, initial)
 
 
 class Mappo(Algorithm):
     """PPO with a critic that also reads the global state."""
 
     central_critic = True
-
-
-def standardized(advantages: Floats) -> Floats:
-    centred: Floats = advantages - advantages.mean()
-    return centred / np.float32(centred.std(dtype=np.float64) + 1e-30)
 
 
 def entropy_bonus(gain: "Tensor", batch: Minibatch, options: PpoOptions) -> "Tensor":
@@ -177,13 +193,14 @@ class PpoLearner:
     def __init__(
         self,
         algorithm: Algorithm,
+        spec: ModelSpec,
         options: PpoOptions,
         engine: Engine,
         seed: int,
         initial: Weights | None,
     ) -> None:
         self._algorithm, self._options, self._engine, self._seed = algorithm, options, engine, seed
-        self._horizon, self._adaptive = Horizon(), options.adaptive()
+        self._adaptation = Adaptation(spec, options, whole_episodes=algorithm.whole_episodes)
         self._version, self._may_widen = 0, getattr(options, "log_std_init", None) is None
         self._returns = ReturnScale(options.normalize_returns and algorithm.critic)
         self._moments = engine.normalizer.moments | {"returns": self._returns}
@@ -194,22 +211,16 @@ class PpoLearner:
             self._returns.inherit(initial.value_scale)
 
     def update(self, batch: SampleBatch, progress: float, changes: Changes) -> Metrics:
-        if changes:
-            self._options = self._options.model_copy(update=changes)
-        if "max_grad_norm" in changes:
-            self._engine.set_max_grad_norm(changes["max_grad_norm"])
-        metrics = (
-            self._follow_horizon(batch, changes) | self._learn(batch, progress)
-            if len(batch)
-            else {}
-        )
+        batch, rewards = self._adaptation.admit(batch)
+        metrics = self._learn(batch, rewards, progress, changes) if len(batch) else {}
         self._version += 1
         return metrics
 
     def weights(self) -> Weights:
         scaling = self._moments["features"].scaling()
         value_scale = self._returns.value_scale() if self._algorithm.critic else None
-        return Weights(self._version, self._engine.parameters(), scaling, value_scale)
+        parameters, noise = self._engine.parameters(), self._adaptation.search.noise_exponent
+        return Weights(self._version, parameters, scaling, value_scale, noise)
 
     def state(self) -> dict[str, Any]:
         return {
@@ -217,7 +228,7 @@ class PpoLearner:
             "engine": self._engine.state(),
             "moments": {name: moments.state() for name, moments in self._moments.items()},
             "warm_start": self._warm_start and asdict(self._warm_start),
-            "horizon": asdict(self._horizon),
+            "adaptation": self._adaptation.state(),
             "algorithm": encode(self._algorithm.save_state(), "What save_state() returns"),
         }
 
@@ -227,31 +238,35 @@ class PpoLearner:
         for name, moments in self._moments.items():
             moments.restore(state["moments"][name])
         self._warm_start = WarmStart(**state["warm_start"]) if state.get("warm_start") else None
-        self._horizon = Horizon(**state.get("horizon", {}))
+        self._adaptation.restore(state.get("adaptation"))
         if state.get("algorithm") is not None:
             self._algorithm.load_state(decode(state["algorithm"]))
 
-    def _follow_horizon(self, batch: SampleBatch, changes: Changes) -> Metrics:
-        if not self._adaptive:
-            return {}
-        found = self._horizon.follow(batch)
-        own = {name: found[name] for name in self._adaptive - changes.keys()}
-        self._options = self._options.model_copy(update=own)
-        return {column: getattr(self._options, name) for name, column in HORIZON_COLUMNS.items()}
+    def _adopt(self, adapted: Mapping[str, float], changes: Changes) -> PpoOptions:
+        """What the user has set during the run wins over what has followed it."""
+        self._options = self._options.model_copy(update={**adapted, **changes})
+        return self._options
 
-    def _learn(self, batch: SampleBatch, progress: float) -> Metrics:
-        algorithm, options, engine = self._algorithm, self._options, self._engine
+    def _learn(
+        self, batch: SampleBatch, rewards: Floats, progress: float, changes: Changes
+    ) -> Metrics:
+        algorithm, engine, adaptation = self._algorithm, self._engine, self._adaptation
+        options = self._adopt(adaptation.follow_rewards(batch, rewards), changes)
         random = np.random.default_rng(derive_seed(self._seed, Stream.MINIBATCHES, self._version))
         lag = self._version - batch.steps["versions"]
 
         # The first batch gives the units. That changes the policy a little, so its steps are stale.
         if first := engine.normalizer.blank:
             engine.update_normalizer(batch)
-        old_critic = self._returns.prime(batch, options.gamma)
+        old_critic = self._returns.prime(batch, rewards, options.gamma)
         if old_critic and (start := self._warm_start):
             start.critic_updates = min(start.critic_updates, OLD_CRITIC_UPDATES)
         units = engine.load(batch)
-        steps, old_log_probs = self._value(batch, stale=first or options.remote or bool(lag.any()))
+        stale = first or options.remote or bool(lag.any())
+        steps, old_log_probs = self._value(batch, rewards, stale=stale)
+        limits = adaptation.follow_surprises(batch, steps, options.gamma, options.lam)
+        options = self._adopt(limits, changes)
+        engine.set_max_grad_norm((limits | dict(changes))["max_grad_norm"])
         advantages, returns = self._estimate(steps)
         engine.set_targets(
             old_log_probs=old_log_probs,
@@ -294,12 +309,13 @@ class PpoLearner:
             metrics["LossV"] = before["LossV"] * to_reward_units
             metrics["DeltaLossV"] = (after["LossV"] - before["LossV"]) * to_reward_units
             metrics |= _value_metrics(steps.values, returns)
+        metrics |= adaptation.columns(options.gamma, options.lam)
         own = algorithm.metrics(steps, options)
         if taken := sorted(metrics.keys() & own.keys()):
             raise TrainingError(f"metrics() returned {taken}, which Paceline logs. Rename them.")
         return metrics | {str(name): float(value) for name, value in own.items()}
 
-    def _value(self, batch: SampleBatch, *, stale: bool) -> tuple[Trajectories, Floats]:
+    def _value(self, batch: SampleBatch, rewards: Floats, *, stale: bool) -> tuple[Trajectories, Floats]:
         """The steps with their values, and their log-probabilities under the current weights."""
         predicted = self._engine.predict(_networks(stale, self._algorithm.critic))
         acted = batch.column("log_probs")
@@ -312,8 +328,9 @@ class PpoLearner:
             next_values[lasts] = 0
             next_values[lasts[batch.bootstrapped]] = final_values
         weights = np.exp(np.minimum(log_probs - acted, math.log(LARGEST_WEIGHT)))
-        features, actions, rewards = map(batch.column, ("features", "actions", "rewards"))
-        steps = Trajectories(features, actions, rewards, values, next_values, batch.ends(), weights)
+        features, actions, ends = batch.column("features"), batch.column("actions"), batch.ends()
+        scale = self._adaptation.advantage_scale
+        steps = Trajectories(features, actions, rewards, values, next_values, ends, weights, scale)
         return steps, log_probs
 
     def _estimate(self, steps: Trajectories) -> list[Floats]:
@@ -333,6 +350,8 @@ class PpoLearner:
         algorithm, options = self._algorithm, self._options
         left = 1 - progress if options.anneal_lr else 1.0
         share = self._warm_start.advance(progress) if self._warm_start else 1.0
+        if algorithm.whole_episodes:
+            share *= min(1.0, steps / FULL_RATE_STEPS)
         rates = {ACTOR: options.lr * left * share, CRITIC: options.vf_lr * left}
         minibatches = min(units, math.ceil(steps / (options.minibatch_size or steps)))
         actor_epochs = options.epochs if share else 0
@@ -384,7 +403,8 @@ class PpoLoss(NamedTuple):
     metrics: tuple[str, ...]
 
     def constants(self) -> tuple[float, ...] | None:
-        values = (self.options.clip, self.options.ent_coef, self.options.vf_coef)
+        options = self.options
+        values = (options.clip, options.kl_coef, options.ent_coef, options.vf_coef)
         return values if self.algorithm.has_fused_loss() else None
 
     def torch(self, forward: Mapping[str, "Tensor"]) -> "Tensor":
@@ -416,6 +436,5 @@ class PpoLoss(NamedTuple):
         if network == CRITIC:
             return FusedValueLoss(float(self.options.vf_coef), columns["returns"])
         data = (columns[name] for name in ("masks", "actions", "old_log_probs", "advantages"))
-        return FusedPolicyLoss(
-            self.algorithm.fused_objective(clip), distribution, clip, ent_coef, *data
-        )
+        objective = self.algorithm.fused_objective(clip, float(self.options.kl_coef))
+        return FusedPolicyLoss(objective, distribution, clip, ent_coef, *data)

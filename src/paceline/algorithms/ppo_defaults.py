@@ -38,8 +38,6 @@ LONG_RUN = {"num_envs": 32, "rollout_len": 256, "minibatch_size": 512, "lr": 1e-
 # longer horizon teaches sooner not to fall, but its noise hides the small costs of rough control,
 # which a long run has the time to remove.
 CONTROLS, LONG_RUN_OF_CONTROLS = {"lr": 4e-4, "gamma": 0.995}, {"lr": 4e-4, "gamma": 0.99}
-# One or two controls must often be held for a while to get anywhere.
-FEW_CONTROLS, PERSISTENT_NOISE = 2, {"noise_exponent": 0.5}
 # At a discount of 0.99, putting off a risky ending for ever looks nearly as good as a success.
 CHOICES = {"gamma": 0.997, "lam": 0.97}
 
@@ -65,7 +63,7 @@ def choose_defaults(
         (budgeted and task.steps <= SHORT_RUN_STEPS, SHORT_RUN),
         (long_run and continuous, LONG_RUN_OF_CONTROLS),
         (long_run, LONG_RUN),
-        (plain and 0 < task.gaussians <= FEW_CONTROLS, PERSISTENT_NOISE),
+        (not continuous, {"noise_exponent": 0.0}),  # else it follows the run: see exploration.py
         (plain, CONTROLS if continuous else CHOICES),
         (not task.kind.many_agents, ONE_AGENT),
     ]

@@ -15,27 +15,39 @@ from paceline.runtime.jit import compiled_method
 
 # A ratio is capped at e to this power, as an infinite one times an advantage of 0 would be NaN.
 MAX_LOG_RATIO = 20.0
+# With a KL penalty to hold the policy back, a step's clip widens with its advantage beyond this
+# size. Otherwise a rare disaster would stop pulling as soon as the smallest everyday loss does.
+LARGE_ADVANTAGE = 3.0
 
 
 class Objective(Protocol):
     """The fused engine's form of what a `policy_loss` gains by one step."""
 
-    def __init__(self, clip: float) -> None: ...
+    def __init__(self, clip: float, kl_coef: float) -> None: ...
 
     @compiled_method
-    def surrogate(self, log_prob: Any, ratio: Any, capped: bool, advantage: Any) -> tuple[Any, Any]:
-        """The gain, and its slope at the log-probability. A `capped` ratio has no slope."""
+    def surrogate(
+        self, log_prob: Any, log_ratio: Any, ratio: Any, advantage: Any
+    ) -> tuple[Any, Any]:
+        """The gain, and its slope at the log-probability. A ratio at its cap has no slope."""
 
 
 class ClippedObjective(NamedTuple):
-    """min(ratio * advantage, clip(ratio) * advantage): the paper's equation 7."""
+    """min(ratio * advantage, clip(ratio) * advantage): the paper's equation 7, less a KL penalty."""
 
     clip: float
+    kl_coef: float
 
-    def surrogate(self, log_prob: Any, ratio: Any, capped: bool, advantage: Any) -> tuple[Any, Any]:
-        low, high = np.float32(1 - self.clip), np.float32(1 + self.clip)
-        free, held = ratio * advantage, min(max(ratio, low), high) * advantage
-        return min(free, held), free * np.float32((free <= held) & (not capped))
+    def surrogate(
+        self, log_prob: Any, log_ratio: Any, ratio: Any, advantage: Any
+    ) -> tuple[Any, Any]:
+        widening = np.float32(1 / LARGE_ADVANTAGE if self.kl_coef else 0.0)
+        reach = np.float32(self.clip) * max(ONE, widening * abs(advantage))
+        free, held = ratio * advantage, min(max(ratio, ONE - reach), ONE + reach) * advantage
+        kl_coef = np.float32(self.kl_coef)
+        gain = min(free, held) - kl_coef * (ratio - ONE - log_ratio)
+        slope = free * np.float32(free <= held) - kl_coef * (ratio - ONE)
+        return gain, slope * np.float32(log_ratio < np.float32(MAX_LOG_RATIO))
 
 
 class FusedPolicyLoss(NamedTuple):
@@ -77,7 +89,7 @@ class FusedPolicyLoss(NamedTuple):
         gains, kl, entropies, outside = ZERO, ZERO, ZERO, 0
         for r in range(count):
             gain, slope = self.objective.surrogate(
-                log_prob[r], ratio[r], not log_ratio[r] < cap, self.advantages[rows[r]]
+                log_prob[r], log_ratio[r], ratio[r], self.advantages[rows[r]]
             )
             slopes[r] = -slope * np.float32(share)
             gains += gain

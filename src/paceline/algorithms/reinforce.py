@@ -11,7 +11,7 @@ import numpy as np
 
 from paceline.algorithms.advantages import Trajectories
 from paceline.algorithms.base import TaskTraits
-from paceline.algorithms.ppo import Algorithm, Minibatch, PpoOptions, entropy_bonus, standardized
+from paceline.algorithms.ppo import Algorithm, Minibatch, PpoOptions, entropy_bonus
 from paceline.algorithms.ppo_defaults import CHOICES
 from paceline.engines.base import Floats
 
@@ -22,9 +22,12 @@ if TYPE_CHECKING:
 class PlainObjective(NamedTuple):
     """log-probability * advantage"""
 
-    clip: float  # not used
+    clip: float  # neither of these is used
+    kl_coef: float
 
-    def surrogate(self, log_prob: Any, ratio: Any, capped: bool, advantage: Any) -> tuple[Any, Any]:
+    def surrogate(
+        self, log_prob: Any, log_ratio: Any, ratio: Any, advantage: Any
+    ) -> tuple[Any, Any]:
         return log_prob * advantage, advantage
 
 
@@ -38,7 +41,7 @@ class Reinforce(Algorithm):
     def advantages(self, steps: Trajectories, options: PpoOptions) -> tuple[Floats, Floats]:
         advantages, _ = steps.gae(options.gamma, options.lam)
         _, returns = steps.gae(options.gamma, 1.0)
-        return standardized(advantages), returns
+        return steps.standardize(advantages), returns
 
     def policy_loss(self, batch: Minibatch, options: PpoOptions) -> "Tensor":
         return -entropy_bonus(batch.log_probs * batch.advantages, batch, options)
@@ -59,5 +62,4 @@ class Vpg(Reinforce):
 
     def advantages(self, steps: Trajectories, options: PpoOptions) -> tuple[Floats, Floats]:
         returns = steps.returns_to_go(options.gamma)
-        size = np.sqrt(np.square(returns, dtype=float).mean())  # so that no unit sets the step
-        return returns / np.float32(size or 1), returns
+        return steps.scale.divide(returns), returns

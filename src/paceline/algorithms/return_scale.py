@@ -5,7 +5,7 @@ import numpy as np
 from paceline.algorithms.advantages import discounted_sums
 from paceline.data.sample_batch import SampleBatch
 from paceline.engines.base import Floats
-from paceline.engines.normalizer import OUTLIER, RunningMoments, inliers
+from paceline.engines.normalizer import RunningMoments
 
 
 class ReturnScale(RunningMoments):
@@ -14,21 +14,21 @@ class ReturnScale(RunningMoments):
     def __init__(self, enabled: bool) -> None:
         super().__init__(np.array([enabled]))
 
-    def prime(self, batch: SampleBatch, gamma: float) -> bool:
+    def prime(self, batch: SampleBatch, rewards: Floats, gamma: float) -> bool:
         """Take the first moments from rewards alone, or an untrained critic would set the scale.
 
         Where a trajectory is cut, it goes on with the one value that fits all steps best.
         Says whether it has just found that an inherited scale still holds.
         """
-        if not ((self.blank or self._inherited) and (rewards := batch.column("rewards")).any()):
+        if not ((self.blank or self._inherited) and rewards.any()):
             return False
-        rewards *= inliers(rewards, 0.0)
+        rewards = rewards.copy()
         survival = 1 - np.count_nonzero(~batch.bootstrapped) / len(batch)
         level = rewards.mean(dtype=float) / (1 - gamma * survival or 1 / len(batch))
         rewards[batch.stops[batch.bootstrapped] - 1] += gamma * level
         ones = np.ones_like(rewards)
         returns = discounted_sums(rewards, ones, 0 * ones, batch.ends(), float(gamma))
-        count, mean, variance = self.plain_moments(returns[:, None])
+        count, mean, variance, _ = self.plain_moments(returns[:, None])
         size, inherited_size = (
             np.sqrt(m**2 + v)[0] for m, v in ((mean, variance), (self.mean, self.variance))
         )
@@ -59,14 +59,7 @@ class ReturnScale(RunningMoments):
         return 0 * outputs if self.blank else outputs / scale + shift
 
     def targets(self, returns: Floats) -> Floats:
-        """Take `returns` in, and standardise them.
-
-        They are clipped far out, so that one freak reward widens the scale only a few times,
-        while a lasting change widens it again at every update.
-        """
-        if self.robust and self.count:
-            reach = OUTLIER * max(abs(self.mean[0]), np.sqrt(self.variance[0]))
-            returns = returns.clip(float(self.mean[0] - reach), float(self.mean[0] + reach))
+        """Take `returns` in, and standardise them."""
         if self.tracked.any() and (returns.any() or not self.blank):
             self.merge(*self.plain_moments(returns[:, None]))
         shift, scale, _ = self.scaling()

@@ -27,6 +27,8 @@ class Weights:
     scaling: Scaling
     # The mean and spread that put the critic's output in the rewards' units, if it was trained.
     value_scale: tuple[float, float] | None = None
+    # How far the learner wants the noise on Box actions to persist while this version explores.
+    noise_exponent: float = 0.0
     # Only on the way to actors: the snapshots to play against, and the chance of each.
     past_selves: tuple[tuple["Weights", float], ...] = ()
 
@@ -35,7 +37,8 @@ class Weights:
 
     def describe(self) -> dict[str, Any]:
         critic = {"value_scale": self.value_scale} if self.value_scale else {}
-        return {"version": self.version, **self.arrays(), **critic}
+        noise = {"noise_exponent": self.noise_exponent} if self.noise_exponent else {}
+        return {"version": self.version, **self.arrays(), **critic, **noise}
 
     @classmethod
     def rebuild(cls, description: dict[str, Any]) -> "Weights":
@@ -45,4 +48,7 @@ class Weights:
         )
         scale = description.get("value_scale")
         value_scale = (float(scale[0]), float(scale[1])) if scale else None
-        return cls(int(description["version"]), parameters, Scaling(*scaling), value_scale)
+        noise = float(description.get("noise_exponent", 0))
+        if not 0 <= noise <= 2:
+            raise ValueError(f"its noise has the exponent {noise}")
+        return cls(int(description["version"]), parameters, Scaling(*scaling), value_scale, noise)

@@ -131,6 +131,7 @@ class RunState:
             saved = learner.state()
             for moments in saved["moments"].values():
                 moments["foreign"] = True  # so the next batch replaces those that no longer fit
+            saved.pop("adaptation", None)  # what PPO had seen of the old task's rewards
             learner.restore(saved)
             if isinstance(learner, ReplayLearner):
                 learner.leave_task()

@@ -1,0 +1,48 @@
+"""Refusing a feature whose changes would be lost when it is stored as float32."""
+
+from typing import Any
+
+import numpy as np
+
+from paceline.data.spaces import ObservationLayout
+from paceline.data.spaces.tree import name_of
+from paceline.errors import EnvError
+
+LOOKS = 128  # observations that a verdict rests on
+_LEAST_SIZE = 1000.0  # near smaller values, such tiny changes are usually a solver's own rounding
+# As shares of a value: eight steps of float32, and a change that is only float64's rounding.
+_FLOAT32_STEPS, _FLOAT64_NOISE = 2.0**-20, 2.0**-44
+
+
+class RoundingCheck:
+    """Looks at a run's first observations as the environment gave them, before any rounding."""
+
+    def __init__(self, layout: ObservationLayout) -> None:
+        self._leaves = [p.leaf for p in layout.parts if p.codes is None and not p.is_image]
+        self._extremes: dict[int, tuple[Any, Any]] = {}
+        self.looks_left = LOOKS
+
+    def look(self, observation: Any) -> None:
+        """Raises EnvError at the last look, if a feature has varied only below float32's steps."""
+        self.looks_left -= 1
+        for number, leaf in enumerate(self._leaves):
+            values = leaf.read(observation)
+            if np.can_cast(values.dtype, np.float32):
+                continue
+            values = values.astype(float)
+            low, high = self._extremes.get(number, (values, values))
+            self._extremes[number] = np.minimum(low, values), np.maximum(high, values)
+        if self.looks_left:
+            return
+        for number, (low, high) in self._extremes.items():
+            size, change = np.abs(high), high - low
+            lost = (_FLOAT64_NOISE * size < change) & (change < _FLOAT32_STEPS * size)
+            for index in np.flatnonzero(lost & (size > _LEAST_SIZE)):
+                path = name_of(self._leaves[number].path)
+                place = f" at {path!r}" if path else ""
+                raise EnvError(
+                    f"The observation{place} stays near {high[index]:g} at flat index {index}, and "
+                    f"varies by only {change[index]:.3g}. Networks read float32, which cannot hold "
+                    "so small a change in so large a number. Subtract the offset in the "
+                    "environment, or leave the feature out."
+                )

@@ -1,0 +1,65 @@
+"""Counting rare disasters and jackpots in full.
+
+PPO's usual update goes about as far for every batch: advantages are divided by the batch's own
+spread, and the epochs go on until the ratios meet their clip. Where most batches miss an event that
+decides which action is best, the many quiet batches then outvote the few that hold it. So in such a
+run, the step is made proportional to the evidence: advantages get one unit for the whole run, and a
+KL penalty stops the policy at a distance that grows with them.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from paceline.engines.base import Floats
+
+RARE_SPACING = 25.0  # steps from one event to the next
+# The usual limit on the gradient would shrink just those minibatches that hold an event. This one
+# only stops an explosion.
+FOR_RARE_EVENTS = {"kl_coef": 0.5, "max_grad_norm": 100.0}
+
+
+def _newest_share(updates: int) -> float:
+    """Gives update t a weight of about t squared. So the memory grows with the run, to reach ever
+    rarer events, while the large errors of the first updates are still forgotten."""
+    return 3 / (updates + 2)
+
+
+@dataclass
+class Spacing:
+    """How far apart the values lie that stand out from a run's usual ones."""
+
+    updates: int = 0
+    # Running means of a value's distance from the median, and of its square.
+    size: float = 0.0
+    square: float = 0.0
+
+    @property
+    def steps(self) -> float:
+        """If one value in n differs from the rest, this is n. It is 0 while all are equal."""
+        return self.square / self.size / self.size if self.size else 0.0
+
+    def follow(self, values: Floats) -> None:
+        self.updates += 1
+        middle = np.partition(values, len(values) // 2)[len(values) // 2]
+        gaps, share = np.abs(values - middle, dtype=float), _newest_share(self.updates)
+        self.size += share * (float(gaps.mean()) - self.size)
+        self.square += share * (float(np.square(gaps).mean()) - self.square)
+
+
+@dataclass
+class AdvantageScale:
+    """The unit of advantages: their root mean square in this batch, or in the `whole_run`."""
+
+    whole_run: bool = False
+    updates: int = 0
+    mean_square: float = 0.0
+
+    def divide(self, advantages: Floats) -> Floats:
+        """Count one update's advantages, and return them in this unit."""
+        self.updates += 1
+        latest = float(np.square(advantages, dtype=float).mean())
+        self.mean_square += _newest_share(self.updates) * (latest - self.mean_square)
+        unit = math.sqrt(self.mean_square if self.whole_run else latest)
+        return advantages / np.float32(unit + 1e-30)
