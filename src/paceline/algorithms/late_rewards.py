@@ -19,6 +19,7 @@ from paceline.runtime.jit import kernel
 WHOLE_RETURNS = {"gamma": 0.999, "lam": 1.0}
 LONGEST_WAIT = 1000  # steps; a longer trajectory is learned from without its end
 _NEW = -1
+_LONGEST_PATTERN = 4096  # steps, after which the time within an episode wraps around
 _KEPT_SHARE = 0.95  # of the evidence, from one update to the next
 _LEAST_PAYBACK = 0.1  # as a share of the surprises
 _LEAST_REWARD_SHARE = 0.65  # of the surprises, where they count as coming from the rewards
@@ -43,8 +44,7 @@ class PaybackTest:
         """An advantage holds `decay` times less of a surprise for each step between the two."""
         if self.found or not np.ptp(rewards):
             return
-        outcomes = np.column_stack([surprises, rewards]).astype(float)
-        outcomes -= outcomes.mean(axis=0)
+        outcomes = _centred_by_time(heads, surprises, rewards)
         # The added row of zeros is the one that _NEW picks.
         earlier = np.vstack([self._earlier, np.zeros(2)])[_continued(self._open, heads)]
         decays = (WHOLE_RETURNS["gamma"], float(decay))
@@ -52,8 +52,6 @@ class PaybackTest:
         still_open = heads["endings"] == Ending.OPEN
         self._open, self._earlier = heads[still_open], earlier[still_open]
         self._updates += 1
-        if self._updates == 1:  # an untrained critic is surprised by everything
-            return
         products = (echoes.sum(axis=0), np.square(echoes).sum(axis=0), outcomes[:, 0] @ outcomes)
         self._sums = _KEPT_SHARE * self._sums + products
         outlast_horizon = (heads["first_steps"] + heads["lengths"]).mean() * (1 - decay) > 1
@@ -111,6 +109,23 @@ class WaitingSteps:
     def restore(self, state: dict[str, Any]) -> None:
         parts = vars(self._waiting).items()
         self._waiting = SampleBatch(*(np.array(state[name]).view(own.dtype) for name, own in parts))
+
+
+def _centred_by_time(heads: Records, *columns: Floats) -> NDArray[np.float64]:
+    """Each value, less the mean at the same step of the other episodes, as [step, column].
+
+    What happens at some step of every episode is no action's doing.
+    """
+    lengths = heads["lengths"]
+    starts = np.cumsum(lengths) - lengths
+    times = np.arange(lengths.sum()) + np.repeat(heads["first_steps"] - starts, lengths)
+    times %= _LONGEST_PATTERN
+    counts = np.bincount(times)[times]
+    centred = []
+    for values in columns:
+        means = np.bincount(times, values)[times] / counts
+        centred.append(values - np.where(counts > 3, means, values.mean()))
+    return np.column_stack(centred)
 
 
 def _continued(earlier: Records, heads: Records) -> Indices:
