@@ -85,7 +85,7 @@ DEFAULTS = {
     "anneal_lr": True,
     "clip": 0.2,
     "vf_coef": 0.5,
-    "max_grad_norm": 0.5,
+    "max_grad_norm": "auto",
     "target_kl": 0.05,
     "sequence_len": 32,
     "normalize_obs": True,

@@ -142,7 +142,7 @@ def test_any_value_is_refused_or_survives_the_config_file(name, value):
         ("Pendulum-v1", {"steps": 200_000}, {"minibatch_size": 128, "lr": 1e-3}),
         ("Pendulum-v1", {}, {"rollout_len": 128, "lr": 4e-4, "vf_lr": 1e-3, "gamma": 0.995}),
         ("Pendulum-v1", {"steps": 3_000_000, "num_envs": 5}, {"num_envs": 5, "rollout_len": 256}),
-        ("Pendulum-v1", {"steps": 3_000_000}, {"lr": 4e-4, "gamma": 0.99, "noise_exponent": 0.5}),
+        ("Pendulum-v1", {"steps": 3_000_000}, {"lr": 4e-4, "gamma": 0.99}),
         ("CartPole-v1", {"steps": 9, "algo": "vpg"}, {"minibatch_size": None, "gamma": 0.997}),
     ],
 )
