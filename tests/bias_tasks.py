@@ -116,9 +116,10 @@ class Coupled(gymnasium.Env):
 class Team(ParallelEnv):
     """Two agents, each with a copy of a task to itself."""
 
-    metadata, possible_agents = {"name": "team"}, ("agent_0", "agent_1")  # noqa: RUF012
+    metadata, possible_agents = {"name": "team"}, ("agent_0", "agent_1")
 
     def __init__(self, make):
+        self.state_space = Box(0, 1, (4,))
         self.tasks = {agent: make() for agent in self.possible_agents}
 
     def observation_space(self, agent):
@@ -129,7 +130,12 @@ class Team(ParallelEnv):
 
     def reset(self, seed=None, options=None):
         self.agents, seeds = list(self.tasks), (seed, seed and seed + 10**6)
-        return self._by_part(t.reset(seed=s) for t, s in zip(self.tasks.values(), seeds, strict=True))
+        return self._by_part(
+            t.reset(seed=s) for t, s in zip(self.tasks.values(), seeds, strict=True)
+        )
+
+    def state(self):
+        return np.concatenate([task.observe() for task in self.tasks.values()])
 
     def step(self, actions):
         parts = self._by_part(task.step(actions[agent]) for agent, task in self.tasks.items())
@@ -137,4 +143,6 @@ class Team(ParallelEnv):
         return parts
 
     def _by_part(self, results):
-        return tuple(dict(zip(self.tasks, part, strict=True)) for part in zip(*results, strict=True))
+        return tuple(
+            dict(zip(self.tasks, part, strict=True)) for part in zip(*results, strict=True)
+        )

@@ -75,15 +75,40 @@ def test_rewards_in_other_units_give_the_very_same_run(algo):
     assert lengths(2.0**-20) == lengths(1.0) == lengths(2.0**20)
 
 
-@pytest.mark.parametrize(
-    ("settings", "words"),
-    [({"offset": 1e10}, "float32 cannot hold"), ({"base": 1e3}, "offset can drown")],
-)
-def test_a_run_says_once_where_an_offset_must_matter(settings, words, capsys):
-    train(Cue, env_kwargs=settings)
-    assert capsys.readouterr().err.count(words) == 1
+def test_a_run_says_once_that_the_rewards_have_a_large_offset(capsys):
+    train(Cue, env_kwargs={"base": 1e3})
+    assert capsys.readouterr().err.count("offset can drown") == 1
     train(Cue)
-    assert words not in capsys.readouterr().err
+    assert "offset can drown" not in capsys.readouterr().err
+
+
+class CompiledCue(paceline.CompiledEnv):
+    observation_space, action_space = Cue.observation_space, Cue.action_space
+    state, max_episode_steps = np.dtype([("cue", "i8")]), 8
+    params = {"offset": 0.0, "unit": 1.0}  # noqa: RUF012
+
+    @staticmethod
+    def reset_state(s, p, rng):
+        s.cue = rng.integers(0, 2)
+
+    @staticmethod
+    def step_state(s, p, action, rng):
+        return 1.0 * (action == s.cue), False
+
+    @staticmethod
+    def observe(s, p, obs):
+        obs[0] = p.offset + p.unit * s.cue
+
+
+@pytest.mark.parametrize(("env", "algo"), [(Cue, "ppo"), (Cue, "dqn"), (CompiledCue, "ppo")])
+@pytest.mark.parametrize(("offset", "unit"), [(1.7e9, 1.0), (-5e4, 1e-3)])
+def test_a_feature_whose_changes_float32_would_lose_is_refused(env, algo, offset, unit):
+    with pytest.raises(paceline.PacelineError, match="Subtract the offset"):
+        train(env, algo=algo, steps=3000, env_kwargs={"offset": offset, "unit": unit})
+
+
+def test_a_large_feature_that_is_constant_is_taken():
+    assert len(train(Cue, steps=1024, env_kwargs={"offset": 1.7e9 + 1, "unit": 0}).history) == 16
 
 
 class Picture(Toy):

@@ -98,6 +98,7 @@ def loaded_engines(spec, steps, max_grad_norm=0.5, threads=None):
     batch.steps["masks"] = masks
     _, log_probs = sample_actions(spec, "fused", state["parameters"], batch)
     old, advantages, returns = random.normal(0, [[0.3], [1], [1]], (3, steps)).astype("f")
+    advantages[::7] *= 5  # large enough to widen their clip
     for engine in engines:
         engine.restore(state)
         units = engine.load(batch)
@@ -118,6 +119,7 @@ def assert_close(ours, reference, tolerance=2e-5):
 def test_losses_and_gradients_agree(model, data, steps, algorithm):
     spec = data.draw(specs_of(model))
     algorithm = Algorithm if spec.rnn_size else algorithm  # which saves a compilation
+    options = OPTIONS.model_copy(update={"kl_coef": data.draw(st.sampled_from([0.0, 0.7]))})
     (fused, reference), acted_log_probs, units = loaded_engines(spec, steps)
     with closing(fused), closing(reference):
         ours, theirs = fused.predict(BOTH), reference.predict(BOTH)
@@ -128,7 +130,7 @@ def test_losses_and_gradients_agree(model, data, steps, algorithm):
         assert_close(ours[ACTOR][:firsts], acted_log_probs[:firsts])
         units = units[: max(1, len(units) - 1)]
         for networks in (BOTH, (ACTOR,), (CRITIC,)):
-            loss = ppo_loss(OPTIONS, algorithm, networks)
+            loss = ppo_loss(options, algorithm, networks)
             assert_close(fused.measure(loss, units), reference.measure(loss, units))
             ours, theirs = fused.gradient(loss, units), reference.gradient(loss, units)
             if ACTOR not in networks:  # shared layers are the actor's, so no step follows theirs

@@ -122,6 +122,8 @@ def assert_holds(now, old, place):
 def test_a_resumed_run_has_all_its_stored_state(name):
     (checkpoint,) = stored(f"runs/{name}/checkpoints").iterdir()
     old = tree_of(checkpoint)
+    for learner in old["learners"].values():
+        learner.pop("horizon", None)  # running means, which the next batch gives anew
     with paceline.Trainer.resume(copy_run(name), quiet=True, **OBJECTS.get(name, {})) as trainer:
         now = trainer._state.describe()
         assert replayed(trainer) == expected(name).get("replayed")

@@ -114,6 +114,8 @@ class PolicyActor:
         except UnusableStepError as error:
             raise self._placed(error.row, self.buffer.lengths[error.row], error) from None
         batch = self.buffer.finish(steps, acting)
+        # Rows are numbered across all actors, so that a learner can follow an episode.
+        batch.heads["episodes"] += self._envs.copies.start * len(self.sampler.spec.agents)
         return without_past_selves(batch) if self._past_selves else batch
 
     def state(self) -> dict[str, NDArray[Any]]:

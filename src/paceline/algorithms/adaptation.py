@@ -12,13 +12,18 @@ from paceline.algorithms.exploration import Search
 from paceline.algorithms.freaks import FreakRewards
 from paceline.algorithms.horizon import Horizon
 from paceline.algorithms.late_rewards import WHOLE_RETURNS, PaybackTest, WaitingSteps
-from paceline.algorithms.rare_events import FOR_RARE_EVENTS, RARE_SPACING, AdvantageScale, Spacing
+from paceline.algorithms.rare_events import (
+    RARE_SPACING,
+    AdvantageScale,
+    Spacing,
+    options_for_rare_events,
+)
 from paceline.data.model_spec import ModelSpec
 from paceline.data.sample_batch import SampleBatch
 from paceline.engines.base import Floats, Metrics
 
 # The options that follow the run unless they are given.
-ADAPTIVE = {"gamma", "lam", "noise_exponent", *FOR_RARE_EVENTS}
+ADAPTIVE = {"gamma", "lam", "noise_exponent", "kl_coef", "max_grad_norm"}
 
 
 class Adaptation:
@@ -70,7 +75,7 @@ class Adaptation:
         self.advantage_scale.whole_run = is_rare
         return {
             name: value if is_rare and name in self._adaptive else getattr(self._options, name)
-            for name, value in FOR_RARE_EVENTS.items()
+            for name, value in options_for_rare_events(len(batch)).items()
         }
 
     def columns(self, gamma: float, lam: float) -> Metrics:

@@ -38,7 +38,7 @@ class Search:
         controls = batch.steps["actions"][:, len(actions.branches) :].astype(float)
         if actions.bounded:
             controls = controls.clip(-1, 1)
-        endings = np.count_nonzero(~batch.bootstrapped)
+        endings = float(np.count_nonzero(~batch.bootstrapped))
         self.updates += 1
         self.finds += max(endings, _count_unexplained(rewards, controls))
 

@@ -5,7 +5,6 @@ noisy, and wait for the episode's end, so a run turns to them only once it has s
 """
 
 import math
-from collections import defaultdict, deque
 from typing import Any
 
 import numpy as np
@@ -99,8 +98,7 @@ class WaitingSteps:
 
         goes_on = (kept >= len(waiting.heads)) & (joined.heads["endings"] == Ending.OPEN)
         waits = goes_on & (joined.heads["lengths"] < LONGEST_WAIT)
-        # They wait in the order of the rollout, by which the next one is matched to them.
-        self._waiting = joined.select(np.flatnonzero(waits)[np.argsort(kept[waits])])
+        self._waiting = joined.select(np.flatnonzero(waits))
         return joined.select(np.flatnonzero(~waits))
 
     def state(self) -> dict[str, Any]:
@@ -129,19 +127,13 @@ def _centred_by_time(heads: Records, *columns: Floats) -> NDArray[np.float64]:
 
 
 def _continued(earlier: Records, heads: Records) -> Indices:
-    """For each of `heads`, the number of the `earlier` trajectory that it continues, or _NEW.
-
-    Two actors may use the same episode numbers. Their trajectories always come in the same order.
-    """
-    numbers = defaultdict[tuple[int, int], deque[int]](deque)
+    """For each of `heads`, the number of the `earlier` trajectory that it continues, or _NEW."""
     stops = earlier["first_steps"] + earlier["lengths"]
-    for number, key in enumerate(zip(earlier["episodes"].tolist(), stops.tolist(), strict=True)):
-        numbers[key].append(number)
-    found = np.full(len(heads), _NEW)
-    places = np.flatnonzero(heads["first_steps"])
-    for place, key in zip(places, heads[["episodes", "first_steps"]][places].tolist(), strict=True):
-        if numbers[key]:
-            found[place] = numbers[key].popleft()
+    keys = zip(earlier["episodes"].tolist(), stops.tolist(), strict=True)
+    numbers = {key: number for number, key in enumerate(keys)}
+    found, places = np.full(len(heads), _NEW), np.flatnonzero(heads["first_steps"])
+    starts = heads[["episodes", "first_steps"]][places].tolist()
+    found[places] = [numbers.pop(key, _NEW) for key in starts]
     return found
 
 

@@ -161,7 +161,7 @@ class Algorithm(BaseAlgorithm):
         defaults = choose_defaults(
             task, whole_episodes=self.whole_episodes, remote=options.remote, lr=lr
         )
-        # A subclass's own advantages may be in any unit, so no weight of the penalty suits them all.
+        # A subclass's own advantages may be in any unit, so no one weight suits them.
         if type(self).advantages is not Algorithm.advantages:
             defaults["kl_coef"] = 0.0
         given = options.model_fields_set
@@ -268,6 +268,9 @@ class PpoLearner:
         options = self._adopt(limits, changes)
         engine.set_max_grad_norm((limits | dict(changes))["max_grad_norm"])
         advantages, returns = self._estimate(steps)
+        if adaptation.advantage_scale.has_jumped:
+            # The gradients that Adam remembers are far larger than any in the new unit will be.
+            engine.restart_optimizer()
         engine.set_targets(
             old_log_probs=old_log_probs,
             advantages=advantages * steps.weights,
@@ -315,7 +318,9 @@ class PpoLearner:
             raise TrainingError(f"metrics() returned {taken}, which Paceline logs. Rename them.")
         return metrics | {str(name): float(value) for name, value in own.items()}
 
-    def _value(self, batch: SampleBatch, rewards: Floats, *, stale: bool) -> tuple[Trajectories, Floats]:
+    def _value(
+        self, batch: SampleBatch, rewards: Floats, *, stale: bool
+    ) -> tuple[Trajectories, Floats]:
         """The steps with their values, and their log-probabilities under the current weights."""
         predicted = self._engine.predict(_networks(stale, self._algorithm.critic))
         acted = batch.column("log_probs")

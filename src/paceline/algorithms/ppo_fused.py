@@ -33,7 +33,7 @@ class Objective(Protocol):
 
 
 class ClippedObjective(NamedTuple):
-    """min(ratio * advantage, clip(ratio) * advantage): the paper's equation 7, less a KL penalty."""
+    """min(ratio * advantage, clip(ratio) * advantage): the paper's equation 7, less a KL term."""
 
     clip: float
     kl_coef: float

@@ -17,7 +17,14 @@ from paceline.engines.base import Floats
 RARE_SPACING = 25.0  # steps from one event to the next
 # The usual limit on the gradient would shrink just those minibatches that hold an event. This one
 # only stops an explosion.
-FOR_RARE_EVENTS = {"kl_coef": 0.5, "max_grad_norm": 100.0}
+_FAR_GRADIENT_LIMIT = 100.0
+# The penalty lets a probability ratio move this far for each standard error of evidence.
+_MOVE = 0.08
+
+
+def options_for_rare_events(steps: int) -> dict[str, float]:
+    """For a batch of so many steps, whose mean advantage has a standard error of 1 / √steps."""
+    return {"kl_coef": 1 / (_MOVE * math.sqrt(steps)), "max_grad_norm": _FAR_GRADIENT_LIMIT}
 
 
 def _newest_share(updates: int) -> float:
@@ -55,11 +62,14 @@ class AdvantageScale:
     whole_run: bool = False
     updates: int = 0
     mean_square: float = 0.0
+    has_jumped: bool = False  # whether the latest update made the unit several times as large
 
     def divide(self, advantages: Floats) -> Floats:
         """Count one update's advantages, and return them in this unit."""
         self.updates += 1
         latest = float(np.square(advantages, dtype=float).mean())
-        self.mean_square += _newest_share(self.updates) * (latest - self.mean_square)
+        before = self.mean_square
+        self.mean_square += _newest_share(self.updates) * (latest - before)
+        self.has_jumped = self.whole_run and 0 < 10 * before < self.mean_square
         unit = math.sqrt(self.mean_square if self.whole_run else latest)
         return advantages / np.float32(unit + 1e-30)

@@ -7,8 +7,6 @@ policy for each update.
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-import numpy as np
-
 from paceline.algorithms.advantages import Trajectories
 from paceline.algorithms.base import TaskTraits
 from paceline.algorithms.ppo import Algorithm, Minibatch, PpoOptions, entropy_bonus

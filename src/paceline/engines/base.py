@@ -129,6 +129,13 @@ class Engine(ABC):
         self.restore(state)
         self.normalizer.moments["features"].adopt(*weights.scaling[:2])
 
+    def restart_optimizer(self) -> None:
+        """Have Adam forget the gradients so far."""
+        state = self.state()
+        for name in ("first_moments", "second_moments", "adam_steps"):
+            state[name][:] = 0
+        self.restore(state)
+
     def update_normalizer(self, batch: SampleBatch) -> None:
         self.normalizer.merge(self.normalizer.measure(batch))
 

@@ -24,13 +24,14 @@ _ROUNDING = 1e-5  # by which float32 may put the log-probability of a sure choic
 
 def encode_weights(weights: Weights) -> pb.Weights:
     tensors: dict[str, Any] = {name: pack(array) for name, array in weights.arrays().items()}
-    return pb.Weights(version=weights.version, **tensors)
+    return pb.Weights(version=weights.version, noise_exponent=weights.noise_exponent, **tensors)
 
 
 def decode_weights(message: pb.Weights) -> dict[str, Any]:
     """In the form of `Weights.describe`."""
     names = ("parameters", *Scaling._fields)
-    return {"version": message.version} | {n: unpack(getattr(message, n), n) for n in names}
+    arrays = {name: unpack(getattr(message, name), name) for name in names}
+    return {"version": message.version, "noise_exponent": message.noise_exponent, **arrays}
 
 
 def encode_fragments(batch: SampleBatch) -> pb.Fragments:
