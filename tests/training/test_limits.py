@@ -160,6 +160,15 @@ def test_a_number_of_thousands_of_digits_is_refused(name):
         train(Toy, config="options.toml")
 
 
+@pytest.mark.parametrize(
+    "command", ["train CartPole-v1 --out", "train --config", "resume", "eval", "export", "report"]
+)
+def test_a_path_that_cannot_be_used_is_explained(command, capsys):
+    for path, cause in {"~nobody-at-all/run": "home folder", "x" * 300: "too long"}.items():
+        assert main([*command.split(), path]) == 1
+        assert cause in capsys.readouterr().err
+
+
 def test_a_command_that_runs_out_of_memory_says_so(capsys):
     Path("greedy.py").write_text("import numpy\ndef make():\n    numpy.empty(2**59, 'u1')")
     assert main(["train", "greedy.py:make"]) == 1
