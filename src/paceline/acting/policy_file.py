@@ -13,6 +13,7 @@ from paceline.data.weights import Weights
 from paceline.engines import rnn_size
 from paceline.engines.distributions import DISTRIBUTIONS
 from paceline.engines.lstm import layout_of
+from paceline.engines.sizes import least_parameters
 from paceline.errors import FileError
 from paceline.runtime.imports import Reference
 
@@ -52,6 +53,9 @@ class PolicyState:
             layout = layout_of(spec)  # the critic's part may be left out
             if weights.parameters.shape not in ((layout.size,), (layout.actor.stop,)):
                 raise ValueError("its parameters do not fit its layers")
+        elif max(least_parameters(spec), spec.rnn_size) > weights.parameters.size:
+            # PyTorch would build the layers before it could compare them with the parameters.
+            raise ValueError("its layers are larger than its parameters")
         if not all(np.isfinite(part).all() for part in (weights.parameters, *weights.scaling[:2])):
             raise ValueError("its weights are not finite")
 
