@@ -5,7 +5,6 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from paceline.engines import make_network
 from paceline.engines.base import Floats
 from paceline.engines.epsilon_greedy import value_tables
 from paceline.errors import EnvError, OptionError, did_you_mean, require
+from paceline.runtime.paths import user_path
 
 
 def sampler_for(policy: PolicyState) -> Sampler:
@@ -147,7 +147,7 @@ class Policy:
         require("onnx", "onnx", "Exporting")
         from paceline.acting.export import export_onnx
 
-        export_onnx(self._file.policies[self._name_for(agent)], Path(path))
+        export_onnx(self._file.policies[self._name_for(agent)], user_path(path))
 
     def _step(self, obs: Any, mask: Any, agent: str | None) -> tuple[Sampler, StepTable]:
         sampler = self._samplers[self._name_for(agent)]

@@ -3,9 +3,10 @@
     (Q(s, a) - y)^2 / 2, with y = r_0 + ... + gamma^(n-1) r_(n-1) + gamma^n Q'(s_n, a_n)
 
 a_n is the legal action that Q, and not its target Q', rates highest (van Hasselt, Guez and Silver,
-2016, equation 4). The n steps are not corrected for exploration, as in Rainbow (Hessel et al.,
-2018, equation 2). We depart from these in moving Q' a little at every step, and in scaling rewards
-where they clip them. An action of several branches is worth the sum of its choices' values.
+2016, equation 4). As in Watkins's Q(lambda), a return stops before an action that Q does not rate
+highest, so exploration costs the values nothing. We depart from these in moving Q' a little at
+every step, and in scaling rewards where they clip them. engines/epsilon_greedy.py explains the
+values of actions with several branches.
 
 A policy from `init_from` is at first held to the actions that it takes, by the large-margin loss of
 Hester et al. (2018): its outputs may be those of `imitate`, which are not yet values.
@@ -18,8 +19,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from paceline.algorithms.base import TaskTraits
+from paceline.algorithms.hold import Hold
 from paceline.algorithms.off_policy import (
-    Hold,
+    SURPRISE,
     OffPolicy,
     OffPolicyOptions,
     Tally,
@@ -58,9 +60,8 @@ if TYPE_CHECKING:
 
     from paceline.engines.torch.model import Model
 
-# For rewards of REWARD_SIZE: the lead that a trained policy's action keeps over the others, and the
-# weight of that loss. Both fall to 0 over _EASING_STEPS gradient steps after the fitting.
-_MARGIN, _CAUTION, _EASING_STEPS = 2.0, 1.0, 10_000
+# For rewards of REWARD_SIZE: the lead that a trained policy's action keeps over the others.
+_MARGIN = 2.0
 
 log = logging.getLogger(__name__)
 
@@ -110,7 +111,7 @@ class Dqn(OffPolicy):
             "minibatch_size": 32 if images else 128,
             "updates_per_step": 0.25 if images else 0.5,
             "n_step": 3,
-            "exploration_steps": 0 if warm else min(budget_of(options) // 5, 250_000),
+            "exploration_steps": 0 if warm else _usual_exploration(options),
         }
 
     def preferred(self, spec: ModelSpec, outputs: Floats, masks: Flags) -> Floats:
@@ -119,8 +120,7 @@ class Dqn(OffPolicy):
     def loss(
         self, spec: ModelSpec, options: Any, tally: Tally, hold: Hold, random: np.random.Generator
     ) -> "DqnLoss":
-        caution, margin = _CAUTION * hold.strength, _MARGIN * hold.strength
-        return DqnLoss(spec.actions.branches, hold.actions, caution, margin)
+        return DqnLoss(spec.actions.branches, hold.actions, hold.strength, _MARGIN)
 
     def rates(self, options: Any, tally: Tally) -> Rates:
         return {ACTOR: options.lr}
@@ -129,26 +129,35 @@ class Dqn(OffPolicy):
         """Epsilon. A new policy has nothing to be greedy about until it has begun to learn."""
         if not (tally.warm or tally.gradient_steps):
             return 1.0
-        left = 1 - tally.steps / options.exploration_steps if options.exploration_steps else 0
+        span = options.exploration_steps
+        if options.init_from is not None and not tally.warm:  # it has since left that policy's task
+            span = span or _usual_exploration(options)
+        left = 1 - tally.steps / span if span else 0
         return float(options.epsilon + (1 - options.epsilon) * max(left, 0))
 
-    def report(self, metrics: Metrics, own_parameter: float, reward_unit: float) -> Metrics:
+    def report(
+        self, metrics: Metrics, options: Any, tally: Tally, own_parameter: float, reward_unit: float
+    ) -> Metrics:
         units = {"LossV": reward_unit**2, "AverageVVals": reward_unit}
         columns = {name: value * units.get(name, 1) for name, value in metrics.items()}
         return columns | {"Epsilon": own_parameter}
+
+
+def _usual_exploration(options: Any) -> int:
+    return min(budget_of(options) // 5, 250_000)
 
 
 class DqnLoss(NamedTuple):
     """The squared error of the Q-function, and `caution` times the large-margin loss."""
 
     branches: Indices
-    held_to: Floats  # [draw]: the action that keeps a lead. Without `caution` it may be empty
+    held_to: Floats  # [draw]: the action that keeps a lead
     caution: float
     margin: float
 
     @property
     def metrics(self) -> tuple[str, ...]:
-        return ("LossV", "AverageVVals")
+        return ("LossV", "AverageVVals", SURPRISE)
 
     @property
     def tracked(self) -> str:
@@ -186,7 +195,7 @@ class DqnLoss(NamedTuple):
             lowered = outputs - torch.zeros_like(outputs).scatter(1, parts, self.margin)
             held_values = total(tables, places_in_tables(held, branches, len(tables)))
             loss = loss + self.caution * (total(tables, best(lowered, batch.masks)) - held_values)
-        return loss.mean(), (errors, values)
+        return loss.mean(), (errors, values, targets - values)
 
     def fused(self, nets: Nets, replayed: Replayed) -> "FusedDqn":
         room = aligned(BLOCK_ROWS), aligned(len(self.branches))
@@ -226,13 +235,13 @@ class FusedDqn(NamedTuple):
         outputs, deltas = propagate(online, pitch), at(online.deltas, 0)
         for n in range(width * pitch):
             deltas[n] = ZERO
-        caution, squares, total = share * np.float32(self.caution), ZERO, ZERO
+        caution, squares, total, surprise = share * np.float32(self.caution), ZERO, ZERO, ZERO
         for r in range(count):
             row, delta = at(outputs, r), at(deltas, r)
             action = replayed.floats[slots[r], len(replayed.float_columns) :]
             value = value_of(row, width, pitch, branches, action)
             error = value - targets[r]
-            squares, total = squares + error * error, total + value
+            squares, total, surprise = squares + error * error, total + value, surprise - error
             add_to_parts(delta, width, pitch, branches, action, share * error)
             if caution:
                 # The margin counts once for each branch in which a rival differs.
@@ -243,4 +252,5 @@ class FusedDqn(NamedTuple):
                 add_to_parts(delta, width, pitch, branches, held, -caution)
         totals[0] += squares
         totals[1] += total
+        totals[2] += surprise
         backward(online, gradient, outputs, pitch, NOT_TO_INPUTS)

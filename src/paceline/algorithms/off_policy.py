@@ -5,12 +5,13 @@ from abc import abstractmethod
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 
 from paceline.algorithms.base import BaseAlgorithm, Changes, Learner, LearningOptions, TaskTraits
 from paceline.algorithms.freaks import FreakRewards
+from paceline.algorithms.hold import Easing, Hold
 from paceline.algorithms.policy_copy import PolicyCopy
 from paceline.data.model_spec import ModelSpec
 from paceline.data.replay_buffer import Draws, ReplayBuffer, Slots
@@ -30,9 +31,13 @@ REWARD_SIZE = 0.1
 _INHERITED_REWARDS = 100_000  # that the scale of `init_from` counts for, if it still holds
 # Before a policy from `init_from` may change, its values are fitted for so many gradient steps.
 FITTING_STEPS = 2000
+# The hold on that policy is eased over half of the run, within these numbers of gradient steps.
+_SHORTEST_EASING, _LONGEST_EASING = 10_000, 200_000
 # Gradient steps that are owed are made up at so many times the usual rate. A server does at most
 # those of _LONGEST_TURN steps at once, so that new versions keep coming however far it is behind.
 _CATCHING_UP, _LONGEST_TURN = 4, 1000
+SURPRISE = "Surprise"  # a metric of every loss: the mean of its targets less their values
+_PROBING_STEPS = 8  # gradient steps that only measure the values that the policy came with
 _MOST_DRAWS = 1 << 16  # at a time
 _USUAL_SLOTS, _USUAL_BYTES = 1_000_000, 2 << 30
 # A server's `steps` is often just "long", and its steps are dear, so it starts as a short run does.
@@ -67,17 +72,11 @@ class Tally:
     reward_squares: float = 0.0  # their sum, but for the largest rewards, which may be freaks
     warm: bool = False  # whether it began with a trained policy
     earlier_gradient_steps: int = 0  # on the tasks that the run has left
+    progress: float = 0.0  # of the whole run
 
     @property
     def fitting(self) -> bool:
         return self.warm and self.gradient_steps < FITTING_STEPS
-
-
-class Hold(NamedTuple):
-    """What keeps a run near the policy that it began with, until it has learned enough to leave."""
-
-    actions: Floats  # for each draw, what that policy prefers
-    strength: float  # falls from 1 to 0, and is 0 in a run that began with a new policy
 
 
 class OffPolicy(BaseAlgorithm):
@@ -114,7 +113,9 @@ class OffPolicy(BaseAlgorithm):
         """The temperature or epsilon of the next version. A new policy has not `learned` one."""
 
     @abstractmethod
-    def report(self, metrics: Metrics, own_parameter: float, reward_unit: float) -> Metrics:
+    def report(
+        self, metrics: Metrics, options: Any, tally: Tally, own_parameter: float, reward_unit: float
+    ) -> Metrics:
         """The loss's `metrics`, if there are any yet, as columns in the rewards' units."""
 
     def has_fused_loss(self) -> bool:
@@ -146,7 +147,8 @@ class OffPolicy(BaseAlgorithm):
             "learning_starts": min(max(budget // 50, min(budget // 4, 256)), 5000),
             "activation": "relu",
             "gamma": 0.99,
-            "max_grad_norm": 10.0,
+            # Clipping would shrink just those minibatches that hold a rare, costly step.
+            "max_grad_norm": None,
         }
 
     def make_learner(
@@ -158,10 +160,6 @@ class OffPolicy(BaseAlgorithm):
 def budget_of(options: Any) -> int:
     """The number of steps that schedules are fitted to."""
     return int(min(options.steps, _SERVED_BUDGET) if options.remote else options.steps)
-
-
-def hold_strength(tally: Tally, options: Any) -> float:
-    return max(0.0, 1 - tally.steps / max(10000, budget_of(options)))
 
 
 def fitting_algorithms(actions: ActionLayout) -> str:
@@ -200,6 +198,7 @@ class ReplayLearner:
         learned = networks.own_parameter if initial else None
         networks.own_parameter = algorithm.own_parameter(options, self._tally, learned)
         self._origin = self._copy_policy(self.weights()) if initial else None  # while it holds
+        self._easing = Easing()
 
     def remember(self, batch: SampleBatch) -> None:
         """Put steps in the buffer, and owe them their gradient steps."""
@@ -236,12 +235,15 @@ class ReplayLearner:
             self._networks.set_max_grad_norm(changes["max_grad_norm"])
         algorithm, networks, tally = self._algorithm, self._networks, self._tally
         metrics: Metrics = {}
+        tally.progress = progress
         if len(batch):
             self.remember(batch)
-            metrics = self._learn(self._count_gradient_steps(len(batch)), progress)
+            count = self._count_gradient_steps(len(batch))
+            self._ease(batch, count)
+            metrics = self._learn(count, progress)
         own = algorithm.own_parameter(self._options, tally, networks.own_parameter)
         networks.own_parameter = own
-        metrics = algorithm.report(metrics, own, self._reward_unit)
+        metrics = algorithm.report(metrics, self._options, tally, own, self._reward_unit)
         if len(versions := batch.steps["versions"][batch.steps["versions"] >= 0]):
             metrics["PolicyLag"] = float(self._version - versions.mean())
         self._version += 1
@@ -260,6 +262,7 @@ class ReplayLearner:
             "tally": asdict(self._tally),
             "largest_rewards": self._freaks.state(),
             "origin": self._origin and self._origin.weights.describe(),
+            "easing": asdict(self._easing),
             "slots": self.replay.added,
             "value_scale": self._value_scale,
         }
@@ -271,7 +274,7 @@ class ReplayLearner:
             moments.restore(state["moments"][name])
         self._value_scale = state["value_scale"] and tuple(state["value_scale"])
         self._freaks.restore(state.get("largest_rewards"))
-        origin = state.get("origin")
+        origin, self._easing = state.get("origin"), Easing(**state.get("easing", {}))
         self._origin = self._copy_policy(Weights.rebuild(origin)) if origin else None
 
     @property
@@ -300,9 +303,10 @@ class ReplayLearner:
             return {}
         random = np.random.default_rng(derive_seed(self._seed, Stream.MINIBATCHES, self._version))
         if self._tally.fitting:
-            self._inherit_reward_unit()
-            self._descend(FITTING_STEPS, 1.0, random)
+            self._try_inherited_values(random)
+            self._descend(FITTING_STEPS - self._tally.gradient_steps, 1.0, random)
         metrics = self._descend(count, 1 - progress if self._options.anneal_lr else 1.0, random)
+        del metrics[SURPRISE]
         if not np.isfinite(self._networks.flat_parameters()).all():
             raise TrainingError(
                 f"Update {self._version + 1} left weights that are not finite. Lower lr, or scale "
@@ -311,12 +315,20 @@ class ReplayLearner:
         self._value_scale = (0.0, self._reward_unit if self._measured_unit else 0.0)
         return metrics
 
-    def _inherit_reward_unit(self) -> None:
-        """Keep the units that the critic was trained in, unless the rewards now have others."""
+    def _try_inherited_values(self, random: np.random.Generator) -> None:
+        """Let go of a policy that earns clearly less than its own values expect, since its task
+        has changed. Keep the units of those values, unless the rewards now have others."""
         tally, unit = self._tally, self._value_scale[1] if self._value_scale else 0.0
-        if unit and (not self._measured_unit or unit / 10 < self._measured_unit < 10 * unit):
-            tally.rewards = _INHERITED_REWARDS
-            tally.reward_squares = _INHERITED_REWARDS * (unit * REWARD_SIZE) ** 2
+        if not unit:
+            return
+        measured, own = self._measured_unit, (tally.rewards, tally.reward_squares)
+        tally.rewards = _INHERITED_REWARDS
+        tally.reward_squares = _INHERITED_REWARDS * (unit * REWARD_SIZE) ** 2
+        surprise = self._descend(_PROBING_STEPS, 0.0, random)[SURPRISE] * self._reward_unit
+        if surprise < -0.5 * REWARD_SIZE * max(unit, measured):
+            self._origin = None
+        if measured and not unit / 10 < measured < 10 * unit:
+            tally.rewards, tally.reward_squares = own
 
     def _descend(self, count: int, rate_share: float, random: np.random.Generator) -> Metrics:
         algorithm, options, tally = self._algorithm, self._options, self._tally
@@ -346,8 +358,16 @@ class ReplayLearner:
         return draws._replace(returns=draws.returns / np.float32(self._reward_unit))
 
     def _hold(self, slots: Slots) -> Hold:
-        strength = hold_strength(self._tally, self._options)
-        if not (self._origin and strength):
-            self._origin = None
+        if not (self._origin and self._easing.strength):
             return Hold(np.zeros((len(slots), self._spec.actions.width), np.float32), 0.0)
-        return Hold(self._origin.actions(self.replay, slots), strength)
+        return Hold(self._origin.actions(self.replay, slots), self._easing.strength)
+
+    def _ease(self, batch: SampleBatch, gradient_steps: int) -> None:
+        if not self._origin:
+            return
+        half_run = budget_of(self._options) * self._options.updates_per_step / 2
+        length = max(_SHORTEST_EASING, min(half_run, _LONGEST_EASING))
+        returns, _ = batch.finished_episodes()
+        self._easing.follow(returns, gradient_steps / length, self._tally.progress)
+        if self._easing.over:
+            self._origin = None

@@ -1,12 +1,16 @@
 """Soft actor-critic (Haarnoja et al., 2018, "Soft Actor-Critic Algorithms and Applications").
 
-    critics      (Q_i(s, a) - y)^2 / 2; y = r + gamma (min_i Q'_i(s', a') - alpha log pi(a'|s'))
+    critics      (Q_i(s, a) - y)^2 / 2; y = r + gamma min_i Q'_i(s', a')
     actor        alpha log pi(a|s) - min_i Q_i(s, a), with a = tanh(mean + std * noise)
     temperature  -log alpha (log pi(a|s) + target entropy)
 
 Those are the paper's equations 5, 9 and 18. We depart from it in learning log alpha, and in taking
-all three gradients at the same weights, so that they can be worked out side by side. Over n steps,
-y has the entropy of the last only. An encoder learns from the critics alone (Yarats et al., 2021).
+all three gradients at the same weights, so that they can be worked out side by side. An encoder
+learns from the critics alone (Yarats et al., 2021).
+
+Entropy is here only to explore, and must not decide which policy is best. So y leaves it out, where
+the paper's would pay a policy for keeping an episode going. And late in a run alpha is cooled,
+because the best policy with noise keeps further from any edge than the best without.
 """
 
 import math
@@ -16,9 +20,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from paceline.algorithms.base import TaskTraits
+from paceline.algorithms.hold import Hold
 from paceline.algorithms.off_policy import (
     FITTING_STEPS,
-    Hold,
+    SURPRISE,
     OffPolicy,
     OffPolicyOptions,
     Tally,
@@ -56,8 +61,10 @@ if TYPE_CHECKING:
 
 FIRST_TEMPERATURE = 0.02  # for rewards of REWARD_SIZE
 # After the critics are fitted, a trained policy's rate rises over so many gradient steps.
-_EASING_STEPS = 5000
-_PULL = 1.0
+_WARM_UP_STEPS = 5000
+_PULL = 60.0  # of a hold at full strength, for rewards of REWARD_SIZE
+# Between these shares of the run, the temperature falls to _COOLEST of the one that was learned.
+_COOLING_STARTS, _COOLING_ENDS, _COOLEST = 0.6, 0.9, 0.03
 _NOW, _NEXT = range(2)  # the two actions that each draw needs noise for
 _TWO, _HALF, _OFFSET = map(np.float32, (2, 0.5, LOG_ROOT_TWO_PI + math.log(4)))
 _LOWEST, _HIGHEST = np.float32(LOWEST_LOG_STD), np.float32(HIGHEST_LOG_STD)
@@ -67,7 +74,9 @@ class SacOptions(OffPolicyOptions):
     """SAC"""
 
     target_entropy: float | None = option(
-        None, "that the temperature holds the policy to; none for -1 for each number of an action"
+        None,
+        "that the temperature holds the policy to; none for -1 for each number of an action, and "
+        "less late in the run",
     )
 
 
@@ -109,27 +118,32 @@ class Sac(OffPolicy):
     ) -> "SacLoss":
         width, target = spec.actions.width, options.target_entropy
         noise = random.standard_normal((2, width, len(hold.actions)), np.float32)
-        return SacLoss(
-            noise,
-            float(-width if target is None else target),
-            hold.actions,
-            _PULL * hold.strength,
-            1.0,
-        )
+        target, pull = float(-width if target is None else target), _PULL * hold.strength
+        return SacLoss(noise, target, hold.actions, pull, _cooling(options, tally))
 
     def rates(self, options: Any, tally: Tally) -> Rates:
         if tally.fitting:
             return {CRITIC: options.vf_lr}
-        eased = (tally.gradient_steps - FITTING_STEPS) / _EASING_STEPS if tally.warm else 1
-        return {ACTOR: options.lr * min(max(eased, 0.02), 1), CRITIC: options.vf_lr}
+        warmed = (tally.gradient_steps - FITTING_STEPS) / _WARM_UP_STEPS if tally.warm else 1
+        return {ACTOR: options.lr * min(max(warmed, 0.02), 1), CRITIC: options.vf_lr}
 
     def own_parameter(self, options: Any, tally: Tally, learned: float | None) -> float:
         return math.log(FIRST_TEMPERATURE) if learned is None else learned
 
-    def report(self, metrics: Metrics, own_parameter: float, reward_unit: float) -> Metrics:
+    def report(
+        self, metrics: Metrics, options: Any, tally: Tally, own_parameter: float, reward_unit: float
+    ) -> Metrics:
         units = {"LossV": reward_unit**2, "AverageVVals": reward_unit, "LossPi": reward_unit}
         columns = {name: value * units.get(name, 1) for name, value in metrics.items()}
-        return columns | {"Alpha": math.exp(own_parameter) * reward_unit}
+        return columns | {"Alpha": math.exp(own_parameter) * _cooling(options, tally) * reward_unit}
+
+
+def _cooling(options: Any, tally: Tally) -> float:
+    """The share of the learned temperature that counts. A given `target_entropy` is held to."""
+    if options.target_entropy is not None:
+        return 1.0
+    late = (tally.progress - _COOLING_STARTS) / (_COOLING_ENDS - _COOLING_STARTS)
+    return float(_COOLEST ** min(max(late, 0.0), 1.0))
 
 
 class SacLoss(NamedTuple):
@@ -139,11 +153,11 @@ class SacLoss(NamedTuple):
     target_entropy: float
     held_to: Floats  # [draw]: the means that the policy began with
     pull: float  # the weight of half the squared distance from those
-    backup: float
+    cooling: float  # the share of alpha that counts. Below 1, alpha is no longer learned
 
     @property
     def metrics(self) -> tuple[str, ...]:
-        return ("LossV", "AverageVVals", "LossPi", "Entropy")
+        return ("LossV", "AverageVVals", "LossPi", "Entropy", SURPRISE)
 
     @property
     def tracked(self) -> str:
@@ -165,11 +179,11 @@ class SacLoss(NamedTuple):
             return u.tanh(), log_probs.sum(dim=1)
 
         log_alpha = model.log_std[0]
-        alpha = log_alpha.detach().exp()
+        alpha = log_alpha.detach().exp() * self.cooling
         with torch.no_grad():
-            actions, log_probs = sample(model.encode(*batch.next_inputs), _NEXT)
+            actions, _ = sample(model.encode(*batch.next_inputs), _NEXT)
             following = target.values(target.encode(*batch.next_inputs), actions).amin(dim=0)
-            targets = batch.returns + batch.discounts * (following - alpha * log_probs)
+            targets = batch.returns + batch.discounts * following
         hidden = model.encode(*batch.inputs)
         values = model.values(hidden, batch.actions)
         errors = (values - targets).square()
@@ -183,9 +197,11 @@ class SacLoss(NamedTuple):
             held = torch.as_tensor(self.held_to[batch.draws], device=hidden.device)
             means = model.module.actor(hidden.detach()).chunk(2, dim=1)[0]
             actor_loss = actor_loss + self.pull / 2 * (means - held).square().sum(dim=1)
-        temperature_loss = -log_alpha * (log_probs.detach() + self.target_entropy)
-        loss = (errors.sum(dim=0) / 2 + actor_loss + temperature_loss).mean()
-        return loss, (errors, values, alpha * log_probs - worth, -log_probs)
+        loss = errors.sum(dim=0) / 2 + actor_loss
+        if self.cooling == 1:
+            loss = loss - log_alpha * (log_probs.detach() + self.target_entropy)
+        metrics = (errors, values, alpha * log_probs - worth, -log_probs, targets - values)
+        return loss.mean(), metrics
 
     def fused(self, nets: Nets, replayed: Replayed) -> "FusedSac":
         networks = (nets.actor, nets.critics, nets.target_critics)
@@ -203,7 +219,7 @@ class FusedSac(NamedTuple):
     target_entropy: float
     held_to: Floats
     pull: float
-    backup: float
+    cooling: float
     lines: Floats  # room for each row's log-probability, and its target
 
     def differentiate_draws(
@@ -219,7 +235,7 @@ class FusedSac(NamedTuple):
 def _differentiate_critics(
     sac: FusedSac, first: int, count: int, share: Any, gradient: Floats, totals: Floats
 ) -> None:
-    replayed, pitch, alpha = sac.replayed, pitch_for(count), exp(sac.actor.parameters[-1])
+    replayed, pitch = sac.replayed, pitch_for(count)
     log_probs, targets = at(sac.lines, 0), at(sac.lines, BLOCK_ROWS)
     gather(sac.actor, replayed, replayed.followers[first : first + count], pitch)
     noise = at(sac.noise, _NEXT * sac.noise[0].size + first)
@@ -227,7 +243,7 @@ def _differentiate_critics(
         sac.actor, sac.targets, noise, sac.noise.shape[2], count, log_probs
     )
     for r in range(count):
-        following = min(one[r], other[r]) - np.float32(sac.backup) * alpha * log_probs[r]
+        following = min(one[r], other[r])
         targets[r] = replayed.returns[first + r] + replayed.discounts[first + r] * following
 
     slots = replayed.slots[first : first + count]
@@ -248,6 +264,9 @@ def _differentiate_critics(
         start += len(critic.parameters)
     totals[0] += _HALF * squares
     totals[1] += _HALF * total
+    for r in range(count):
+        totals[4] += targets[r]
+    totals[4] -= _HALF * total
 
 
 @inner
@@ -255,7 +274,7 @@ def _differentiate_actor(
     sac: FusedSac, first: int, count: int, share: Any, gradient: Floats, totals: Floats
 ) -> None:
     actor, critics, pitch = sac.actor, sac.critics, pitch_for(count)
-    alpha, log_probs = exp(actor.parameters[-1]), at(sac.lines, 0)
+    alpha, log_probs = exp(actor.parameters[-1]) * np.float32(sac.cooling), at(sac.lines, 0)
     _, width, draws = sac.noise.shape
     gather(actor, sac.replayed, sac.replayed.slots[first : first + count], pitch)
     noise = at(sac.noise, first)
@@ -266,7 +285,8 @@ def _differentiate_actor(
         entropy -= log_probs[r]
     totals[2] -= alpha * entropy + worth
     totals[3] += entropy
-    gradient[len(actor.parameters) - 1] += share * (entropy - count * sac.target_entropy)
+    if sac.cooling == 1:
+        gradient[len(actor.parameters) - 1] += share * (entropy - count * sac.target_entropy)
 
     # The lower critic's slope at the action. The other's is 0.
     lower, higher = at(critics[0].deltas, 0), at(critics[1].deltas, 0)

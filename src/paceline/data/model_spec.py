@@ -23,7 +23,7 @@ BUILT_IN_MODELS = ("mlp", "cnn", "lstm")
 OWN_MODEL = "own"
 DEFAULT_DISTRIBUTION = "CategoricalGaussian"
 SQUASHED_GAUSSIAN, EPSILON_GREEDY = "SquashedGaussian", "EpsilonGreedy"  # of SAC, and of DQN
-# DQN's where each combination of the branches' choices has an output, of which there may be so many.
+# DQN's with an output for each combination of the branches' choices, and the most that it has.
 JOINT_EPSILON_GREEDY, MOST_COMBINATIONS = "JointEpsilonGreedy", 1024
 
 

@@ -32,6 +32,7 @@ from paceline.runs.folder import RunFolder
 from paceline.runs.policies import names_code, open_player
 from paceline.runs.recordings import RecordedEpisodes
 from paceline.runtime.machine import working_folder
+from paceline.runtime.paths import user_path
 from paceline.training.evaluation import check_fit
 from paceline.training.loop import Callback, TrainingLoop, check_callback
 from paceline.training.options import Options
@@ -112,7 +113,7 @@ def imitate(
 def _open_teacher(teacher: Any) -> Any:
     """A player, RecordedEpisodes, a Minari dataset, or pairs."""
     if isinstance(teacher, str | os.PathLike) and teacher != RANDOM and not names_code(teacher):
-        path = Path(teacher).expanduser()
+        path = user_path(teacher)
         if RunFolder(path).has_recordings():
             return RecordedEpisodes(path)
         if not path.exists() and (dataset := open_minari(str(teacher))) is not None:

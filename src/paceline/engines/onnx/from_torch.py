@@ -3,6 +3,7 @@
 import itertools
 import logging
 import warnings
+from contextlib import ExitStack
 from typing import Any
 
 import onnx
@@ -51,8 +52,10 @@ def open_graph(spec: ModelSpec) -> onnx.ModelProto:
             return [result.clone() for result, width in results if width]
 
     # The exporter warns of its own internals, and of optional packages that it lacks.
-    logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):
+    logger = logging.getLogger("torch.onnx._internal.exporter._registration")
+    with warnings.catch_warnings(action="ignore"), ExitStack() as restoring:
+        restoring.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.ERROR)
         program = torch.onnx.export(
             Opened().eval(),
             (
