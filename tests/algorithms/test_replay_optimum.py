@@ -8,7 +8,7 @@ from toys import Bandit, Toy
 
 import paceline
 
-STILL = Box(0, 0, (1,))
+NOISE = Box(-1, 1, (1,))  # an observation that tells nothing
 
 
 def learn(env, algo, steps, **options):
@@ -68,7 +68,7 @@ def test_dqn_does_not_blame_a_path_for_its_own_exploration():
 class Exit(Toy):
     """Leaving pays 1, at any time. Staying pays nothing."""
 
-    observation_space, action_space = STILL, Box(-1, 1, (3,))
+    observation_space, action_space = NOISE, Box(-1, 1, (3,))
 
     def observe(self):
         return np.zeros(1, np.float32)
@@ -87,7 +87,7 @@ def test_sac_does_not_drag_an_episode_out_for_its_entropy():
 def test_sac_ends_at_the_best_action_and_not_the_best_under_noise():
     def make():
         """It pays most at 0.5, and falls ten times as steeply beyond that as before."""
-        return Bandit(Box(-1, 1, (1,)), lambda a: min(a[0] - 0.5, 10 * (0.5 - a[0])), STILL)
+        return Bandit(Box(-1, 1, (1,)), lambda a: min(a[0] - 0.5, 10 * (0.5 - a[0])), NOISE)
 
     assert learn(make, "sac", 5000).policy.act([0])[0] == pytest.approx(0.5, abs=0.06)
 
@@ -126,6 +126,9 @@ def test_a_huge_reward_that_recurs_counts_in_full_from_its_first_time():
     clock = iter(range(10**6))
 
     def make():
-        return Bandit(Discrete(1), lambda _: 1e6 if next(clock) in (500, 900) else 1, STILL)
+        return Bandit(
+            Discrete(1), lambda _: 1e6 if next(clock) in (500, 900) else 1, Box(0, 0, (1,))
+        )
 
-    assert learn(make, "dqn", 2000).policy.value([0]) == pytest.approx(1000, rel=0.25)
+    # Its mean is 2e6 / 6000. With the first one cut down, it would be half of that.
+    assert learn(make, "dqn", 6000).policy.value([0]) == pytest.approx(333, rel=0.25)

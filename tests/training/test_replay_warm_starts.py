@@ -38,14 +38,14 @@ def test_the_copy_of_a_good_rule_stays_good(algo, env, rule, steps, least):
 def target(algo, best):
     """A task of one step whose `best` action is 0 or 1."""
     space = Discrete(2) if algo == "dqn" else Box(0, 1, (1,))
-    return lambda: Bandit(space, lambda action: 1 - abs(np.sum(action) - best), Box(0, 0, (1,)))
+    return lambda: Bandit(space, lambda action: 1 - abs(np.sum(action) - best), Box(-1, 1, (1,)))
 
 
 @pytest.mark.parametrize(("algo", "steps"), [("sac", 14_000), ("dqn", 30_000)])
 def test_the_copy_of_a_poor_rule_is_left_behind(algo, steps):
     poor = np.array([0.2]) if algo == "sac" else 0
-    env = target(algo, 1)
-    copy = paceline.imitate([([0], poor)], env, algo=algo, steps=20_000, hidden=(24,), **QUIET)
+    env, pairs = target(algo, 1), [([x], poor) for x in np.linspace(-1, 1, 20)]
+    copy = paceline.imitate(pairs, env, algo=algo, steps=20_000, hidden=(24,), **QUIET)
     run = paceline.train(env, algo=algo, init_from=copy.path, steps=steps, **SMALL)
     assert np.sum(run.policy.act([0])) > 0.9
 

@@ -60,8 +60,9 @@ if TYPE_CHECKING:
 
     from paceline.engines.torch.model import Model
 
-# For rewards of REWARD_SIZE: the lead that a trained policy's action keeps over the others.
-_MARGIN = 2.0
+# For rewards of REWARD_SIZE: the lead that a trained policy's action keeps over the others, and the
+# weight of that loss under a hold at full strength.
+_MARGIN, _CAUTION = 2.0, 5.0
 
 log = logging.getLogger(__name__)
 
@@ -120,7 +121,7 @@ class Dqn(OffPolicy):
     def loss(
         self, spec: ModelSpec, options: Any, tally: Tally, hold: Hold, random: np.random.Generator
     ) -> "DqnLoss":
-        return DqnLoss(spec.actions.branches, hold.actions, hold.strength, _MARGIN)
+        return DqnLoss(spec.actions.branches, hold.actions, _CAUTION * hold.strength, _MARGIN)
 
     def rates(self, options: Any, tally: Tally) -> Rates:
         return {ACTOR: options.lr}

@@ -204,8 +204,8 @@ class SacLoss(NamedTuple):
         return loss.mean(), metrics
 
     def fused(self, nets: Nets, replayed: Replayed) -> "FusedSac":
-        networks = (nets.actor, nets.critics, nets.target_critics)
-        return FusedSac(*networks, replayed, *self, aligned(2, BLOCK_ROWS))
+        lines = aligned(2, BLOCK_ROWS)
+        return FusedSac(nets.actor, nets.critics, nets.target_critics, replayed, *self, lines)
 
 
 class FusedSac(NamedTuple):
