@@ -82,6 +82,7 @@ TASKS = {
     "cartpole-vpg": LearningTask("CartPole-v1", {"algo": "vpg"}, seeds=10),
     "acrobot": LearningTask("Acrobot-v1"),
     "pendulum": LearningTask("Pendulum-v1"),
+    "double-pendulum": LearningTask("InvertedDoublePendulum-v5", seeds=5),
     "lunar": LearningTask("LunarLander-v3"),
     "lunar-lag1": LearningTask("LunarLander-v3", {"max_lag": 1}),
     "hopper": LearningTask("Hopper-v4"),

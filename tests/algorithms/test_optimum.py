@@ -35,7 +35,9 @@ CONTINUOUS = [task for task in TASKS if task != "coupled"]
 
 
 def by_default(make, steps, **options):
-    return paceline.train(make, steps=steps, seed=1, actors=0, threads=1, quiet=True, **options)
+    return paceline.train(
+        make, steps=steps, actors=0, threads=1, quiet=True, **{"seed": 1} | options
+    )
 
 
 def is_solved(task, continuous, **options):

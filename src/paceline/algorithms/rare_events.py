@@ -19,7 +19,7 @@ RARE_SPACING = 25.0  # steps from one event to the next
 # only stops an explosion.
 _FAR_GRADIENT_LIMIT = 100.0
 # The penalty lets a probability ratio move this far for each standard error of evidence.
-_MOVE = 0.08
+_MOVE = 0.05
 
 
 def options_for_rare_events(steps: int) -> dict[str, float]:
