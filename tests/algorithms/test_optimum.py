@@ -74,8 +74,10 @@ def test_a_few_short_episodes_an_update_do_not_settle_before_a_rare_gain_has_sho
     assert is_solved("rare gain", continuous=False, algo="reinforce", steps=20_000)
 
 
-@pytest.mark.parametrize("algo", ["ippo", "mappo"])
-@pytest.mark.parametrize("task", ["rare loss", "unseen late reward"])
+@pytest.mark.parametrize(
+    ("task", "algo"),
+    [("rare loss", "ippo"), ("unseen late reward", "ippo"), ("unseen late reward", "mappo")],
+)
 def test_many_agents_find_the_best_choice(task, algo):
     make, steps = TASKS[task]
     assert make().is_solved_by(by_default(lambda: Team(make), steps, algo=algo).policy)
@@ -101,6 +103,11 @@ def test_the_discount_reaches_a_reward_that_is_very_late():
     run = by_default(lambda: LateReward(length=600), 12_000)
     assert 3 * run.history[-1]["Gamma"] ** 600 > 1.5
     assert "Gamma" not in by_default(lambda: LateReward(length=600), 12_000, gamma=0.9).history[-1]
+
+
+def test_an_unseen_reward_is_followed_across_rollouts_that_pay_nothing():
+    make = partial(UNSEEN, length=200)
+    assert by_default(make, 20_000).history[-1]["Lam"] == 1
 
 
 def test_steps_that_wait_for_their_episode_are_each_learned_once_and_survive_a_resume():

@@ -85,6 +85,7 @@ def test_a_ruined_warm_start_says_so_and_keeps_the_policy_that_it_began_with(cap
         return gymnasium.wrappers.TransformReward(aim(), lambda reward: reward + 1)
 
     options = {"algo": "sac", "hidden": (16,), "minibatch_size": 32, "quiet": True}
+    options["max_grad_norm"] = 10  # or the ruinous rate would overflow the weights
     first = paceline.train(reach, steps=3000, **options)
     run = paceline.train(reach, init_from=first.path, steps=3000, lr=30, eval_every=1000, **options)
     began, best, last = (

@@ -126,7 +126,8 @@ def test_the_rating_rises_as_past_selves_are_beaten(algo):
         env.action_space = lambda agent: Box(-1, 1, (1,))
         return env
 
-    sizes = {"minibatch_size": 32, "hidden": (16,), "lr": 1e-3}
+    # reinforce takes a shorter step on so small a batch.
+    sizes = {"minibatch_size": 32, "hidden": (16,), "lr": 1e-2 if algo == "reinforce" else 1e-3}
     run = train(make, algo=algo, past_selves=0.5, steps=1500, **sizes)
     assert column(run, "Elo")[-1] > 1030
     assert paceline.load(run.path / "best.safetensors").act(3) == run.policy.act(3)

@@ -183,7 +183,9 @@ def test_evaluation_leaves_training_untouched_and_chooses_the_best():
     scores = column(run, "AverageTestEpRet")
     assert [math.isnan(score) for score in scores] == [True, False] * 4
     best = paceline.evaluate(run.path / "best.safetensors", Drift, 3)
-    assert best.mean_return == pytest.approx(np.nanmax(scores))
+    assert best.mean_return == pytest.approx(
+        run.history[np.nanargmax(scores)]["TestEpRetLikeliest"]
+    )
     assert np.mean(best.lengths) == pytest.approx(run.history[1]["TestEpLen"])
 
 

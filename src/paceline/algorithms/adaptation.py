@@ -13,7 +13,6 @@ from paceline.algorithms.freaks import FreakRewards
 from paceline.algorithms.horizon import Horizon
 from paceline.algorithms.late_rewards import WHOLE_RETURNS, PaybackTest, WaitingSteps
 from paceline.algorithms.rare_events import (
-    RARE_SPACING,
     AdvantageScale,
     Spacing,
     options_for_rare_events,
@@ -33,7 +32,8 @@ class Adaptation:
     def __init__(self, spec: ModelSpec, options: Any, *, whole_episodes: bool) -> None:
         self._spec, self._options, self._whole_episodes = spec, options, whole_episodes
         self._adaptive = options.adaptive()
-        # A group's observations stay with its other learners, and agents send long fragments.
+        # Steps can wait for their episode's end only where one learner holds them all. A server
+        # has less need to, since agents send short episodes whole.
         self._may_wait = options.learners == 1 and not options.remote
         self.restore(None)
 
@@ -45,7 +45,7 @@ class Adaptation:
 
     def follow_rewards(self, batch: SampleBatch, rewards: Floats) -> dict[str, float]:
         """`gamma` and `lam` for this batch."""
-        if "noise_exponent" in self._adaptive:
+        if "noise_exponent" in self._adaptive and self._spec.actions.gaussians:
             self.search.follow(batch, rewards, self._spec.actions)
         self._horizon.follow(batch.heads)
         self._rewards.follow(rewards)
@@ -63,15 +63,11 @@ class Adaptation:
         self, batch: SampleBatch, steps: Trajectories, gamma: float, lam: float
     ) -> dict[str, float]:
         """`kl_coef` and `max_grad_norm` for this batch."""
-        surprises = steps.deltas(gamma)
-        # Noise that persists links one surprise to the next by itself.
-        if self._options.stretch_horizon and not self.search.noise_exponent:
-            self._payback.follow(batch.heads, surprises, steps.rewards, gamma * lam)
-        self._surprises.follow(surprises)
+        # Rewards that never vary hide nothing, and noise that persists links surprises by itself.
+        if self._options.stretch_horizon and self._rewards.steps and not self.search.noise_exponent:
+            self._payback.follow(batch.heads, steps.deltas(gamma), steps.rewards, gamma * lam)
         # A batch of a few whole episodes is so small that it misses even common events.
-        is_rare = (
-            self._whole_episodes or max(self._rewards.steps, self._surprises.steps) > RARE_SPACING
-        )
+        is_rare = self._whole_episodes or self._rewards.has_rare_events
         self.advantage_scale.whole_run = is_rare
         return {
             name: value if is_rare and name in self._adaptive else getattr(self._options, name)
@@ -79,9 +75,10 @@ class Adaptation:
         }
 
     def columns(self, gamma: float, lam: float) -> Metrics:
-        """Those of the history that show the horizon, unless it is as the options say."""
-        as_given = (gamma, lam) == (self._options.gamma, self._options.lam)
-        if as_given and not self._adaptive & {"gamma", "lam"}:
+        """The history's Gamma and Lam. They are left out while both are as the options say."""
+        options = self._options
+        stretched = options.stretch_horizon and (gamma, lam) != (options.gamma, options.lam)
+        if not (stretched or self._adaptive & {"gamma", "lam"}):
             return {}
         return {"Gamma": gamma, "Lam": lam}
 
@@ -92,7 +89,6 @@ class Adaptation:
             "waiting": self._waiting.state(),
             "horizon": asdict(self._horizon),
             "rewards": asdict(self._rewards),
-            "surprises": asdict(self._surprises),
             "search": asdict(self.search),
             "advantage_scale": asdict(self.advantage_scale),
         }
@@ -101,7 +97,7 @@ class Adaptation:
         """Without a state, it knows nothing of the task."""
         self._freaks = FreakRewards(len(self._spec.agents))
         self._payback, self._waiting = PaybackTest(), WaitingSteps(self._spec.step_type)
-        self._horizon, self._rewards, self._surprises = Horizon(), Spacing(), Spacing()
+        self._horizon, self._rewards = Horizon(), Spacing()
         self.search, self.advantage_scale = Search(), AdvantageScale()
         if state is None:
             return
@@ -109,5 +105,5 @@ class Adaptation:
         self._payback.restore(state["payback"])
         self._waiting.restore(state["waiting"])
         self._horizon, self.search = Horizon(**state["horizon"]), Search(**state["search"])
-        self._rewards, self._surprises = Spacing(**state["rewards"]), Spacing(**state["surprises"])
+        self._rewards = Spacing(**state["rewards"])
         self.advantage_scale = AdvantageScale(**state["advantage_scale"])

@@ -44,7 +44,7 @@ class Search:
 
 
 def _count_unexplained(rewards: Floats, controls: NDArray[np.float64]) -> float:
-    """About how many of the rewards are not one quadratic function of the controls."""
+    """About how many of the rewards are more than a sum of simple costs of each control."""
     terms = np.column_stack([np.ones(len(rewards)), controls, np.abs(controls), controls**2])
     remainders = rewards - terms @ np.linalg.lstsq(terms, rewards.astype(float))[0]
     largest = np.abs(remainders).max()

@@ -36,12 +36,13 @@ class PaybackTest:
 
     def __init__(self) -> None:
         self.found, self._updates = False, 0
+        # Three running sums, each for later surprises and for later rewards: see `products`.
         self._sums = np.zeros((3, 2))
         self._open, self._earlier = np.zeros(0, HEAD), np.zeros((0, 2))
 
     def follow(self, heads: Records, surprises: Floats, rewards: Floats, decay: float) -> None:
         """An advantage holds `decay` times less of a surprise for each step between the two."""
-        if self.found or not np.ptp(rewards):
+        if self.found:
             return
         outcomes = _centred_by_time(heads, surprises, rewards)
         # The added row of zeros is the one that _NEW picks.

@@ -214,7 +214,7 @@ class PpoLearner:
         batch, rewards = self._adaptation.admit(batch)
         metrics = self._learn(batch, rewards, progress, changes) if len(batch) else {}
         self._version += 1
-        return metrics
+        return self._adaptation.columns(self._options.gamma, self._options.lam) | metrics
 
     def weights(self) -> Weights:
         scaling = self._moments["features"].scaling()
@@ -312,7 +312,6 @@ class PpoLearner:
             metrics["LossV"] = before["LossV"] * to_reward_units
             metrics["DeltaLossV"] = (after["LossV"] - before["LossV"]) * to_reward_units
             metrics |= _value_metrics(steps.values, returns)
-        metrics |= adaptation.columns(options.gamma, options.lam)
         own = algorithm.metrics(steps, options)
         if taken := sorted(metrics.keys() & own.keys()):
             raise TrainingError(f"metrics() returned {taken}, which Paceline logs. Rename them.")

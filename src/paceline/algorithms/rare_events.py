@@ -14,7 +14,7 @@ import numpy as np
 
 from paceline.engines.base import Floats
 
-RARE_SPACING = 25.0  # steps from one event to the next
+_RARE_SPACING = 25.0  # steps from one event to the next
 # The usual limit on the gradient would shrink just those minibatches that hold an event. This one
 # only stops an explosion.
 _FAR_GRADIENT_LIMIT = 100.0
@@ -28,17 +28,18 @@ def options_for_rare_events(steps: int) -> dict[str, float]:
 
 
 def _newest_share(updates: int) -> float:
-    """Gives update t a weight of about t squared. So the memory grows with the run, to reach ever
-    rarer events, while the large errors of the first updates are still forgotten."""
+    """The latest update's share of a running mean. Under it, the memory grows with the run and
+    reaches ever rarer events, while the large errors of the first updates are still forgotten."""
     return 3 / (updates + 2)
 
 
 @dataclass
 class Spacing:
-    """How far apart the values lie that stand out from a run's usual ones."""
+    """How far apart the rewards lie that stand out from a run's usual ones."""
 
     updates: int = 0
-    # Running means of a value's distance from the median, and of its square.
+    # Running means of the median reward, of a reward's distance from it, and of that squared.
+    usual: float = 0.0
     size: float = 0.0
     square: float = 0.0
 
@@ -47,10 +48,19 @@ class Spacing:
         """If one value in n differs from the rest, this is n. It is 0 while all are equal."""
         return self.square / self.size / self.size if self.size else 0.0
 
+    @property
+    def has_rare_events(self) -> bool:
+        """A usual reward that fails to come, as at the last step of a life, is no such event."""
+        return self.steps > _RARE_SPACING and self.square / self.size > 2 * abs(self.usual)
+
     def follow(self, values: Floats) -> None:
         self.updates += 1
+        if not (self.size or np.ptp(values)):  # as in many tasks, every reward so far is the same
+            self.usual = float(values[0])
+            return
         middle = np.partition(values, len(values) // 2)[len(values) // 2]
         gaps, share = np.abs(values - middle, dtype=float), _newest_share(self.updates)
+        self.usual += share * (float(middle) - self.usual)
         self.size += share * (float(gaps.mean()) - self.size)
         self.square += share * (float(np.square(gaps).mean()) - self.square)
 
