@@ -7,6 +7,7 @@ import threading
 from functools import cache, partial
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pandas as pd
 import pytest
@@ -96,6 +97,13 @@ def test_equal_objects_have_one_fingerprint_in_any_process():
     variables = os.environ | {"PYTHONPATH": paths, "PYTHONHASHSEED": "7"}
     printed = subprocess.check_output([sys.executable, "-c", code], env=variables, text=True)
     assert printed.strip() == str(fingerprints(0))
+
+
+def test_a_space_keeps_its_fingerprint_once_it_has_been_printed():
+    space = gymnasium.spaces.Box(0, 1, (2,))
+    before = fingerprint(space)
+    assert repr(space).startswith("Box")
+    assert fingerprint(space) == before
 
 
 def test_equal_data_has_one_fingerprint_however_it_was_built():

@@ -86,7 +86,8 @@ def _content(value: Any) -> tuple[Any, ...] | None:
     if isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
         return (type(value),)
     if isinstance(value, gymnasium.Space):
-        return type(value), vars(value) | {"_np_random": None}
+        # A Box fills in the two texts when it is first printed.
+        return type(value), vars(value) | dict.fromkeys(["_np_random", "low_repr", "high_repr"])
     if isinstance(value, Policy):
         return ({name: own.describe() for name, own in value._file.policies.items()},)
     if pandas and isinstance(value, pandas.DataFrame):
