@@ -38,8 +38,7 @@ class Spacing:
     """How far apart the rewards lie that stand out from a run's usual ones."""
 
     updates: int = 0
-    # Running means of the median reward, of a reward's distance from it, and of that squared.
-    usual: float = 0.0
+    # Running means of a reward's distance from the median, and of its square.
     size: float = 0.0
     square: float = 0.0
 
@@ -50,17 +49,14 @@ class Spacing:
 
     @property
     def has_rare_events(self) -> bool:
-        """A usual reward that fails to come, as at the last step of a life, is no such event."""
-        return self.steps > _RARE_SPACING and self.square / self.size > 2 * abs(self.usual)
+        return self.steps > _RARE_SPACING
 
     def follow(self, values: Floats) -> None:
         self.updates += 1
         if not (self.size or np.ptp(values)):  # as in many tasks, every reward so far is the same
-            self.usual = float(values[0])
             return
         middle = np.partition(values, len(values) // 2)[len(values) // 2]
         gaps, share = np.abs(values - middle, dtype=float), _newest_share(self.updates)
-        self.usual += share * (float(middle) - self.usual)
         self.size += share * (float(gaps.mean()) - self.size)
         self.square += share * (float(np.square(gaps).mean()) - self.square)
 
