@@ -19,12 +19,14 @@ _RARE_SPACING = 25.0  # steps from one event to the next
 # only stops an explosion.
 _FAR_GRADIENT_LIMIT = 100.0
 # The penalty lets a probability ratio move this far for each standard error of evidence.
-_MOVE = 0.05
+_MOVE = 0.022
+_HEAVIEST_PENALTY = 2.0  # or small batches would hardly move the policy at all
 
 
 def options_for_rare_events(steps: int) -> dict[str, float]:
     """For a batch of so many steps, whose mean advantage has a standard error of 1 / √steps."""
-    return {"kl_coef": 1 / (_MOVE * math.sqrt(steps)), "max_grad_norm": _FAR_GRADIENT_LIMIT}
+    kl_coef = min(1 / (_MOVE * math.sqrt(steps)), _HEAVIEST_PENALTY)
+    return {"kl_coef": kl_coef, "max_grad_norm": _FAR_GRADIENT_LIMIT}
 
 
 def _newest_share(updates: int) -> float:
