@@ -100,7 +100,12 @@ EPISODES = {"episodes_per_update": 4}
 SPACES = {"discrete": scalar_cartpole, "continuous": "Pendulum-v1"}
 ALGORITHMS = {"ppo": BATCHES, "reinforce": EPISODES, "vpg": EPISODES}
 PPO = {"env": scalar_cartpole, **BATCHES}
+REPLAY = {"steps": 400, "learning_starts": 100, "hidden": (32, 32)}
 ON_BOTH_ENGINES = {
+    "sac": REPLAY | {"env": "Pendulum-v1", "algo": "sac"},
+    "dqn": REPLAY | {"env": scalar_cartpole, "algo": "dqn"},
+    "lstm, discrete": PPO | {"model": "lstm"},
+    "lstm, continuous": PPO | {"env": "Pendulum-v1", "model": "lstm", "hidden": (24, 16)},
     **{
         f"{algo}, {kind}": {"env": env, "algo": algo, **sizes}
         for algo, sizes in ALGORITHMS.items()
@@ -115,7 +120,11 @@ CASES = {
         for name, options in ON_BOTH_ENGINES.items()
         for lag, engine in itertools.product((0, 1), ("fused", "torch"))
     },
-    "lstm": PPO | {"model": "lstm"},
+    "lstm, images": PPO | {"env": cartpole_as_pixels, "model": "lstm", "hidden": (32,)},
+    "lstm, mappo": PPO | {"env": SPREAD, "algo": "mappo", "model": "lstm"},
+    "dqn, cnn": REPLAY | {"env": cartpole_as_pixels, "algo": "dqn", "steps": 160},
+    "ppo, two threads": PPO | {"threads": 2, "rollout_len": 128, "minibatch_size": 256},
+    "sac, two threads": REPLAY | {"env": "Pendulum-v1", "algo": "sac", "threads": 2},
     "cnn": PPO | {"env": cartpole_as_pixels, "model": "cnn", "hidden": (32,)},
     "vector environment": PPO | {"env": "CartPole-v1"},
     "actors=2": PPO | {"actors": 2, "max_lag": 1},

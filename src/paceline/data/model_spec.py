@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,13 @@ DEFAULT_DISTRIBUTION = "CategoricalGaussian"
 SQUASHED_GAUSSIAN, EPSILON_GREEDY = "SquashedGaussian", "EpsilonGreedy"  # of SAC, and of DQN
 # DQN's with an output for each combination of the branches' choices, and the most that it has.
 JOINT_EPSILON_GREEDY, MOST_COMBINATIONS = "JointEpsilonGreedy", 1024
+
+
+class Critics(NamedTuple):
+    """The critics that an algorithm trains."""
+
+    count: int = 1
+    reads_action: bool = False  # True for Q-functions, which value an observation with an action
 
 
 @dataclass(frozen=True)
