@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 # Stands in for minus infinity: its probability is exactly 0, and 0 times it is not NaN.
 MASKED_LOGIT = -1e30
+INITIAL_LOG_STD = -0.5
 LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 _MASKED, _HALF, _NORMALIZER = map(np.float32, (MASKED_LOGIT, 0.5, LOG_ROOT_TWO_PI))
 
@@ -38,6 +39,10 @@ class CategoricalGaussian(NamedTuple):
     @staticmethod
     def outputs(layout: ActionLayout) -> int:
         return layout.logits + layout.gaussians
+
+    @staticmethod
+    def parameters(layout: ActionLayout) -> dict[str, Floats]:
+        return {"log_std": np.full(layout.gaussians, INITIAL_LOG_STD, np.float32)}
 
     @staticmethod
     def own_parameters(layout: ActionLayout) -> int:

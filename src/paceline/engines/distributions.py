@@ -34,17 +34,23 @@ _NEARLY_ONE = 1 - 2.0**-20  # a squashed action at its bound has no finite sampl
 
 
 class Distribution(Protocol):
-    """A NamedTuple of the sizes of the action's `branches`, and the policy's `log_std`."""
+    """A NamedTuple of two fields: the number of choices in each of the action's `branches`, and
+    the current values of the distribution's `parameters`, laid end to end."""
 
-    def __init__(self, branches: Any, log_std: Any) -> None: ...
+    def __init__(self, branches: Any, parameters: Any, /) -> None: ...
 
     @staticmethod
     def outputs(layout: ActionLayout) -> int:
         """How many numbers the actor must give."""
 
     @staticmethod
+    def parameters(layout: ActionLayout) -> dict[str, Floats]:
+        """The initial values, by name, of the weights that belong to the distribution itself and
+        do not depend on the observation."""
+
+    @staticmethod
     def own_parameters(layout: ActionLayout) -> int:
-        """The size of `log_std`: numbers in the weights that no observation changes."""
+        """The total size of `parameters`."""
 
     @compiled_method
     def sample(
@@ -65,7 +71,7 @@ class Distribution(Protocol):
         self, net: Net, slopes: Pointer, count: int, outputs: Pointer, bonus: Any, gradient: Floats
     ) -> None:
         """After `evaluate`: from the loss's `slopes` at the log-probabilities to `net.deltas[0]`,
-        and to the `gradient` of `log_std`."""
+        and to the `gradient` of the distribution's parameters."""
 
     def evaluate_torch(
         self, outputs: "Tensor", masks: "Tensor | None", actions: "Tensor"
@@ -88,11 +94,15 @@ class SquashedGaussian(NamedTuple):
     """
 
     branches: Any
-    log_std: Any
+    log_temperature: Any
 
     @staticmethod
     def outputs(layout: ActionLayout) -> int:
         return 2 * layout.gaussians
+
+    @staticmethod
+    def parameters(layout: ActionLayout) -> dict[str, Floats]:
+        return {"log_temperature": np.zeros(1, np.float32)}
 
     @staticmethod
     def own_parameters(layout: ActionLayout) -> int:
@@ -137,7 +147,7 @@ class SquashedGaussian(NamedTuple):
         self, net: Net, slopes: Pointer, count: int, outputs: Pointer, bonus: Any, gradient: Floats
     ) -> None:
         # `evaluate` has left every output as a logit's is left.
-        logits = CategoricalGaussian(self.branches, self.log_std[:0])
+        logits = CategoricalGaussian(self.branches, self.log_temperature[:0])
         logits.backpropagate(net, slopes, count, outputs, bonus, gradient)
 
     def evaluate_torch(

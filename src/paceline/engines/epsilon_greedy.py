@@ -36,11 +36,15 @@ class EpsilonGreedy(NamedTuple):
     """
 
     branches: Any
-    log_std: Any
+    epsilon: Any
 
     @staticmethod
     def outputs(layout: ActionLayout) -> int:
         return layout.logits
+
+    @staticmethod
+    def parameters(layout: ActionLayout) -> dict[str, Floats]:
+        return {"epsilon": np.ones(1, np.float32)}
 
     @staticmethod
     def own_parameters(layout: ActionLayout) -> int:
@@ -49,7 +53,7 @@ class EpsilonGreedy(NamedTuple):
     def sample(
         self, outputs: Floats, mask: Flags, random: Any, noise: float, action: Floats
     ) -> Any:
-        branches, epsilon = self.branches, min(max(self.log_std[0], 0.0), 1.0)
+        branches, epsilon = self.branches, min(max(self.epsilon[0], 0.0), 1.0)
         choose_best(outputs, len(outputs), 1, mask, branches, action)
         log_prob, first = 0.0, 0
         for branch in range(len(branches)):
@@ -71,13 +75,13 @@ class EpsilonGreedy(NamedTuple):
     def evaluate(
         self, net: Net, masks: Flags, actions: Floats, rows: Indices, outputs: Pointer, bonus: Any
     ) -> tuple[Pointer, Pointer]:
-        logits = CategoricalGaussian(self.branches, self.log_std[:0])
+        logits = CategoricalGaussian(self.branches, self.epsilon[:0])
         return logits.evaluate(net, masks, actions, rows, outputs, bonus)
 
     def backpropagate(
         self, net: Net, slopes: Pointer, count: int, outputs: Pointer, bonus: Any, gradient: Floats
     ) -> None:
-        logits = CategoricalGaussian(self.branches, self.log_std[:0])
+        logits = CategoricalGaussian(self.branches, self.epsilon[:0])
         logits.backpropagate(net, slopes, count, outputs, bonus, gradient)
 
     def evaluate_torch(
@@ -87,11 +91,11 @@ class EpsilonGreedy(NamedTuple):
 
         tables = value_tables(outputs, masks, self.branches, torch.where)
         taken = places_in_tables(actions.long(), self.branches, len(tables))
-        logits = CategoricalGaussian([table.shape[1] for table in tables], self.log_std[:0])
+        logits = CategoricalGaussian([table.shape[1] for table in tables], self.epsilon[:0])
         return logits.evaluate_torch(torch.cat(tables, dim=1), None, torch.stack(taken, dim=1))
 
     def probabilities(self, outputs: Floats, mask: Flags) -> Floats:
-        epsilon, parts = np.clip(self.log_std[0], 0, 1), []
+        epsilon, parts = np.clip(self.epsilon[0], 0, 1), []
         (best,) = best_actions(outputs[None], mask[None], self.branches)
         for legal, choice in zip(np.split(mask, self.branches.cumsum()[:-1]), best, strict=True):
             parts.append(epsilon * legal.astype(np.float32) / int(legal.sum()))
