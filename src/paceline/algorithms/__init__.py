@@ -6,7 +6,8 @@ from typing import Any
 
 from paceline.algorithms.base import BaseAlgorithm, Learner
 from paceline.algorithms.dqn import Dqn, DqnOptions
-from paceline.algorithms.ppo import Algorithm, Mappo, PpoOptions
+from paceline.algorithms.ppo import Algorithm, Mappo
+from paceline.algorithms.ppo_options import PpoOptions
 from paceline.algorithms.reinforce import Reinforce, Vpg
 from paceline.algorithms.sac import Sac, SacOptions
 from paceline.data.model_spec import ModelSpec

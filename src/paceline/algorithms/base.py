@@ -4,12 +4,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, Protocol
 
-from paceline.data.model_spec import DEFAULT_DISTRIBUTION, ModelSpec
+from paceline.data.model_spec import DEFAULT_DISTRIBUTION, Critics, ModelSpec
 from paceline.data.sample_batch import SampleBatch
 from paceline.data.weights import Weights
 from paceline.engines.base import Engine, Metrics
 from paceline.envs.task import Kind
-from paceline.options import OptionGroup, option
+from paceline.options import (
+    EngineOptions,
+    OptionGroup,
+    RolloutOptions,
+    RunOptions,
+    WorkerOptions,
+    option,
+)
 
 Changes = Mapping[str, Any]  # options that have been set anew since the run began
 
@@ -46,6 +53,10 @@ class LearningOptions(OptionGroup):
     normalize_returns: bool = option(True, "standardise the critic's targets")
 
 
+class CommonOptions(WorkerOptions, EngineOptions, LearningOptions, RolloutOptions, RunOptions):
+    """The options of a run that any algorithm may read, beside those of its own group."""
+
+
 class TaskTraits(NamedTuple):
     """What defaults may depend on. The environment's name is never among them."""
 
@@ -73,6 +84,7 @@ class BaseAlgorithm(ABC):
     options: ClassVar[type[OptionGroup]] = LearningOptions  # other algorithms' are refused
     unused: tuple[str, ...] = ()  # further options that are refused
     action_distribution: str = DEFAULT_DISTRIBUTION
+    critics: Critics = Critics()  # how many critics the model has, and what they read
 
     @abstractmethod
     def make_learner(

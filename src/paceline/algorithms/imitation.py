@@ -11,8 +11,9 @@ import numpy as np
 
 from paceline.algorithms.base import BaseAlgorithm, Changes, Learner, TaskTraits
 from paceline.algorithms.off_policy import OffPolicy
-from paceline.algorithms.ppo import PpoLoss, PpoOptions
+from paceline.algorithms.ppo import PpoLoss
 from paceline.algorithms.ppo_defaults import ONE_AGENT, choose_defaults
+from paceline.algorithms.ppo_options import PpoOptions
 from paceline.algorithms.reinforce import Reinforce
 from paceline.data.model_spec import EPSILON_GREEDY, SQUASHED_GAUSSIAN, ModelSpec
 from paceline.data.sample_batch import SampleBatch
@@ -48,6 +49,7 @@ class Imitation(BaseAlgorithm):
         self._family = family
         if family:
             self.action_distribution = family.action_distribution
+            self.critics = family.critics
             self.unused = ("log_std_init", "sequence_len")
 
     def check_model(self, spec: ModelSpec) -> None:

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from paceline.algorithms.adaptation import ADAPTIVE, Adaptation
+from paceline.algorithms.adaptation import Adaptation
 from paceline.algorithms.advantages import Trajectories
-from paceline.algorithms.base import BaseAlgorithm, Changes, Learner, LearningOptions, TaskTraits
+from paceline.algorithms.base import BaseAlgorithm, Changes, Learner, TaskTraits
 from paceline.algorithms.ppo_defaults import choose_defaults
 from paceline.algorithms.ppo_fused import (
     LARGE_ADVANTAGE,
@@ -25,6 +25,7 @@ from paceline.algorithms.ppo_fused import (
     FusedValueLoss,
     Objective,
 )
+from paceline.algorithms.ppo_options import PpoOptions
 from paceline.algorithms.return_scale import ReturnScale
 from paceline.algorithms.warm_start import (
     EXPLORING_LOG_STD,
@@ -50,7 +51,6 @@ from paceline.engines.base import (
 )
 from paceline.engines.distributions import Distribution
 from paceline.errors import TrainingError
-from paceline.options import option
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -64,29 +64,6 @@ SAMPLE_STEPS, SAMPLE_SHARE = 256, 1 / 16
 # a few hundred short episodes, before their rare outcomes had shown.
 FULL_RATE_STEPS = 128
 _MOST_UNITS = 1 << 20  # in the epochs of one call
-
-
-class PpoOptions(LearningOptions):
-    """PPO and REINFORCE"""
-
-    epochs: int = option(10, "passes over each update's data", chosen=True, ge=1)
-    vf_iters: int = option(20, "reinforce: baseline steps an update", ge=1)
-    lam: float = option(0.95, "lambda of generalised advantage estimation", chosen=True, ge=0, le=1)
-    stretch_horizon: bool = option(
-        False, "raise gamma and lam where rewards come too late for them", chosen=True
-    )
-    clip: float = option(0.2, "how far PPO lets a probability ratio move from 1", gt=0)
-    kl_coef: float = option(
-        0.0, "weight of PPO's penalty on the KL of an update; or auto", chosen=True, ge=0
-    )
-    ent_coef: float = option(0.01, "weight of the entropy bonus", chosen=True, ge=0)
-    vf_coef: float = option(0.5, "weight of the value loss", ge=0)
-    target_kl: float | None = option(
-        0.05, "stop the policy's epochs after one whose mean KL is higher; none for never", gt=0
-    )
-
-    def adaptive(self) -> set[str]:
-        return ADAPTIVE - self.model_fields_set
 
 
 class Minibatch(NamedTuple):

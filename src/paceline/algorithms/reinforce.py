@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from paceline.algorithms.advantages import Trajectories
 from paceline.algorithms.base import TaskTraits
-from paceline.algorithms.ppo import Algorithm, Minibatch, PpoOptions, entropy_bonus
+from paceline.algorithms.ppo import Algorithm, Minibatch, entropy_bonus
 from paceline.algorithms.ppo_defaults import CHOICES
+from paceline.algorithms.ppo_options import PpoOptions
 from paceline.engines.base import Floats
 
 if TYPE_CHECKING:

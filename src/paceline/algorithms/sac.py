@@ -29,7 +29,7 @@ from paceline.algorithms.off_policy import (
     Tally,
     fitting_algorithms,
 )
-from paceline.data.model_spec import SQUASHED_GAUSSIAN, ModelSpec
+from paceline.data.model_spec import SQUASHED_GAUSSIAN, Critics, ModelSpec
 from paceline.data.steps import Flags
 from paceline.engines.base import ACTOR, CRITIC, Floats, Metrics, Rates
 from paceline.engines.categorical_gaussian import LOG_ROOT_TWO_PI
@@ -85,6 +85,7 @@ class Sac(OffPolicy):
 
     options = SacOptions
     action_distribution = SQUASHED_GAUSSIAN
+    critics = Critics(2, reads_action=True)
     changeable = (*OffPolicy.changeable, "vf_lr", "target_entropy")
     columns = ("Alpha", "GradSteps", "ReplaySize")
     copied_parameter = math.log(FIRST_TEMPERATURE / 4)
