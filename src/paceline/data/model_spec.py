@@ -64,6 +64,7 @@ class ModelSpec:
             ("rnn_state", np.float32, (self.rnn_size,)),
             ("masks", np.bool_, (self.actions.logits,)),
             ("pixels", np.uint8, (self.observations.pixels,)),
+            ("sources", np.uint8),  # what chose the action: a Source from data/steps.py
         ]
         return np.dtype(fields, align=True)
 
