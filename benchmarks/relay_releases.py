@@ -11,7 +11,7 @@ import gymnasium
 import numpy as np
 import paceline
 from paceline.relay.client.admin import change_release, fetch_status
-from paceline.relay.server.sequential_test import SequentialTest, Verdict
+from paceline.relay.server.releases.sequential_test import SequentialTest, Verdict
 
 from benchmarks import ROOT
 from benchmarks.common import flags

@@ -13,8 +13,8 @@ from relay_kit import Client, episode_message, metric, serve, until
 from paceline import Agent, PacelineError
 from paceline.cli import main
 from paceline.relay.client import connection
-from paceline.relay.server import listener
 from paceline.relay.server.settings import Settings
+from paceline.relay.server.transport import grpc_port
 
 SIZES = {"obs_dim": 2, "act_dim": 3}
 SECRETS = {"token": "open-sesame", "admin_token": "abracadabra"}
@@ -108,7 +108,7 @@ def test_a_pipe_is_refused_as_a_certificate_or_a_cache_without_being_read():
 
 
 def test_the_server_pings_a_connection_that_has_no_call_under_way(monkeypatch):
-    monkeypatch.setattr(listener, "KEEPALIVE_MS", 100)
+    monkeypatch.setattr(grpc_port, "KEEPALIVE_MS", 100)
     settings_frame, ping, kinds = b"\0\0\0\4\0\0\0\0\0", 6, []
     with serve() as server, socket.create_connection(server.address.split(":"), 10) as peer:
         peer.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + settings_frame)

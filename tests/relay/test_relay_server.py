@@ -37,9 +37,9 @@ import paceline
 from paceline import Agent, PacelineError, Server
 from paceline.data.model_spec import ModelSpec
 from paceline.data.spaces import ActionLayout, ObservationLayout
-from paceline.relay.server.experience_queue import Batching, ExperienceQueue
-from paceline.relay.server.listener import Access
+from paceline.relay.server.intake.experience_queue import Batching, ExperienceQueue
 from paceline.relay.server.options import ServeOptions
+from paceline.relay.server.transport.grpc_port import Access
 from paceline.runs.config_file import read_toml
 from paceline.runs.progress import open_table
 from paceline.wire import relay_pb2 as pb

@@ -7,7 +7,7 @@ import pytest
 from relay_kit import OBS, Client, metric, recorded, serve, until
 
 from paceline import Agent
-from paceline.relay.server import inference
+from paceline.relay.server.transport import inference
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.tensors import pack
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from paceline.data.storage import writing
 from paceline.errors import FileError
-from paceline.relay.server.backlog import Backlog
-from paceline.relay.server.collector import RemoteCollector
-from paceline.relay.server.privacy import FOLDER_MODE, keep_private
+from paceline.relay.server.intake.backlog import Backlog
+from paceline.relay.server.intake.collector import RemoteCollector
+from paceline.relay.server.intake.privacy import FOLDER_MODE, keep_private
 from paceline.relay.throttle import Throttle
 from paceline.runs.config_file import ConfigFile
 from paceline.runs.console import Console

@@ -8,21 +8,21 @@ from paceline.algorithms import find_algorithm
 from paceline.data.weights import Weights
 from paceline.engines import check_device
 from paceline.envs.task import Kind
-from paceline.relay.server.backlog import Backlog
-from paceline.relay.server.collector import Closed, RemoteCollector
-from paceline.relay.server.endpoint import PolicyEndpoint
-from paceline.relay.server.journal import Journal
-from paceline.relay.server.listener import Access, Listener
-from paceline.relay.server.metrics import MetricsPage
+from paceline.relay.server.intake.backlog import Backlog
+from paceline.relay.server.intake.collector import Closed, RemoteCollector
+from paceline.relay.server.intake.endpoint import PolicyEndpoint
+from paceline.relay.server.intake.journal import Journal
+from paceline.relay.server.intake.recording import Recording
+from paceline.relay.server.intake.sequence_tracker import SequenceTracker
+from paceline.relay.server.intake.served_policy import ServedPolicy
 from paceline.relay.server.options import LOCAL_ONLY, ServeOptions
-from paceline.relay.server.recording import Recording
-from paceline.relay.server.release_folder import ReleaseFolder
-from paceline.relay.server.releases import Releases, Rewind
-from paceline.relay.server.sequence_tracker import SequenceTracker
+from paceline.relay.server.releases.decisions import Releases, Rewind
+from paceline.relay.server.releases.folder import ReleaseFolder
 from paceline.relay.server.served_log import ServedLog
-from paceline.relay.server.served_policy import ServedPolicy
-from paceline.relay.server.service import Service
 from paceline.relay.server.settings import Settings
+from paceline.relay.server.transport.grpc_port import Access, Listener
+from paceline.relay.server.transport.metrics_port import MetricsPage
+from paceline.relay.server.transport.service import Service
 from paceline.relay.throttle import Throttle
 from paceline.runs.console import Console
 from paceline.runs.folder import RunFolder, policy_folder

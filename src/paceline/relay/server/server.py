@@ -19,7 +19,7 @@ from paceline.training.run import Run
 from paceline.wire.protocol import RelayError
 
 if TYPE_CHECKING:  # it needs the relay extra, which `import paceline` does not
-    from paceline.relay.server.releases import Releases
+    from paceline.relay.server.releases.decisions import Releases
 
 Spaces = Space | Mapping[str, Space]
 

@@ -9,7 +9,6 @@ from paceline.envs.policy_mapping import PolicySpaces
 from paceline.envs.task import Task
 from paceline.errors import FileError, OptionError
 from paceline.options import ENDLESS
-from paceline.relay.server.listener import Access
 from paceline.relay.server.options import LISTENING, LOCAL_ONLY, SPACE_SOURCES, ServeOptions
 from paceline.relay.server.policy_spaces import (
     SPACE_KEYS,
@@ -18,6 +17,7 @@ from paceline.relay.server.policy_spaces import (
     inspect_task,
 )
 from paceline.relay.server.relayrl import read_relayrl
+from paceline.relay.server.transport.grpc_port import Access
 from paceline.runs.config_file import ConfigFile
 from paceline.runs.folder import RunFolder, read_given_config
 from paceline.runtime.paths import user_path

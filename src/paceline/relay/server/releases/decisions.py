@@ -16,10 +16,10 @@ from paceline.algorithms.base import Learner
 from paceline.algorithms.off_policy import ReplayLearner
 from paceline.data.weights import Weights
 from paceline.relay.server.options import ReleaseOptions
-from paceline.relay.server.release_folder import History, ReleaseFolder, Snapshot
-from paceline.relay.server.score_order import ScoreOrder
-from paceline.relay.server.sequential_test import SequentialTest, Verdict
-from paceline.relay.server.served_versions import ServedVersions
+from paceline.relay.server.releases.folder import History, ReleaseFolder, Snapshot
+from paceline.relay.server.releases.score_order import ScoreOrder
+from paceline.relay.server.releases.sequential_test import SequentialTest, Verdict
+from paceline.relay.server.releases.served_versions import ServedVersions
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.protocol import RelayError
 

@@ -13,9 +13,13 @@ from paceline.algorithms import family_of
 from paceline.data.model_spec import DEFAULT_DISTRIBUTION
 from paceline.data.seeds import Stream, derive_seed
 from paceline.errors import FileError, did_you_mean
-from paceline.relay.server.collector import RemoteCollector, StoppedError
-from paceline.relay.server.inference import InferenceServer, NoRoomError, UnknownEpisodeError
-from paceline.relay.server.releases import NoEarlierReleaseError, Releases
+from paceline.relay.server.intake.collector import RemoteCollector, StoppedError
+from paceline.relay.server.releases.decisions import NoEarlierReleaseError, Releases
+from paceline.relay.server.transport.inference import (
+    InferenceServer,
+    NoRoomError,
+    UnknownEpisodeError,
+)
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.codec import check_scores, decode_fragments
 from paceline.wire.protocol import PROTOCOL, SERVICE, RelayError

@@ -18,8 +18,8 @@ from paceline.data.sample_batch import Ending, SampleBatch
 from paceline.data.spaces.tree import leaves, name_of
 from paceline.data.storage import FORMAT, PARTIAL_SUFFIX, reading, write_atomically, writing
 from paceline.errors import FileError, require
-from paceline.relay.server.backlog import Upload
-from paceline.relay.server.privacy import FILE_MODE, FOLDER_MODE
+from paceline.relay.server.intake.backlog import Upload
+from paceline.relay.server.intake.privacy import FILE_MODE, FOLDER_MODE
 from paceline.runs.folder import policy_folder
 from paceline.runtime.files import despite_readers
 from paceline.wire.protocol import RECORDED

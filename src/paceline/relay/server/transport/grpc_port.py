@@ -14,7 +14,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from paceline.errors import FileError, OptionError
 from paceline.relay.server.options import ListenOptions
-from paceline.relay.server.service import Service
+from paceline.relay.server.transport.service import Service
 from paceline.runtime.paths import user_path
 from paceline.wire.protocol import (
     ADMIN_TOKEN_VARIABLE,

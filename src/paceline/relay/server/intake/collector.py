@@ -8,12 +8,12 @@ from paceline.data.experience import Experience
 from paceline.data.sample_batch import Ending, SampleBatch
 from paceline.data.weights import Weights
 from paceline.errors import FileError
-from paceline.relay.server.backlog import Backlog, Queued, Upload
-from paceline.relay.server.journal import Journal
-from paceline.relay.server.recording import Recording
-from paceline.relay.server.selection import select
-from paceline.relay.server.sequence_tracker import SequenceTracker
-from paceline.relay.server.served_policy import ServedPolicy
+from paceline.relay.server.intake.backlog import Backlog, Queued, Upload
+from paceline.relay.server.intake.journal import Journal
+from paceline.relay.server.intake.recording import Recording
+from paceline.relay.server.intake.selection import select
+from paceline.relay.server.intake.sequence_tracker import SequenceTracker
+from paceline.relay.server.intake.served_policy import ServedPolicy
 from paceline.relay.throttle import Throttle
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.protocol import EXPIRED, RECORDED, RelayError

@@ -6,9 +6,9 @@ from prometheus_client import CollectorRegistry, ProcessCollector, make_wsgi_app
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from paceline.relay.server.http_port import HttpPort
-from paceline.relay.server.listener import Access
-from paceline.relay.server.service import Service
+from paceline.relay.server.transport.grpc_port import Access
+from paceline.relay.server.transport.http_port import HttpPort
+from paceline.relay.server.transport.service import Service
 
 
 class MetricsPage(Collector):

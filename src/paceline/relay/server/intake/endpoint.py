@@ -7,7 +7,7 @@ from paceline.algorithms.base import BaseAlgorithm
 from paceline.data.model_spec import ModelSpec
 from paceline.errors import OptionError, require
 from paceline.options import ENDLESS
-from paceline.relay.server.experience_queue import Batching
+from paceline.relay.server.intake.experience_queue import Batching
 from paceline.relay.server.options import ServeOptions
 from paceline.wire.protocol import ENVELOPE_BYTES, FragmentConfig
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from paceline.data.sample_batch import SampleBatch
-from paceline.relay.server.selection import select
+from paceline.relay.server.intake.selection import select
 
 # A learner that replays takes up to the first number of steps at a time. Once more than the second
 # wait, it cannot keep up, and takes the excess too: better fewer gradient steps than lost data.

@@ -9,7 +9,7 @@ from io import FileIO
 from pathlib import Path
 
 from paceline.data.storage import reading, writing
-from paceline.relay.server.privacy import FILE_MODE, FOLDER_MODE
+from paceline.relay.server.intake.privacy import FILE_MODE, FOLDER_MODE
 
 _HEAD = struct.Struct("<QI")  # before each entry: its length and its CRC-32
 # A start reads the whole journal, so past these sizes it is time for a checkpoint.

@@ -19,10 +19,10 @@ from paceline.errors import PacelineError
 from paceline.relay.canary import IDLE_SECONDS, Assignment, Lineup, Scoreboard, Side
 from paceline.relay.episode_buffer import EpisodeBuffer, Fragment, join_fragments
 from paceline.relay.samplers import sampler_factory
-from paceline.relay.server.collector import RemoteCollector, StoppedError
-from paceline.relay.server.sequence_tracker import MOST_CLIENTS
-from paceline.relay.server.served_versions import ServedVersions
-from paceline.relay.server.turns import Move, encode_action
+from paceline.relay.server.intake.collector import RemoteCollector, StoppedError
+from paceline.relay.server.intake.sequence_tracker import MOST_CLIENTS
+from paceline.relay.server.releases.served_versions import ServedVersions
+from paceline.relay.server.transport.turns import Move, encode_action
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.protocol import RelayError
 

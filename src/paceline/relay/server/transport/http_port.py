@@ -9,7 +9,7 @@ from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 from wsgiref.types import WSGIApplication
 
-from paceline.relay.server.listener import Access, port_in_use
+from paceline.relay.server.transport.grpc_port import Access, port_in_use
 from paceline.wire.protocol import join_address
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from paceline.data.sample_batch import Ending, SampleBatch
-from paceline.relay.server.served_versions import ServedVersions
+from paceline.relay.server.releases.served_versions import ServedVersions
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.protocol import RECORDED
 

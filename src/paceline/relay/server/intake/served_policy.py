@@ -7,11 +7,11 @@ import numpy as np
 
 from paceline.data.sample_batch import SampleBatch
 from paceline.data.weights import Weights
-from paceline.relay.server.endpoint import PolicyEndpoint
-from paceline.relay.server.experience_queue import ExperienceQueue
-from paceline.relay.server.releases import Releases
-from paceline.relay.server.selection import learnable, select
-from paceline.relay.server.side_returns import SideReturns
+from paceline.relay.server.intake.endpoint import PolicyEndpoint
+from paceline.relay.server.intake.experience_queue import ExperienceQueue
+from paceline.relay.server.intake.selection import learnable, select
+from paceline.relay.server.releases.decisions import Releases
+from paceline.relay.server.releases.side_returns import SideReturns
 from paceline.wire import relay_pb2 as pb
 
 _EVENTS_SHOWN = 10

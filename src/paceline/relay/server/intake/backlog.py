@@ -7,7 +7,7 @@ import numpy as np
 
 from paceline.data.model_spec import ModelSpec
 from paceline.data.sample_batch import SampleBatch
-from paceline.relay.server.endpoint import LONGEST_FRAGMENT
+from paceline.relay.server.intake.endpoint import LONGEST_FRAGMENT
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.codec import decode_fragments, encode_fragments
 from paceline.wire.protocol import FragmentConfig

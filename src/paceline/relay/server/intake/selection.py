@@ -4,7 +4,7 @@ import numpy as np
 
 from paceline.data.sample_batch import Ending, SampleBatch
 from paceline.data.steps import Flags
-from paceline.relay.server.served_versions import ServedVersions
+from paceline.relay.server.releases.served_versions import ServedVersions
 
 
 def learnable(

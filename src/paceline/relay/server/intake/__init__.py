@@ -1,0 +1,1 @@
+"""Taking uploads in: storing them on disk, and queueing their steps for the learner."""

@@ -1,0 +1,1 @@
+"""Deciding which versions of a policy the agents play."""

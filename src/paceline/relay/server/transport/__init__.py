@@ -1,0 +1,1 @@
+"""The ports that clients call, and the answer to each call."""
