@@ -5,12 +5,12 @@ from paceline.algorithms.ppo import Algorithm
 from paceline.api import resume, train
 from paceline.envs.compiled.env import CompiledEnv
 from paceline.errors import PacelineError
+from paceline.evaluation.play import evaluate
+from paceline.evaluation.result import Evaluation
+from paceline.offline.imitation import imitate
 from paceline.relay.client import Agent
 from paceline.relay.server import Server
 from paceline.runs.policies import load
-from paceline.training.evaluation import evaluate
-from paceline.training.evaluation_result import Evaluation
-from paceline.training.imitation import imitate
 from paceline.training.run import Run
 from paceline.training.trainer import Trainer
 

@@ -258,3 +258,16 @@ class WorkerOptions(OptionGroup):
         60.0, "seconds that an actor process may spend on one step or reset", gt=0
     )
     max_restarts: int = option(10, "restarts allowed to each actor process", ge=0)
+
+
+class CommonOptions(
+    WorkerOptions,
+    EvaluationOptions,
+    EngineOptions,
+    ModelOptions,
+    RolloutOptions,
+    OpponentOptions,
+    EnvOptions,
+    RunOptions,
+):
+    """The options that a run has whatever its algorithm. `--help` lists the last group first."""

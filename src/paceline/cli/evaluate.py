@@ -11,13 +11,13 @@ from paceline.acting.players import RANDOM
 from paceline.cli.flags import add_command, add_option_flags
 from paceline.cli.train import ENV_HELP
 from paceline.errors import OptionError
+from paceline.evaluation.play import evaluate
+from paceline.evaluation.result import Evaluation
 from paceline.runs.config_file import ConfigFile
 from paceline.runs.folder import RunFolder
 from paceline.runs.intervals import decimals
 from paceline.runs.policies import load, names_code
 from paceline.runtime.paths import user_path
-from paceline.training.evaluation import evaluate
-from paceline.training.evaluation_result import Evaluation
 from paceline.training.options import Options
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from paceline.cli.flags import add_command, add_option_flags
 from paceline.cli.train import ENV_HELP
-from paceline.training.imitation import IMITATION_OPTIONS, imitate
+from paceline.offline.imitation import IMITATION_OPTIONS, imitate
 
 
 def add_commands(commands: Any) -> None:

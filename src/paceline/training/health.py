@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from paceline.data.model_spec import DEFAULT_DISTRIBUTION, ModelSpec
 from paceline.data.sample_batch import SampleBatch
+from paceline.evaluation.periodic import LIKELIEST, SAMPLED, SCORE
 from paceline.runs.progress import Row
-from paceline.training.evaluator import LIKELIEST, SAMPLED, SCORE
 from paceline.training.options import Options
 
 # Sparse rewards take a while to find, so a run gets half its steps, within these bounds.

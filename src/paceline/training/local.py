@@ -16,6 +16,7 @@ from paceline.envs import EnvSource, Task
 from paceline.envs.policy_mapping import map_policies
 from paceline.envs.running_statistics import explain_normalizers
 from paceline.errors import OptionError
+from paceline.evaluation.opponents import located, open_opponents
 from paceline.runs.config_file import ConfigFile
 from paceline.runs.fingerprint import as_before_use, note_use
 from paceline.runs.folder import RunFolder
@@ -23,7 +24,6 @@ from paceline.runtime.imports import Reference
 from paceline.runtime.paths import user_path
 from paceline.training.kept_inputs import Earlier, keep_opponents, keep_recorded, label_opponents
 from paceline.training.loop import TrainingLoop
-from paceline.training.opponents import located, open_opponents
 from paceline.training.options import Options
 from paceline.training.run_log import RunLog, open_console
 from paceline.training.setup import resolve

@@ -19,8 +19,8 @@ from paceline.data.values import encode
 from paceline.data.weights import Weights
 from paceline.envs.calls import EnvCall
 from paceline.errors import EnvError, FileError, OptionError, TrainingError
+from paceline.evaluation.periodic import EVALUATION_COLUMNS, SCORE
 from paceline.runs.progress import Row
-from paceline.training.evaluator import EVALUATION_COLUMNS, SCORE
 from paceline.training.interrupts import Interrupts
 from paceline.training.options import Options
 from paceline.training.run_log import RunLog
@@ -50,6 +50,7 @@ class TrainingLoop:
     ) -> None:
         """Without evaluation, the best policy has the best training returns, or is the latest."""
         self.log, self.resources, self.closed = log, ExitStack(), False
+        self.state = log.state
         self._state, self._open_collector, self._after_update = (
             log.state,
             open_collector,

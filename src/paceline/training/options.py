@@ -8,31 +8,10 @@ from pydantic import create_model
 from paceline.algorithms import AlgorithmOptions, look_up_algorithm, unused_options
 from paceline.algorithms.imitation import IMITATION
 from paceline.errors import OptionError
-from paceline.options import (
-    EngineOptions,
-    EnvOptions,
-    EvaluationOptions,
-    ModelOptions,
-    OpponentOptions,
-    RolloutOptions,
-    RunOptions,
-    WorkerOptions,
-    option,
-)
+from paceline.options import CommonOptions, option
 
 
-# The last group is listed first.
-class Options(
-    WorkerOptions,
-    EvaluationOptions,
-    EngineOptions,
-    ModelOptions,
-    AlgorithmOptions,
-    RolloutOptions,
-    OpponentOptions,
-    EnvOptions,
-    RunOptions,
-):
+class Options(AlgorithmOptions, CommonOptions):
     """Everything that shapes a run."""
 
     @classmethod

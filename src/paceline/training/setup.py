@@ -13,33 +13,33 @@ from paceline.data.model_spec import BUILT_IN_MODELS, OWN_MODEL, ModelSpec
 from paceline.data.replay_buffer import slot_type
 from paceline.data.sample_batch import SampleBatch
 from paceline.data.spaces import ActionLayout, ObservationLayout
-from paceline.engines import rnn_size
+from paceline.engines import check_device, rnn_size
 from paceline.engines.kernels.target import TARGET
 from paceline.envs.policy_mapping import PolicySpaces
 from paceline.envs.running_statistics import explain_normalizers
 from paceline.envs.task import Kind, Task
 from paceline.errors import EnvError, OptionError, did_you_mean, require
+from paceline.evaluation.periodic import Evaluator
 from paceline.options import ModelOptions
 from paceline.runs.config_file import ConfigFile
 from paceline.runs.fingerprint import fingerprint
 from paceline.runs.recordings import RecordedEpisodes
 from paceline.runtime.imports import Reference
 from paceline.runtime.paths import user_path
-from paceline.training.evaluator import Evaluator
 from paceline.training.initial import fit_initial, model_options, read_initial
 from paceline.training.kept_inputs import Earlier
 from paceline.training.memory import check_memory
 from paceline.training.options import Options
 
-AnyOptions = TypeVar("AnyOptions", bound=Options)
+OptionsT = TypeVar("OptionsT", bound=Options, covariant=True)
 
 
 @dataclass(frozen=True)
-class ResolvedRun(Generic[AnyOptions]):
+class ResolvedRun(Generic[OptionsT]):
     """A run whose defaults, engine and models are chosen. Making one writes nothing."""
 
     specs: dict[str, ModelSpec]
-    options: AnyOptions
+    options: OptionsT
     algorithm: BaseAlgorithm
     method: str  # the algorithm and the engine, in words
     initial: PolicyFile | None  # what it starts from, unless it has a checkpoint
@@ -64,16 +64,18 @@ def resolve(
     policies: Mapping[str, PolicySpaces],
     kind: Kind,
     algorithm: BaseAlgorithm,
-    options: AnyOptions,
+    options: OptionsT,
     *,
     task: Task | None = None,
     fresh: bool = True,
     earlier: Earlier | None = None,
-) -> ResolvedRun[AnyOptions]:
+) -> ResolvedRun[OptionsT]:
     """The user's options win over those of `init_from`, then the algorithm's, then the task's.
 
     `task` is the environment, if there is one. A run is `fresh` unless it has a checkpoint.
     """
+    if options.ray_address is None or options.learners == 1:  # else only the cluster needs it
+        check_device(options.device)
     algo = options.algo if isinstance(options.algo, str) else type(algorithm).__name__
     unused = options.unused() | (set(algorithm.unused) - algorithm.own_options.keys())
     if refused := sorted(options.model_fields_set & unused):

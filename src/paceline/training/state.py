@@ -12,10 +12,10 @@ from paceline.data.experience import ActorState
 from paceline.data.weights import Weights
 from paceline.envs.calls import EnvCall
 from paceline.errors import EnvError, OptionError
+from paceline.evaluation.episode_stats import EpisodeStats
+from paceline.evaluation.info_stats import InfoStats
 from paceline.training.curriculum import Curriculum
-from paceline.training.episode_stats import EpisodeStats
 from paceline.training.health import Health
-from paceline.training.info_stats import InfoStats
 from paceline.training.setup import ResolvedRun
 from paceline.training.snapshot_pool import SnapshotPool
 from paceline.training.steering import Steering

@@ -16,12 +16,12 @@ from paceline.algorithms.imitation import IMITATION
 from paceline.data.storage import PathLike
 from paceline.data.values import encode
 from paceline.errors import FileError, OptionError
+from paceline.evaluation.periodic import EVALUATION_COLUMNS
 from paceline.runs.config_file import ConfigFile
 from paceline.runs.folder import RunFolder, read_given_config
 from paceline.runs.progress import COLUMNS, Row
 from paceline.runtime.machine import working_folder
 from paceline.runtime.paths import user_path
-from paceline.training.evaluator import EVALUATION_COLUMNS
 from paceline.training.kept_inputs import Earlier
 from paceline.training.local import LocalRun
 from paceline.training.loop import TrainingLoop

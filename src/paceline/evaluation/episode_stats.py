@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline.data.sample_batch import SampleBatch
+from paceline.evaluation.luck import Luck
 from paceline.runs.progress import Row
-from paceline.training.luck import Luck
 
 # A policy is judged on at least this many episodes, so that one lucky one cannot crown it.
 JUDGED_EPISODES = 20

@@ -32,10 +32,10 @@ from paceline.data.storage import PathLike
 from paceline.envs import EnvSource, Task
 from paceline.envs.rows import no_heartbeat
 from paceline.errors import EnvError, OptionError, did_you_mean
+from paceline.evaluation.opponents import open_opponents
+from paceline.evaluation.result import Evaluation, PlayedEpisode, summarize
 from paceline.options import EnvOptions, RunOptions, option
 from paceline.runs.policies import open_player
-from paceline.training.evaluation_result import Evaluation, PlayedEpisode, summarize
-from paceline.training.opponents import open_opponents
 
 _FIRST_ROOM = 256  # slots; they double when an episode needs more
 

@@ -26,14 +26,14 @@ from paceline.envs import EnvSource, Task
 from paceline.envs.policy_mapping import PolicySpaces, map_policies
 from paceline.envs.task import Kind
 from paceline.errors import FileError, OptionError
+from paceline.evaluation.play import check_fit
+from paceline.offline.demonstrations import from_pairs, minari_pairs, open_minari
 from paceline.runs.config_file import ConfigFile
-from paceline.runs.demonstrations import from_pairs, minari_pairs, open_minari
 from paceline.runs.folder import RunFolder
 from paceline.runs.policies import names_code, open_player
 from paceline.runs.recordings import RecordedEpisodes
 from paceline.runtime.machine import working_folder
 from paceline.runtime.paths import user_path
-from paceline.training.evaluation import check_fit
 from paceline.training.loop import Callback, TrainingLoop, check_callback
 from paceline.training.options import Options
 from paceline.training.run import Run

@@ -14,11 +14,11 @@ from paceline.data.model_spec import ModelSpec
 from paceline.envs import EnvSource, Task
 from paceline.envs.in_use import InUseError
 from paceline.errors import OptionError
+from paceline.evaluation.opponents import open_opponents
+from paceline.evaluation.play import check_fit, evaluate, inspect_for
+from paceline.evaluation.result import Evaluation
+from paceline.options import CommonOptions
 from paceline.runs.progress import Row
-from paceline.training.evaluation import check_fit, evaluate, inspect_for
-from paceline.training.evaluation_result import Evaluation
-from paceline.training.opponents import open_opponents
-from paceline.training.options import Options
 
 SCORE, LENGTH = "AverageTestEpRet", "TestEpLen"
 LIKELIEST, SAMPLED = "TestEpRetLikeliest", "TestEpRetSampled"
@@ -36,7 +36,9 @@ class Evaluator:
     So scores differ only as the policies do, and training never notices.
     """
 
-    def __init__(self, options: Options, specs: Mapping[str, ModelSpec], task: Task | None) -> None:
+    def __init__(
+        self, options: CommonOptions, specs: Mapping[str, ModelSpec], task: Task | None
+    ) -> None:
         """`task` is that of training, if there is one. Refuses now what could not be evaluated."""
         ours = task and task.source
         env, kwargs = options.eval_env, options.eval_env_kwargs

@@ -1,0 +1,1 @@
+"""Learning from stored data, or from a teacher."""
