@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline.acting.policy import Policy
+from paceline.acting.policy_file import PolicyFile
 from paceline.acting.sampler import Sampler
 from paceline.data.model_spec import SOLE_AGENT, ModelSpec
 from paceline.data.seeds import Stream, derive_seed, next_generator
@@ -23,8 +24,8 @@ from paceline.envs import Envs
 from paceline.errors import EnvError
 from paceline.runtime.imports import Reference, has_parameter
 
-Player = Policy | str | os.PathLike[str] | Callable[..., Any]
-OpenPlayer = Policy | str | Callable[..., Any]  # in which the only text is RANDOM
+Player = Policy | PolicyFile | str | os.PathLike[str] | Callable[..., Any]
+OpenPlayer = PolicyFile | str | Callable[..., Any]  # in which the only text is RANDOM
 Choice = Callable[[Any, Any], Any]  # an action, from an observation and its mask or None
 
 Opponents = dict[str, list[OpenPlayer | Reference]]  # by agent
@@ -101,6 +102,7 @@ class PlayerRows:
         self._drawn = np.zeros(len(places), np.int64)
         alone = agents * len(copies) == 1
         loaded = [own.load() if isinstance(own, Reference) else own for own in players]
+        loaded = [Policy(one) if isinstance(one, PolicyFile) else one for one in loaded]
         self._choices = [
             [self._open(player, row, agent, alone) for player in loaded]
             for row, (_, agent) in enumerate(places)
@@ -139,12 +141,12 @@ class PlayerRows:
         return executed
 
     def _open(
-        self, player: OpenPlayer, row: int, agent: str, alone: bool
+        self, player: Policy | str | Callable[..., Any], row: int, agent: str, alone: bool
     ) -> tuple[Choice, Callable[[], object] | None]:
         """How a player chooses for one row, and how it begins an episode."""
         spec = self._spec
         if isinstance(player, Policy):
-            own = player._with_own_state()
+            own = copy.copy(player)
 
             def reset() -> None:
                 own.reset(

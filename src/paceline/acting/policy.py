@@ -1,31 +1,29 @@
-"""A trained policy, for use in other programs."""
+"""`Policy`: the user's view of a trained policy. Paceline's own parts pass its PolicyFile."""
 
-import copy
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from paceline.acting.policy_file import PolicyFile, PolicyState
+from paceline.acting.policy_file import PolicyFile, PolicyState, policy_for
 from paceline.acting.sampler import Sampler
-from paceline.data.model_spec import EPSILON_GREEDY, SQUASHED_GAUSSIAN, ModelSpec
+from paceline.data.model_spec import EPSILON_GREEDY, SQUASHED_GAUSSIAN
 from paceline.data.seeds import random_states
-from paceline.data.spaces.tree import Space
 from paceline.data.steps import ONE_ROW, StepTable
-from paceline.engines import make_network
 from paceline.engines.base import Floats
 from paceline.engines.epsilon_greedy import value_tables
-from paceline.errors import EnvError, OptionError, did_you_mean, require
+from paceline.errors import EnvError, OptionError, require
 from paceline.runtime.paths import user_path
 
+sampler_for = PolicyState.make_sampler  # TRANSITION
+__all__ = ["Policy", "policy_for", "sampler_for"]  # TRANSITION
 
-def sampler_for(policy: PolicyState) -> Sampler:
-    """A model acts on the fused engine if it can, whichever trained it."""
-    engine = "fused" if policy.spec.fusable else "torch"
-    return Sampler(policy.spec, make_network(policy.spec, engine), policy.weights)
+MISSING_MASK = (
+    "This policy was trained with action masks and has been given none, so it may choose an "
+    'illegal action. Pass mask=info["action_mask"], or the like.'
+)
 
 
 class Policy:
@@ -33,12 +31,18 @@ class Policy:
 
     def __init__(self, file: PolicyFile) -> None:
         self._file = file
-        self._samplers = {name: sampler_for(own) for name, own in file.policies.items()}
-        self._specs = {name: own.spec for name, own in file.policies.items()}
+        self._samplers = {name: policy.make_sampler() for name, policy in file.policies.items()}
+        # The recurrent states of `act` and of `act_batch`, by agent.
         self._rnn_states: dict[str | None, Floats] = {}
         self._batch_states: dict[str | None, Floats] = {}
         self._random, self._batch_seeds = random_states(None), np.random.default_rng()
-        self._expect_masks = {name for name, own in file.policies.items() if own.masked}
+        self._expect_masks = {name for name, policy in file.policies.items() if policy.masked}
+
+    def __copy__(self) -> "Policy":
+        """A copy shares the networks but not the recurrent states, so it can play another game."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _rnn_states={}, _batch_states={})
+        return twin
 
     def act(
         self,
@@ -47,14 +51,21 @@ class Policy:
         deterministic: bool = True,
         agent: str | None = None,
     ) -> Any:
-        """The action for one raw observation, in the environment's own action space.
+        """Choose the action for one observation. A recurrent policy's state moves on by one step.
 
-        `mask` marks the legal choices, and wins over an `action_mask` key of `obs`. The action
-        is the likeliest, or a sample if not `deterministic`. `agent` says who is acting.
+        Args:
+            obs: A raw observation, as the environment gives it.
+            mask: Marks the legal choices with 1. It wins over an `action_mask` key of `obs`.
+            deterministic: Whether to take the likeliest action. Otherwise one is sampled.
+            agent: Who is acting. It is needed where agents have separate policies, or each has a
+                recurrent state.
+
+        Returns:
+            An action in the environment's own action space.
         """
         sampler, step = self._step(obs, mask, agent)
         if not step.masked and self._expect_masks:
-            self._note_no_mask(self._name_for(agent))
+            self._warn_if_mask_expected(agent)
         rnn_state = sampler.sample(step, ONE_ROW, self._random, bool(deterministic))
         if rnn_state is not None:
             self._rnn_states[agent] = rnn_state
@@ -69,7 +80,15 @@ class Policy:
     ) -> list[Any]:
         """`act` for each of a sequence of observations, in one pass of the network.
 
-        A recurrent policy keeps a state for each place in the sequence, until `reset`.
+        Args:
+            observations: Raw observations. A recurrent policy keeps a state for each place in the
+                sequence, so it needs equally many in every call until `reset`.
+            masks: One mask for each observation, as in `act`.
+            deterministic: Whether to take the likeliest actions. Otherwise they are sampled.
+            agent: Who is acting, as in `act`.
+
+        Returns:
+            One action for each observation.
         """
         if isinstance(observations, Mapping) or (
             masks is not None and len(masks) != len(observations)
@@ -77,18 +96,17 @@ class Policy:
             raise OptionError(
                 "act_batch takes a sequence of observations, and as many masks if any."
             )
-        name, count = self._name_for(agent), len(observations)
-        sampler = self._samplers[name]
+        sampler, count = self._samplers[self._file.name_for(agent)], len(observations)
         if not count:
             return []
         steps = StepTable(sampler.spec, count)
-        earlier = self._batch_states.get(agent, steps.inputs.rnn_state)
-        if len(earlier) != count:
+        kept_states = self._batch_states.get(agent, steps.inputs.rnn_state)
+        if len(kept_states) != count:
             raise OptionError(
-                f"This recurrent policy has the states of {len(earlier)} episodes, and was given "
-                f"{count} observations. Call reset() before a batch of another size."
+                f"This recurrent policy has the states of {len(kept_states)} episodes, and was "
+                f"given {count} observations. Call reset() before a batch of another size."
             )
-        steps.inputs.rnn_state[:] = earlier
+        steps.inputs.rnn_state[:] = kept_states
         random = self._batch_seeds.integers(0, 2**64, count, np.uint64)
         try:
             for row, obs in enumerate(observations):
@@ -97,13 +115,23 @@ class Policy:
         except EnvError as error:
             raise EnvError(f"At index {getattr(error, 'row', row)} of the batch: {error}") from None
         if not steps.masked:
-            self._note_no_mask(name)
+            self._warn_if_mask_expected(agent)
         if rnn_state is not None:
             self._batch_states[agent] = rnn_state
         return sampler.spec.actions.decode_each(steps.actions)
 
     def probabilities(self, obs: Any, mask: Any = None, agent: str | None = None) -> Floats:
-        """Of each choice, laid out like a flat mask. A recurrent state does not move on."""
+        """The probability of each discrete choice. A recurrent state does not move on.
+
+        Args:
+            obs: A raw observation, as the environment gives it.
+            mask: Marks the legal choices, as in `act`. All others get probability 0.
+            agent: Who is acting, as in `act`.
+
+        Returns:
+            An array of shape [choices], laid out like a flat mask: the choices of the action's
+            first branch, then those of the next. Each branch sums to 1.
+        """
         sampler, step = self._step(obs, mask, agent)
         if not sampler.spec.actions.logits:
             raise OptionError(
@@ -117,8 +145,12 @@ class Policy:
 
         For sac and dqn it is the Q-value of the action that `act` gives. A recurrent state does
         not move on, so ask before `act`.
+
+        Args:
+            obs: A raw observation, as the environment gives it.
+            agent: Whose return to estimate, as in `act`.
         """
-        policy = self._file.policies[self._name_for(agent)]
+        policy = self._file.policy_of(agent)
         if policy.spec.state_size:
             raise OptionError(
                 "This policy's critic reads the global state (mappo), so it has no value for one "
@@ -136,77 +168,65 @@ class Policy:
         return mean + spread * _critic_output(sampler, step)
 
     def reset(self, seed: int | None = None) -> None:
-        """Begin a new episode: forget recurrent states. `seed` fixes the samples to come."""
+        """Begin a new episode, by forgetting all recurrent states.
+
+        Args:
+            seed: If given, it fixes the actions that are sampled from now on.
+        """
         self._rnn_states.clear()
         self._batch_states.clear()
         if seed is not None:
             self._random, self._batch_seeds = random_states(seed), np.random.default_rng(seed)
 
     def export_onnx(self, path: str | os.PathLike[str], agent: str | None = None) -> None:
-        """Write one self-contained file that maps raw observations to what `act` gives."""
+        """Write one self-contained ONNX file that maps raw observations to what `act` gives.
+
+        Args:
+            path: The file to write.
+            agent: Whose policy to export, where agents have separate policies.
+        """
         require("onnx", "onnx", "Exporting")
         from paceline.acting.export import export_onnx
 
-        export_onnx(self._file.policies[self._name_for(agent)], user_path(path))
+        export_onnx(self._file.policy_of(agent), user_path(path))
 
     def _step(self, obs: Any, mask: Any, agent: str | None) -> tuple[Sampler, StepTable]:
-        sampler = self._samplers[self._name_for(agent)]
+        """The agent's sampler, and a table of one row with the observation and recurrent state."""
+        sampler = self._samplers[self._file.name_for(agent)]
         step = StepTable(sampler.spec, 1)
         step.write(0, obs, mask)
         if agent in self._rnn_states:
             step.inputs.rnn_state[:] = self._rnn_states[agent]
         return sampler, step
 
-    def _note_no_mask(self, name: str) -> None:
-        if name not in self._expect_masks:
-            return
-        self._expect_masks.discard(name)
-        warnings.warn(
-            "This policy was trained with action masks and has been given none, so it may choose "
-            'an illegal action. Pass mask=info["action_mask"], or the like.',
-            stacklevel=3,
-        )
+    def _warn_if_mask_expected(self, agent: str | None) -> None:
+        """Warn, once for each policy, if the agent's policy was trained with action masks."""
+        name = self._file.name_for(agent)
+        if name in self._expect_masks:
+            self._expect_masks.discard(name)
+            warnings.warn(MISSING_MASK, stacklevel=3)
 
-    def _with_own_state(self) -> "Policy":
-        """A copy that has the same networks, for an episode that runs beside others."""
-        own = copy.copy(self)
-        own._rnn_states, own._batch_states = {}, {}
-        return own
+    # TRANSITION
+    _note_no_mask = _warn_if_mask_expected
+    _with_own_state = __copy__
+    _specs: Any = property(lambda self: self._file.specs)
+    _fitted: Any = property(lambda self: self._file.fitted)
+    _name_for: Any = property(lambda self: self._file.name_for)
 
-    def _fitted(
-        self, agent: str | None, observations: Space, actions: Space, of: str
-    ) -> PolicyState:
-        """The agent's policy, for spaces that must mean the same as those it was trained on."""
-        policy = self._file.policies[self._name_for(agent)]
-        return replace(policy, spec=policy.spec.fitted(observations, actions, of))
 
-    def _name_for(self, agent: str | None) -> str:
-        return policy_for(self._specs, agent)
+def file_of(policy: Policy) -> PolicyFile:
+    """The data behind a Policy that the user has handed to Paceline."""
+    return policy._file
 
 
 def _critic_output(sampler: Sampler, step: StepTable) -> float:
+    """The value of one step, in the critic's standardised units."""
     spec, inputs = sampler.spec, sampler.inputs(step, ONE_ROW)
     network: Any = sampler.network
-    if spec.family == EPSILON_GREEDY:
+    if spec.family == EPSILON_GREEDY:  # DQN's outputs are themselves the values of the actions
         tables = value_tables(network.forward(inputs)[0], step.masks, spec.actions.branches)
         return float(sum(table.max() for table in tables))
-    if spec.distribution == SQUASHED_GAUSSIAN:
+    if spec.distribution == SQUASHED_GAUSSIAN:  # SAC's critics also read the action
         sampler.sample(step, ONE_ROW, random_states(0), True)
         inputs = inputs._replace(states=spec.actions.executed(step.actions))
     return float(network.value(inputs)[0])
-
-
-def policy_for(specs: Mapping[str, ModelSpec], agent: str | None) -> str:
-    """The name of the policy that plays an agent."""
-    names = {own: name for name, spec in specs.items() for own in spec.agents}
-    if agent in names:
-        return names[agent]
-    if agent is not None and agent in specs:
-        return agent
-    if len(specs) == 1:
-        return next(iter(specs))
-    hint = did_you_mean(str(agent), names) if agent else ""
-    raise OptionError(
-        f"This policy plays several agents, so agent= must be one of {list(names)}, "
-        f"not {agent!r}.{hint}"
-    )

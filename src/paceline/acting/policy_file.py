@@ -1,20 +1,23 @@
-"""The content of a policy file: all that acting needs."""
+"""The data of a trained policy: what a policy file holds, and what Paceline's parts pass on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from paceline.acting.sampler import Sampler
 from paceline.data.model_spec import OWN_MODEL, ModelSpec
+from paceline.data.spaces.tree import Space
 from paceline.data.storage import read_tree, reading, write_tree
 from paceline.data.weights import Weights
-from paceline.engines import rnn_size
+from paceline.engines import make_network, rnn_size
 from paceline.engines.distributions import DISTRIBUTIONS
 from paceline.engines.lstm import layout_of
 from paceline.engines.sizes import least_parameters
-from paceline.errors import FileError
+from paceline.errors import FileError, OptionError, did_you_mean
 from paceline.runtime.imports import Reference
 
 KIND = "policy"
@@ -27,6 +30,11 @@ class PolicyState:
     spec: ModelSpec
     weights: Weights
     masked: bool  # whether it was trained with action masks
+
+    def make_sampler(self) -> Sampler:
+        """The sampler uses the fused engine if the model allows, whichever engine trained it."""
+        engine = "fused" if self.spec.fusable else "torch"
+        return Sampler(self.spec, make_network(self.spec, engine), self.weights)
 
     def describe(self) -> dict[str, Any]:
         weights = self.weights.describe()
@@ -67,6 +75,24 @@ class PolicyFile:
     policies: dict[str, PolicyState]
     max_episode_steps: int | None
 
+    @cached_property
+    def specs(self) -> dict[str, ModelSpec]:
+        return {name: policy.spec for name, policy in self.policies.items()}
+
+    def name_for(self, agent: str | None) -> str:
+        return policy_for(self.specs, agent)
+
+    def policy_of(self, agent: str | None) -> PolicyState:
+        return self.policies[self.name_for(agent)]
+
+    def fitted(
+        self, agent: str | None, observations: Space, actions: Space, owner: str
+    ) -> PolicyState:
+        """The agent's policy, adapted to these spaces. If they do not mean the same as the spaces
+        that it was trained on, this raises an EnvError that names their `owner`."""
+        policy = self.policy_of(agent)
+        return replace(policy, spec=policy.spec.fitted(observations, actions, owner))
+
     def write(self, path: Path) -> None:
         policies = {name: policy.describe() for name, policy in self.policies.items()}
         write_tree(path, KIND, {"policies": policies, "max_episode_steps": self.max_episode_steps})
@@ -95,3 +121,19 @@ class PolicyFile:
             factory = Reference.parse(model) if isinstance(model, str) else model
             policies[name] = replace(policy, spec=replace(policy.spec, factory=factory))
         return cls(policies, limit)
+
+
+def policy_for(specs: Mapping[str, ModelSpec], agent: str | None) -> str:
+    """The name of the policy that plays an agent. A policy's name may stand in for the agent's."""
+    by_agent = {member: name for name, spec in specs.items() for member in spec.agents}
+    if agent in by_agent:
+        return by_agent[agent]
+    if agent is not None and agent in specs:
+        return agent
+    if len(specs) == 1:
+        return next(iter(specs))
+    hint = did_you_mean(str(agent), by_agent) if agent else ""
+    raise OptionError(
+        f"This policy plays several agents, so agent= must be one of {list(by_agent)}, "
+        f"not {agent!r}.{hint}"
+    )

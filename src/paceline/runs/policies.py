@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.acting.players import RANDOM, OpenPlayer
-from paceline.acting.policy import Policy
+from paceline.acting.policy import Policy, file_of
 from paceline.acting.policy_file import KIND, PolicyFile
 from paceline.data.storage import DamagedFileError, PathLike, check_format, read_tree, reading
 from paceline.errors import FileError, OptionError
@@ -20,15 +20,24 @@ RELEASE_HISTORY = "history.json"
 
 
 def load(path: PathLike, *, model: str | Callable[..., Any] | None = None) -> Policy:
-    """Read a policy file, a checkpoint, or a run folder's latest policy.
+    """Read a trained policy.
 
-    A server's folder gives the policy that it has released. `model` is for your own, if any.
+    Args:
+        path: A policy file, a checkpoint, or a run folder. A run folder gives its latest policy,
+            and a server's folder gives the policy that the server has released.
+        model: Only for a policy that was trained with your own model: that model again, as a
+            callable or as "module:name". A policy file never decides what code is imported.
     """
+    return Policy(read_policy(path, model))
+
+
+def read_policy(path: PathLike, model: str | Callable[..., Any] | None = None) -> PolicyFile:
+    """What `load` reads, as data, with no networks built."""
     file = user_path(path)
     if releases := sorted(RunFolder(file).releases.glob("policy=*")):
         parts = [_read_release(folder, model) for folder in releases]
-        policies = {name: own for part in parts for name, own in part.policies.items()}
-        return Policy(PolicyFile(policies, parts[0].max_episode_steps))
+        policies = {name: policy for part in parts for name, policy in part.policies.items()}
+        return PolicyFile(policies, parts[0].max_episode_steps)
     if file.is_dir():
         file = RunFolder(file).policy
     folder = RunFolder.around(file)
@@ -43,18 +52,25 @@ def load(path: PathLike, *, model: str | Callable[..., Any] | None = None) -> Po
                 tree["max_episode_steps"] = limit if isinstance(limit, int) else None
             with reading(file, CHECKPOINT):
                 tree = _policy_tree(tree)
-        return Policy(PolicyFile.rebuild(tree, file, model))
+        return PolicyFile.rebuild(tree, file, model)
     except DamagedFileError as error:
         raise DamagedFileError(f"{error}{_other_copy(folder, file)}") from None
 
 
-def open_player(player: object) -> OpenPlayer:
-    """A path's policy, the code that `module:name` names, and any other player as it is."""
+def open_player(player: object) -> Any:  # TRANSITION
+    loaded = load_player(player)
+    return Policy(loaded) if isinstance(loaded, PolicyFile) else loaded
+
+
+def load_player(player: object) -> OpenPlayer:
+    """Turn a player as the user gave it into a PolicyFile, a function, or RANDOM."""
     if names_code(player):
         player = Reference.parse(str(player)).load()
     if isinstance(player, str | os.PathLike):
-        return RANDOM if player == RANDOM else load(player)
-    if isinstance(player, Policy) or callable(player):
+        return RANDOM if player == RANDOM else read_policy(player)
+    if isinstance(player, Policy):
+        return file_of(player)
+    if isinstance(player, PolicyFile) or callable(player):
         return player
     raise OptionError(
         f'A {type(player).__name__} is not a player. Give a Policy, the path of one, "random", or '
