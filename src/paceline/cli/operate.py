@@ -91,6 +91,6 @@ def _describe(policy: Any) -> list[str]:
             f"{getattr(side, name):.5g}" if side.HasField(name) else "-"
             for name in ("mean_return", "reward_per_step")
         )
-        version = side.version if side.version >= 0 else "-"
+        version = side.version if side.side != "recorded" else "-"
         lines.append(f"{side.side:10}{version:>8}{mean_return:>12}{reward:>15}")
     return [*lines, "", *(f"{event.time} {event.text}" for event in policy.history)]
