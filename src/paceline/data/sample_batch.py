@@ -1,4 +1,4 @@
-"""Experience as it travels, queues, is recorded and is learned from."""
+"""`SampleBatch`, the one form in which experience is sent, queued, stored and learned from."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -8,17 +8,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from paceline.data.sources import Source, decode_versions, encode_versions
 from paceline.data.spaces import Inputs
 from paceline.data.steps import Flags, Records
 
-# What is known of a trajectory as a whole. relay.proto explains the fields.
+# The record that describes one trajectory as a whole.
 HEAD = np.dtype(
     [
-        ("lengths", np.int64),
-        ("endings", np.uint8),
-        ("episodes", np.int64),
-        ("first_steps", np.int64),
-        ("returns", np.float64),
+        ("lengths", np.int64),  # how many steps the trajectory has
+        ("endings", np.uint8),  # an Ending
+        ("episodes", np.int64),  # the sender's number for the episode
+        ("first_steps", np.int64),  # the index of the trajectory's first step in its episode
+        ("returns", np.float64),  # the whole episode's return, unless the trajectory is OPEN
     ]
 )
 
@@ -37,14 +38,19 @@ class SampleBatch:
 
     steps: Records
     heads: Records  # one HEAD for each trajectory
-    finals: Records  # for each trajectory, a step whose inputs followed it, unless it terminated
+    # One step record for each trajectory, which holds the observation that followed its last
+    # action. A terminated trajectory's record is not used.
+    finals: Records
 
     def __len__(self) -> int:
         return len(self.steps)
 
     @classmethod
     def of_episodes(cls, steps: Records, firsts: NDArray[np.intp]) -> "SampleBatch":
-        """Trajectories that begin at `firsts`, with nothing to bootstrap from or to report."""
+        """Cut `steps` into terminated trajectories that begin at the indices `firsts`.
+
+        Their returns are NaN, so no statistic counts them as finished episodes.
+        """
         lengths = np.diff(np.unique(np.append(firsts, len(steps))))
         heads = np.zeros(len(lengths), HEAD)
         heads["lengths"], heads["endings"], heads["returns"] = lengths, Ending.TERMINATED, np.nan
@@ -53,12 +59,34 @@ class SampleBatch:
     @classmethod
     def join(cls, parts: Sequence["SampleBatch"]) -> "SampleBatch":
         def joined(arrays: tuple[Records, ...]) -> Records:
-            # NumPy's own joining of records goes field by field.
+            # Join the raw bytes: NumPy joins records field by field, which is far slower.
             return np.concatenate([array.view(np.uint8) for array in arrays]).view(arrays[0].dtype)
 
         if len(parts) == 1:
             return parts[0]
         return cls(*map(joined, zip(*(vars(part).values() for part in parts), strict=True)))
+
+    def to_stored(self) -> dict[str, NDArray[np.uint8]]:
+        """The bytes of `steps`, `heads` and `finals`, as checkpoints and run folders hold them."""
+        layout = stored_step_type(self.steps.dtype)
+        steps, finals = _converted(self.steps, layout), _converted(self.finals, layout)
+        steps["versions"] = encode_versions(self.steps)
+        parts = {"steps": steps, "heads": self.heads, "finals": finals}
+        return {name: records.view(np.uint8) for name, records in parts.items()}
+
+    @classmethod
+    def from_stored(
+        cls,
+        step_type: np.dtype[Any],
+        steps: NDArray[Any],
+        heads: NDArray[Any],
+        finals: NDArray[Any],
+    ) -> "SampleBatch":
+        """Rebuild a batch from the three byte arrays of `to_stored`."""
+        layout = stored_step_type(step_type)
+        steps, finals = (_converted(part.view(layout), step_type) for part in (steps, finals))
+        steps["versions"], steps["sources"] = decode_versions(steps["versions"])
+        return cls(steps, np.array(heads).view(HEAD), finals)
 
     @property
     def stops(self) -> NDArray[np.int64]:
@@ -67,8 +95,13 @@ class SampleBatch:
 
     @property
     def bootstrapped(self) -> Flags:
-        """For each trajectory, whether its value goes on from its final observation."""
+        """For each trajectory, whether its return is bootstrapped from its final observation."""
         return np.asarray(self.heads["endings"] != Ending.TERMINATED)
+
+    @property
+    def sampled(self) -> Flags:
+        """For each step, whether its source is the policy."""
+        return np.asarray(self.steps["sources"] == Source.POLICY.value)
 
     def ends(self) -> Flags:
         """For each step, whether it is the last of its trajectory."""
@@ -77,7 +110,10 @@ class SampleBatch:
         return ends
 
     def sequence_starts(self, longest: int) -> NDArray[np.int64]:
-        """Cut trajectories into sequences. None crosses an ending, so none needs a reset inside."""
+        """The first index of each sequence, when trajectories are cut every `longest` steps.
+
+        No sequence spans two trajectories, so a recurrent network never resets inside one.
+        """
         steps, lengths = np.arange(len(self)), self.heads["lengths"]
         if longest == 1:
             return steps
@@ -88,12 +124,12 @@ class SampleBatch:
         return np.array(self.steps[name])
 
     def inputs(self) -> Inputs:
-        """Those of every step, then the final ones of the `bootstrapped` trajectories."""
+        """The network inputs of every step, then of each bootstrapped final observation."""
         steps, finals, followed = self.steps, self.finals, self.bootstrapped
         return Inputs._make(np.concatenate([steps[n], finals[n][followed]]) for n in Inputs._fields)
 
     def finished_episodes(self) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
-        """The whole return and length of each episode that ends here."""
+        """The whole return and length of each episode that ends in this batch."""
         heads = self.heads[
             (self.heads["endings"] != Ending.OPEN) & ~np.isnan(self.heads["returns"])
         ]
@@ -108,25 +144,26 @@ class SampleBatch:
         )
 
     def select(self, trajectories: NDArray[np.intp]) -> "SampleBatch":
-        """A copy of those, in that order."""
+        """A copy of the trajectories with these indices, in this order."""
         heads = self.heads[trajectories]
         shifts = self.stops[trajectories] - np.cumsum(heads["lengths"])
         places = np.arange(heads["lengths"].sum()) + np.repeat(shifts, heads["lengths"])
         return SampleBatch(take(self.steps, places), heads, take(self.finals, trajectories))
 
     def cut(self, longest: int) -> "SampleBatch":
-        """The same steps, `of_episodes` no longer than this."""
+        """The same steps, as terminated trajectories of at most `longest` steps."""
         firsts = np.append(self.stops, np.arange(0, len(self), longest))
         return SampleBatch.of_episodes(self.steps, firsts)
 
     def since(self, version: int) -> "SampleBatch":
-        """Without the steps of older versions, and whatever comes before one in its trajectory."""
+        """Keep only the end of each trajectory that follows its last step older than `version`."""
         too_old = self.steps["versions"] < version
         if not too_old.any():
             return self
         lengths, stops, places = self.heads["lengths"], self.stops, np.arange(len(self))
         starts = stops - lengths
-        kept_from = np.maximum(starts, np.maximum.reduceat((places + 1) * too_old, starts))
+        after_old = np.where(too_old, places + 1, 0)
+        kept_from = np.maximum(starts, np.maximum.reduceat(after_old, starts))
         heads = self.heads.copy()
         heads["lengths"] = stops - kept_from
         heads["first_steps"] += kept_from - starts
@@ -135,19 +172,32 @@ class SampleBatch:
         return SampleBatch(steps, heads[left], self.finals[left])
 
     def without(self, fields: Collection[str]) -> "SampleBatch":
-        """A copy in which these fields have no width."""
+        """A smaller copy, in whose step records these fields have a width of 0."""
         step = self.steps.dtype
-        names = step.names or ()
         narrow = np.dtype(
-            [(n, step[n].base, (0,) if n in fields else step[n].shape) for n in names]
+            [(n, step[n].base, (0,) if n in fields else step[n].shape) for n in step.names or ()]
         )
-        steps, finals = np.zeros(len(self), narrow), np.zeros(len(self.heads), narrow)
-        for name in set(names) - set(fields):
-            steps[name], finals[name] = self.steps[name], self.finals[name]
-        return SampleBatch(steps, self.heads, finals)
+        return SampleBatch(
+            _converted(self.steps, narrow), self.heads, _converted(self.finals, narrow)
+        )
+
+
+def stored_step_type(step_type: np.dtype[Any]) -> np.dtype[Any]:
+    """The layout of a step in stored files, where the `versions` field encodes the source too."""
+    names = [name for name in step_type.names or () if name != "sources"]
+    return np.dtype([(name, step_type[name]) for name in names], align=True)
 
 
 def take(records: Records, places: NDArray[np.intp]) -> Records:
-    """Those at flat `places`. It goes by bytes, since NumPy copies records field by field."""
+    """The records at the flat indices `places`, copied as bytes, which is faster than by field."""
     table = records.view(np.uint8).reshape(-1, records.itemsize)
     return table.take(places, axis=0).reshape(-1).view(records.dtype)
+
+
+def _converted(records: Records, layout: np.dtype[Any]) -> Records:
+    """A copy in another layout. Fields that `records` lacks are zero."""
+    converted = np.zeros(len(records), layout)
+    for name in layout.names or ():
+        if name in (records.dtype.names or ()) and converted[name].size:
+            converted[name] = records[name]
+    return converted

@@ -10,10 +10,11 @@ import numpy as np
 from paceline.acting.sampler import Sampler
 from paceline.data.model_spec import ModelSpec
 from paceline.data.sample_batch import HEAD, Ending, SampleBatch
+from paceline.data.sources import Source
 from paceline.data.steps import ONE_ROW, StepTable, UnusableStepError
 from paceline.engines.base import Floats
 from paceline.errors import EnvError
-from paceline.wire.protocol import LARGEST_NUMBER, RECORDED, FragmentConfig, RelayError
+from paceline.wire.protocol import LARGEST_NUMBER, FragmentConfig, RelayError
 
 
 class Fragment(NamedTuple):
@@ -95,7 +96,7 @@ class EpisodeBuffer:
         # A recurrent policy has to see every observation.
         rnn_state = sampler.sample(self._table, ONE_ROW, self._random.copy(), True, slot)
         step = self._table.records[slot]
-        step["actions"], step["log_probs"], step["versions"] = flat, 0, RECORDED
+        step["actions"], step["log_probs"], step["sources"] = flat, 0, Source.RECORDED
         self._advance(rnn_state)
 
     def stage(self, obs: Any, mask: Any) -> None:
@@ -244,6 +245,7 @@ class EpisodeBuffer:
         if ending is Ending.OPEN:
             table[: self.held + 1] = table[count : count + self.held + 1]
             self._rewards[self.held :] = 0
+            self._table.records["sources"][self.held :] = Source.POLICY
 
     def _allocate(self, slots: int) -> None:
         self._table = StepTable(self._spec, slots, LARGEST_NUMBER)

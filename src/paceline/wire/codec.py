@@ -7,16 +7,17 @@ from numpy.typing import NDArray
 
 from paceline.data.model_spec import ModelSpec
 from paceline.data.sample_batch import HEAD, Ending, SampleBatch
+from paceline.data.sources import Source, decode_versions, encode_versions
 from paceline.data.spaces import ActionLayout
 from paceline.data.steps import Records
 from paceline.data.weights import Scaling, Weights
 from paceline.wire import relay_pb2 as pb
-from paceline.wire.protocol import EXPIRED, LARGEST_NUMBER, RECORDED, FragmentConfig, RelayError
+from paceline.wire.protocol import LARGEST_NUMBER, FragmentConfig, RelayError
 from paceline.wire.tensors import expect, pack, unpack
 
 _INPUTS = ("features", "pixels", "rnn_state")
 _ON_THE_WIRE = {"rnn_state": "memory"}
-_OUTCOMES = ("masks", "actions", "log_probs", "rewards", "versions")
+_OUTCOMES = ("masks", "actions", "log_probs", "rewards")
 _HEADS = HEAD.names or ()
 _LARGEST_COUNT = 2**62
 _ROUNDING = 1e-5  # by which float32 may put the log-probability of a sure choice above 0
@@ -43,6 +44,7 @@ def encode_fragments(batch: SampleBatch) -> pb.Fragments:
         inputs=pb.Inputs(**tensors(batch.steps, _INPUTS)),
         finals=pb.Inputs(**tensors(finals, _INPUTS)),
         final_masks=None if finals["masks"].all() else pack(finals["masks"]),
+        versions=pack(encode_versions(batch.steps)),
         **tensors(batch.steps, _OUTCOMES),
         **tensors(batch.heads, _HEADS),
     )
@@ -55,11 +57,13 @@ def decode_fragments(message: pb.Fragments, spec: ModelSpec, config: FragmentCon
     columns = _columns(message.inputs, "inputs.", _INPUTS, step, count)
     columns |= _columns(message, "", _OUTCOMES, step, count)
     _check_actions(spec.actions, columns["actions"], columns["masks"])
-    versions = columns["versions"]
-    marked = (versions == RECORDED) | (versions == EXPIRED)
-    _check_range("versions", np.where(marked, 0, versions), 0, _LARGEST_COUNT)
+    codes = expect(message.versions, "versions", np.dtype(np.int64), (count,))
+    # The code -1 is refused, since a client may well send it by mistake, for "no version".
+    unsampled = (codes == Source.RECORDED.code) | (codes == Source.EXPIRED.code)
+    _check_range("versions", np.where(unsampled, 0, codes), 0, _LARGEST_COUNT)
+    columns["versions"], columns["sources"] = decode_versions(codes)
     if not spec.actions.gaussians:  # a density may well exceed 1
-        _check_log_probs(np.where(marked, 0, columns["log_probs"]))
+        _check_log_probs(np.where(unsampled, 0, columns["log_probs"]))
 
     followed = heads["endings"] != Ending.TERMINATED
     if followed.any() and not message.finals.ListFields():

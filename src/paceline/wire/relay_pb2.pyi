@@ -54,7 +54,7 @@ class Tensor(_message.Message):
     def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class JoinRequest(_message.Message):
-    __slots__ = ("protocol", "policy", "observation_space", "action_space", "acts_locally", "run", "distributions")
+    __slots__ = ("protocol", "policy", "observation_space", "action_space", "acts_locally", "run", "distributions", "layer_kinds")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     POLICY_FIELD_NUMBER: _ClassVar[int]
     OBSERVATION_SPACE_FIELD_NUMBER: _ClassVar[int]
@@ -62,6 +62,7 @@ class JoinRequest(_message.Message):
     ACTS_LOCALLY_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
     DISTRIBUTIONS_FIELD_NUMBER: _ClassVar[int]
+    LAYER_KINDS_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     policy: str
     observation_space: str
@@ -69,7 +70,8 @@ class JoinRequest(_message.Message):
     acts_locally: bool
     run: str
     distributions: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, protocol: _Optional[int] = ..., policy: _Optional[str] = ..., observation_space: _Optional[str] = ..., action_space: _Optional[str] = ..., acts_locally: bool = ..., run: _Optional[str] = ..., distributions: _Optional[_Iterable[str]] = ...) -> None: ...
+    layer_kinds: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, protocol: _Optional[int] = ..., policy: _Optional[str] = ..., observation_space: _Optional[str] = ..., action_space: _Optional[str] = ..., acts_locally: bool = ..., run: _Optional[str] = ..., distributions: _Optional[_Iterable[str]] = ..., layer_kinds: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class JoinReply(_message.Message):
     __slots__ = ("server", "policy", "blueprint", "terms", "weights", "graph", "canary", "run", "from_scratch", "noise_exponent")

@@ -8,10 +8,11 @@ from collections import OrderedDict, deque
 from typing import Any
 
 from paceline.data.sample_batch import Ending
+from paceline.data.sources import Source
 from paceline.engines.base import Floats
 from paceline.relay.episode_buffer import EpisodeBuffer
 from paceline.relay.throttle import Throttle
-from paceline.wire.protocol import EXPIRED, RelayError
+from paceline.wire.protocol import RelayError
 
 log = logging.getLogger("paceline.agent")
 
@@ -101,7 +102,7 @@ class AwaitingBuffer(EpisodeBuffer):
 
     def expire(self, step: int) -> None:
         """It scores as the worst reward so far, lest a candidate gain by missing rewards."""
-        self._table.records["versions"][step - self.sent] = EXPIRED
+        self._table.records["sources"][step - self.sent] = Source.EXPIRED
         self._expired_before = step + 1
         self._settle(step, self._waits.worst if self._waits.worst < math.inf else 0.0)
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import grpc
 
+from paceline.data.sources import Source
 from paceline.errors import PacelineError
 from paceline.relay.client.connection import PASSING, Connection, NoServerError, WrongTokenError
 from paceline.relay.client.episode import Shared
@@ -16,7 +17,7 @@ from paceline.relay.episode_buffer import join_fragments
 from paceline.relay.throttle import Throttle
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.codec import encode_fragments
-from paceline.wire.protocol import ENVELOPE_BYTES, EXPIRED
+from paceline.wire.protocol import ENVELOPE_BYTES
 
 log = logging.getLogger("paceline.agent")
 
@@ -153,7 +154,7 @@ class Uploader:
             self.in_flight = sum(fragment.length for fragment in fragments)
             batch = join_fragments(fragments, lineup.released.spec)
             self._upload = encode_fragments(batch)
-            self._expired_in_flight = int((batch.steps["versions"] == EXPIRED).sum())
+            self._expired_in_flight = int((batch.steps["sources"] == Source.EXPIRED).sum())
             self._caller.sequence += 1
         request = pb.ExchangeRequest(
             caller=self._caller,
