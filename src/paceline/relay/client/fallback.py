@@ -1,31 +1,38 @@
 """The player that an agent falls back on until it has a policy."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from paceline.acting.players import Choice, as_choice, spec_for_players
 from paceline.acting.policy import Policy
+from paceline.acting.policy_file import PolicyFile
 from paceline.data.model_spec import SOLE_AGENT
 from paceline.data.spaces.tree import Space
 from paceline.errors import OptionError
-from paceline.runs.policies import open_player
+from paceline.runs.policies import load_player
 from paceline.runtime.imports import has_parameter
 
-Fallback = Callable[[], Choice]  # gives the player of one episode, which may keep a state
+# Makes the player of one episode. Each episode needs its own, since a policy may be recurrent.
+Fallback = Callable[[], Choice]
 
 
 def open_fallback(
-    given: Any, policy: str | None, observations: Space | None, actions: Space | None
+    fallback: Any, policy: str | None, observations: Space | None, actions: Space | None
 ) -> Fallback:
-    """Before it has met its server, an agent knows only the spaces that it was given."""
-    player = open_player(given)
+    """Load the `fallback` argument of an Agent, and check it against the spaces if both are given.
+
+    The server's spaces cannot be used, since the fallback plays before the server has answered.
+    """
+    player = load_player(fallback)
     spaces = None if observations is None or actions is None else (observations, actions)
-    if isinstance(player, Policy):
-        name = player._name_for(policy)
+    if isinstance(player, PolicyFile):
+        name = player.name_for(policy)
         if spaces:
-            player._fitted(name, *spaces, "this program")
-        return lambda: partial(player._with_own_state().act, agent=name)
+            player.fitted(name, *spaces, "this program")
+        template = Policy(player)  # its copies share the networks, but not the recurrent state
+        return lambda: partial(copy.copy(template).act, agent=name)
     if spaces:
         choice = as_choice(player, spec_for_players(SOLE_AGENT, *spaces))
         return lambda: choice
