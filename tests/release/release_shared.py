@@ -16,9 +16,9 @@ from release_tasks import Corridor, Drift, Panel, Screen
 import paceline
 
 # What each release stored. No two of their runs have the same name.
-FIRST, SECOND = Path(__file__).parent / "9b841b5", Path(__file__).parent / "254ddbc"
-# The options that a run's config.toml could not hold, and that a resume is given again.
-OBJECTS = {"dqn-array": {"env_kwargs": {"prizes": np.array([1.0, 0.5])}}}
+RELEASES = [Path(__file__).parent / commit for commit in ("9b841b5", "254ddbc", "090b500")]
+FIRST, SECOND, THIRD = RELEASES
+WITH_OBJECTS = ("dqn-array", "dqn-joint", "opponent")
 SERVICE = "paceline.relay.v1.Relay"
 UPDATE_STEPS = 64  # of a server below; each recorded agent sent exactly as many
 
@@ -40,6 +40,15 @@ SERVERS = {
 }
 
 
+def objects_of(name):
+    """The options that a run's config.toml could not hold, and that a resume is given again."""
+    if name == "opponent":
+        return {"opponents": {"player_2": paceline.load(FIRST / "runs/turns")}}
+    if name in WITH_OBJECTS:
+        return {"env_kwargs": {"prizes": np.array([1.0, 0.5])}}
+    return {}
+
+
 def new_server(name, **options):
     sizes = {"hidden": [4], "num_envs": 8, "rollout_len": 8, "epochs": 2, "reward_window": 4}
     return start_server(**SERVERS[name], **sizes, record=True, **options)
@@ -58,8 +67,8 @@ def calling(address):
 
 def stored(path):
     """The file or folder of whichever release wrote one at `path`."""
-    (found,) = (release / path for release in (FIRST, SECOND) if (release / path).exists())
-    return found
+    (match,) = (release / path for release in RELEASES if (release / path).exists())
+    return match
 
 
 def copy_run(name):

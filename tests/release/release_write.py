@@ -24,14 +24,15 @@ import numpy as np
 import release_tasks
 from release_shared import (
     FIRST,
-    OBJECTS,
     SECOND,
     SERVERS,
     SERVICE,
+    THIRD,
     UPDATE_STEPS,
     calling,
     columns_of,
     new_server,
+    objects_of,
     onnx_interface,
     play,
     play_frozen,
@@ -72,7 +73,12 @@ SECOND_RUNS = {
     "sac-warm": ("Slide", {**SAC, "rollout_len": 8, "steps": 160, "init_from": "runs/sac"}),
     "dqn": ("Corridor", {**DQN, "rollout_len": 860, "env_kwargs": {"length": 2}}),
     "dqn-branches": ("Switches", {**DQN, "rollout_len": 785}),
-    "dqn-array": ("Switches", {**DQN, "rollout_len": 785, **OBJECTS["dqn-array"]}),
+    "dqn-array": ("Switches", {**DQN, "rollout_len": 785}),
+}
+THIRD_RUNS = {
+    "opponent": ("Nim", SMALL),
+    "sac-third": ("Slide", {**SAC, "rollout_len": 8, "steps": 160, "updates_per_step": 0.5}),
+    "dqn-joint": ("Switches", {**DQN, "rollout_len": 8, "steps": 160, "updates_per_step": 0.5}),
 }
 EXPORTED = ("masks", "lagged", "nested", "mappo", "turns", "lstm", "sac", "dqn-branches")
 
@@ -119,13 +125,13 @@ def observe_run(run, task, env, env_kwargs=None, model=None):
 
 def write_run(name, task, options):
     env = task if task == "CartPole-v1" else f"release_tasks:{task}"
-    options = USUAL | options | {"out": f"runs/{name}"}
+    options = USUAL | options | objects_of(name) | {"out": f"runs/{name}"}
     updates = options.pop("updates", 3)
     run = paceline.train(env, callback=lambda row: row["Epoch"] < updates, **options)
     # A warm start notes where its source was. A run that is copied elsewhere will not find it.
     for file in (run.path / "config.toml", run.path / "run.log"):
         file.write_text(file.read_text().replace(str(Path.cwd()), "/elsewhere"))
-    model, objects = options["model"] if name == "own" else None, OBJECTS.get(name, {})
+    model, objects = options["model"] if name == "own" else None, objects_of(name)
     found = observe_run(run, task, env, options.get("env_kwargs"), model)
     found |= dict.fromkeys(objects)  # JSON cannot hold them either
     with tempfile.TemporaryDirectory() as scratch:
@@ -311,7 +317,12 @@ def write_second():
     write_releases()
 
 
-WRITERS = {FIRST.name: write_first, SECOND.name: write_second}
+def write_third():
+    for name, (task, options) in THIRD_RUNS.items():
+        write_run(name, task, options)
+
+
+WRITERS = {FIRST.name: write_first, SECOND.name: write_second, THIRD.name: write_third}
 
 
 def main(folder):

@@ -10,12 +10,13 @@ import pytest
 from numpy.testing import assert_allclose
 from release_shared import (
     FIRST,
-    OBJECTS,
+    WITH_OBJECTS,
     config_of,
     copy_run,
     expected,
     from_json,
     numbers,
+    objects_of,
     onnx_interface,
     play,
     replayed,
@@ -30,9 +31,9 @@ from paceline.acting.config import ActorConfig
 from paceline.cli import main
 
 EXPORTED = ["masks", "lagged", "nested", "mappo", "turns", "lstm", "sac", "dqn-branches"]
-REPLAYING = ["sac", "sac-warm", "dqn", "dqn-branches", "dqn-array"]
+REPLAYING = ["sac", "sac-warm", "dqn", "dqn-branches", "dqn-array", "sac-third", "dqn-joint"]
 OTHERS = ["vector", "cnn", "own", "reinforce", "gaussian", "compiled", "selves", "warm"]
-TRAINED = sorted({*EXPORTED, *REPLAYING, *OTHERS})
+TRAINED = sorted({*EXPORTED, *REPLAYING, *OTHERS, "opponent"})
 ALL = [*TRAINED, "served"]
 # Room for another processor's rounding. One update moves the weights by far more.
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
@@ -81,7 +82,7 @@ def same_episodes(old):
 @pytest.mark.usefixtures("_seeds_of_the_release")
 @pytest.mark.parametrize("name", ALL)
 def test_an_evaluation_gives_the_same(name):
-    old = expected(name) | OBJECTS.get(name, {})
+    old = expected(name) | objects_of(name)
     count, wanted = same_episodes(old), old["evaluation"]
     result = paceline.evaluate(load(name), old["env"], count, 7, env_kwargs=old["env_kwargs"])
     assert result.lengths == wanted["lengths"][:count]
@@ -91,7 +92,7 @@ def test_an_evaluation_gives_the_same(name):
 
 
 @pytest.mark.usefixtures("_seeds_of_the_release")
-@pytest.mark.parametrize("name", [name for name in TRAINED if name not in OBJECTS])
+@pytest.mark.parametrize("name", [name for name in TRAINED if name not in WITH_OBJECTS])
 def test_eval_finds_all_it_needs_in_the_folder(name, capsys):
     old = expected(name)
     count = same_episodes(old)
@@ -124,7 +125,7 @@ def test_a_resumed_run_has_all_its_stored_state(name):
     old = tree_of(checkpoint)
     for learner in old["learners"].values():
         learner.pop("horizon", None)  # running means, which the next batch gives anew
-    with paceline.Trainer.resume(copy_run(name), quiet=True, **OBJECTS.get(name, {})) as trainer:
+    with paceline.Trainer.resume(copy_run(name), quiet=True, **objects_of(name)) as trainer:
         now = trainer._state.describe()
         assert replayed(trainer) == expected(name).get("replayed")
     for part in ("learners", "requests", "best", "best_test_score", "actors", "snapshots"):
@@ -136,7 +137,7 @@ def test_a_resumed_run_has_all_its_stored_state(name):
 @pytest.mark.parametrize("name", TRAINED)
 def test_a_resumed_run_goes_on_learning(name):
     old = expected(name)
-    run = paceline.resume(copy_run(name), quiet=True, **OBJECTS.get(name, {}))
+    run = paceline.resume(copy_run(name), quiet=True, **objects_of(name))
 
     after = tree_of(run.path / "policy.safetensors")["policies"]
     for policy, before in tree_of(stored(f"runs/{name}/policy.safetensors"))["policies"].items():
@@ -155,6 +156,18 @@ def test_a_resumed_run_goes_on_learning(name):
     assert run.history[-1]["TotalEnvInteracts"] >= config_of(run.path)["steps"]
     events = EventAccumulator(str(run.path)).Reload().Scalars("Epoch")
     assert [event.step for event in events] == [row["TotalEnvInteracts"] for row in run.history]
+
+
+@pytest.mark.parametrize(
+    ("name", "changed"),
+    [
+        ("dqn-joint", lambda: {"env_kwargs": {"prizes": np.array([1.0, 0.25])}}),
+        ("opponent", lambda: {"opponents": {"player_2": load("selves")}}),
+    ],
+)
+def test_a_stored_fingerprint_still_tells_another_object_apart(name, changed, capsys):
+    paceline.Trainer.resume(copy_run(name), quiet=True, **changed()).close()
+    assert f"{next(iter(changed()))} changed" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["masks", "mappo", "gaussian"])

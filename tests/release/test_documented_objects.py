@@ -1,118 +1,32 @@
-"""The names, arguments and attributes that release 9b841b5 offers to Python programs."""
+"""Attributes of Python objects that the manual shows, and that no test of one part reads.
+
+These tests share the environments and the stored runs of this folder.
+"""
 
 import http.client
 import logging
-import time
-from inspect import Parameter, signature
 from operator import attrgetter
 from pathlib import Path
 
-import grpc
 import numpy as np
 import pytest
 import torch
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 from gymnasium.spaces import Box, Discrete
+from relay_kit import until
 from release_own import Model
 from release_shared import FIRST, config_of, start_server
 from release_tasks import Chase, Corridor, Drift, Screen
 
 import paceline
-import paceline.cli
 
 TINY = {"steps": 32, "num_envs": 2, "rollout_len": 16, "hidden": [4], "actors": 0, "quiet": True}
 SPACES = {"observation_space": Box(-9, 9, (3,)), "action_space": Discrete(3)}
 OBS = np.zeros(3, np.float32)
-
-NAMES = """Agent Algorithm Evaluation PacelineError Policy Run Server evaluate load resume train"""
 COLUMNS = """
 Epoch TotalEnvInteracts AverageEpRet StdEpRet MaxEpRet MinEpRet EpLen Episodes LossPi DeltaLossPi
 LossV DeltaLossV AverageVVals StdVVals MaxVVals MinVVals ExplainedVar KL Entropy ClipFrac StopIter
 GradNorm PolicyLag Dropped StepsPerSec Time
 """
-OPTIONS = """
-algo steps seed out env_kwargs max_episode_steps policies num_envs rollout_len episodes_per_update
-vf_iters epochs minibatch_size lr vf_lr anneal_lr gamma lam clip ent_coef vf_coef max_grad_norm
-target_kl model hidden activation sequence_len normalize_obs normalize_returns actors learners
-ray_address max_lag actor_timeout max_restarts engine device checkpoint_every keep_checkpoints quiet
-"""
-# fmt: off
-SIGNATURES = {
-    "train": lambda env=None, *, config=None, callback=None, **options: ...,
-    "resume": lambda run, *, env=None, callback=None, **options: ...,
-    "load": lambda path, *, model=None: ...,
-    "evaluate": lambda policy, env, episodes=100, seed=0, *, deterministic=True, env_kwargs=None,
-        max_episode_steps=None, random_agents=(), video=None: ...,
-    "Run": lambda path, model=None: ...,
-    "Evaluation": lambda returns, agent_returns, lengths: ...,
-    "Policy.act": lambda self, obs, mask=None, deterministic=True, agent=None: ...,
-    "Policy.reset": lambda self, seed=None: ...,
-    "Policy.export_onnx": lambda self, path, agent=None: ...,
-    "Algorithm.advantages": lambda self, steps, options: ...,
-    "Algorithm.policy_loss": lambda self, batch, options: ...,
-    "Algorithm.value_loss": lambda self, batch, options: ...,
-    "Algorithm.metrics": lambda self, steps, options: ...,
-    "Algorithm.after_update": lambda self, row: ...,
-    "Server": lambda observation_space=None, action_space=None, *, config=None, callback=None,
-        token=None, **options: ...,
-    "Server.wait": lambda self, timeout=None: ...,
-    "Server.close": lambda self: ...,
-    "Agent": lambda address, *, policy=None, observation_space=None, action_space=None, token=None,
-        tls=False, frozen=False, seed=None, buffer_steps=100_000, timeout=15.0: ...,
-    "Agent.episode": lambda self: ...,
-    "Agent.act": lambda self, episodes, observations, masks=None: ...,
-    "Agent.close": lambda self, timeout=5.0: ...,
-    "cli.main": lambda arguments=None: ...,
-}
-# fmt: on
-
-
-def assert_takes_the_calls_of(function, released):
-    now, old = signature(function).parameters, signature(released).parameters
-    for place, (name, parameter) in enumerate(old.items()):
-        if parameter.kind is Parameter.VAR_KEYWORD:
-            assert Parameter.VAR_KEYWORD in {p.kind for p in now.values()}
-            continue
-        assert now[name].kind in (parameter.kind, Parameter.POSITIONAL_OR_KEYWORD), name
-        assert parameter.kind is Parameter.KEYWORD_ONLY or list(now)[place] == name
-        assert parameter.default in (Parameter.empty, now[name].default), name
-    signature(function).bind(**{name: 0 for name, p in old.items() if is_required(p)})
-
-
-def is_required(parameter):
-    return parameter.default is Parameter.empty and parameter.kind is not Parameter.VAR_KEYWORD
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
-def test_the_package_offers_its_names():
-    assert set(NAMES.split()) <= set(paceline.__all__) & set(dir(paceline))
-
-
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_a_signature_takes_the_released_calls(name):
-    assert_takes_the_calls_of(attrgetter(name)(paceline), SIGNATURES[name])
-
-
-@pytest.mark.parametrize(
-    "mistake",
-    [
-        lambda: paceline.train(Corridor, no_such_option=1),
-        lambda: paceline.train("NoSuchTask-v0"),
-        lambda: paceline.load("nowhere"),
-        lambda: paceline.resume("nowhere"),
-        lambda: paceline.Agent("no address"),
-        lambda: start_server(),
-    ],
-)
-def test_a_mistake_raises_the_packages_error(mistake):
-    with pytest.raises(paceline.PacelineError):
-        mistake()
 
 
 def test_a_run_has_its_attributes_columns_and_files():
@@ -131,22 +45,16 @@ def test_a_run_has_its_attributes_columns_and_files():
 
 
 def test_a_callback_stops_a_run_whose_objects_are_given_again():
-    class Own(paceline.Algorithm):
+    class Mine(paceline.Algorithm):
         pass
 
-    objects = {"env": lambda: Corridor(), "model": Model, "algo": Own()}
+    objects = {"env": lambda: Corridor(), "model": Model, "algo": Mine()}
     run = paceline.train(callback=lambda row: False, **objects, **TINY | {"steps": 64})
     assert len(run.history) == 1
     rows = []
     assert len(paceline.resume(run.path, callback=rows.append, **objects).history) == 2
     assert [row["Epoch"] for row in rows] == [2]
     assert paceline.load(run.path, model=Model).act(OBS, mask=[0, 0, 1]) == 2
-
-
-@pytest.mark.parametrize("algo", ["ppo", "reinforce", "vpg"])
-def test_an_algorithm_keeps_its_name(algo):
-    run = paceline.train(Corridor, algo=algo, **TINY)
-    assert np.isnan(run.history[0]["AverageVVals"]) == (algo == "vpg")
 
 
 @pytest.mark.parametrize(
@@ -158,7 +66,7 @@ def test_an_algorithm_keeps_its_name(algo):
         (lambda agent: agent[0], ["h", "r"]),
     ],
 )
-def test_agents_are_grouped_as_before(policies, names):
+def test_policies_says_which_agents_share_a_policy(policies, names):
     run = paceline.train(Chase, algo="ippo", policies=policies, **TINY)
     assert run.history[0].keys() >= {f"AverageEpRet/{name}" for name in names}
 
@@ -181,10 +89,10 @@ def test_an_evaluation_has_its_attributes():
     assert (result.mean_return, result.std_return) == (hunters.mean(), hunters.std())
 
 
-def test_an_algorithm_is_given_what_it_was():
+def test_an_algorithm_is_given_steps_batches_and_options():
     seen = {}
 
-    class Own(paceline.Algorithm):
+    class Mine(paceline.Algorithm):
         defaults = {"epochs": 3, "minibatch_size": 8}  # noqa: RUF012 - as the manual writes it
 
         def advantages(self, steps, options):
@@ -206,13 +114,12 @@ def test_an_algorithm_is_given_what_it_was():
         def after_update(self, row):
             seen["row"] = row
 
-    assert (Own.critic, Own.central_critic, Own.whole_episodes) == (True, False, False)
+    assert (Mine.critic, Mine.central_critic, Mine.whole_episodes) == (True, False, False)
     assert paceline.Algorithm.defaults == {}
-    paceline.train(Corridor, algo=Own, gamma=0.5, **TINY)
+    paceline.train(Corridor, algo=Mine, gamma=0.5, **TINY)
     steps, batch, options = seen["steps"], seen["batch"], seen["options"]
     assert (seen["row"]["Count"], seen["value_loss"].shape) == (32, ())
 
-    assert [name for name in OPTIONS.split() if not hasattr(options, name)] == []
     assert (options.epochs, options.gamma, options.clip, options.hidden) == (3, 0.5, 0.2, (4,))
 
     assert (steps.features.shape, steps.actions.shape) == ((32, 3), (32, 1))
@@ -283,9 +190,6 @@ def test_an_agent_and_its_episodes_have_their_members():
         assert agent.policy_version == 0
 
         first, second = agent.episode(), agent.episode()
-        assert_takes_the_calls_of(first.act, lambda obs, mask=None: ...)
-        assert_takes_the_calls_of(first.reward, lambda reward, step=None: ...)
-        assert_takes_the_calls_of(first.truncate, lambda final_obs=None: ...)
         assert first.act(OBS, [0, 1, 0]) == 1
         assert agent.act([first, second], [OBS, OBS], [[1, 0, 0], [0, 0, 1]]) == [0, 2]
         assert (first.steps, second.steps) == (2, 1)
@@ -299,7 +203,7 @@ def test_an_agent_and_its_episodes_have_their_members():
         run = server.wait(60)
         assert isinstance(run, paceline.Run)
         assert run.history[-1]["AverageEpRet"] == 2
-        wait_until(lambda: agent.status.finished and agent.policy_version == 1)
+        until(lambda: agent.status.finished and agent.policy_version == 1)
         assert agent.status.sent == 3
 
 
@@ -308,24 +212,21 @@ def test_an_agent_warns_through_its_logger(caplog):
         agent = paceline.Agent(server.address)
     with agent:
         warning = ("paceline.agent", logging.WARNING)
-        wait_until(lambda: warning in [record[:2] for record in caplog.record_tuples])
+        until(lambda: warning in [record[:2] for record in caplog.record_tuples])
         assert not agent.status.connected
 
 
-def test_a_server_has_its_token_health_service_and_metrics(monkeypatch):
+def test_a_server_shows_its_metrics(monkeypatch):
     monkeypatch.setenv("PACELINE_TOKEN", "sesame")
     with start_server(**SPACES, metrics_address="127.0.0.1:0") as server:
         with pytest.raises(paceline.PacelineError):
             paceline.Agent(server.address, token="wrong")
         with paceline.Agent(server.address, frozen=True) as agent:
             assert agent.episode().act(OBS) in range(3)
-        with grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)]) as channel:
-            health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), 30)
         connection = http.client.HTTPConnection(server.metrics_address, timeout=30)
         connection.request("GET", "/metrics", headers={"Authorization": "Bearer sesame"})
         lines = connection.getresponse().read().decode().splitlines()
         connection.close()
-    assert health.status == health_pb2.HealthCheckResponse.SERVING
     assert {line.split()[0] for line in lines} >= {
         "paceline_agents",
         'paceline_steps_received_total{policy="agent"}',
@@ -341,7 +242,7 @@ def test_a_server_has_its_token_health_service_and_metrics(monkeypatch):
     }
 
 
-def test_an_environment_is_named_in_the_released_ways():
+def test_an_environment_may_be_named_by_its_file_or_module():
     Path("maze.py").write_text("from release_tasks import Drift as make")
     for env in ("maze.py:make", "gymnasium:Pendulum-v1", Drift):
         run = paceline.train(env, max_episode_steps=4, **TINY)
