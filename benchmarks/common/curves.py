@@ -1,27 +1,30 @@
 """The README's chart of return against wall-clock time."""
 
+import io
+
 import numpy as np
-from paceline.runs.report.chart import chart, colour
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+from paceline.runs.report.chart import draw_bands
 from paceline.runs.report.settings import Band
 
 NAMES = {"paceline": "Paceline", "sb3": "Stable-Baselines3", "sbx": "SBX"}
-WIDTH, HEIGHT = 680, 280
 
 Curve = list[tuple[float, float]]  # Seconds since the process started, and training return.
 
 
 def return_by_time(env_id: str, runs: dict[str, list[Curve]]) -> str:
-    """An SVG file. It has a background of its own, so that it reads on a dark page too."""
-    bands = [Band.of(np.array(curve).T for curve in each) for each in runs.values()]
-    title = f"{env_id}: mean return of the last 100 training episodes"
-    legend = "".join(
-        f'<text x="{WIDTH - 24}" y="{HEIGHT - 50 - 18 * (len(runs) - 1 - index)}" '
-        f'fill="{colour(index)}" text-anchor="end" font-weight="600">{NAMES[name]}</text>'
-        for index, name in enumerate(runs)
-    )
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{HEIGHT}" '
-        f'viewBox="0 0 {WIDTH} {HEIGHT}" font-family="sans-serif" font-size="13" color="#222">'
-        f'<rect width="100%" height="100%" fill="white"/>'
-        f"{chart(title, 'seconds since the command began', bands, WIDTH, HEIGHT)}{legend}</svg>\n"
-    )
+    """An SVG file. It has a white background, so that it reads on a dark page too."""
+    figure = Figure(figsize=(7.1, 2.9), layout="constrained")
+    axes = figure.add_subplot(xlabel="seconds since the command began")
+    axes.set_title(f"{env_id}: mean return of the last 100 training episodes", loc="left")
+    draw_bands(axes, [Band.of(map(_equally_weighted, curves)) for curves in runs.values()])
+    axes.legend(axes.lines, [NAMES[name] for name in runs], loc="lower right", frameon=False)
+    svg = io.StringIO()
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": env_id}):
+        figure.savefig(svg, format="svg", metadata={"Date": None})
+    return svg.getvalue()
+
+
+def _equally_weighted(curve: Curve) -> np.ndarray:
+    return np.array([(seconds, score, 1.0) for seconds, score in curve]).T

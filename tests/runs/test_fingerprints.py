@@ -53,8 +53,8 @@ def local_class(n):
 
 def ring(n):
     links = [Guarded(place == 500 + n) for place in range(1000)]
-    for link, following in zip(links, links[1:] + links[:1], strict=True):
-        link.following = following
+    for link, successor in zip(links, links[1:] + links[:1], strict=True):
+        link.successor = successor
     return links[0]
 
 

@@ -1,7 +1,6 @@
-"""Files of options: the user's own, and the resolved one in a run folder."""
+"""TOML files of options: those that users write, and the config.toml of a run folder."""
 
 import codecs
-import io
 import json
 import re
 import tomllib
@@ -27,24 +26,22 @@ from paceline.runtime.nesting import MOST_DEPTH, TooDeepError, check_depth, read
 
 MAX_CONFIG_BYTES = 1 << 20  # of a file that Paceline did not write
 _OPENING = b"format = "
-# A file that is cut off between two lines is still TOML.
-_PROMISE, _END = b"# A run's options, down to the line that says End.\n", b"# End"
+# A file that is cut off between two lines is still valid TOML, so a run's file task its end.
+_END_NOTICE, _END = b"# A run's options, down to the line that says End.\n", b"# End"
 # The options that decide what a score means.
 _TASK = (
     *("env", "env_kwargs", "max_episode_steps", "opponents"),
     *("eval_env", "eval_env_kwargs", "eval_episodes"),
 )
 _ARGUMENTS = ("env_kwargs", "eval_env_kwargs")
-# TOML's four kinds of string, and a comment. One that is left open matches too, so that no text is
-# scanned twice.
+# TOML's four kinds of string, and comments. An unclosed string matches too, which keeps the
+# time of the search linear.
 _STRING_OR_COMMENT = re.compile(
     r'"""(?:\\.|[^\\])*?(?:"{3,5}|\Z)|"(?:\\.|[^"\\\n])*+"?'
     r"|'''.*?(?:'{3,5}|\Z)|'[^'\n]*+'?|#[^\n]*+",
     re.DOTALL,
 )
 _KEY_OF_TOO_MANY_PARTS = re.compile(rf"(?:\.[\w \t-]*+){{{MOST_DEPTH + 1}}}")
-# What a run of release 0.1 did, which had none of these options.
-_AS_IN_FIRST_RELEASE = {"normalize_images": False, "noise_exponent": 0.0, "past_selves": 0.0}
 
 
 @dataclass(frozen=True)
@@ -52,19 +49,17 @@ class ConfigFile:
     """The content of a file of options."""
 
     values: dict[str, Any]  # options, and perhaps `env`
-    unsaved: list[str]  # those that were Python objects, which a file cannot hold
-    # These tell apart the objects, their entries, and the code in files. Older files lack them.
+    unsaved: list[str]  # the options that were Python objects, which a file cannot hold
+    # A name and fingerprint for each unsaved option, its entries, and each `file.py:name`.
     labels: dict[str, str] = field(default_factory=dict)
-    following: list[str] = field(default_factory=list)  # rates that were not given, and follow lr
+    following: list[str] = field(default_factory=list)  # learning rates that default to `lr`
 
     @classmethod
     def read(cls, path: Path) -> "ConfigFile":
         values = {key.replace("-", "_"): value for key, value in read_toml(path).items()}
-        if "format" in values and "normalize_images" not in values:
-            values = _AS_IN_FIRST_RELEASE | values
-        if "format" in values and "exploration_steps" in values:
-            values.setdefault("joint_choices", False)  # a DQN run that began before that option
-        check_format(path, values.pop("format", FORMAT))
+        if "format" in values:  # only a run's config.toml has this key
+            check_format(path, values.pop("format"))
+            values = _with_later_options(values)
         unsaved, labels = values.pop("unsaved", []), values.pop("labels", {})
         values = _with_tuples(values, values.pop("tuples", []))
         names = [str(name) for name in unsaved] if isinstance(unsaved, list) else []
@@ -74,10 +69,10 @@ class ConfigFile:
 
     @classmethod
     def read_whole(cls, path: Path) -> "ConfigFile":
-        """A run's own file, where defaults must not stand in for options that were lost."""
+        """Read a run's config.toml. Refuse a cut-off one, or defaults would fill its gaps."""
         config, content = cls.read(path), path.read_bytes()
         has_last_table = {"env_kwargs", "spaces"} & {*config.values, *config.unsaved}
-        if not has_last_table or (_PROMISE.strip() in content and _END not in content):
+        if not has_last_table or (_END_NOTICE.strip() in content and _END not in content):
             raise DamagedFileError(
                 f"{path} is cut off, so some of the run's options are lost. Put a whole copy "
                 "back. The run's policies load without it."
@@ -86,12 +81,14 @@ class ConfigFile:
 
     @classmethod
     def of(cls, env: object, options: OptionGroup) -> "ConfigFile":
-        """`env` is the text that finds the environment again, or else the object, if any."""
+        """A run's config. `env` is an environment's name, a Python object, or None if unknown."""
         values: dict[str, Any] = {}
         labels: dict[str, str] = {}
         details: dict[str, str] = {}
-        left_out = {"out", "quiet", *options.unused()}  # the first two are of this invocation
-        for name, value in [*[("env", env)] * (env is not None), *options]:
+        # `out` and `quiet` belong to this invocation, and must not carry over to a repeat.
+        left_out = {"out", "quiet", *options.unused()}
+        given_env = [] if env is None else [("env", env)]
+        for name, value in [*given_env, *options]:
             if name in left_out:
                 continue
             try:
@@ -101,51 +98,63 @@ class ConfigFile:
                 if isinstance(value, dict):
                     details |= describe(name, value)
             details |= describe_code(name, values.get(name))
-        return cls(values, ["env"] * (env is None) + list(labels), details | labels)
+        unsaved = ["env", *labels] if env is None else list(labels)
+        return cls(values, unsaved, details | labels)
 
     def write(self, path: Path) -> None:
         tuples = [p for n in _ARGUMENTS for p in _tuple_places(self.values.get(n), [n])]
-        objects = {"unsaved": self.unsaved, "labels": self.labels, "tuples": tuples}
-        objects["following"] = self.following
+        notes = {"unsaved": self.unsaved, "labels": self.labels, "tuples": tuples}
+        notes["following"] = self.following
         values = {name: _or_json(value) for name, value in self.values.items()}
-        body = tomli_w.dumps({key: part for key, part in objects.items() if part} | values)
-        head = b"%s%d\n%s" % (_OPENING, FORMAT, _PROMISE)
+        body = tomli_w.dumps({key: note for key, note in notes.items() if note} | values)
+        head = b"%s%d\n%s" % (_OPENING, FORMAT, _END_NOTICE)
         write_atomically(path, b"%s%s\n%s\n" % (head, body.encode(), _END))
 
     def task(self) -> dict[str, str]:
         """Labels of the options that define the task, as far as they are known.
 
-        An environment with a name of its own goes by that, so its code may be mended or moved.
+        A named environment is labelled by its name alone, so its code may be fixed or moved.
         """
-        marks = {
+        task = {
             name: plain_label(_or_json(self.values[name])) for name in _TASK if name in self.values
         }
-        marks |= {name: self.labels[name] for name in _TASK if name in self.labels}
+        task |= {name: self.labels[name] for name in _TASK if name in self.labels}
         env = self.name_of("env")
         if env and ("env" in self.values or env.isidentifier()):
-            marks["env"] = plain_label(env)
-        return marks
+            task["env"] = plain_label(env)
+        return task
 
     def name_of(self, option: str) -> str | None:
-        """What the code in an option is called, without its module or file."""
+        """The name of the class or function in an option, without its module or file."""
         if option in self.values:
             return str(self.values[option]).rpartition(":")[2]
         return self.labels.get(option, "").rpartition(" #")[0] or None
 
     def overridden_by(
-        self, given: dict[str, Any], needed: list[str] | None = None
+        self, overrides: dict[str, Any], needed: list[str] | None = None
     ) -> dict[str, Any]:
-        """The file's values under those `given`, which must supply what the file could not hold."""
-        if missing := [n for n in self.unsaved if n not in given and n in (needed or self.unsaved)]:
+        """The values under `overrides`, which must have all unsaved options, or those `needed`."""
+        missing = [n for n in self.unsaved if n not in overrides and (not needed or n in needed)]
+        if missing:
             raise OptionError(
                 f"This run was given {' and '.join(missing)} as Python objects, which its "
                 f"config.toml cannot hold. Pass again: {', '.join(f'{n}=...' for n in missing)} "
                 f"({', '.join('--' + n.replace('_', '-') for n in missing)} on the command line)."
             )
-        return self.values | given
+        return self.values | overrides
+
+
+def _with_later_options(values: dict[str, Any]) -> dict[str, Any]:
+    """Add the options that a stored run predates, with the values that match how it trained."""
+    if "normalize_images" not in values:  # release 0.1
+        values = {"normalize_images": False, "noise_exponent": 0.0, "past_selves": 0.0} | values
+    if "exploration_steps" in values:  # a DQN run
+        values.setdefault("joint_choices", False)
+    return values
 
 
 def _as_toml(name: str, value: Any) -> Any:
+    """The value to store for an option. Raises TypeError or ValueError if it cannot be stored."""
     if value is None:
         return "none"
     if name in ("algo", "model") and isinstance(value, str) and ".py:" in value:
@@ -153,10 +162,8 @@ def _as_toml(name: str, value: Any) -> Any:
     if isinstance(value, Path) and name == "replay_from":
         return str(value.expanduser().absolute())
     check_depth(value)  # or the file could not be read back
-    _check_keys(value)
-    if name in _ARGUMENTS:
-        _check_types(value)
-    _or_json(value)  # which refuses what neither can hold
+    _check_round_trip(value, exact_types=name in _ARGUMENTS)
+    _or_json(value)  # raises if neither TOML nor JSON can hold the value
     return value
 
 
@@ -164,13 +171,13 @@ def _or_json(value: Any) -> Any:
     try:
         tomli_w.dumps({"": value}).encode()
     except (TypeError, UnicodeError):
-        return json.dumps(value)  # a None among env_kwargs, which TOML has no word for
+        return json.dumps(value)  # TOML cannot hold a None, as in env_kwargs
     return value
 
 
 def _tuple_places(value: Any, place: list[str | int]) -> Iterator[list[str | int]]:
-    """The keys that lead to each tuple, inner ones first. TOML would give back lists, and to an
-    environment the position (3, 3) is not [3, 3]."""
+    """The keys that lead to each tuple in `value`, inner tuples first. TOML gives tuples back as
+    lists, and an environment may treat (3, 3) and [3, 3] differently."""
     if isinstance(value, dict | list | tuple):
         for key, part in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _tuple_places(part, [*place, key])
@@ -190,36 +197,30 @@ def _with_tuples(values: dict[str, Any], places: Any) -> dict[str, Any]:
     return values
 
 
-def _check_keys(value: Any) -> None:
-    """JSON would turn the key 1 into "1", and the environment would get another argument."""
+def _check_round_trip(value: object, exact_types: bool) -> None:
+    """Raise TypeError for what would come back changed from a file: a key that is not a string,
+    or with `exact_types` also an enum, a named tuple, a defaultdict or the like."""
+    changes_type = isinstance(value, Enum | Decimal | dict | list | tuple)
+    if exact_types and changes_type and type(value) not in (dict, list, tuple):
+        raise TypeError("the file would change its type")
     if isinstance(value, dict):
         if not all(isinstance(key, str) for key in value):
             raise TypeError("keys must be strings")
         value = list(value.values())
     for part in value if isinstance(value, list | tuple) else ():
-        _check_keys(part)
-
-
-def _check_types(value: Any) -> None:
-    """An enum, a named tuple or a defaultdict would come back from the file as a plain value."""
-    if type(value) in (dict, list, tuple):
-        for part in value.values() if isinstance(value, dict) else value:
-            _check_types(part)
-    elif isinstance(value, Enum | Decimal | dict | list | tuple):
-        raise TypeError("the file would change its type")
+        _check_round_trip(part, exact_types)
 
 
 @contextmanager
 def reading_options(path: Path) -> Iterator[bytes]:
-    """Give the content of a file of options, and word the failures that every format shares."""
+    """Yield a file's content, and turn failures to read or parse it into a FileError."""
     try:
         with path.open("rb") as file:
-            # A pipe or a device has no size to go by, and may never end.
+            # The read is capped, since a pipe or a device has no known size and may never end.
             content = file.read(MAX_CONFIG_BYTES + 1)
             if len(content) > MAX_CONFIG_BYTES:
-                if not (
-                    content.removeprefix(codecs.BOM_UTF8).startswith(_OPENING) and path.is_file()
-                ):
+                is_runs_config = content.removeprefix(codecs.BOM_UTF8).startswith(_OPENING)
+                if not (is_runs_config and path.is_file()):
                     raise FileError(
                         f"{path} is larger than 1 MiB, which only a run's own config.toml may be."
                     )
@@ -240,7 +241,7 @@ def reading_options(path: Path) -> Iterator[bytes]:
 def read_toml(path: Path) -> dict[str, Any]:
     try:
         with reading_options(path) as content:
-            text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
+            text = re.sub(r"\r\n?", "\n", content.decode("utf-8-sig"))
             # tomllib's time and memory grow with the square of the number of a key's parts.
             if _KEY_OF_TOO_MANY_PARTS.search(_STRING_OR_COMMENT.sub("", text)):
                 raise TooDeepError
@@ -248,7 +249,7 @@ def read_toml(path: Path) -> dict[str, Any]:
             for value in values.values():
                 check_depth(value)
             return values
-    except ValueError as error:  # also for a number of more digits than Python converts
+    except ValueError as error:  # bad syntax, or an integer with too many digits for Python
         raise FileError(
             f'{path} is not valid TOML: {error}. Write lines such as algo = "ppo" and lr = 0.001.'
         ) from None

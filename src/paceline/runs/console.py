@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
 _SECONDS_BETWEEN_LINES = 5.0
-_BAR = threading.Lock()  # a terminal has room for one, so runs in other threads print lines
+_BAR = threading.Lock()  # held by the run that shows a bar; runs in other threads print lines
 
 
 class Console:
@@ -26,7 +26,7 @@ class Console:
     def __init__(self, log: Path, total_steps: int, *, quiet: bool) -> None:
         self._log, self._total, self._quiet = log, total_steps, quiet
         self._bar: Progress | None = None
-        self._shown: Row | None = None
+        self._shown: Row | None = None  # the last row that was printed as a line
         self._latest: Row | None = None
 
     def say(self, message: str) -> None:
@@ -54,7 +54,7 @@ class Console:
             self._print(row)
 
     def finish(self) -> None:
-        """Leave the last row on show."""
+        """Stop the bar, or print the latest row if it has not been printed yet."""
         if self._bar:
             with writing_to(sys.stdout):
                 self._bar.stop()
@@ -74,8 +74,9 @@ class Console:
         self._shown = row
 
     def record(self, message: str) -> None:
+        """Append a message to run.log without printing it."""
         stamp = datetime.now().isoformat(" ", "seconds")
-        # A full disk must not hide the message that says so.
+        # On a full disk this write fails, but the caller must still print the message.
         with (
             suppress(OSError),
             self._log.open("a", encoding="utf-8", errors="backslashreplace") as file,

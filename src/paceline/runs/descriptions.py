@@ -1,4 +1,4 @@
-"""Options in a few words each, for a report that may be passed around. They hold no secret."""
+"""Short texts for the values of options. A report may be shared, so secrets are withheld."""
 
 import ast
 import re
@@ -14,8 +14,8 @@ from paceline.runs.fingerprint import label, plain_label
 from paceline.runtime.imports import Reference
 
 _LONGEST_TEXT, _MOST_LEVELS = 200, 5
-_MOST_KEYS, _MOST_NESTED_KEYS = 1000, 100  # a larger dict is a table of data, and one entry
-_NAME_CODE = ("env", "eval_env", "algo", "model")
+_MOST_KEYS, _MOST_NESTED_KEYS = 1000, 100  # a larger dict is described as one value
+_CODE_OPTIONS = ("env", "eval_env", "algo", "model")
 _SECRET_WORD = (
     r"(key|token|secret|passw(or)?d|passphrase|passcode|pwd|credential|cookie|session|signature"
     r"|webhook|licen[sc]e|(?<![a-z])(o?auth(?!or\b)|pass|pw|pin|sig|dsn|login|creds?|salt|jwt)"
@@ -40,7 +40,7 @@ _LOOKS_SECRET = re.compile(
 def describe(name: str, value: object, nested: bool = False) -> dict[str, str]:
     """A text for the value, or for each entry of a dict under a name such as `env_kwargs.size`.
 
-    What cannot be shown, because it is secret, long or an object, ends in its fingerprint.
+    A secret, a long value or an object is replaced by a word and a fingerprint.
     """
     if isinstance(value, np.generic):
         value = value.item()
@@ -62,8 +62,8 @@ def describe(name: str, value: object, nested: bool = False) -> dict[str, str]:
 
 
 def describe_code(name: str, value: object) -> dict[str, str]:
-    """For an option such as `file.py:name`, which may name other code at each run."""
-    if name not in _NAME_CODE or not isinstance(value, str) or ".py:" not in value:
+    """A digest of the file in an option like `file.py:name`, which may be edited between runs."""
+    if name not in _CODE_OPTIONS or not isinstance(value, str) or ".py:" not in value:
         return {}
     try:
         statements = ast.dump(ast.parse(Reference.parse(value).source or b""))  # without comments
@@ -73,9 +73,11 @@ def describe_code(name: str, value: object) -> dict[str, str]:
 
 
 def _is_small(mapping: Mapping[object, object]) -> bool:
+    """Whether the dict and the dicts within it have at most _MOST_NESTED_KEYS keys in all."""
     mappings, keys = [mapping], 0
     for inner in mappings:
-        if (keys := keys + len(inner)) > _MOST_NESTED_KEYS:
+        keys += len(inner)
+        if keys > _MOST_NESTED_KEYS:
             return False
         mappings += [part for part in inner.values() if isinstance(part, Mapping)]
     return True
@@ -88,7 +90,7 @@ def _is_plain(value: object, level: int = 0) -> bool:
 
 
 def _is_secret(name: str, value: object, text: str) -> bool:
-    if isinstance(value, bool | float | None) or name in (*_NAME_CODE, "init_from"):
+    if isinstance(value, bool | float | None) or name in (*_CODE_OPTIONS, "init_from"):
         return False
     if isinstance(value, int):
         return bool(_NAMES_SECRET_NUMBER.search(name))

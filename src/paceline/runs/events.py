@@ -4,7 +4,6 @@ import math
 import struct
 import time
 import zlib
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,17 +15,16 @@ from paceline.data.storage import writing
 from paceline.runs.progress import Row, open_table
 from paceline.runtime.jit import kernel
 
-_BLOCK_BYTES = 1 << 20
-# TensorBoard never gets past a file that is deleted while it is reading it. It looks every five
-# seconds by default, so it has long moved on from one that has been empty for this long.
+# An emptied file is deleted only after this many seconds. TensorBoard gets stuck if the file that
+# it is reading is deleted, and it moves on to a newer file within five seconds by default.
 _EMPTY_SECONDS = 3600
 
 
 class EventLog:
-    """A run's events, with the size and checksum by which a resume knows them.
+    """The writer of a run's event files. A checkpoint stores its `size` and `checksum`.
 
-    A running TensorBoard keeps its place in a file, and then goes on to the next by name. So a
-    file is only ever added to. Any other change goes into a new file, and empties the old one.
+    A running TensorBoard keeps its offset in a file, and then goes on to the next file by name. So
+    a file is only appended to. Any other change starts a new file, and empties the old one.
     """
 
     def __init__(self, first: Path) -> None:
@@ -35,24 +33,24 @@ class EventLog:
         self.size = self.checksum = 0
 
     def carry_on(self, size: int, checksum: int | None) -> bool:
-        """Go on from where a checkpoint saw the file end, if it is as it was up to there."""
+        """Continue after the file's first `size` bytes. False if those are missing or damaged."""
         old = self.path
-        if not (size and old.exists()):
+        if not (old.exists() and 0 < size <= old.stat().st_size):
             return False
         with writing(old):
-            for block in _blocks(old, size):
-                self._count(block)
-            if self.size != size or checksum not in (None, self.checksum):
-                return False
-            if old.stat().st_size > size:
-                self._begin_file()
-                for block in _blocks(old, size):
-                    self._add(block)
-                self._empty_older_files()
+            kept = np.memmap(old, mode="r", shape=size).data
+        self.size, self.checksum = size, zlib.crc32(kept)
+        if checksum not in (None, self.checksum):
+            return False
+        if old.stat().st_size > size:
+            self._begin_file()
+            self._add(kept)
+            del kept  # Windows cannot empty a file that is still mapped
+            self._empty_older_files()
         return True
 
     def rewrite(self, progress: Path) -> None:
-        """Begin again with the rows so far. TensorBoard reads nothing beyond a damaged event."""
+        """Write all the rows of the file `progress` as events, in a new file."""
         self._begin_file()
         self._write(Event(wall_time=time.time(), file_version="brain.Event:2"))
         # A start at step 0 tells TensorBoard to drop what it has read from earlier files.
@@ -66,7 +64,7 @@ class EventLog:
         event = Event(wall_time=time.time(), step=int(row["TotalEnvInteracts"]))
         for name, value in row.items():
             if not math.isnan(value):
-                # A key of info may come from a file's name, and hold bytes that are not UTF-8.
+                # A column may be named after a file, and so hold bytes that are not UTF-8.
                 tag = name.encode(errors="backslashreplace").decode()
                 event.summary.value.add(tag=tag, simple_value=value)
         self._write(event)
@@ -79,10 +77,11 @@ class EventLog:
         )
         self._add(record)
 
-    def _add(self, content: bytes) -> None:
+    def _add(self, content: bytes | memoryview) -> None:
         with writing(self.path), self.path.open("ab") as file:
             file.write(content)
-        self._count(content)
+        self.size += len(content)
+        self.checksum = zlib.crc32(content, self.checksum)
 
     def _files(self) -> list[Path]:
         folder, name = self._first.parent, self._first.name
@@ -103,21 +102,10 @@ class EventLog:
                     with suppress(PermissionError):  # on Windows, a reader may still have it open
                         path.unlink()
 
-    def _count(self, written: bytes) -> None:
-        self.size += len(written)
-        self.checksum = zlib.crc32(written, self.checksum)
-
-
-def _blocks(path: Path, size: int) -> Iterator[bytes]:
-    """The first `size` bytes of a file."""
-    with path.open("rb") as file:
-        while block := file.read(min(_BLOCK_BYTES, size - file.tell())):
-            yield block
-
 
 @kernel()
 def _masked_crc(data: NDArray[np.uint8]) -> int:
-    """A TFRecord's CRC-32C. TensorBoard's own is in Python, and would slow a fast run by 3%."""
+    """A TFRecord's CRC-32C. TensorBoard's version is in Python, and slows a fast run by 3%."""
     crc = 0xFFFFFFFF
     for byte in data:
         crc ^= byte

@@ -1,4 +1,4 @@
-"""Telling apart Python objects that a file cannot hold: factories, classes and their arguments."""
+"""Fingerprints and labels, which tell apart Python objects that config.toml cannot hold."""
 
 import hashlib
 import json
@@ -7,7 +7,7 @@ from functools import partial
 from types import FunctionType, MethodType
 
 DIGITS = 12
-# The labels of objects before and after a run of this process used them.
+# Pairs of an object's labels before and after a run in this process used the object.
 _USED: set[tuple[str, str]] = set()
 
 
@@ -19,12 +19,12 @@ def fingerprint(value: object) -> str:
 
 
 def label(value: object) -> str:
-    """A name for people, then the fingerprint: `Maze #1c291ca3b0f4`."""
+    """An object's name followed by its fingerprint: `Maze #1c291ca3b0f4`."""
     return f"{_name(value)} #{fingerprint(value)}"
 
 
 def plain_label(value: object, name: str = "value") -> str:
-    """The same for a value that JSON can hold. No upgrade of Python or a library changes it."""
+    """A name and a digest of a JSON value. No upgrade of Python or a library changes it."""
     text = json.dumps(value, sort_keys=True, default=str)
     return f"{name} #{hashlib.sha256(text.encode()).hexdigest()[:DIGITS]}"
 
@@ -32,7 +32,7 @@ def plain_label(value: object, name: str = "value") -> str:
 def changed_options(now: Mapping[str, str], *earlier: Mapping[str, str]) -> list[str]:
     """The options whose label differs from that in the first of `earlier` that has one.
 
-    Checkpoints of release 0.2 have bare digests of another kind, which are passed over.
+    Checkpoints of release 0.2 hold digests without a name, which cannot be compared.
     """
     changed = []
     for option, present in now.items():
@@ -43,12 +43,12 @@ def changed_options(now: Mapping[str, str], *earlier: Mapping[str, str]) -> list
 
 
 def note_use(before: Mapping[str, str], after: Mapping[str, str]) -> None:
-    """A run changes objects by using them, as when it steps an environment that it was given."""
+    """Remember how a run changed its objects by using them, as by stepping an environment."""
     _USED.update((before[option], after[option]) for option in before.keys() & after.keys())
 
 
 def as_before_use(labels: Mapping[str, str], stored: Mapping[str, str]) -> dict[str, str]:
-    """For a resume: an object that is just as the run left it keeps the label that is `stored`."""
+    """Give each object its `stored` label back if only the run's own use has changed it."""
     return {
         option: stored[option] if (stored.get(option), present) in _USED else present
         for option, present in labels.items()
@@ -56,7 +56,7 @@ def as_before_use(labels: Mapping[str, str], stored: Mapping[str, str]) -> dict[
 
 
 def _differ(first: str, second: str) -> bool:
-    """Release 0.2 wrote shorter digests. Against one of those, only the names can be compared."""
+    """Compare two labels by their digests, or by name if one has release 0.2's shorter digest."""
     first_name, _, first_digest = first.rpartition(" #")
     second_name, _, second_digest = second.rpartition(" #")
     if len(first_digest) != len(second_digest):

@@ -33,14 +33,14 @@ _LOCK = ".lock"
 
 
 class GoodCheckpoint(NamedTuple):
-    """A run's newest checkpoint that can be read."""
+    """The newest checkpoint of a run that can be read."""
 
     path: Path
-    damaged: dict[Path, str]  # the newer ones, and what is wrong with each
+    damaged: dict[Path, str]  # each newer checkpoint, and what is wrong with it
 
 
 class RunFolder:
-    """Its files have absolute paths, since an environment may change the working directory."""
+    """The files of a run. Paths are absolute, since an environment may change directory."""
 
     def __init__(self, path: Path, base: Path | None = None) -> None:
         """A relative `path` starts from `base`, or else from the working directory."""
@@ -60,7 +60,7 @@ class RunFolder:
 
     @property
     def path(self) -> Path:
-        """For the user: the name that they gave, for as long as it leads here."""
+        """The path for messages: as the user gave it, unless the working directory changed."""
         with suppress(FileNotFoundError):  # the working directory may be gone
             if self._as_named.absolute() == self.root:
                 return self._as_named
@@ -68,7 +68,7 @@ class RunFolder:
 
     @classmethod
     def around(cls, path: Path) -> "RunFolder":
-        """The folder that is `path`, or would hold it as a policy file or checkpoint."""
+        """The run folder of `path`, which is the folder itself, a policy file or a checkpoint."""
         if path.is_dir():
             return cls(path)
         parent = path.absolute().parent
@@ -81,12 +81,12 @@ class RunFolder:
         with writing(out or runs):
             if out is None:
                 stem = (base or Path()) / runs / re.sub(r"[^\w.-]+", "_", name)
-                out = runs / _make_numbered(stem).name
+                out = runs / _make_numbered_folder(stem).name
             folder = cls(out, base)
             folder.root.mkdir(parents=True, exist_ok=True)
             folder._refuse_unless_empty()
             folder.claim()
-            folder._refuse_unless_empty()  # another trainer may have been quicker
+            folder._refuse_unless_empty()  # another trainer may have written here before the lock
             return folder
 
     @classmethod
@@ -102,8 +102,8 @@ class RunFolder:
         return any(self.episodes.glob("*/*.parquet"))
 
     def claim(self) -> None:
-        """Become the only trainer that writes here."""
-        # The operating system lets go of it however the process ends.
+        """Lock the folder against other trainers, and delete half-written checkpoints."""
+        # The operating system releases the lock however the process ends.
         self._lock = filelock.FileLock(self.root / _LOCK, blocking=False, thread_local=False)
         with writing(self.path):
             try:
@@ -123,7 +123,7 @@ class RunFolder:
         return ConfigFile.read_whole(self.config)
 
     def best_until(self, step: int) -> Path:
-        """Where the best policy of a task is kept, once the run has gone on to another."""
+        """The file that keeps the best policy so far, when the run's task changes at `step`."""
         return self.best.with_stem(f"best-until-{step}")
 
     def resume_command(self, unsaved: list[str]) -> str:
@@ -133,7 +133,7 @@ class RunFolder:
         return f"paceline resume {shlex.quote(str(self.path))}"
 
     def checkpoints(self) -> list[Path]:
-        """Oldest first."""
+        """The checkpoint files, oldest first."""
         return sorted(self._checkpoints.glob("update-*.safetensors"))
 
     def write_checkpoint(self, update: int, state: dict[str, Any], keep: int) -> None:
@@ -143,16 +143,16 @@ class RunFolder:
             for old in self.checkpoints()[:-keep]:
                 despite_readers(old.unlink)
 
-    def read_checkpoint(self, take: Callable[[dict[str, Any]], object]) -> GoodCheckpoint | None:
-        """Hand `take` the newest checkpoint that is whole and that it can make sense of.
+    def read_checkpoint(self, restore: Callable[[dict[str, Any]], object]) -> GoodCheckpoint | None:
+        """Call `restore` with the newest checkpoint, going back past any that are damaged.
 
-        None for a run that ended before its first: it starts again from its seed.
+        Returns None if the run ended before its first checkpoint, and so starts from its seed.
         """
         damaged: dict[Path, str] = {}
         for path in reversed(self.checkpoints()):
             try:
                 with reading(path, CHECKPOINT):
-                    take(read_tree(path, CHECKPOINT))
+                    restore(read_tree(path, CHECKPOINT))
                 return GoodCheckpoint(path, damaged)
             except DamagedFileError as error:
                 damaged[path] = str(error)
@@ -169,36 +169,36 @@ class RunFolder:
         return None
 
     def set_aside(self, damaged: Path) -> Path:
-        """Rename a checkpoint, so that it no longer counts among those that are kept."""
+        """Rename a damaged checkpoint, so that it does not count towards `keep_checkpoints`."""
         with writing(damaged):
             return damaged.replace(damaged.with_name(damaged.name + DAMAGED_SUFFIX))
 
     def _refuse_unless_empty(self) -> None:
         if any(p.name != _LOCK and p.suffix != PARTIAL_SUFFIX for p in self.root.iterdir()):
             self.close()
-            fix = "resume it with `paceline resume`, or " * self.config.exists()
+            fix = "resume it with `paceline resume`, or " if self.config.exists() else ""
             raise FileError(
                 f"{self.path} already exists and is not empty. Nothing is ever overwritten: "
                 f"{fix}choose another folder with `out`."
             )
 
 
-def _make_numbered(stem: Path) -> Path:
+def _make_numbered_folder(stem: Path) -> Path:
+    """Make the first of STEM-1, STEM-2, ... that does not exist. Two runs never get the same."""
     stem.parent.mkdir(exist_ok=True)
     for number in itertools.count(1):
         path = stem.with_name(f"{stem.name}-{number}")
-        try:
+        with suppress(FileExistsError):
             path.mkdir()
-        except FileExistsError:
-            continue
-        break
+            break
     return path
 
 
 def read_given_config(config: PathLike) -> ConfigFile:
-    """The file that the argument `config` names.
+    """Read the file of options that a user passed as `config`.
 
-    A run's own starts from the run's copy of `init_from`, since the source may have trained on.
+    If the file is from a run folder, `init_from` is redirected to that run's copy of the policy,
+    since the original may have been trained further.
     """
     path = user_path(config)
     file, folder = ConfigFile.read(path), RunFolder(path.parent)

@@ -1,4 +1,8 @@
-"""joblib's hash of an object, with a few kinds of object counted by content instead of by name."""
+"""joblib's hash of an object, extended to code and to objects that pickle refuses.
+
+Run folders store these hashes. If the hash of an unchanged object changes, a resume takes the
+run's task to have changed, and empties its replay buffer.
+"""
 
 import dis
 import random
@@ -15,11 +19,11 @@ import gymnasium
 import numpy as np
 from joblib.hashing import NumpyHasher
 
-from paceline.acting.policy import Policy
+from paceline.acting.policy import Policy, file_of
 
-# Objects that lie deeper are hashed afterwards, so Python's recursion limit is never reached.
-_DEEPEST, _MOST_PUT_OFF = 50, 100_000
-_OWN_FOLDERS = (sysconfig.get_path("stdlib"), Path(__file__).parents[1])  # Python's and Paceline's
+# Objects nested deeper than this are hashed afterwards, to stay within Python's recursion limit.
+_MAX_DEPTH, _MAX_DEFERRED = 50, 100_000
+_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), Path(__file__).parents[1])  # and Paceline itself
 
 
 class ContentHasher(NumpyHasher):  # type: ignore[misc]
@@ -28,16 +32,16 @@ class ContentHasher(NumpyHasher):  # type: ignore[misc]
 
     def __init__(self) -> None:
         super().__init__("sha1")
-        self._depth, self._put_off = 0, list[Any]()
+        self._depth, self._deferred = 0, list[Any]()
 
     def dump(self, value: Any) -> None:
-        self._put_off.append(value)
-        for part in islice(self._put_off, _MOST_PUT_OFF):  # which grows on the way
+        self._deferred.append(value)
+        for part in islice(self._deferred, _MAX_DEFERRED):  # `save` appends to this list meanwhile
             super().dump(part)
 
     def save(self, value: Any) -> None:
-        if self._depth == _DEEPEST:
-            self._put_off.append(value)
+        if self._depth == _MAX_DEPTH:
+            self._deferred.append(value)
             return
         if type(value) in (np.ndarray, np.memmap):
             value = np.asarray(value, order="C")
@@ -50,12 +54,12 @@ class ContentHasher(NumpyHasher):  # type: ignore[misc]
             self._depth -= 1
 
     def memoize(self, value: Any) -> None:
-        """It makes no difference whether two equal constants are one object."""
+        """Write constants in full each time, so that sharing one does not change the hash."""
         if not isinstance(value, tuple | frozenset | np.generic | CodeType | Path):
             super().memoize(value)
 
     def reducer_override(self, value: Any) -> Any:
-        """Pickle's hook. The content is given as the state, which may refer back to the object."""
+        """Pickle an object's content as its state, since only a state may contain the object."""
         content = _content(value)
         return NotImplemented if content is None else (str, (), content)
 
@@ -82,16 +86,19 @@ def _content(value: Any) -> tuple[Any, ...] | None:
         return (set(value),)
     if isinstance(value, MappingProxyType):
         return (dict(value),)
-    # Random streams move on as they are used, and often start from the system's entropy.
+    # A random generator counts by its type alone: its state changes with every draw.
     if isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
         return (type(value),)
     if isinstance(value, gymnasium.Space):
-        # A Box fills in the two texts when it is first printed.
+        # A Box sets `low_repr` and `high_repr` when it is first printed.
         return type(value), vars(value) | dict.fromkeys(["_np_random", "low_repr", "high_repr"])
     if isinstance(value, Policy):
-        return ({name: own.describe() for name, own in value._file.policies.items()},)
+        policies = {name: policy.describe() for name, policy in file_of(value).policies.items()}
+        for policy in policies.values():
+            policy["blueprint"].pop("layers", None)  # stored hashes predate the table of layers
+        return (policies,)
     if pandas and isinstance(value, pandas.DataFrame):
-        with suppress(TypeError):  # cells that hold lists or arrays
+        with suppress(TypeError):  # pandas cannot hash cells that hold lists or arrays
             rows = pandas.util.hash_pandas_object(value).to_numpy()
             return list(value.columns), list(map(str, value.dtypes)), rows
     if pandas and isinstance(value, pandas.Series):
@@ -101,21 +108,22 @@ def _content(value: Any) -> tuple[Any, ...] | None:
     if isinstance(value, staticmethod | classmethod):
         return (value.__func__,)
     if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):
-        return (value.__wrapped__,)  # as functools.cache and Numba leave a function
+        return (value.__wrapped__,)  # the function behind functools.cache or a Numba dispatcher
     return None
 
 
 def _function(function: FunctionType) -> tuple[Any, ...]:
-    cells = [_held(cell) for cell in function.__closure__ or ()]
+    """A function's code, with the defaults, closure variables and globals that it reads."""
+    cells = [_cell_value(cell) for cell in function.__closure__ or ()]
     bound = (function.__name__, function.__defaults__, function.__kwdefaults__, cells)
     code, namespace = function.__code__, function.__globals__
     if _is_in_library(namespace.get("__file__")):
         return function.__module__, *bound
-    # A global that the function assigns to is a counter or a cache, and no setting.
+    # A global that the function assigns to is left out, as a counter or a cache.
     names = set(_globals(code, "LOAD_GLOBAL")) - set(_globals(code, "STORE_GLOBAL"))
     read = {name: namespace[name] for name in names if name in namespace}
     for name, module in read.items():
-        if isinstance(module, ModuleType) and _is_users(module):  # as in `settings.LEVEL`
+        if isinstance(module, ModuleType) and _is_users(module):  # read as `settings.LEVEL`
             read[name] = {key: part for key, part in vars(module).items() if key in code.co_names}
     return code, *bound, read
 
@@ -128,7 +136,7 @@ def _globals(code: CodeType, operation: str) -> Iterator[str]:
             yield from _globals(instruction.argval, operation)
 
 
-def _held(cell: CellType) -> object:
+def _cell_value(cell: CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:  # a variable that has no value yet
@@ -143,7 +151,7 @@ def _is_users(module: ModuleType | None) -> bool:
 
 
 def _is_in_library(file: str | None) -> bool:
-    """A library's code counts by name. Its registries and caches change as it is used."""
+    """Library code is hashed by name alone, since its registries and caches change with use."""
     path = Path(file or "")
     installed = {"site-packages", "dist-packages"} & set(path.parts)
-    return bool(installed) or any(path.is_relative_to(str(folder)) for folder in _OWN_FOLDERS)
+    return bool(installed) or any(path.is_relative_to(str(folder)) for folder in _LIBRARY_FOLDERS)

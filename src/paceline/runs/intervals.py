@@ -4,14 +4,14 @@ import math
 
 
 def margin(standard_error: float, degrees: float) -> float:
-    """Half the width of the interval, with so many degrees of freedom."""
+    """Half the width of Student's 95% interval, with `degrees` degrees of freedom."""
     from scipy.special import stdtrit  # slow to import
 
     return float(stdtrit(degrees, 0.975)) * standard_error
 
 
 def decimals(value: float, uncertainty: float = 0.0, fewest: int = 2) -> int:
-    """Enough for two digits of the uncertainty, or of the value if that is exact."""
+    """The decimals needed to show two digits of `uncertainty`, or of `value` if it has none."""
     scale = uncertainty if 1e-7 * abs(value) < uncertainty < math.inf else abs(value)
     if not 1e-12 < scale < math.inf:
         return fewest

@@ -23,26 +23,28 @@ COLUMNS = (
 )
 _ESSENTIAL = {"Epoch", "TotalEnvInteracts", "Time"}
 _FORMULA_STARTS = ("=", "+", "-", "@")
-_TEXT_MARK = "'"  # as in spreadsheets
+_TEXT_MARK = "'"  # a spreadsheet shows a cell that starts with this as plain text
 
 
 class Table:
     """One pass over a progress file, which leaves out the lines that cannot be read."""
 
     def __init__(self, file: IO[str]) -> None:
-        self._file, header = file, list[str]()
+        self._file = file
+        header: list[str] = []
         with suppress(csv.Error):
             header = next(csv.reader(file, "excel-tab"), [])
-        self._named = set(header) >= _ESSENTIAL and not any("\0" in cell for cell in header)
-        # Without a header, the standard columns are still known by their places.
-        self.columns = list(map(_unescape, header) if self._named else COLUMNS)
-        self.damaged = bool(header) and not self._named
+        self._has_header = set(header) >= _ESSENTIAL and "\0" not in "".join(header)
+        # If the header is damaged, the standard columns are still known by their positions.
+        self.columns = list(map(_unescape, header) if self._has_header else COLUMNS)
+        self.damaged = bool(header) and not self._has_header
 
     def cells(self) -> Iterator[list[str]]:
+        """Each readable line as text, which is quicker to copy than parsed rows."""
         for line in self._file:
             if not line.endswith("\n") or line.isspace():  # a crash cuts the last line short
                 continue
-            cells = line[:-1].split("\t")[: None if self._named else len(COLUMNS)]
+            cells = line[:-1].split("\t")[: None if self._has_header else len(COLUMNS)]
             if len(cells) == len(self.columns) and _are_numbers(cells):
                 yield cells
             else:
@@ -54,7 +56,7 @@ class Table:
 
 @contextmanager
 def open_table(path: Path) -> Iterator[Table]:
-    """A run that has no progress file yet has no rows."""
+    """Open a progress file for reading. A missing file gives an empty table."""
     with reading(path, "progress table"):
         file = open_text(path) if path.exists() else io.StringIO()
     with file:
@@ -71,13 +73,17 @@ class ProgressLog:
     def __init__(
         self, path: Path, updates: int, warn: Callable[[str], None], trimmed: int = 0
     ) -> None:
-        """Carry on after the first `updates` rows. Later ones are about to be made again."""
+        """Continue after update number `updates`, and drop later rows, which the run repeats.
+
+        `trimmed` is the number of early rows that were dropped on purpose.
+        """
         self._path, self._warn = path, warn
-        if (kept := self._rewrite(COLUMNS, updates)) < updates - trimmed:
+        kept = self._rewrite(COLUMNS, last_update=updates)
+        if kept < updates - trimmed:
             warn(f"{path} has only {kept:,} of the run's {updates:,} rows. Training needs none.")
 
     def append(self, metrics: Row) -> Row:
-        """Returns the row just as it will be read back."""
+        """Write a row, and return it rounded as it will be read back."""
         if metrics.keys() - set(self._columns):
             self._rewrite([*self._columns, *metrics])
         cells = _cells(self._columns, metrics)
@@ -87,19 +93,19 @@ class ProgressLog:
         return _row(self._columns, cells)
 
     def replace_last(self, metrics: Row) -> None:
-        """In place of the latest update's row."""
+        """Overwrite the latest update's row."""
         with writing(self._path):
             os.truncate(self._path, self._last_row_at)
         self.append(metrics)
 
     def trim(self, updates: int) -> None:
-        """Drop the rows of the first so many `updates`."""
+        """Drop the rows up to and including update number `updates`."""
         self._rewrite(self._columns, first_update=updates + 1)
 
     def _rewrite(
         self, columns: Iterable[str], last_update: float = math.inf, first_update: float = -math.inf
     ) -> int:
-        """Add any of `columns` that are new. Returns the number of rows kept."""
+        """Keep the rows in a range of updates, and add new `columns`. Returns the rows' count."""
         path, kept = self._path, 0
         with replacing(path) as file, open_table(path) as table:
             added = [name for name in dict.fromkeys(columns) if name not in table.columns]
@@ -108,7 +114,8 @@ class ProgressLog:
             epoch, gaps = table.columns.index("Epoch"), ["nan"] * len(added)
             self._last_row_at = file.tell()
             for cells in table.cells():
-                if first_update <= (update := float(cells[epoch])) <= last_update:
+                update = float(cells[epoch])
+                if first_update <= update <= last_update:
                     file.write(_line(cells + gaps))
                     if update < last_update:
                         self._last_row_at = file.tell()
@@ -126,7 +133,7 @@ def _header(columns: list[str]) -> bytes:
 
 
 def _escape(name: str) -> str:
-    """A cell that no reader takes for a formula, two columns or two lines."""
+    """Escape a column's name if it would be read as a formula, two columns or two lines."""
     if name.isprintable() and not name.lstrip().startswith((*_FORMULA_STARTS, _TEXT_MARK)):
         return name
     return _TEXT_MARK + name.encode("unicode_escape").decode()
@@ -163,5 +170,5 @@ def _row(columns: list[str], cells: list[str]) -> Row:
 
 def _number(text: str) -> float:
     if text == "nan":
-        return math.nan  # the one object, so that equal rows compare equal
+        return math.nan  # dicts compare equal despite a NaN only if it is the same object
     return int(text) if text.lstrip("-").isdigit() else float(text)

@@ -13,31 +13,32 @@ from paceline.runs.folder import CHECKPOINT, RunFolder
 from paceline.runtime.files import despite_readers
 
 _KEY, _KIND = "replay", "segment of replay"
-_SEGMENTS, _LEAST_BYTES = 256, 1 << 17  # in a full buffer; of a segment
+_SEGMENTS, _LEAST_BYTES = 256, 1 << 17  # segments in a full buffer; a segment's smallest size
 
 
 class ReplayFiles:
     """The files that hold a run's replay buffers.
 
-    A buffer is cut into segments. A full one is a file that never changes, and is on disk before
-    any checkpoint names it. The slots since the last full one are in the checkpoint itself."""
+    A buffer is cut into segments. Each full segment is a file that never changes, and is on disk
+    before a checkpoint names it. The slots after the last full segment go in the checkpoint."""
 
     def __init__(
         self, folder: RunFolder, buffers: Mapping[str, ReplayBuffer], warn: Callable[[str], None]
     ) -> None:
         self._folder, self._path, self._buffers = folder, folder.root / "replay", buffers
         self._warn = warn
-        self._files: dict[str, dict[int, str]] = {name: {} for name in buffers}  # by segment
-        self._rewinds = dict.fromkeys(buffers, 0)  # of each buffer, when its files were listed
-        self._named_by: dict[Path, set[str]] = {}  # the files of each earlier checkpoint
+        self._files: dict[str, dict[int, str]] = {name: {} for name in buffers}  # by segment number
+        # A buffer that takes steps back counts a rewind, and its files must then be written again.
+        self._rewinds = dict.fromkeys(buffers, 0)
+        self._named_by: dict[Path, set[str]] = {}  # the segment files that each checkpoint needs
 
     def write(self) -> dict[str, Any]:
-        """Write the segments that have filled. Returns what a checkpoint must hold besides."""
+        """Write the segments that have filled. Returns the entries to add to the checkpoint."""
         entries = {name: self._write(index, name) for index, name in enumerate(self._buffers)}
         return {_KEY: entries} if entries else {}
 
     def prune(self) -> None:
-        """After a checkpoint: delete the files that no checkpoint names."""
+        """Delete the segment files that no checkpoint names. Call it after each checkpoint."""
         if not self._path.exists():
             return
         *earlier, latest = self._folder.checkpoints()
@@ -45,7 +46,7 @@ class ReplayFiles:
             path: self._named_by[path] if path in self._named_by else _named_by(path)
             for path in earlier
         }
-        self._named_by[latest] = {file for own in self._files.values() for file in own.values()}
+        self._named_by[latest] = {f for files in self._files.values() for f in files.values()}
         kept = set[str]().union(*self._named_by.values())
         with writing(self._path):
             for path in self._path.glob("segment-*"):
@@ -66,7 +67,7 @@ class ReplayFiles:
                     buffer.break_off()
             buffer.append(tail)
             buffer.renumber(int(entry["added"]))
-            # The first file may begin with slots that the buffer had already let go of.
+            # The first file may begin with slots that the buffer had already overwritten.
             buffer.keep_latest(int(entry.get("held", buffer.capacity)))
             intact = entry["capacity"] == buffer.capacity and not faults
             self._files[name], self._rewinds[name] = files if intact else {}, buffer.rewinds
@@ -114,7 +115,7 @@ def _checked(slots: Bytes, buffer: ReplayBuffer) -> Bytes:
 
 
 def _named_by(checkpoint: Path) -> set[str]:
-    with suppress(FileError), reading(checkpoint, CHECKPOINT):  # a damaged one needs none
+    with suppress(FileError), reading(checkpoint, CHECKPOINT):  # a damaged checkpoint needs none
         entries = read_tree(checkpoint, CHECKPOINT)[_KEY].values()
         return {file for entry in entries for file in entry["files"].values()}
     return set()

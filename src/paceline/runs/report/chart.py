@@ -1,82 +1,70 @@
-"""Line charts with bands, as SVG."""
+"""Learning curves as SVG charts. Matplotlib is imported only when one is drawn."""
 
-import math
+import colorsys
+import io
 from collections.abc import Sequence
 from html import escape
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING
 
 from paceline.runs.report.settings import Band
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#777777")
-_LEFT, _RIGHT, _TOP, _BOTTOM = 52, 16, 30, 38
+# Text stays text, which the page can style. A fixed salt gives the same file for the same runs.
+_SVG_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "paceline", "font.size": 11}
 
 
 def colour(index: int) -> str:
-    """Beyond the palette, hues go round by the golden angle, so that none comes twice."""
+    """The colour of a setting. Beyond the palette, hues advance by the golden angle."""
     if index < len(_COLOURS):
         return _COLOURS[index]
-    return f"hsl({index * 137.5 % 360:.0f} 60% 40%)"
+    rgb = colorsys.hls_to_rgb(index * 137.5 / 360 % 1, 0.4, 0.6)
+    return "#" + bytes(round(255 * channel) for channel in rgb).hex()
 
 
 def chart(title: str, x_label: str, bands: Sequence[Band | None], width: int, height: int) -> str:
-    """Band `i` is drawn in `colour(i)`. At least one must be there."""
-    drawn = {index: band for index, band in enumerate(bands) if band}
-    x_end = max(band.x[-1] for band in drawn.values()) or 1
-    x_ticks = [tick for tick in _ticks(0, x_end) if tick <= x_end * 1.02]
-    y_ticks = _ticks(
-        min(band.low.min() for band in drawn.values()),
-        max(band.high.max() for band in drawn.values()),
-    )
-    y_labels = [_brief(tick) for tick in y_ticks]
-    left = max(_LEFT, 10 + 7 * max(map(len, y_labels)))
+    """An HTML figure of the bands, `width` by `height` pixels before the page scales it.
 
-    def across(x: float) -> str:
-        return f"{left + (width - left - _RIGHT) * x / max(x_end, x_ticks[-1]):.1f}"
+    The title may be a user's column name, so it is HTML. Matplotlib would read `$` as
+    mathematics, and warn about letters that its font lacks.
+    """
+    from matplotlib import style
+    from matplotlib.figure import Figure
 
-    def down(y: float) -> str:
-        share = (y_ticks[-1] - y) / (y_ticks[-1] - y_ticks[0])
-        return f"{_TOP + (height - _TOP - _BOTTOM) * share:.1f}"
-
-    def points(xs: NDArray[np.float64], ys: NDArray[np.float64]) -> str:
-        return " ".join(f"{across(x)},{down(y)}" for x, y in zip(xs, ys, strict=True))
-
-    parts = [f'<text x="{left}" y="16" font-size="14" font-weight="600">{escape(title)}</text>']
-    for tick, text in zip(y_ticks, y_labels, strict=True):
-        y = down(tick)
-        parts.append(f'<path d="M{left} {y}H{width - _RIGHT}" stroke="#888" opacity=".25"/>')
-        parts.append(f'<text x="{left - 6}" y="{y}" dy="4" text-anchor="end">{text}</text>')
-    labels = [(across(tick), height - _BOTTOM + 16, _brief(tick)) for tick in x_ticks]
-    for x, row, text in [*labels, (across(x_end / 2), height - 5, escape(x_label))]:
-        parts.append(f'<text x="{x}" y="{row}" text-anchor="middle">{text}</text>')
-    pieces = [(index, piece) for index, band in drawn.items() for piece in band.pieces()]
-    for index, band in pieces:
-        outline = f"{points(band.x, band.high)} {points(band.x[::-1], band.low[::-1])}"
-        line = points(band.x, band.mean)
-        parts.append(f'<polygon points="{outline}" fill="{colour(index)}" opacity=".18"/>')
-        parts.append(  # the last point is repeated, so that a single one shows as a dot
-            f'<polyline points="{line} {line.split()[-1]}" fill="none" stroke="{colour(index)}" '
-            'stroke-width="2" stroke-linecap="round" stroke-linejoin="round"/>'
-        )
+    svg = io.StringIO()
+    with style.context(["default", _SVG_STYLE]):
+        figure = Figure(figsize=(width / 72, height / 72), layout="constrained")
+        draw_bands(figure.add_subplot(xlabel=x_label), bands)
+        no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        figure.savefig(svg, format="svg", transparent=True, metadata=no_metadata)
+    drawing, title = svg.getvalue().partition("<svg")[2], escape(title)
     return (
-        f'<svg viewBox="0 0 {width} {height}" role="img" aria-label="{escape(title)}" '
-        f'font-size="11" fill="currentColor">{"".join(parts)}</svg>'
+        f"<figure><figcaption>{title}</figcaption>"
+        f'<svg role="img" aria-label="{title}"{drawing}</figure>'
     )
 
 
-def _ticks(low: float, high: float) -> list[float]:
-    """Round numbers, about five, that enclose the range."""
-    if math.isclose(low, high, rel_tol=1e-6, abs_tol=1e-12):
-        low, high = low - max(1, abs(low) / 10), high + max(1, abs(high) / 10)
-    power = 10 ** math.floor(math.log10((high - low) / 5))
-    step = next(power * n for n in (1, 2, 5, 10, 20) if power * n * 5 >= high - low)
-    return [step * n for n in range(math.floor(low / step), math.ceil(high / step) + 1)]
+def draw_bands(axes: "Axes", bands: Sequence[Band | None]) -> None:
+    """Draw `bands[i]` in `colour(i)`: its mean as a line, and its range as a shaded area."""
+    for index, band in enumerate(bands):
+        if band:
+            axes.fill_between(band.x, band.low, band.high, facecolor=colour(index), alpha=0.18)
+            # The dots at both ends make a curve of a single point visible.
+            axes.plot(band.x, band.mean, ".-", color=colour(index), lw=2, ms=4, markevery=[0, -1])
+    axes.set(xlim=(0, None), frame_on=False, axisbelow=True)
+    axes.grid(axis="y", color="#888", alpha=0.25)
+    axes.tick_params(length=0, pad=6)
+    axes.locator_params(nbins=5, steps=[1, 2, 5, 10])
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(lambda tick, _: _abbreviate(tick))
 
 
-def _brief(number: float) -> str:
+def _abbreviate(number: float) -> str:
+    """Write 2500 as 2.5k. Matplotlib's EngFormatter would also write 0.5 as 500m."""
     for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if abs(number) >= size:
             return f"{number / size:.10g}{suffix}"
-    return f"{number:.10g}"
+    return f"{round(number, 14):z.10g}"  # the tick at 0 may be off by a rounding error

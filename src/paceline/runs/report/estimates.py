@@ -1,4 +1,4 @@
-"""What a few seeds say of a setting: the interquartile mean, and its 95% interval.
+"""A setting's score from a few seeds: the interquartile mean, and its 95% interval.
 
 The interquartile mean is from Agarwal et al. (2021), "Deep Reinforcement Learning at the Edge of
 the Statistical Precipice". Their bootstrap is too narrow for a few seeds of one task.
@@ -9,11 +9,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import scipy  # which imports scipy.stats, a slow import, only at its first use
 
 from paceline.runs.intervals import margin
 
-# Where half of all seeds fail, fewer than this too often all end alike and look certain.
+# With fewer seeds, a setting that fails half the time too often gives equal scores by chance,
+# and so a falsely narrow interval.
 FEWEST_SEEDS = 5
+_TRIMMED = 0.25  # the share of the scores that is left out at each end, rounded down
 
 
 class Estimate(NamedTuple):
@@ -22,35 +25,34 @@ class Estimate(NamedTuple):
 
 
 def interquartile_mean(scores: Sequence[float]) -> float:
-    """The mean without the lowest and highest quarter, rounded down."""
-    from scipy.stats import trim_mean  # slow to import
-
-    return float(trim_mean(scores, 0.25))
+    return float(scipy.stats.trim_mean(scores, _TRIMMED))
 
 
 def estimate(scores: Sequence[float], baseline: Sequence[float] = ()) -> Estimate:
-    """The interquartile mean of `scores`, less that of a `baseline` with seeds of its own.
+    """The interquartile mean of `scores`, minus that of an independent `baseline` if given.
 
     The interval is Student's, or for a difference Welch's.
     """
-    samples = [sample for sample in (scores, baseline) if len(sample)]
-    value = interquartile_mean(scores) - (interquartile_mean(baseline) if len(baseline) else 0)
+    samples = [scores, baseline] if baseline else [scores]
+    value = interquartile_mean(scores) - (interquartile_mean(baseline) if baseline else 0)
     if min(map(len, samples)) < FEWEST_SEEDS:
         return Estimate(value, None)
-    variances = np.array([_squared_error(sample) for sample in samples])
-    if not (variance := variances.sum()):
+    errors = [(_standard_error(sample), len(sample)) for sample in samples]
+    total_error = math.hypot(*(error for error, _ in errors))
+    if not total_error:
         return Estimate(value, (value, value))
-    degrees = 1 / np.sum((variances / variance) ** 2 / [len(sample) - 1 for sample in samples])
-    reach = margin(math.sqrt(variance), degrees)
-    return Estimate(value, (value - reach, value + reach))
+    # Welch's degrees of freedom. No function of SciPy gives them from standard errors.
+    degrees = 1 / sum((error / total_error) ** 4 / (count - 1) for error, count in errors)
+    half_width = margin(total_error, degrees)
+    return Estimate(value, (value - half_width, value + half_width))
 
 
-def _squared_error(scores: Sequence[float]) -> float:
-    """Of the interquartile mean (Yuen, 1974), but never less than that of the plain mean.
+def _standard_error(scores: Sequence[float]) -> float:
+    """The larger of the standard errors of the interquartile mean (Yuen, 1974) and the plain mean.
 
-    The first alone ignores a seed that failed, which is the only sign that others may fail too.
+    Yuen's alone ignores a seed that failed, which is the only sign that others may fail too.
     """
-    ordered, count = np.sort(scores), len(scores)
-    cut = count // 4
-    kept, winsorized = count - 2 * cut, ordered.clip(ordered[cut], ordered[-1 - cut])
-    return float(max(winsorized.var() * count / (kept * (kept - 1)), ordered.var(ddof=1) / count))
+    winsorized = scipy.stats.mstats.winsorize(np.array(scores, float), (_TRIMMED, _TRIMMED))
+    kept = len(scipy.stats.trimboth(scores, _TRIMMED))
+    trimmed_error = math.sqrt(winsorized.var() * len(scores) / (kept * (kept - 1)))
+    return max(trimmed_error, float(scipy.stats.sem(scores)))

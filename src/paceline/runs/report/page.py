@@ -11,7 +11,7 @@ from paceline.runs.progress import COLUMNS
 from paceline.runs.report.chart import chart, colour
 from paceline.runs.report.estimates import FEWEST_SEEDS, Estimate, estimate
 from paceline.runs.report.past_run import PHASES, RETURN, STEPS, TEST_RETURN, read_runs
-from paceline.runs.report.settings import Setting, group_settings
+from paceline.runs.report.settings import Band, Setting, group_settings
 
 _DIAGNOSTICS = (
     *("EpLen", "TestEpLen", "Entropy", "KL", "ClipFrac", "ExplainedVar", "LossV", "AverageVVals"),
@@ -30,6 +30,10 @@ body { max-width: 72rem; margin: 2rem auto; padding: 0 1rem }
 h2 { margin-top: 2rem; font-size: 1.15rem }
 .charts { display: grid; gap: 1rem; grid-template-columns: repeat(auto-fill, minmax(19rem, 1fr)) }
 .wide { grid-template-columns: repeat(auto-fit, minmax(min(26rem, 100%), 1fr)) }
+figure { margin: 0 }
+figcaption { font-weight: 600; overflow-wrap: anywhere }
+svg { width: 100%; height: auto }
+svg text { fill: currentColor; font-family: inherit !important }
 .table { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .3rem 1.5rem .3rem 0; text-align: left; border-bottom: 1px solid #8884 }
@@ -40,16 +44,15 @@ i { display: inline-block; height: .75em; margin-right: .5em; border-radius: 2px
 
 
 def write_report(paths: Iterable[Path], out: Path) -> list[str]:
-    """Returns the damage that was found, which the page names too."""
+    """Write the report to `out`. Returns a message for each damaged file, as the page shows."""
     runs, faults = read_runs(paths)
     settings = group_settings(runs)
     logged = (name for run in runs for name in run.columns)
-    own = [name for name in dict.fromkeys(logged) if name not in (*COLUMNS, TEST_RETURN)]
-    of_env = [name for name in own if name.startswith(("Info/", "Sum/"))]
-    diagnostics = dict.fromkeys([*_DIAGNOSTICS, *(name for name in own if name not in of_env)])
+    extra = [name for name in dict.fromkeys(logged) if name not in (*COLUMNS, TEST_RETURN)]
+    of_env = [name for name in extra if name.startswith(("Info/", "Sum/"))]
+    diagnostics = dict.fromkeys([*_DIAGNOSTICS, *(name for name in extra if name not in of_env)])
     curves = _curves(settings, "Evaluation return", TEST_RETURN, _HOW_EVALUATED)
     curves += _curves(settings, "Return", RETURN, "During training:")
-    metrics = _charts(settings, of_env)
     page = f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <title>Paceline report</title><style>{_STYLE}</style>
@@ -58,8 +61,8 @@ def write_report(paths: Iterable[Path], out: Path) -> list[str]:
 <h2>Learning curves</h2>
 <p>A line is the mean over the seeds that were running at that point, and its band their range.</p>
 {curves or "<p>No episode has ended yet.</p>"}
-{metrics and f"<h2>Metrics of the environment</h2>{metrics}"}
-<h2>Diagnostics</h2>{_charts(settings, diagnostics)}
+{_section(settings, "Metrics of the environment", of_env)}
+{_section(settings, "Diagnostics", diagnostics)}
 <h2>Where the time went</h2>
 <p>Mean seconds a run. With actor processes, the first two are those of one actor, and overlap
 the trainer's learning and waiting.</p>{_times(settings)}
@@ -71,37 +74,37 @@ the trainer's learning and waiting.</p>{_times(settings)}
 
 
 def _chart(settings: list[Setting], title: str, x: str, y: str, width: int, height: int) -> str:
-    bands = [setting.band(x, y) for setting in settings]
+    bands = [Band.of(run.series(x, y) for run in setting.runs) for setting in settings]
     unit = "steps" if x == STEPS else "seconds"
     return chart(title, unit, bands, width, height) if any(bands) else ""
 
 
-def _charts(settings: list[Setting], names: Iterable[str]) -> str:
-    drawn = "".join(_chart(settings, name, STEPS, name, 360, 220) for name in names)
-    return drawn and f'<div class="charts">{drawn}</div>'
+def _section(settings: list[Setting], heading: str, columns: Iterable[str]) -> str:
+    charts = "".join(_chart(settings, name, STEPS, name, 360, 190) for name in columns)
+    return f'<h2>{heading}</h2><div class="charts">{charts}</div>' if charts else ""
 
 
 def _curves(settings: list[Setting], title: str, column: str, meaning: str) -> str:
     axes = (("steps", STEPS), ("time", "Time"))
-    drawn = "".join(_chart(settings, f"{title} by {by}", x, column, 540, 300) for by, x in axes)
-    return drawn and f'<p>{meaning}</p><div class="charts wide">{drawn}</div>'
+    charts = "".join(_chart(settings, f"{title} by {by}", x, column, 540, 270) for by, x in axes)
+    return f'<p>{meaning}</p><div class="charts wide">{charts}</div>' if charts else ""
 
 
 def _results(settings: list[Setting]) -> str:
-    """A setting's baseline is the first before it whose scores mean the same."""
+    """The table of scores. A setting's baseline is the first one with a comparable score."""
     scored = [setting for setting in settings if setting.scores()]
 
     def score_cells(setting: Setting) -> list[str]:
         if not (scores := setting.scores()):
             return [""] * 5
-        first = next(other for other in scored if other.is_scored_like(setting))
-        lead = ""
-        if first is not setting:
-            square = _bar(next(i for i, own in enumerate(settings) if own is first), 0.75)
-            lead = square + _estimate(estimate(scores, first.scores()), sign="+")
+        baseline = next(earlier for earlier in scored if earlier.is_scored_like(setting))
+        difference = ""
+        if baseline is not setting:
+            difference = _bar(settings.index(baseline), 0.75)
+            difference += _estimate(estimate(scores, baseline.scores()), sign="+")
         return [
             _estimate(estimate(scores)),
-            lead,
+            difference,
             str(len(scores)),
             _range(scores) if len(scores) > 1 else "",
             "evaluation" if setting.score_column == TEST_RETURN else "training",
@@ -120,11 +123,11 @@ def _results(settings: list[Setting]) -> str:
     return _table(settings, (*header, "Runs"), rows) + _HOW_SCORED + (_TOO_FEW if few else "")
 
 
-def _estimate(found: Estimate, sign: str = "") -> str:
-    if not found.interval:
-        return f"{_number(found.value, 0, sign)} (too few seeds)"
-    reach = found.interval[1] - found.value
-    value, low, high = (_number(score, reach, sign) for score in (found.value, *found.interval))
+def _estimate(score: Estimate, sign: str = "") -> str:
+    if not score.interval:
+        return f"{_number(score.value, 0, sign)} (too few seeds)"
+    half_width = score.interval[1] - score.value
+    value, low, high = (_number(x, half_width, sign) for x in (score.value, *score.interval))
     return f"{value} ({low} to {high})"
 
 
@@ -139,7 +142,7 @@ def _number(score: float, uncertainty: float, sign: str = "") -> str:
 
 
 def _total(setting: Setting, name: str) -> str:
-    """The mean over the runs, or their range if one stopped well short of another."""
+    """The runs' mean last value in a column. Steps that differ by over 10% show as a range."""
     ends = [run.columns[name][-1] for run in setting.runs if len(run.columns[name])]
     if ends and name == STEPS and min(ends) < 0.9 * max(ends):
         return f"{min(ends):,.0f} to {max(ends):,.0f}"
@@ -165,7 +168,7 @@ def _differences(settings: list[Setting]) -> str:
 
 
 def _table(settings: list[Setting], header: Sequence[str], rows: list[list[str]]) -> str:
-    """One row of ready HTML cells for each setting."""
+    """A table with a row for each setting. The cells in `rows` are HTML, already escaped."""
     lines = ["".join(f"<th>{escape(name)}</th>" for name in ("Setting", *header))]
     for index, (setting, row) in enumerate(zip(settings, rows, strict=True)):
         cells = (_bar(index, 0.75) + escape(setting.label), *row)

@@ -1,6 +1,5 @@
 """What a report reads from run folders."""
 
-import json
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -12,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline.acting.policy_file import KIND
-from paceline.data.storage import read_tree
+from paceline.data.storage import read_tree, reading
 from paceline.data.values import decode
 from paceline.envs.calls import EnvCall
 from paceline.errors import FileError
@@ -21,6 +20,7 @@ from paceline.runs.descriptions import describe
 from paceline.runs.fingerprint import fingerprint, plain_label
 from paceline.runs.folder import INITIAL_POLICY, RunFolder
 from paceline.runs.progress import open_table
+from paceline.runtime.nesting import read_json
 
 STEPS, RETURN, TEST_RETURN = "TotalEnvInteracts", "AverageEpRet", "AverageTestEpRet"
 PHASES = ("environment", "acting", "learning", "waiting")
@@ -29,52 +29,57 @@ _MEANS_OVER_EPISODES = (RETURN, "EpLen", "Info/", "Sum/")
 
 @dataclass(frozen=True)
 class PastRun:
-    """One run folder."""
+    """The options and history of one finished or running run."""
 
     path: Path
     seed: str
-    options: dict[str, str]  # all but the seed, as `describe` words them
+    options: dict[str, str]  # each option but the seed, as a short text
     columns: dict[str, NDArray[np.float64]]  # of progress.txt
-    seconds: dict[str, float]  # by phase; empty without a good checkpoint
-    faults: list[str]  # what was damaged, and is left out
+    seconds: dict[str, float]  # spent in each of PHASES; empty without a readable checkpoint
+    faults: list[str]  # a message for each damaged file
     task: dict[str, str]  # labels of the options that decide what a score means
-    start: str | None  # fingerprint of the policy of `init_from`, if the run has its copy
 
     @classmethod
-    def read(cls, folder: RunFolder) -> "PastRun":
+    def read(cls, folder: RunFolder, policy_names: dict[str, str]) -> "PastRun":
+        """`policy_names` maps fingerprints of `init_from` policies to names, and is added to."""
         config, seconds, faults = folder.read_config(), dict[str, float](), []
-        options, start = _describe_config(config, folder), None
+        options = _describe_config(config, folder)
         with open_table(folder.progress) as table:
             numbers = (float(cell) for cells in table.cells() for cell in cells)
             by_row = np.fromiter(numbers, float).reshape(-1, len(table.columns))
         if table.damaged:
             faults.append(f"{folder.progress} has damaged lines, which are left out.")
 
-        def take(saved: dict[str, Any]) -> None:
+        def read_counters(saved: dict[str, Any]) -> None:
             seconds.update({phase: float(saved["counters"][phase]) for phase in PHASES})
             if "steering" in saved:
                 options.update(_describe_steering(saved["steering"]))
 
         try:
-            if folder.checkpoints() and (good := folder.read_checkpoint(take)):
-                faults += good.damaged.values()
+            if folder.checkpoints() and (checkpoint := folder.read_checkpoint(read_counters)):
+                faults += checkpoint.damaged.values()
         except FileError as error:
             faults.append(str(error))
-        if options.get("init_from") == INITIAL_POLICY:  # as every Policy object is called
+        if options.get("init_from") == INITIAL_POLICY:  # the run was given a Policy object
             options["init_from"] = str(folder.initial)
         try:
+            # `init_from` counts by its weights: a policy may be copied, and a path overwritten.
             if folder.initial.exists():
-                start = fingerprint(read_tree(folder.initial, KIND))
+                with reading(folder.initial, KIND):
+                    policies = read_tree(folder.initial, KIND)["policies"]
+                    digest = fingerprint([policy["weights"] for policy in policies.values()])
+                name = f"{options.get('init_from')} #{digest}"
+                options["init_from"] = policy_names.setdefault(digest, name)
         except FileError as error:
             faults.append(str(error))
         columns, seed = dict(zip(table.columns, by_row.T, strict=True)), options.pop("seed", "")
         task = config.task()
-        if "spaces" in config.values:  # all that a server may know of its agents' task
+        if "spaces" in config.values:  # a server may know its agents' task only by its spaces
             task.setdefault("env", plain_label(config.values["spaces"]))
-        return cls(folder.path, seed, options, columns, seconds, faults, task, start)
+        return cls(folder.path, seed, options, columns, seconds, faults, task)
 
     def series(self, x: str, y: str) -> NDArray[np.float64]:
-        """As [x or y or weight, point], where the run has a figure for `y`.
+        """Columns `x` and `y` and a weight, of shape [3, points], for the rows that have a `y`.
 
         A mean over episodes has their number as its weight. Otherwise a row with one early failure
         would count as much as a row with a hundred episodes that reached the time limit together.
@@ -90,11 +95,13 @@ class PastRun:
 
 def read_runs(paths: Iterable[Path]) -> tuple[list[PastRun], list[str]]:
     """The runs that can be read, and the damage found. A path is a run, or a folder of runs."""
-    found = [[c.parent for c in sorted(p.glob("**/config.toml"))] or [p] for p in paths]
-    runs, faults = [], []
-    for folder in map(RunFolder.existing, dict.fromkeys(path for own in found for path in own)):
+    folders: list[Path] = []
+    for path in paths:
+        folders += [config.parent for config in sorted(path.glob("**/config.toml"))] or [path]
+    runs, faults, policy_names = [], [], dict[str, str]()
+    for folder in map(RunFolder.existing, dict.fromkeys(folders)):
         try:
-            runs.append(PastRun.read(folder))
+            runs.append(PastRun.read(folder, policy_names))
             faults += runs[-1].faults
         except FileError as error:
             faults.append(f"{folder.path} is left out. {error}")
@@ -104,20 +111,22 @@ def read_runs(paths: Iterable[Path]) -> tuple[list[PastRun], list[str]]:
 
 
 def _describe_config(config: ConfigFile, folder: RunFolder) -> dict[str, str]:
-    options = {name: _headline(folder) for name in config.unsaved if name not in config.labels}
+    options = {name: _names_in_log(folder) for name in config.unsaved if name not in config.labels}
     for name, value in config.values.items():
         if isinstance(value, str) and value.startswith("{"):  # a dict that TOML could not hold
-            with suppress(ValueError, RecursionError):
-                value = json.loads(value)
+            with suppress(ValueError):
+                value = read_json(value)
         options |= describe(name, value)
-    # A dict's entries, where they are known, say more than its own label does.
+    # Where a dict's entries have labels, those are shown in place of the label of the whole dict.
     detailed = {name.partition(".")[0] for name in config.labels if "." in name}
     return options | {name: text for name, text in config.labels.items() if name not in detailed}
 
 
 def _describe_steering(saved: dict[str, Any]) -> dict[str, str]:
-    """What a Trainer's loop did to the run. Only the first call of each method counts, since
-    a curriculum goes on to make other calls for each seed."""
+    """Describe a Trainer's calls of `set` and `call_envs` as if they were options.
+
+    Only each method's first call counts, since a curriculum's later calls differ between seeds.
+    """
     changes, _ = decode(saved["values"])
     described = describe("set", changes)
     for call in (EnvCall(*entry) for entry in saved["calls"]):
@@ -126,8 +135,8 @@ def _describe_steering(saved: dict[str, Any]) -> dict[str, str]:
     return described
 
 
-def _headline(folder: RunFolder) -> str:
-    """All that an older run says of its Python objects: the names in its log's first line."""
+def _names_in_log(folder: RunFolder) -> str:
+    """Release 0.1 stored no labels, so only its log's first line names a run's Python objects."""
     with suppress(OSError), folder.log.open(encoding="utf-8", errors="replace") as log:
         if names := re.search(r" with \S+|Training \S+ with \S+", log.readline()):
             return names[0].removeprefix("Training").strip()
