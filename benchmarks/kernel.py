@@ -20,7 +20,7 @@ from paceline.engines.base import ACTOR, CRITIC
 from paceline.engines.fused import FusedEngine
 from paceline.engines.kernels.target import TARGET
 from paceline.engines.kernels.vectors import Emitter, at, inlined
-from paceline.engines.mlp import MlpLayout
+from paceline.engines.models import with_layers
 from paceline.training.options import Options
 
 from benchmarks.common.tables import print_table
@@ -72,7 +72,8 @@ def random_episode(spec: ModelSpec, steps: int, random: np.random.Generator) -> 
 def epoch_timer(workload: Workload) -> Callable[[], float]:
     env, steps, random = workload.make_env(), workload.steps_per_update, np.random.default_rng(0)
     layouts = ObservationLayout(env.observation_space), ActionLayout(env.action_space)
-    spec, options = ModelSpec(("agent",), *layouts, hidden=workload.hidden), Options(threads=1)
+    spec = with_layers(ModelSpec(("agent",), *layouts, hidden=workload.hidden))
+    options = Options(threads=1)
     engine = FusedEngine(spec, options, seed=0)
     engine.load(random_episode(spec, steps, random))
     log_probs = engine.predict([ACTOR])[ACTOR]
@@ -85,8 +86,7 @@ def epoch_timer(workload: Workload) -> Callable[[], float]:
             loss = PpoLoss(Algorithm(), options, (network,), ())
             engine.epoch(loss, order, minibatches, {network: 1e-5})
 
-    layout = MlpLayout(spec)
-    work = sum(map(multiply_adds_a_row, (layout.actor_widths, layout.critic_widths)))
+    work = sum(multiply_adds_a_row(spec.layers.network(name).widths) for name in (ACTOR, CRITIC))
     return lambda: gigaflops(epoch, steps * work)
 
 

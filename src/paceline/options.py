@@ -217,6 +217,7 @@ class ModelOptions(OptionGroup):
         (64, 64), "widths of the hidden layers", chosen=True, max_length=64
     )
     activation: Literal["tanh", "relu"] = option("tanh", "tanh or relu", chosen=True)
+    layer_norm: bool = option(False, "layer normalisation before each hidden layer's activation")
     normalize_images: bool = option(
         True, "cnn and lstm: standardise images by running statistics, not by their space's bound"
     )

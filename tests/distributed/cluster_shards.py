@@ -1,20 +1,18 @@
 """One made-up batch, given whole to one engine or in two shards to two."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from batches import BOTH, ppo_loss, random_batch
 from gymnasium.spaces import Box, Dict, Discrete
 
-from paceline.data.model_spec import DEFAULT_DISTRIBUTION
+from paceline.data.model_spec import DEFAULT_DISTRIBUTION, Critics
 from paceline.distributed.peers import Peers
 from paceline.distributed.shards import ShardedEngine
-from paceline.engines import make_engine, rnn_size
+from paceline.engines import make_engine
 from paceline.engines.base import ACTOR
-from paceline.envs.policy_mapping import PolicySpaces
+from paceline.engines.models import make_spec, with_layers
 from paceline.training.options import Options
-from paceline.training.setup import make_spec
 
 STEPS, EPISODE_STEPS = 100, 10
 SPACES = (Box(-9, 9, (5,)), Dict(pick=Discrete(3), push=Box(-1, 1, (2,))))
@@ -43,8 +41,8 @@ def gradients_of_a_peer(rank, rendezvous):
 def gradients_of(case, peers=None):
     """Of the whole batch, and of a random third of it."""
     options = Options(engine=case.engine, model=case.model, sequence_len=4, ent_coef=0.01)
-    spec = make_spec(PolicySpaces(("agent",), *SPACES), options, 0, DEFAULT_DISTRIBUTION)
-    spec, random = replace(spec, rnn_size=rnn_size(spec)), np.random.default_rng(0)
+    spec = make_spec(("agent",), *SPACES, options, 0, DEFAULT_DISTRIBUTION, Critics())
+    spec, random = with_layers(spec), np.random.default_rng(0)
 
     def normal(*shape):
         return random.normal(size=(STEPS, *shape)).astype(np.float32)

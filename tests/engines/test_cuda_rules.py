@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from paceline.data.model_spec import ModelSpec
 from paceline.data.spaces import ActionLayout, ObservationLayout
 from paceline.engines import make_engine
+from paceline.engines.models import with_layers
 from paceline.training.options import Options
 
 OPTIONS, STEPS = Options(engine="torch"), 8
@@ -23,10 +24,7 @@ SEEN = Dict(a=Box(0, 1, (3,)), b=Box(0, 1, (5, 5)), c=Box(0, 255, (5, 5), np.uin
 def spec_of(model):
     observations = ObservationLayout(SEEN, keep_images=model != "mlp")
     actions = ActionLayout(Tuple([Discrete(3), Box(-1, 1, (1,))]))
-    rnn_size = 14 if model == "lstm" else 0
-    return ModelSpec(
-        (), observations, actions, model, (7,), rnn_size=rnn_size, normalize_images=True
-    )
+    return with_layers(ModelSpec((), observations, actions, model, (7,), normalize_images=True))
 
 
 def load_batch(engine, spec):

@@ -14,6 +14,7 @@ from paceline.data.model_spec import ModelSpec
 from paceline.data.spaces import ActionLayout, ObservationLayout
 from paceline.engines import make_engine
 from paceline.engines.base import ACTOR, CRITIC
+from paceline.engines.models import with_layers
 from paceline.training.options import Options
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
@@ -38,7 +39,7 @@ class ReadsBack(paceline.Algorithm):
 @needs_cuda
 @pytest.mark.parametrize(("algorithm", "graphs"), [(paceline.Algorithm, 1), (ReadsBack, 0)])
 def test_steps_replayed_as_a_graph_match_the_cpus(algorithm, graphs):
-    spec = ModelSpec((), ObservationLayout(Box(0, 1, (3,))), ActionLayout(Discrete(2)))
+    spec = with_layers(ModelSpec((), ObservationLayout(Box(0, 1, (3,))), ActionLayout(Discrete(2))))
     parameters = {}
     for device in ("cpu", "cuda"):
         random, options = np.random.default_rng(0), Options(engine="torch", device=device)

@@ -29,26 +29,28 @@ from paceline.data.seeds import random_states
 from paceline.data.spaces import ActionLayout, Inputs, ObservationLayout
 from paceline.data.steps import StepTable
 from paceline.data.weights import Weights
-from paceline.engines import make_engine, make_network, rnn_size
+from paceline.engines import make_engine, make_network
 from paceline.engines.base import ACTOR, CRITIC, split
 from paceline.engines.kernels import elementary
 from paceline.engines.kernels.descent import work_through
 from paceline.engines.kernels.layers import Net, forward, input_slopes, pitch_for
 from paceline.engines.kernels.network import infer
 from paceline.engines.kernels.target import BLOCK_ROWS, TARGET, target_for
-from paceline.engines.lstm import layout_of
-from paceline.engines.mlp import MlpLayout, layers
+from paceline.engines.models import initial_parameters, with_layers
 from paceline.engines.normalizer import RunningMoments
+from paceline.engines.torch.model import build_model
 from paceline.training.options import Options
 
 OPTIONS, RATES = Options(ent_coef=0.1), {ACTOR: 1e-3, CRITIC: 3e-3}
 LOSS = ppo_loss(OPTIONS)
 
 
-def make_spec(features, actions, hidden, activation, state, model):
+def make_spec(features, actions, hidden, activation, state, model, layer_norm=False):
+    if layer_norm:  # the variance of a few numbers can be tiny, which magnifies rounding errors
+        hidden = [max(width, 9) for width in hidden]
     layouts = ObservationLayout(Box(-9, 9, (features,))), ActionLayout(actions)
     spec = ModelSpec(("agent",), *layouts, model, tuple(hidden), activation, state)
-    return replace(spec, rnn_size=rnn_size(spec))
+    return with_layers(replace(spec, layer_norm=layer_norm))
 
 
 def specs_of(*models):
@@ -60,6 +62,7 @@ def specs_of(*models):
         st.sampled_from(["tanh", "relu"]),
         st.sampled_from([0, 5]),
         st.sampled_from(models),
+        st.booleans(),
     )
 
 
@@ -134,7 +137,7 @@ def test_losses_and_gradients_agree(model, data, steps, algorithm):
             assert_close(fused.measure(loss, units), reference.measure(loss, units))
             ours, theirs = fused.gradient(loss, units), reference.gradient(loss, units)
             if ACTOR not in networks:  # shared layers are the actor's, so no step follows theirs
-                theirs[0][layout_of(spec).actor] = 0
+                theirs[0][spec.layers.actor] = 0
             for own, its_reference in zip(ours, theirs, strict=True):
                 assert_close(own, its_reference.numpy())
 
@@ -152,17 +155,15 @@ def slopes_at_inputs(net, inputs, slopes):
 
 @given(specs_of("mlp"), st.integers(1, BLOCK_ROWS))
 def test_gradients_of_the_inputs_agree(spec, steps):
-    layout, random = MlpLayout(spec), np.random.default_rng(steps)
-    parameters, widths = layout.initial_parameters(0)[layout.critic], layout.critic_widths
+    random, critic = np.random.default_rng(steps), spec.layers.network(CRITIC)
+    parameters = initial_parameters(spec, 0)
     parameters += random.normal(0, 0.05, len(parameters))
-    inputs, slopes = (random.normal(size=(steps, n)).astype("f") for n in (widths[0], 1))
-    ours = slopes_at_inputs(Net.over(parameters, widths, spec.activation), inputs, slopes[:, 0])
+    inputs, slopes = (random.normal(size=(steps, n)).astype("f") for n in (critic.widths[0], 1))
+    ours = slopes_at_inputs(Net.over(parameters, critic), inputs, slopes[:, 0])
 
-    value = leaf = torch.tensor(inputs, requires_grad=True)
-    for depth, layer in enumerate(layers(parameters, widths)):
-        value = getattr(torch, spec.activation)(value) if depth else value
-        value = torch.nn.functional.linear(value, *map(torch.tensor, layer))
-    value.backward(torch.tensor(slopes))
+    model, leaf = build_model(spec, 0), torch.tensor(inputs, requires_grad=True)
+    model.load_flat(parameters)
+    model.module.critic(leaf).backward(torch.tensor(slopes))
     assert_close(ours, leaf.grad.numpy())
 
 
@@ -241,7 +242,7 @@ def test_a_run_has_as_many_threads_as_it_asks_for_and_the_same_weights_with_any(
 def test_every_shape_shares_one_compilation_for_each_loss():
     compilations = set()
     for hidden in ((), (5,), (70, 3, 9)):
-        spec = ModelSpec((), ObservationLayout(Box(0, 1)), ActionLayout(Box(0, 1)), hidden=hidden)
+        spec = make_spec(1, Box(0, 1), hidden, "tanh", 0, "mlp")
         (fused, reference), *_ = loaded_engines(spec, 9)
         with closing(fused), closing(reference):
             fused.predict(BOTH)
@@ -255,7 +256,7 @@ def test_every_shape_shares_one_compilation_for_each_loss():
 @pytest.mark.parametrize("engine", ["fused", "torch"])
 def test_samples_log_probabilities_and_entropy_are_those_of_torch_distributions(engine):
     actions = ActionLayout(Tuple([Discrete(4), Box(-1, 1, (1,))]))
-    spec, rows = ModelSpec((), ObservationLayout(Box(0, 1)), actions, hidden=()), 20_000
+    spec, rows = make_spec(1, actions.space, (), "tanh", 0, "mlp"), 20_000
     with closing(make_engine(spec, Options(engine=engine), 0)) as learner:
         state = learner.state()
         state["parameters"][5:11] = [0.0, 5.0, 1.0, 2.0, 0.3, -1.0]  # the biases, then log std

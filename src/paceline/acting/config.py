@@ -34,7 +34,7 @@ class ActorConfig:
     @property
     def in_one_kernel(self) -> bool:
         """Whether `roll_out` can collect its rollouts."""
-        plain = all(spec.model == "mlp" for spec in self.specs.values()) and not self.episodes
+        plain = all(spec.is_mlp for spec in self.specs.values()) and not self.episodes
         return self.task.compiled and self.engine == "fused" and plain
 
     @cached_property

@@ -13,10 +13,8 @@ from paceline.data.model_spec import OWN_MODEL, ModelSpec
 from paceline.data.spaces.tree import Space
 from paceline.data.storage import read_tree, reading, write_tree
 from paceline.data.weights import Weights
-from paceline.engines import make_network, rnn_size
-from paceline.engines.distributions import DISTRIBUTIONS
-from paceline.engines.lstm import layout_of
-from paceline.engines.sizes import least_parameters
+from paceline.engines import make_network
+from paceline.engines.models import read_spec
 from paceline.errors import FileError, OptionError, did_you_mean
 from paceline.runtime.imports import Reference
 
@@ -43,7 +41,7 @@ class PolicyState:
     @classmethod
     def rebuild(cls, description: dict[str, Any]) -> "PolicyState":
         """The inverse of `describe`."""
-        spec = ModelSpec.rebuild(description["blueprint"])
+        spec = read_spec(description["blueprint"])
         policy = cls(spec, Weights.rebuild(description["weights"]), bool(description["masked"]))
         policy.check()
         return policy
@@ -53,15 +51,11 @@ class PolicyState:
         spec, weights = self.spec, self.weights
         if any(part.shape != (spec.observations.features,) for part in weights.scaling):
             raise ValueError("its normaliser does not fit its observation space")
-        if spec.distribution not in DISTRIBUTIONS:
-            raise ValueError(f"its action distribution, {spec.distribution!r}, is unknown")
         if spec.fusable:
-            if spec.rnn_size != rnn_size(spec):
-                raise ValueError("its recurrent state does not fit its layers")
-            layout = layout_of(spec)  # the critic's part may be left out
-            if weights.parameters.shape not in ((layout.size,), (layout.actor.stop,)):
+            # A server sends its agents the parameters without the critic's.
+            if weights.parameters.shape not in ((spec.layers.size,), (spec.layers.actor.stop,)):
                 raise ValueError("its parameters do not fit its layers")
-        elif max(least_parameters(spec), spec.rnn_size) > weights.parameters.size:
+        elif max(spec.layers.size, spec.rnn_size) > weights.parameters.size:
             # PyTorch would build the layers before it could compare them with the parameters.
             raise ValueError("its layers are larger than its parameters")
         if not all(np.isfinite(part).all() for part in (weights.parameters, *weights.scaling[:2])):

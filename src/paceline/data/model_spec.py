@@ -2,13 +2,14 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from paceline.data.layers import CONVOLUTION, ENCODER, LayerTable
 from paceline.data.spaces import ActionLayout, Inputs, ObservationLayout
 from paceline.data.spaces.description import describe, rebuild
 from paceline.data.spaces.fit import actions_differ, observations_differ
@@ -25,6 +26,7 @@ DEFAULT_DISTRIBUTION = "CategoricalGaussian"
 SQUASHED_GAUSSIAN, EPSILON_GREEDY = "SquashedGaussian", "EpsilonGreedy"  # of SAC, and of DQN
 # DQN's with an output for each combination of the branches' choices, and the most that it has.
 JOINT_EPSILON_GREEDY, MOST_COMBINATIONS = "JointEpsilonGreedy", 1024
+_MOST_CRITICS = 64  # so that a damaged file cannot ask for an endless table of layers
 
 
 class Critics(NamedTuple):
@@ -44,12 +46,16 @@ class ModelSpec:
     model: str = "mlp"  # one of BUILT_IN_MODELS, or OWN_MODEL
     hidden: tuple[int, ...] = (64, 64)
     activation: str = "tanh"
-    state_size: int = 0  # what the critic reads beyond the agent's own observation
-    rnn_size: int = 0  # numbers of recurrent state
-    distribution: str = DEFAULT_DISTRIBUTION  # of actions: a name in engines/distributions.py
-    normalize_images: bool = False  # by running statistics, and not by their space's bound
+    state_size: int = 0  # the size of the global state, which a central critic reads too
+    rnn_size: int = 0  # the size of the recurrent state that each agent carries between steps
+    distribution: str = DEFAULT_DISTRIBUTION  # the name of the action distribution's class
+    normalize_images: bool = False  # if not, an image is divided by its space's upper bound
+    layer_norm: bool = False
+    critics: Critics = field(default_factory=Critics)
     # Builds the user's own model. Never stored: a file does not decide what is imported.
     factory: Callable[..., Any] | Reference | None = None
+    # engines/models.py works this out from the fields above.
+    layers: LayerTable = field(default_factory=LayerTable)
 
     @cached_property
     def step_type(self) -> np.dtype[Any]:
@@ -70,14 +76,18 @@ class ModelSpec:
 
     @cached_property
     def step_offsets(self) -> Any:
-        """Where the fields that kernels use begin in a record."""
+        """The byte offsets, in a step's record, of the fields that compiled kernels use."""
         fields: Any = self.step_type.fields
         names = ("features", "states", "actions", "log_probs", "masks", "pixels")
         return tuple(fields[name][1] for name in names)
 
     @cached_property
     def images(self) -> list[Part]:
-        """The parts of an observation that the model sees as images. Only bytes are `pixels`."""
+        """The parts of an observation that the model sees as images.
+
+        Images of bytes always count. A cnn that standardises its images takes other types too,
+        and those stay among a step's `features`.
+        """
         any_type = self.normalize_images and self.model == "cnn"
         parts = self.observations.parts
         return [p for p in parts if p.is_image or (any_type and has_image_shape(p.leaf.space))]
@@ -85,7 +95,12 @@ class ModelSpec:
     @property
     def fusable(self) -> bool:
         """Whether the fused engine has this model, so that it needs no PyTorch."""
-        return self.model == "mlp" or (self.model == "lstm" and not self.images)
+        return bool(self.layers.rows) and CONVOLUTION not in self.layers.kinds
+
+    @property
+    def is_mlp(self) -> bool:
+        """Whether it is a built-in model whose actor and critics share no layers."""
+        return self.fusable and not self.layers.network(ENCODER).rows
 
     @property
     def reads_final_masks(self) -> bool:
@@ -109,14 +124,9 @@ class ModelSpec:
         return self
 
     @property
-    def critics(self) -> int:
-        """How many there are. SAC's two are Q-functions."""
-        return 2 if self.distribution == SQUASHED_GAUSSIAN else 1
-
-    @property
     def critic_extras(self) -> int:
         """How many numbers a critic reads after the observation: the global state, or an action."""
-        return self.actions.width if self.distribution == SQUASHED_GAUSSIAN else self.state_size
+        return self.actions.width if self.critics.reads_action else self.state_size
 
     @cached_property
     def plain_features(self) -> NDArray[np.bool_]:
@@ -135,7 +145,10 @@ class ModelSpec:
         )
 
     def fitted(self, observations: Space, actions: Space, of: str) -> "ModelSpec":
-        """The same model for the spaces `of` something else, which must mean the same."""
+        """This model for other spaces that hold the same values, as those of a new environment.
+
+        `of` names the owner of those spaces in the error, should they not fit.
+        """
         seen, chosen = self.observations.space, self.actions.space
         if how := observations_differ(seen, observations) or actions_differ(chosen, actions):
             raise EnvError(
@@ -147,10 +160,21 @@ class ModelSpec:
         return replace(self, observations=layout, actions=ActionLayout(actions))
 
     def describe(self) -> dict[str, Any]:
-        usual = self.distribution == DEFAULT_DISTRIBUTION
-        return {
-            **({} if usual else {"distribution": self.distribution}),
-            **({"normalize_images": True} if self.normalize_images else {}),
+        """The spec as JSON, for files and for agents. `engines.models.read_spec` reads it."""
+        critics = {"critics": self.critics._asdict()}
+        return self.describe_choices() | critics | self.layers.describe()
+
+    def describe_choices(self) -> dict[str, Any]:
+        """The part of `describe` that the user and the environment decide.
+
+        Late additions are left out at their defaults, so a model has the same entry in old files.
+        """
+        choices: dict[str, Any] = {
+            name: getattr(self, name)
+            for name in ("distribution", "normalize_images", "layer_norm")
+            if getattr(self, name) != getattr(ModelSpec, name)
+        }
+        return choices | {
             "agents": list(self.agents),
             "observation_space": describe(self.observations.space),
             "action_space": describe(self.actions.space),
@@ -161,9 +185,14 @@ class ModelSpec:
             "memory_size": self.rnn_size,
         }
 
+    def matches(self, description: dict[str, Any]) -> bool:
+        """Whether a stored `describe`, which may be older than tables of layers, is this model."""
+        derived = ("critics", *self.layers.describe())
+        return {k: v for k, v in description.items() if k not in derived} == self.describe_choices()
+
     @classmethod
-    def rebuild(cls, description: dict[str, Any]) -> "ModelSpec":
-        """The inverse of `describe`. A malformed description raises ValueError or the like."""
+    def without_layers(cls, description: dict[str, Any]) -> "ModelSpec":
+        """Read all of `describe` but the table of layers. Raises ValueError or the like."""
         model, activation = description["model"], description["activation"]
         hidden = tuple(int(width) for width in description["hidden"])
         state_size, rnn_size = int(description["state_size"]), int(description["memory_size"])
@@ -171,6 +200,12 @@ class ModelSpec:
             raise ValueError(f"the model {model!r} with activation {activation!r} is unknown")
         if min(hidden, default=1) < 1 or min(state_size, rnn_size) < 0:
             raise ValueError("a layer has no width")
+        distribution = description.get("distribution", DEFAULT_DISTRIBUTION)
+        # Older files do not list their critics. Only SAC's, with this distribution, had two.
+        critics = Critics(2, reads_action=True) if distribution == SQUASHED_GAUSSIAN else Critics()
+        critics = critics._replace(**description.get("critics", {}))
+        if critics.count not in range(1, _MOST_CRITICS + 1):
+            raise ValueError(f"it has {critics.count} critics")
         observation_space = rebuild(description["observation_space"])
         return cls(
             tuple(description["agents"]),
@@ -181,6 +216,8 @@ class ModelSpec:
             activation,
             state_size,
             rnn_size,
-            description.get("distribution", DEFAULT_DISTRIBUTION),
+            distribution,
             bool(description.get("normalize_images")),
+            bool(description.get("layer_norm")),
+            critics,
         )

@@ -9,7 +9,6 @@ from paceline.data.model_spec import ModelSpec
 from paceline.engines.base import Engine
 from paceline.engines.fused import FusedEngine, FusedLstmNetwork, FusedNetwork
 from paceline.engines.fused.replay import FusedReplay
-from paceline.engines.lstm import LstmLayout
 from paceline.engines.replay import ReplayNetworks
 from paceline.errors import require
 from paceline.options import EngineOptions
@@ -54,14 +53,3 @@ def check_device(name: str) -> None:
         from paceline.engines.torch.model import find_device
 
         find_device(name)
-
-
-def rnn_size(spec: ModelSpec) -> int:
-    """How many numbers of recurrent state the model keeps for each row."""
-    if spec.model in ("mlp", "cnn"):
-        return 0
-    if spec.fusable:
-        return 2 * LstmLayout(spec).width
-    from paceline.engines.torch.model import build_model
-
-    return build_model(spec, seed=0).rnn_size

@@ -93,9 +93,11 @@ def _content(value: Any) -> tuple[Any, ...] | None:
         # A Box sets `low_repr` and `high_repr` when it is first printed.
         return type(value), vars(value) | dict.fromkeys(["_np_random", "low_repr", "high_repr"])
     if isinstance(value, Policy):
-        policies = {name: policy.describe() for name, policy in file_of(value).policies.items()}
-        for policy in policies.values():
-            policy["blueprint"].pop("layers", None)  # stored hashes predate the table of layers
+        # The table of layers follows from the choices, and stored hashes do not include it.
+        policies = {
+            name: policy.describe() | {"blueprint": policy.spec.describe_choices()}
+            for name, policy in file_of(value).policies.items()
+        }
         return (policies,)
     if pandas and isinstance(value, pandas.DataFrame):
         with suppress(TypeError):  # pandas cannot hash cells that hold lists or arrays

@@ -9,8 +9,7 @@ import numpy as np
 from paceline.acting.policy import Policy, sampler_for
 from paceline.acting.policy_file import PolicyFile, PolicyState
 from paceline.algorithms import family_of
-from paceline.data.model_spec import EPSILON_GREEDY, OWN_MODEL, ModelSpec
-from paceline.engines.mlp import MlpLayout
+from paceline.data.model_spec import BUILT_IN_MODELS, EPSILON_GREEDY, OWN_MODEL, ModelSpec
 from paceline.errors import OptionError
 from paceline.runs.folder import INITIAL_POLICY
 from paceline.runs.policies import load
@@ -35,7 +34,11 @@ def model_options(policy: Policy) -> dict[str, Any]:
     """The options that made its model."""
     policies = policy._file.policies.values()
     spec = next(iter(policies)).spec
-    options: dict[str, Any] = {"hidden": spec.hidden, "activation": spec.activation}
+    options: dict[str, Any] = {
+        "hidden": spec.hidden,
+        "activation": spec.activation,
+        "layer_norm": spec.layer_norm,
+    }
     for own in policies:
         columns = own.spec.observations.continuous_columns() & own.spec.plain_features
         if columns.any():
@@ -62,7 +65,7 @@ def fit_initial(policy: Policy, specs: Mapping[str, ModelSpec], options: Options
     for name, theirs in model_options(policy).items():
         ours = getattr(options, name)
         own_models = name == "model" and all(spec.factory for spec in specs.values())
-        if ours != theirs and not (own_models and theirs not in ("mlp", "cnn", "lstm")):
+        if ours != theirs and not (own_models and theirs not in BUILT_IN_MODELS):
             raise OptionError(
                 f"init_from has {name} {theirs}, and this run {ours}. Leave {name} out, or copy "
                 "the policy into another model with paceline.imitate."
@@ -81,9 +84,9 @@ def _fit(policy: Policy, spec: ModelSpec) -> PolicyState:
             "keys the same order and types, or copy the policy with paceline.imitate."
         )
     weights = replace(old.weights, version=0)
-    if spec.model == "mlp" and old.spec.state_size != spec.state_size:  # the critic starts anew
+    if spec.is_mlp and old.spec.state_size != spec.state_size:  # the critic starts anew
         weights = replace(
-            weights, parameters=weights.parameters[MlpLayout(spec).actor], value_scale=None
+            weights, parameters=weights.parameters[spec.layers.actor], value_scale=None
         )
     fitted = PolicyState(spec, weights, old.masked)
     sampler_for(fitted)  # which checks the number of parameters

@@ -6,7 +6,6 @@ from decimal import Decimal
 from paceline.algorithms.base import BaseAlgorithm
 from paceline.data.model_spec import ModelSpec
 from paceline.data.replay_buffer import slot_type
-from paceline.engines.sizes import least_parameters
 from paceline.errors import OptionError
 from paceline.runtime.machine import can_allocate, usable_memory
 from paceline.training.options import Options
@@ -20,7 +19,7 @@ def check_memory(specs: Collection[ModelSpec], options: Options, algorithm: Base
     steps = options.num_envs * options.rollout_len
     steps = max(steps, options.episodes_per_update * algorithm.whole_episodes)
     step_bytes = sum(spec.step_type.itemsize * len(spec.agents) for spec in specs)
-    weight_bytes = 4 * sum(map(least_parameters, specs))
+    weight_bytes = 4 * sum(spec.layers.size for spec in specs)  # 0 for the user's own model
     local = options.ray_address is None
     needs = {
         # The actor's buffer, the batch, and the learner's inputs.

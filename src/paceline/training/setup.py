@@ -2,29 +2,28 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from paceline.acting.policy_file import PolicyFile
 from paceline.algorithms import ALGORITHMS, find_algorithm, open_learners
 from paceline.algorithms.base import BaseAlgorithm, Learner, TaskTraits
 from paceline.algorithms.off_policy import ReplayLearner
-from paceline.data.model_spec import BUILT_IN_MODELS, OWN_MODEL, ModelSpec
+from paceline.data.model_spec import BUILT_IN_MODELS, ModelSpec
 from paceline.data.replay_buffer import slot_type
 from paceline.data.sample_batch import SampleBatch
 from paceline.data.spaces import ActionLayout, ObservationLayout
-from paceline.engines import check_device, rnn_size
+from paceline.engines import check_device
 from paceline.engines.kernels.target import TARGET
+from paceline.engines.models import make_spec, with_layers
 from paceline.envs.policy_mapping import PolicySpaces
 from paceline.envs.running_statistics import explain_normalizers
 from paceline.envs.task import Kind, Task
-from paceline.errors import EnvError, OptionError, did_you_mean, require
+from paceline.errors import EnvError, OptionError, require
 from paceline.evaluation.periodic import Evaluator
-from paceline.options import ModelOptions
 from paceline.runs.config_file import ConfigFile
 from paceline.runs.fingerprint import fingerprint
 from paceline.runs.recordings import RecordedEpisodes
-from paceline.runtime.imports import Reference
 from paceline.runtime.paths import user_path
 from paceline.training.initial import fit_initial, model_options, read_initial
 from paceline.training.kept_inputs import Earlier
@@ -108,14 +107,17 @@ def resolve(
     options = options.with_defaults(**algorithm.task_defaults(options, traits))
     algorithm.check_options(options)
 
-    distribution = algorithm.action_distribution
-    specs = {n: make_spec(own, options, state_size, distribution) for n, own in policies.items()}
+    distribution, critics = algorithm.action_distribution, algorithm.critics
+    specs = {
+        name: make_spec(*spaces, options, state_size, distribution, critics)
+        for name, spaces in policies.items()
+    }
     if options.joint_choices:
         specs = {name: spec.with_joint_choices() for name, spec in specs.items()}
+    specs = {name: with_layers(spec) for name, spec in specs.items()}
     engine, reason = _choose_engine(options, algorithm, all(s.fusable for s in specs.values()))
     options = options.model_copy(update={"engine": engine})
     check_memory(specs.values(), options, algorithm)
-    specs = {name: replace(spec, rnn_size=rnn_size(spec)) for name, spec in specs.items()}
     for spec in specs.values():
         algorithm.check_model(spec)
     initial = fit_initial(start, specs, options) if start else None
@@ -167,45 +169,6 @@ def _traits(policies: Mapping[str, PolicySpaces], kind: Kind, options: Options) 
         max(observations.features + actions.width for observations, actions in layouts),
         sum(slot_type(*own).itemsize for own in layouts),
     )
-
-
-def make_spec(
-    policy: PolicySpaces, options: ModelOptions, state_size: int, distribution: str
-) -> ModelSpec:
-    """Without its `rnn_size`, which takes building the model."""
-    model, factory = OWN_MODEL, None
-    if not isinstance(options.model, str):
-        factory = options.model
-    elif options.model in BUILT_IN_MODELS:
-        model = options.model
-    elif ":" not in options.model:
-        raise OptionError(
-            f"There is no model {options.model!r}.{did_you_mean(options.model, BUILT_IN_MODELS)} "
-            f"Choose from {', '.join(BUILT_IN_MODELS)}, or name your own as module:name."
-        )
-    space = policy.observations
-    observations = ObservationLayout(space, keep_images=model != "mlp")
-    if not observations.features + observations.pixels:
-        raise EnvError(f"The observation space {space} holds nothing for a policy to read.")
-    spec = ModelSpec(
-        policy.agents,
-        observations,
-        ActionLayout(policy.actions),
-        model,
-        options.hidden,
-        options.activation,
-        state_size,
-        distribution=distribution,
-        normalize_images=options.normalize_images
-        and (model == "cnn" or (model == "lstm" and bool(observations.pixels))),
-        factory=factory or (Reference.parse(str(options.model)) if model == OWN_MODEL else None),
-    )
-    if model == "cnn" and not spec.images:
-        raise OptionError(
-            "The cnn model needs an image, which is a Box of 2 to 4 dimensions with sides of 5 or "
-            f"more (of uint8, without normalize_images), and {space} has none. Use model mlp."
-        )
-    return spec
 
 
 def _choose_engine(options: Options, algorithm: BaseAlgorithm, fusable: bool) -> tuple[str, str]:

@@ -152,7 +152,7 @@ class RunState:
 
     def describe(self) -> dict[str, Any]:
         return {
-            "blueprints": self._describe_specs(),
+            "blueprints": {name: spec.describe() for name, spec in self.run.specs.items()},
             "learners": {name: learner.state() for name, learner in self.learners.items()},
             "requests": [_describe(weights) for weights in self.requests],
             "counters": asdict(self.counters),
@@ -166,7 +166,8 @@ class RunState:
         }
 
     def restore(self, saved: dict[str, Any]) -> None:
-        if saved["blueprints"] != self._describe_specs():
+        specs, stored = self.run.specs, saved["blueprints"]
+        if stored.keys() != specs.keys() or not all(specs[n].matches(stored[n]) for n in specs):
             raise OptionError(
                 "The environment's spaces, its agents or the model differ from those that this "
                 "run was trained with. Resume with the same ones, or train a new run."
@@ -184,9 +185,6 @@ class RunState:
         for key, part in self._parts.items():
             if key in saved:  # an earlier release may not have had this part
                 part.restore(saved[key])
-
-    def _describe_specs(self) -> dict[str, Any]:
-        return {name: spec.describe() for name, spec in self.run.specs.items()}
 
 
 def _describe(weights: dict[str, Weights]) -> dict[str, Any]:

@@ -27,7 +27,7 @@ from paceline.engines.fused.passes import Pass
 from paceline.engines.fused.predictions import LogProbs, Values
 from paceline.engines.kernels.descent import GRADIENT, MEASURE, STEP
 from paceline.engines.kernels.network import FusedLoss
-from paceline.engines.lstm import layout_of
+from paceline.engines.models import initial_parameters
 from paceline.engines.normalizer import Normalizer
 from paceline.options import EngineOptions
 from paceline.runtime.machine import usable_cores
@@ -49,18 +49,18 @@ class FusedEngine(Engine):
 
     def __init__(self, spec: ModelSpec, options: EngineOptions, seed: int) -> None:
         self.normalizer = Normalizer(spec, options.normalize_obs)
-        self._layout = layout = layout_of(spec)
-        initial = layout.initial_parameters(seed)
-        settings = (spec.activation, options.max_grad_norm)
+        self._layout = layout = spec.layers
+        initial = initial_parameters(spec, seed)
+        max_norm = options.max_grad_norm
         self._parts: dict[Names, FusedMlp | FusedLstm]
         if spec.rnn_size:
             self._parts = {(ACTOR, CRITIC): FusedLstm(spec, initial, options.max_grad_norm)}
         else:
             self._parts = {
-                (ACTOR,): FusedMlp(initial[layout.actor], layout.actor_widths, *settings),
-                (CRITIC,): FusedMlp(initial[layout.critic], layout.critic_widths, *settings),
+                (ACTOR,): FusedMlp(initial[layout.actor], layout.network(ACTOR), max_norm),
+                (CRITIC,): FusedMlp(initial[layout.critic], layout.network(CRITIC), max_norm),
             }
-        self._log_std = next(iter(self._parts.values())).parameters[layout.log_std]
+        self._log_std = next(iter(self._parts.values())).parameters[layout.distribution]
         self._distribution = distribution_of(spec)(spec.actions.branches, self._log_std)
         self._sequence_len = options.sequence_len if spec.rnn_size else 1
         self._given_threads, self._cores = options.threads, usable_cores()

@@ -15,7 +15,6 @@ from paceline.engines.fused.passes import Trainable
 from paceline.engines.kernels.layers import Net, aligned
 from paceline.engines.kernels.replay import Replayed, Schedule, descend
 from paceline.engines.kernels.team import new_counters
-from paceline.engines.mlp import MlpLayout
 from paceline.engines.replay import Nets, ReplayLoss
 from paceline.options import EngineOptions
 from paceline.runtime.machine import usable_cores
@@ -31,7 +30,7 @@ class FusedReplay(Trainable):
     """ReplayNetworks for the built-in MLP. They take over from the engine's own."""
 
     def __init__(self, engine: FusedEngine, spec: ModelSpec, options: EngineOptions) -> None:
-        self._layout = layout = MlpLayout(spec)
+        self._layout = layout = spec.layers
         super().__init__(
             engine.parameters(), (layout.actor.stop, layout.size), options.max_grad_norm
         )
@@ -82,22 +81,19 @@ class FusedReplay(Trainable):
 
     @property
     def own_parameter(self) -> float:
-        return float(self.parameters[self._layout.log_std.start])
+        return float(self.parameters[self._layout.distribution.start])
 
     @own_parameter.setter
     def own_parameter(self, value: float) -> None:
-        self.parameters[self._layout.log_std] = value
+        self.parameters[self._layout.distribution] = value
 
     def _arrays(self) -> dict[str, NDArray[Any]]:
         return super()._arrays() | {"targets": self._targets}
 
     def _nets_over(self, parameters: Floats) -> tuple[Net, tuple[Net, ...]]:
-        layout, activation = self._layout, self._spec.activation
-        critics = np.split(parameters[layout.critic], self._spec.critics)
-        return (
-            Net.over(parameters[layout.actor], layout.actor_widths, activation),
-            tuple(Net.over(own, layout.critic_widths, activation) for own in critics),
-        )
+        critics = tuple(Net.over(parameters, critic) for critic in self._layout.critics)
+        actor = Net.over(parameters, self._layout.network(ACTOR))
+        return actor._replace(parameters=parameters[self._layout.actor]), critics
 
     def _schedule(self, steps: int, size: int, rates: Rates, tracked: int, tau: float) -> Schedule:
         spans = (self._layout.actor, self._layout.critic)

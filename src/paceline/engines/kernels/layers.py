@@ -6,7 +6,9 @@ from typing import NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from paceline.data.layers import DENSE, LAYER_NORM, LayerTable
 from paceline.engines.base import Floats, Indices
+from paceline.engines.kernels import layer_norm
 from paceline.engines.kernels.products import add_weight_gradient, input_deltas, layer_outputs
 from paceline.engines.kernels.target import BLOCK_ROWS, STRIP
 from paceline.engines.kernels.tiles import LINEAR, RELU, TANH
@@ -14,35 +16,57 @@ from paceline.engines.kernels.vectors import Pointer, at
 from paceline.runtime.jit import inner
 
 ZERO, ONE = np.float32(0), np.float32(1)
-# Numba would compile a function anew for each plain constant that it is called with.
-_UNIT, NOT_TO_INPUTS = cast(int, np.intp(1)), cast(bool, np.False_)
+# These are NumPy scalars, as Numba compiles a function anew for each Python constant passed to it.
+_UNIT = cast(int, np.intp(1))
+NOT_TO_INPUTS, TO_INPUTS = cast(bool, np.False_), cast(bool, np.True_)
+
+# The kinds of layer that a Net can run, and the activations, as the numbers that kernels compare.
+_KIND_CODES = {DENSE: 0, LAYER_NORM: 1}
+_DENSE = _KIND_CODES[DENSE]
+ACTIVATION_CODES = {"linear": LINEAR, "relu": RELU, "tanh": TANH}
+# The columns of `Net.layers`.
+_KIND, _ACTIVATION, _OFFSET = range(3)
 
 
 class Net(NamedTuple):
-    """One network and its working memory. Its shape is data, so one compilation serves all."""
+    """One network and its working memory. Its shape is data, so one compilation serves all.
 
-    widths: NDArray[np.int64]
-    activation: int
-    parameters: Floats
-    activations: Floats  # of every layer, inputs first
-    deltas: Floats  # two layers' worth: [2, widest * BLOCK_ROWS]
-    scratch: Floats  # [STRIP, BLOCK_ROWS], so at least 8 lines: for the loss, then for `backward`
+    Activations and their gradients ("deltas") are stored as [feature, row]. The `pitch` that many
+    functions take is the distance between two features: the number of rows, with padding.
+    """
+
+    widths: NDArray[np.int64]  # of the input, then of each layer's output
+    layers: NDArray[np.int64]  # [layer, 3]: its kind, its activation, its offset in `parameters`
+    parameters: Floats  # the network's part of the flat vector
+    activations: Floats  # the inputs, then each layer's outputs
+    deltas: Floats  # [2, widest * BLOCK_ROWS]: for the layer at hand, and for the one before it
+    # [line, BLOCK_ROWS]. A loss and `backward` take turns with the first STRIP lines, which are at
+    # least 8. The rest is for layer norm.
+    scratch: Floats
 
     @classmethod
-    def over(cls, parameters: Floats, widths: tuple[int, ...], activation: str) -> "Net":
+    def over(cls, flat: Floats, network: LayerTable) -> "Net":
+        """Run `network` on the model's `flat` vector of weights, which is shared and not copied."""
+        widths, start = network.widths, network.span.start
+        layers = [
+            (_KIND_CODES[layer.kind], ACTIVATION_CODES[layer.activation], layer.offset - start)
+            for layer in network.rows
+        ]
         return cls(
             np.array(widths, np.int64),
-            RELU if activation == "relu" else TANH,
-            parameters,
+            np.array(layers, np.int64),
+            flat[network.span],
             aligned(sum(widths) * BLOCK_ROWS),
             aligned(2, max(widths) * BLOCK_ROWS),
-            aligned(STRIP, BLOCK_ROWS),
+            aligned(STRIP + layer_norm.SCRATCH_LINES, BLOCK_ROWS),
         )
 
 
 def aligned(*shape: int) -> Floats:
-    """Zeros that start on a cache line, so that no vector load straddles two. A tile may reach a
-    strip past their end."""
+    """Zeros that start on a cache line, so that no vector load straddles two lines.
+
+    Spare room follows them, because a kernel's last vector may reach past their end.
+    """
     size = math.prod(shape)
     spare = np.zeros(size + 16 + STRIP, np.float32)
     start = -spare.ctypes.data % 64 // 4
@@ -51,6 +75,7 @@ def aligned(*shape: int) -> Floats:
 
 @inner
 def pitch_for(count: int) -> int:
+    """Round a number of rows up to whole strips, which is what the vector code works on."""
     return (count + STRIP - 1) // STRIP * STRIP
 
 
@@ -71,57 +96,57 @@ def forward(net: Net, inputs: Floats, rows: Indices, pitch: int) -> Pointer:
 
 @inner
 def propagate(net: Net, pitch: int) -> Pointer:
-    """`forward`, from inputs that are already in `net.activations`."""
-    x, w = at(net.activations, 0), at(net.parameters, 0)
-    layers = len(net.widths) - 1
-    for layer in range(layers):
+    """Like `forward`, for inputs that are already at the start of `net.activations`."""
+    x, spare = at(net.activations, 0), at(net.scratch, STRIP * BLOCK_ROWS)
+    for layer in range(len(net.layers)):
         width, height = net.widths[layer], net.widths[layer + 1]
-        y, activation = at(x, width * pitch), net.activation if layer < layers - 1 else LINEAR
-        layer_outputs(y, w, x, height, width, pitch, activation)
-        x, w = y, at(w, (width + 1) * height)
+        y, weights = at(x, width * pitch), at(net.parameters, net.layers[layer, _OFFSET])
+        activation = net.layers[layer, _ACTIVATION]
+        if net.layers[layer, _KIND] == _DENSE:
+            layer_outputs(y, weights, x, height, width, pitch, activation)
+        else:
+            layer_norm.outputs(y, weights, x, spare, width, pitch, activation)
+        x = y
     return x
 
 
 @inner
 def backward(net: Net, gradient: Floats, outputs: Pointer, pitch: int, to_inputs: bool) -> Pointer:
-    """Add to `gradient` what follows from the outputs' own, which is in `net.deltas[0]`.
+    """Backpropagate from `net.deltas[0]`, the gradient at the outputs, and add to `gradient`.
 
-    With `to_inputs`, returns the inputs' gradient as [input, row].
+    `gradient` is laid out like `net.parameters`, or is empty if the weights need none. With
+    `to_inputs`, this returns the gradient at the network's inputs, as [input, row]. The delta that
+    passes from layer to layer is the gradient before the activation function.
     """
     delta, earlier = at(net.deltas, 0), at(net.deltas, net.deltas.shape[1])
-    scratch = at(net.scratch, 0)
-    layers = len(net.widths) - 1
-    end = 0
-    for layer in range(layers):
-        end += (net.widths[layer] + 1) * net.widths[layer + 1]
-
+    scratch, spare = at(net.scratch, 0), at(net.scratch, STRIP * BLOCK_ROWS)
     x = outputs
-    for layer in range(layers - 1, -1, -1):
+    for layer in range(len(net.layers) - 1, -1, -1):
         width, height = net.widths[layer], net.widths[layer + 1]
-        x = at(x, -width * pitch)
-        start = end - (width + 1) * height
-        add_weight_gradient(at(gradient, start), delta, x, scratch, height, width, pitch)
-        for r in range(pitch):
-            scratch[r] = ONE  # the input that a bias multiplies; one line is too few to transpose
-        add_weight_gradient(
-            at(gradient, end - height), scratch, delta, scratch, _UNIT, height, pitch
-        )
-        if layer > 0 or to_inputs:
-            w, activation = at(net.parameters, start), net.activation if layer > 0 else LINEAR
-            input_deltas(earlier, w, delta, x, height, width, pitch, activation)
-        delta, earlier, end = earlier, delta, start
+        x, offset = at(x, -width * pitch), net.layers[layer, _OFFSET]
+        weights, into = at(net.parameters, offset), at(gradient, offset)
+        if net.layers[layer, _KIND] == _DENSE:
+            into_biases = at(into, height * width)
+            if len(gradient):
+                add_weight_gradient(into, delta, x, scratch, height, width, pitch)
+            if layer > 0 or to_inputs:
+                activation = net.layers[layer - 1, _ACTIVATION] if layer > 0 else LINEAR
+                input_deltas(earlier, weights, delta, x, height, width, pitch, activation)
+        else:
+            into_biases = at(into, width)
+            layer_norm.standardize(earlier, x, spare, width, pitch)
+            if len(gradient):
+                layer_norm.add_gain_gradient(into, delta, earlier, width, pitch)
+            layer_norm.input_deltas(earlier, weights, delta, spare, width, pitch)
+        if len(gradient):
+            for r in range(pitch):
+                scratch[r] = ONE  # a bias is the weight of an input that is always 1
+            add_weight_gradient(into_biases, scratch, delta, scratch, _UNIT, height, pitch)
+        delta, earlier = earlier, delta
     return delta
 
 
 @inner
 def input_slopes(net: Net, outputs: Pointer, pitch: int) -> Pointer:
-    """What `backward` returns with `to_inputs`, at half the cost: no weight gets a gradient."""
-    delta, earlier = at(net.deltas, 0), at(net.deltas, net.deltas.shape[1])
-    x, w = outputs, at(net.parameters, len(net.parameters))
-    for layer in range(len(net.widths) - 2, -1, -1):
-        width, height = net.widths[layer], net.widths[layer + 1]
-        x, w = at(x, -width * pitch), at(w, -(width + 1) * height)
-        activation = net.activation if layer > 0 else LINEAR
-        input_deltas(earlier, w, delta, x, height, width, pitch, activation)
-        delta, earlier = earlier, delta
-    return delta
+    """The gradient at the inputs alone, which costs half as much as the weights' with it."""
+    return backward(net, net.parameters[:0], outputs, pitch, TO_INPUTS)

@@ -1,72 +1,88 @@
-"""A dense encoder and an LSTM (Hochreiter and Schmidhuber, 1997), forward and back through time.
+"""An encoder and an LSTM (Hochreiter and Schmidhuber, 1997), forward and back through time.
 
 A minibatch has few sequences, so here vectors run along a layer's outputs and not along the rows.
-A block's rows come in order of time, and each is padded with zeros to a whole number of strips.
+A row is one step of one sequence. A block's rows are ordered by time, and each row is padded with
+zeros to a whole number of strips, which is the width that the vector code works on.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from paceline.data.layers import ENCODER, RECURRENT, LayerTable
 from paceline.engines.base import Floats, Indices
 from paceline.engines.kernels import lstm_tiles, tiles
-from paceline.engines.kernels.layers import ONE, ZERO, aligned, pitch_for
-from paceline.engines.kernels.target import STRIP, TARGET
+from paceline.engines.kernels.layers import (
+    ACTIVATION_CODES,
+    NOT_TO_INPUTS,
+    ONE,
+    ZERO,
+    Net,
+    aligned,
+    backward,
+    forward,
+    pitch_for,
+)
+from paceline.engines.kernels.target import BLOCK_ROWS, STRIP, TARGET
 from paceline.engines.kernels.vectors import Pointer, at
 from paceline.runtime.jit import inner, kernel
 
-_FIRST = -1  # in place of the row before a sequence's first
+_FIRST = -1  # in `Lstm.earlier`: this row is a sequence's first step
 _adding, _tanh = tiles.adding_tiles(), tiles.tanh_tile()
 _gates, _gates_gradient = lstm_tiles.gates_tile(), lstm_tiles.gates_gradient_tile()
-# The lines of `Lstm.lines`. Each has a row for every step of a block.
-# They are NumPy's numbers, as Numba would compile a function anew for each plain constant.
+# What each line of `Lstm.lines` holds. SQUASHED is the tanh of the cell, and AT_X is the gradient
+# at X. These are NumPy scalars, as Numba compiles a function anew for each Python constant.
 _LINES: Any = np.arange(8)
 _ENCODED, _LAST_OUTPUT, _LAST_CELL, CELL, _SQUASHED, AT_OUTPUT, _AT_CELL, _AT_EARLIER = _LINES
-_TOP = _LINES[0]
+_TOP = _LINES[0]  # the first row, as a NumPy scalar too
 
 
 class Lstm(NamedTuple):
-    """An encoder, an LSTM, and their working memory for one block."""
+    """An encoder, an LSTM, and their working memory for one block.
+
+    The usual encoder is one dense layer, which runs here in the LSTM's own layout and so wastes no
+    lanes on a single row. Any other encoder runs as the Net that the kernels are also given.
+    """
 
     features: int
     width: int
-    activation: int
-    lstm_start: int  # in `parameters`, which begin with the encoder's
+    activation: int  # of the encoder's last layer
+    lstm_start: int  # the LSTM's offset in `parameters`, which begin with the encoder's
     parameters: Floats
     transposed: Floats  # the three matrices, transposed strip by strip; then the biases
     inputs: Floats  # [row, feature]
     gates: Floats  # [row, 4 * padded width]
     lines: Floats  # [line, row, padded width]
-    outputs: Floats  # [row, ...], with room for what else the critic reads
-    steps: Indices  # for each row, its step of the batch
-    earlier: Indices  # for each row, that of the step before it
+    outputs: Floats  # [row, ...]: the LSTM's output, then the global state for the critic
+    steps: Indices  # for each row, its step's index in the batch
+    earlier: Indices  # for each row, the row of the step before it in its sequence
     times: Indices  # for each time, its first row
 
     @classmethod
-    def over(
-        cls, parameters: Floats, sizes: tuple[int, int, int], activation: str, start: int, rows: int
-    ) -> "Lstm":
-        """`sizes` are those of the features, the LSTM and the global state."""
-        features, width, state = sizes
-        padded, inputs = (-(-size // STRIP) * STRIP for size in (width, features))
+    def over(cls, flat: Floats, table: LayerTable, state_size: int, rows: int) -> "Lstm":
+        """Run the model in `table` on its `flat` vector of weights, for up to so many rows."""
+        encoder = table.network(ENCODER)
+        features, *_, width = encoder.widths
+        padded, padded_features = (-(-size // STRIP) * STRIP for size in (width, features))
         return cls(
             features,
             width,
-            tiles.RELU if activation == "relu" else tiles.TANH,
-            start,
-            parameters,
+            ACTIVATION_CODES[encoder.rows[-1].activation],
+            table.network(RECURRENT).span.start,
+            flat,
             aligned((features + 8 * width + 5) * padded),
-            aligned(rows, inputs),
-            aligned(rows, 4 * padded + 16),  # a power of two would share few sets of the cache
+            aligned(rows, padded_features),
+            # With a power of two between rows, they would all compete for a few sets of the cache.
+            aligned(rows, 4 * padded + 16),
             aligned(8, rows, padded),
-            aligned(rows, padded + state),
+            aligned(rows, padded + state_size),
             *(np.zeros(rows + 1, np.int64) for _ in range(3)),
         )
 
 
 @kernel(nogil=True, variant=TARGET.name)
 def transpose_weights(lstm: Lstm) -> None:
-    """Bring `transposed` up to date with the parameters."""
+    """Copy the current weights to `lstm.transposed`, in the order that `unroll` reads them."""
     features, width, padded = lstm.features, lstm.width, lstm.lines.shape[2]
     transposed, weights = at(lstm.transposed, 0), at(lstm.parameters, 0)
     _transpose(transposed, weights, width, features)
@@ -77,14 +93,19 @@ def transpose_weights(lstm: Lstm) -> None:
         into = at(transposed, (features + part * width) * padded)
         _transpose(into, at(weights, part * width * width), width, width)
     for gate in range(4):
-        own, into = at(weights, (8 * width + gate) * width), at(biases, (1 + gate) * padded)
+        stored, into = at(weights, (8 * width + gate) * width), at(biases, (1 + gate) * padded)
         for j in range(width):
-            into[j] = own[j] + own[4 * width + j]
+            into[j] = stored[j] + stored[4 * width + j]  # each gate has two biases
 
 
 @kernel(nogil=True, variant=TARGET.name)
 def unroll(
-    lstm: Lstm, features: Floats, rnn_state: Floats, bounds: Indices, sequences: Indices
+    lstm: Lstm,
+    encoder: Net,
+    features: Floats,
+    rnn_state: Floats,
+    bounds: Indices,
+    sequences: Indices,
 ) -> int:
     """Run some sequences, each from the state of its first step. Returns their number of rows.
 
@@ -92,25 +113,26 @@ def unroll(
     """
     width, padded, stride = lstm.width, lstm.lines.shape[2], lstm.gates.shape[1]
     rows = _line_up(lstm, bounds, sequences)
-    transposed, encoded, gates = (
-        at(lstm.transposed, 0),
-        _line(lstm, _ENCODED, _TOP),
-        at(lstm.gates, 0),
-    )
+    transposed, gates = at(lstm.transposed, 0), at(lstm.gates, 0)
+    encoded = _line(lstm, _ENCODED, _TOP)
     biases, pitch = at(transposed, (lstm.features + 8 * width) * padded), lstm.inputs.shape[1]
     for row in range(rows):
         source = at(features, lstm.steps[row] * lstm.features)
         _copy(at(lstm.inputs, row * pitch), source, lstm.features)
         _copy(at(encoded, row * padded), biases, padded)
         _copy(at(gates, row * stride), at(biases, padded), 4 * padded)
-    _add_turned(encoded, padded, at(lstm.inputs, 0), pitch, transposed, rows, padded, lstm.features)
-    if lstm.activation == tiles.TANH:
-        _tanh((encoded,), (rows * padded,))
+    if len(encoder.layers) > 1:
+        _encode_with_net(lstm, encoder, features, rows)
     else:
-        for n in range(rows * padded):
-            encoded[n] = max(encoded[n], ZERO)
+        inputs = at(lstm.inputs, 0)
+        _add_product(encoded, padded, inputs, pitch, transposed, rows, padded, lstm.features)
+        if lstm.activation == tiles.TANH:
+            _tanh((encoded,), (rows * padded,))
+        else:
+            for n in range(rows * padded):
+                encoded[n] = max(encoded[n], ZERO)
     transposed = at(transposed, lstm.features * padded)
-    _add_turned(gates, stride, encoded, padded, transposed, rows, 4 * padded, width)
+    _add_product(gates, stride, encoded, padded, transposed, rows, 4 * padded, width)
 
     transposed, time = at(transposed, 4 * width * padded), 0
     while lstm.times[time] < rows:
@@ -126,7 +148,7 @@ def unroll(
             _copy(_line(lstm, _LAST_OUTPUT, row), output, width)
             _copy(_line(lstm, _LAST_CELL, row), cell, width)
         last, count = _line(lstm, _LAST_OUTPUT, first), lstm.times[time] - first
-        _add_turned(
+        _add_product(
             at(gates, first * stride), stride, last, padded, transposed, count, 4 * padded, width
         )
         for row in range(first, lstm.times[time]):
@@ -142,11 +164,14 @@ def unroll(
 
 
 @kernel(nogil=True, variant=TARGET.name)
-def backpropagate_through_time(lstm: Lstm, rows: int, gradient: Floats) -> None:
-    """After `unroll`: add to `gradient` what follows from that in the line AT_OUTPUT.
+def backpropagate_through_time(
+    lstm: Lstm, encoder: Net, features: Floats, rows: int, gradient: Floats
+) -> None:
+    """After `unroll`: backpropagate from the line AT_OUTPUT, and add to the flat `gradient`.
 
-    Reading the weights as they lie fills a row's padding with their neighbours, but nothing reads
-    that back. Writing their gradient adds the inputs' padding, which is 0, to those neighbours.
+    The weights and their gradient are not padded, so a whole strip may run past the end of a row of
+    weights. That is harmless: what is read there lands in padding that nothing uses, and what is
+    added there comes from the inputs' padding, which is 0.
     """
     width, padded, stride = lstm.width, lstm.lines.shape[2], lstm.gates.shape[1]
     gates, weights = at(lstm.gates, 0), at(lstm.parameters, lstm.lstm_start)
@@ -179,20 +204,53 @@ def backpropagate_through_time(lstm: Lstm, rows: int, gradient: Floats) -> None:
     for part in range(8):
         slopes = at(gates, part % 4 * padded)
         inputs = encoded if part < 4 else _line(lstm, _LAST_OUTPUT, _TOP)
-        own = at(into, part * width * width)
-        _add_outer(own, slopes, stride, inputs, padded, width, width, rows)
-    for gate in range(4):  # the two biases of a gate have one gradient
-        own = at(into, (8 * width + gate) * width)
-        _add_rows(own, at(gates, gate * padded), stride, width, rows)
-        _copy(at(own, 4 * width), own, width)
+        at_weights = at(into, part * width * width)
+        _add_outer(at_weights, slopes, stride, inputs, padded, width, width, rows)
+    for gate in range(4):  # a gate's two biases are added, so they have the same gradient
+        at_biases = at(into, (8 * width + gate) * width)
+        _add_rows(at_biases, at(gates, gate * padded), stride, width, rows)
+        _copy(at(at_biases, 4 * width), at_biases, width)
 
     _to_inputs(lstm, weights, _TOP, rows)
     slopes, tanh = _line(lstm, _AT_EARLIER, _TOP), lstm.activation == tiles.TANH
     for n in range(rows * padded):
         slopes[n] *= ONE - encoded[n] * encoded[n] if tanh else np.float32(encoded[n] > 0)
-    inputs, pitch = at(lstm.inputs, 0), lstm.inputs.shape[1]
-    _add_outer(at(gradient, 0), slopes, padded, inputs, pitch, width, lstm.features, rows)
-    _add_rows(at(gradient, width * lstm.features), slopes, padded, width, rows)
+    if len(encoder.layers) > 1:
+        _backpropagate_through_net(lstm, encoder, features, rows, gradient)
+    else:
+        inputs, pitch = at(lstm.inputs, 0), lstm.inputs.shape[1]
+        _add_outer(at(gradient, 0), slopes, padded, inputs, pitch, width, lstm.features, rows)
+        _add_rows(at(gradient, width * lstm.features), slopes, padded, width, rows)
+
+
+@inner
+def _encode_with_net(lstm: Lstm, encoder: Net, features: Floats, rows: int) -> None:
+    for first in range(0, rows, BLOCK_ROWS):
+        steps = lstm.steps[first : min(first + BLOCK_ROWS, rows)]
+        pitch = pitch_for(len(steps))
+        outputs = forward(encoder, features, steps, pitch)
+        for r in range(len(steps)):
+            encoded = _line(lstm, _ENCODED, first + r)
+            for j in range(lstm.width):
+                encoded[j] = outputs[j * pitch + r]
+
+
+@inner
+def _backpropagate_through_net(
+    lstm: Lstm, encoder: Net, features: Floats, rows: int, gradient: Floats
+) -> None:
+    """From the line _AT_EARLIER. A Net remembers only one block, so each runs forward again."""
+    deltas = at(encoder.deltas, 0)
+    for first in range(0, rows, BLOCK_ROWS):
+        steps = lstm.steps[first : min(first + BLOCK_ROWS, rows)]
+        pitch = pitch_for(len(steps))
+        outputs = forward(encoder, features, steps, pitch)
+        _clear(deltas, lstm.width * pitch)
+        for r in range(len(steps)):
+            slopes = _line(lstm, _AT_EARLIER, first + r)
+            for j in range(lstm.width):
+                deltas[j * pitch + r] = slopes[j]
+        backward(encoder, gradient, outputs, pitch, NOT_TO_INPUTS)
 
 
 @inner
@@ -202,7 +260,7 @@ def _line(lstm: Lstm, line: int, row: int) -> Pointer:
 
 @inner
 def _line_up(lstm: Lstm, bounds: Indices, sequences: Indices) -> int:
-    """Fill in `steps`, `earlier` and `times`."""
+    """Order the steps by time, filling in `steps`, `earlier` and `times`. Returns their number."""
     for row in range(len(sequences)):
         lstm.steps[row], lstm.earlier[row] = bounds[sequences[row]], _FIRST
     first, rows, time = 0, len(sequences), 0
@@ -222,19 +280,20 @@ def _line_up(lstm: Lstm, bounds: Indices, sequences: Indices) -> int:
 
 @inner
 def _to_inputs(lstm: Lstm, weights: Pointer, first: int, stop: int) -> None:
-    """From the gradient at those rows' gates to that at what `weights` multiply: _AT_EARLIER."""
+    """Backpropagate these rows from their gates through `weights`, into the line _AT_EARLIER."""
     width, padded, stride = lstm.width, lstm.lines.shape[2], lstm.gates.shape[1]
     out = _line(lstm, _AT_EARLIER, first)
     _clear(out, (stop - first) * padded)
     for gate in range(4):
-        slopes, own = at(lstm.gates, first * stride + gate * padded), at(weights, gate * width**2)
+        slopes = at(lstm.gates, first * stride + gate * padded)
+        gate_weights = at(weights, gate * width**2)
         for strip in range(0, padded, STRIP):
             sizes = (stop - first, padded, stride, 1, width, width)
-            _adding((at(out, strip), slopes, at(own, strip)), sizes)
+            _adding((at(out, strip), slopes, at(gate_weights, strip)), sizes)
 
 
 @inner
-def _add_turned(
+def _add_product(
     out: Pointer,
     stride: int,
     x: Pointer,
@@ -244,7 +303,7 @@ def _add_turned(
     width: int,
     depth: int,
 ) -> None:
-    """out[rows, width] += x[rows, depth] w', given w as `transpose_weights` leaves it."""
+    """out[rows, width] += x[rows, depth] times weights that `transpose_weights` has arranged."""
     for strip in range(0, width, STRIP):
         sizes = (rows, stride, pitch, 1, STRIP, depth)
         _adding((at(out, strip), x, at(transposed, strip * depth)), sizes)
@@ -269,18 +328,18 @@ def _add_outer(
 @inner
 def _add_rows(out: Pointer, x: Pointer, stride: int, width: int, rows: int) -> None:
     for row in range(rows):
-        own = at(x, row * stride)
+        source = at(x, row * stride)
         for j in range(width):
-            out[j] += own[j]
+            out[j] += source[j]
 
 
 @inner
 def _transpose(out: Pointer, weights: Pointer, height: int, width: int) -> None:
-    """weights[height, width] as [strip of its height, width, STRIP]. The padding stays 0."""
+    """Copy weights[height, width] to out[height // STRIP, width, STRIP]. The padding stays 0."""
     for i in range(height):
-        into, own = at(out, i // STRIP * STRIP * width + i % STRIP), at(weights, i * width)
+        into, source = at(out, i // STRIP * STRIP * width + i % STRIP), at(weights, i * width)
         for j in range(width):
-            into[j * STRIP] = own[j]
+            into[j * STRIP] = source[j]
 
 
 @inner

@@ -39,6 +39,7 @@ class RecurrentModel(NamedTuple):
     """
 
     lstm: Lstm
+    encoder: Net
     actor: Head
     critic: Head
     features: Floats
@@ -52,7 +53,7 @@ class RecurrentModel(NamedTuple):
     ) -> None:
         lstm, deep = self.lstm, backpropagate and self.actor.runs
         transpose_weights(lstm)
-        count = unroll(lstm, self.features, self.rnn_state, self.bounds, units)
+        count = unroll(lstm, self.encoder, self.features, self.rnn_state, self.bounds, units)
         for row in range(count):
             for j in range(self.states.shape[1]):
                 lstm.outputs[row, lstm.width + j] = self.states[lstm.steps[row], j]
@@ -64,7 +65,7 @@ class RecurrentModel(NamedTuple):
             _run_head(self.actor, lstm, rows, share, backpropagate, deep, gradient, totals)
             _run_head(self.critic, lstm, rows, share, backpropagate, deep, gradient, totals)
         if deep:
-            backpropagate_through_time(lstm, count, gradient)
+            backpropagate_through_time(lstm, self.encoder, self.features, count, gradient)
 
 
 @inner
@@ -94,16 +95,24 @@ def _run_head(
 
 @kernel(variant=TARGET.name)
 def infer_step(
-    fields: tuple[Any, ...], head: tuple[Any, ...], features: Floats, rnn_state: Floats
+    lstm_fields: tuple[Any, ...],
+    encoder_fields: tuple[Any, ...],
+    head_fields: tuple[Any, ...],
+    features: Floats,
+    rnn_state: Floats,
 ) -> tuple[Floats, Floats]:
-    """Like `infer`: one step of each row through the Lstm with these `fields`, whose weights have
-    been transposed, and through a head. Also returns the next recurrent state."""
-    lstm, bounds = Lstm(*fields), np.arange(len(features) + 1)
-    following, width, room = np.empty_like(rnn_state), lstm.width, len(lstm.inputs)
+    """One step of each row through the encoder, the LSTM and a head, after `transpose_weights`.
+
+    Returns the head's outputs and the next recurrent state. The networks come as plain tuples of
+    their fields, which Numba accepts from Python much faster than NamedTuples.
+    """
+    lstm, encoder = Lstm(*lstm_fields), Net(*encoder_fields)
+    bounds = np.arange(len(features) + 1)
+    next_state, width, room = np.empty_like(rnn_state), lstm.width, len(lstm.inputs)
     for first in range(0, len(features), room):
         rows = bounds[first : min(first + room, len(features))]
-        for row in range(unroll(lstm, features, rnn_state, bounds, rows)):
+        for row in range(unroll(lstm, encoder, features, rnn_state, bounds, rows)):
             for j in range(width):
-                following[first + row, j] = lstm.outputs[row, j]
-                following[first + row, width + j] = lstm.lines[CELL, row, j]
-    return infer(head, following), following
+                next_state[first + row, j] = lstm.outputs[row, j]
+                next_state[first + row, width + j] = lstm.lines[CELL, row, j]
+    return infer(head_fields, next_state), next_state

@@ -21,9 +21,12 @@ class Graph:
         self._proto.input.append(_batched(name, dtype, shape))
         return name
 
-    def output(self, name: str, value: str, dtype: DTypeLike, shape: Sequence[int]) -> None:
+    def output(
+        self, name: str, value: str, dtype: DTypeLike, shape: Sequence[int], *, first: bool = False
+    ) -> None:
         self._proto.node.append(helper.make_node("Identity", [value], [name]))
-        self._proto.output.append(_batched(name, dtype, shape))
+        place = 0 if first else len(self._proto.output)
+        self._proto.output.insert(place, _batched(name, dtype, shape))
 
     def weights(self, name: str, shape: Sequence[int]) -> str:
         """An input that is the same for the whole batch."""

@@ -1,7 +1,7 @@
 """A built-in or user's module, fitted to Paceline's flat inputs and flat parameters."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,14 +11,22 @@ from paceline.data.spaces.observations import channels_first
 from paceline.data.weights import FEATURE_LIMIT
 from paceline.engines.base import Floats
 from paceline.engines.distributions import distribution_of
-from paceline.engines.lstm import layout_of
-from paceline.engines.mlp import INITIAL_LOG_STD
-from paceline.engines.torch.builtin import Cnn, Lstm, Mlp, ModelShape
+from paceline.engines.models import initial_parameters
+from paceline.engines.torch.builtin import BuiltInModel
 from paceline.engines.torch.seeding import SeededDraws
 from paceline.errors import OptionError
 from paceline.runtime.imports import Reference
 
-_BUILT_IN: dict[str, Callable[..., Any]] = {"mlp": Mlp, "cnn": Cnn, "lstm": Lstm}
+
+class ModelShape(NamedTuple):
+    """What the factory of a user's own model is told."""
+
+    features: int
+    images: list[tuple[int, int, int]]  # channels, height, width
+    outputs: int  # of the actor: all logits, then all Gaussian means (or what sac or dqn needs)
+    state: int  # numbers appended to the critic's input: the global state, or sac's action
+    hidden: tuple[int, ...]
+    activation: type[nn.Module]
 
 
 class Model(nn.Module):
@@ -32,9 +40,8 @@ class Model(nn.Module):
         """`twins` are further critics like the module's."""
         super().__init__()
         self.module, self.twins = module, nn.ModuleList(twins)
-        self.log_std = nn.Parameter(
-            torch.full((distribution_of(spec).own_parameters(spec.actions),), INITIAL_LOG_STD)
-        )
+        initial = distribution_of(spec).parameters(spec.actions).values()
+        self.log_std = nn.Parameter(torch.cat([torch.tensor(values) for values in initial]))
         self._images, self._normalizes = spec.images, spec.normalize_images
         # Each image's shift and scale, by channel. As buffers, they travel with the weights.
         self.image_scalings = nn.Module()
@@ -143,7 +150,7 @@ def flatten(tensors: Iterable[Tensor]) -> Tensor:
 
 
 def build_model(spec: ModelSpec, seed: int) -> Model:
-    factory = spec.factory or _BUILT_IN[spec.model]
+    factory = spec.factory or (lambda _: BuiltInModel(spec.layers, len(spec.images)))
     if isinstance(factory, Reference):
         factory = factory.load()
     if isinstance(factory, nn.Module) or not callable(factory):
@@ -162,11 +169,11 @@ def build_model(spec: ModelSpec, seed: int) -> Model:
     with SeededDraws(seed):
         module = factory(shape)
         _check_parts(module)
-        twins = [factory(shape).critic for _ in range(spec.critics - 1)]
+        twins = [factory(shape).critic for _ in range(spec.critics.count - 1)]
         model = Model(module, spec, twins).float().eval()
         _check_outputs(model, spec, shape.outputs)
     if spec.fusable:  # so that both engines start alike
-        model.load_flat(layout_of(spec).initial_parameters(seed))
+        model.load_flat(initial_parameters(spec, seed))
     return model
 
 

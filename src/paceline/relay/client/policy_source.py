@@ -10,10 +10,10 @@ from typing import Any
 
 from paceline.acting.policy_file import PolicyState
 from paceline.acting.sampler import Sampler
-from paceline.data.model_spec import ModelSpec
 from paceline.data.steps import StepTable
 from paceline.data.storage import PathLike
 from paceline.data.weights import Weights
+from paceline.engines.models import read_spec
 from paceline.errors import MALFORMED, EnvError, FileError, PacelineError
 from paceline.relay.canary import Lineup
 from paceline.relay.client.cache import PolicyCache
@@ -83,7 +83,7 @@ class PolicySource:
         """Take up a server's policies. If ours are `in_use`, the shape of a step must stay."""
         with _understanding():
             ours = self._spec.describe() if self.ready else None
-            theirs = (spec := ModelSpec.rebuild(json.loads(reply.blueprint))).describe()
+            theirs = (spec := read_spec(json.loads(reply.blueprint))).describe()
         same_spaces = ours and all(ours[key] == theirs[key] for key in _SPACES)
         if ours and in_use and not (same_spaces and spec.step_type == self._spec.step_type):
             raise RelayError("It now trains other spaces or another model. Make a new Agent.")
@@ -135,7 +135,7 @@ class PolicySource:
 
     def _adopt(self, reply: pb.JoinReply) -> None:
         with _understanding():
-            self._spec = ModelSpec.rebuild(json.loads(reply.blueprint))
+            self._spec = read_spec(json.loads(reply.blueprint))
             if not 0 <= reply.noise_exponent <= 2:
                 raise ValueError(f"its noise has the exponent {reply.noise_exponent}")
         self._make_sampler = sampler_factory(self._spec, reply.graph, reply.noise_exponent)

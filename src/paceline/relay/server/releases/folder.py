@@ -65,7 +65,7 @@ class ReleaseFolder:
     ) -> None:
         self._path, self._index = path, path / RELEASE_HISTORY
         self._latest_version = path / "latest-version"
-        self._spec, self._policy_file = spec.describe(), policy_file
+        self._spec, self._policy_file = spec, policy_file
         self._written: list[Snapshot] = []
 
     def read(self, learner_version: int, *, needed: bool) -> History | None:
@@ -142,11 +142,11 @@ class ReleaseFolder:
         policy, learner = self._files(snapshot.version)
         self._policy_file(snapshot.weights).write(policy)
         tree = {"weights": snapshot.weights.describe(), "learner": snapshot.learner}
-        write_tree(learner, _KIND, {"blueprint": self._spec, **tree})
+        write_tree(learner, _KIND, {"blueprint": self._spec.describe(), **tree})
 
     def _read_snapshot(self, version: int) -> Snapshot:
         tree = read_tree(self._files(version)[1], _KIND)
-        if tree["blueprint"] != self._spec:
+        if not self._spec.matches(tree["blueprint"]):
             raise OptionError(
                 f"The spaces or the model differ from those of the releases in {self._path}. "
                 "Serve the same ones, or choose another folder with `out`."

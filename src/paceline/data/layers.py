@@ -1,0 +1,116 @@
+"""The table of layers: the one description of a built-in model's shape.
+
+A model's weights are one flat vector of floats, and the table says where each layer lies in it.
+The fused engine, PyTorch, ONNX and the memory estimate all read this table, and policy files
+carry it. A new kind of layer needs an entry in KINDS below, and one in each engine:
+engines/kernels/layers.py, engines/torch/builtin.py and engines/onnx/network.py.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+Shape = tuple[int, ...]
+
+DENSE, LAYER_NORM, LSTM, CONVOLUTION = "dense", "layer_norm", "lstm", "convolution"
+# For each kind of layer: from the layer's shape to the shapes of its tensors, in stored order.
+KINDS: dict[str, Callable[..., list[Shape]]] = {
+    # Weights, then biases.
+    DENSE: lambda outputs, inputs: [(outputs, inputs), (outputs,)],
+    # Gains, then biases.
+    LAYER_NORM: lambda outputs, inputs: [(outputs,), (outputs,)],
+    # As in torch.nn.LSTM: weights for the input, weights for the last output, and two biases.
+    LSTM: lambda width, inputs: [(4 * width, inputs), (4 * width, width), *[(4 * width,)] * 2],
+    # Square filters, then biases.
+    CONVOLUTION: lambda filters, channels, side, _: [(filters, channels, side, side), (filters,)],
+}
+# Layer norm adds this to the variance. It is PyTorch's default.
+LAYER_NORM_EPSILON = 1e-5
+
+# The networks of a model. An encoder and an LSTM are optional, and feed both actor and critics.
+ENCODER, RECURRENT, ACTOR, CRITIC = "encoder", "recurrent", "actor", "critic"
+
+
+class Layer(NamedTuple):
+    """One row of the table."""
+
+    network: str  # one of those above; or critic_2 and so on; or image_0 and so on
+    kind: str
+    shape: Shape  # outputs and inputs; a convolution adds the side of its filters and its stride
+    offset: int  # of its first weight in the flat vector
+    activation: str = "linear"  # applied to its outputs: linear, relu or tanh
+
+    @property
+    def stop(self) -> int:
+        """The offset just after its last weight."""
+        return self.offset + sum(map(math.prod, KINDS[self.kind](*self.shape)))
+
+    def tensors(self) -> list[tuple[int, Shape]]:
+        """The offset and the shape of each of its tensors."""
+        tensors, offset = [], self.offset
+        for shape in KINDS[self.kind](*self.shape):
+            tensors.append((offset, shape))
+            offset += math.prod(shape)
+        return tensors
+
+
+@dataclass(frozen=True)
+class LayerTable:
+    """A model's layers, in the order in which they are stored. The user's own model has none.
+
+    The action distribution's parameters come after the actor's layers and before the critics'.
+    """
+
+    rows: tuple[Layer, ...] = ()
+    # Where the action distribution's parameters lie in the flat vector: all of them, and by name.
+    distribution: slice = field(default_factory=lambda: slice(0, 0))
+    parameters: dict[str, slice] = field(default_factory=dict)
+
+    def network(self, name: str) -> "LayerTable":
+        """The layers of one network, in the order in which they run."""
+        return LayerTable(tuple(layer for layer in self.rows if layer.network == name))
+
+    @property
+    def critics(self) -> list["LayerTable"]:
+        names = dict.fromkeys(layer.network for layer in self.rows)
+        return [self.network(name) for name in names if name.startswith(CRITIC)]
+
+    @property
+    def kinds(self) -> set[str]:
+        return {layer.kind for layer in self.rows}
+
+    @property
+    def widths(self) -> Shape:
+        """For one network: the size of its input, then that of each layer's output."""
+        return (self.rows[0].shape[1], *(layer.shape[0] for layer in self.rows))
+
+    @property
+    def span(self) -> slice:
+        """Where these layers lie in the flat vector."""
+        return slice(self.rows[0].offset, self.rows[-1].stop)
+
+    @property
+    def actor(self) -> slice:
+        """Where all that acting needs lies: shared layers, the actor, and the distribution."""
+        return slice(0, self.distribution.stop)
+
+    @property
+    def critic(self) -> slice:
+        """Where all the critics lie."""
+        return slice(self.actor.stop, self.size)
+
+    @property
+    def size(self) -> int:
+        """The length of the flat vector."""
+        return self.rows[-1].stop if self.rows else 0
+
+    def describe(self) -> dict[str, Any]:
+        """The table as JSON, for policy files and for agents."""
+        return {
+            "layers": [layer._asdict() | {"shape": list(layer.shape)} for layer in self.rows],
+            "distribution_parameters": [
+                {"name": name, "size": place.stop - place.start, "offset": place.start}
+                for name, place in self.parameters.items()
+            ],
+        }

@@ -1,0 +1,233 @@
+"""The built-in models: from options to a table of layers, and from that to the first weights."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline.data.layers import (
+    ACTOR,
+    CONVOLUTION,
+    CRITIC,
+    DENSE,
+    ENCODER,
+    KINDS,
+    LAYER_NORM,
+    LSTM,
+    RECURRENT,
+    Layer,
+    LayerTable,
+    Shape,
+)
+from paceline.data.model_spec import BUILT_IN_MODELS, OWN_MODEL, Critics, ModelSpec
+from paceline.data.spaces import ActionLayout, ObservationLayout
+from paceline.data.spaces.observations import channels_first
+from paceline.data.spaces.tree import Space
+from paceline.engines.distributions import DISTRIBUTIONS, distribution_of
+from paceline.errors import EnvError, OptionError, did_you_mean, require
+from paceline.options import ModelOptions
+from paceline.runtime.imports import Reference
+
+# By the least side of an image, in pixels: each convolution's filters, their side, and its stride.
+# The first is the network of Mnih et al. (2015) for Atari.
+_CONVOLUTIONS = {
+    36: ((32, 8, 4), (64, 4, 2), (64, 3, 1)),
+    12: ((16, 4, 2), (32, 3, 1)),
+    0: ((16, 2, 1), (32, 2, 1)),
+}
+
+
+def make_spec(
+    agents: tuple[str, ...],
+    observation_space: Space,
+    action_space: Space,
+    options: ModelOptions,
+    state_size: int,
+    distribution: str,
+    critics: Critics,
+) -> ModelSpec:
+    """The model that the user's options ask for, for one policy. `with_layers` completes it."""
+    model, factory = OWN_MODEL, None
+    if not isinstance(options.model, str):
+        factory = options.model
+    elif options.model in BUILT_IN_MODELS:
+        model = options.model
+    elif ":" in options.model:
+        factory = Reference.parse(options.model)
+    else:
+        raise OptionError(
+            f"There is no model {options.model!r}.{did_you_mean(options.model, BUILT_IN_MODELS)} "
+            f"Choose from {', '.join(BUILT_IN_MODELS)}, or name your own as module:name."
+        )
+    observations = ObservationLayout(observation_space, keep_images=model != "mlp")
+    if not observations.features + observations.pixels:
+        raise EnvError(
+            f"The observation space {observation_space} holds nothing for a policy to read."
+        )
+    convolves = model == "cnn" or (model == "lstm" and bool(observations.pixels))
+    spec = ModelSpec(
+        agents,
+        observations,
+        ActionLayout(action_space),
+        model,
+        options.hidden,
+        options.activation,
+        state_size,
+        distribution=distribution,
+        normalize_images=options.normalize_images and convolves,
+        layer_norm=options.layer_norm,
+        critics=critics,
+        factory=factory,
+    )
+    if convolves and not spec.images:
+        raise OptionError(
+            "The cnn model needs an image, which is a Box of 2 to 4 dimensions with sides of 5 or "
+            f"more (of uint8, without normalize_images), and {observation_space} has none. "
+            "Use model mlp."
+        )
+    if factory and options.layer_norm:
+        raise OptionError(
+            "layer_norm is for the built-in models. Leave it out, and put torch.nn.LayerNorm in "
+            "your own."
+        )
+    if options.layer_norm and 1 in options.hidden:
+        raise OptionError(
+            "layer_norm turns a layer of width 1 into a constant. Widen it in `hidden`, or leave "
+            "layer_norm out."
+        )
+    return spec
+
+
+def read_spec(description: dict[str, Any]) -> ModelSpec:
+    """The inverse of `ModelSpec.describe`. A malformed description raises ValueError or the like.
+
+    The table is always worked out anew. Older files have none, and the kernels do not check their
+    indices, so a table from a file or a server could otherwise make them write anywhere.
+    """
+    if unknown := {layer["kind"] for layer in description.get("layers", ())} - KINDS.keys():
+        raise ValueError(f"its layers of the kind {min(unknown)!r} need a newer Paceline")
+    stored = ModelSpec.without_layers(description)
+    if stored.distribution not in DISTRIBUTIONS:
+        raise ValueError(f"its action distribution, {stored.distribution!r}, is unknown")
+    spec = with_layers(stored)
+    if spec.rnn_size != stored.rnn_size:
+        raise ValueError("its recurrent state does not fit its layers")
+    if any(description.get(key, part) != part for key, part in spec.layers.describe().items()):
+        raise ValueError("its table of layers does not fit its model")
+    return spec
+
+
+def with_layers(spec: ModelSpec) -> ModelSpec:
+    """The spec with its table of layers, and the size of its recurrent state, filled in."""
+    table, distribution = _TableBuilder(spec), distribution_of(spec)
+    parameters = distribution.parameters(spec.actions)
+    if spec.model == OWN_MODEL:
+        table.add_parameters(parameters)
+        spec = replace(spec, layers=table.finish())
+        return replace(spec, rnn_size=_recurrent_size_of_own(spec)) if spec.factory else spec
+
+    inputs, hidden = int(spec.plain_features.sum()), list(spec.hidden)
+    if spec.model != "mlp":  # the first hidden layer is an encoder that actor and critic share
+        for index, image in enumerate(spec.images):
+            inputs += table.add_convolutions(f"image_{index}", image.leaf.space.shape)
+        width, *hidden = hidden or [64]
+        inputs = table.add_hidden(ENCODER, inputs, [width])
+        if spec.critic_extras and not hidden:  # a linear critic could not combine its two inputs
+            hidden = [width]
+    table.add_head(ACTOR, inputs, hidden, distribution.outputs(spec.actions))
+    if spec.model == "lstm":
+        table.add(RECURRENT, LSTM, (inputs, inputs))
+    table.add_parameters(parameters)
+    for name in [CRITIC, *(f"{CRITIC}_{n}" for n in range(2, spec.critics.count + 1))]:
+        table.add_head(name, inputs + spec.critic_extras, hidden, 1)
+    return replace(spec, layers=table.finish(), rnn_size=2 * inputs if spec.model == "lstm" else 0)
+
+
+def _recurrent_size_of_own(spec: ModelSpec) -> int:
+    require("torch", "torch", "Training with the given model")
+    from paceline.engines.torch.model import build_model
+
+    return build_model(spec, seed=0).rnn_size
+
+
+class _TableBuilder:
+    """Lays layers end to end in the flat vector of weights."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self._spec, self._offset = spec, 0
+        self._rows: list[Layer] = []
+        self._parameters: dict[str, slice] = {}
+
+    def add(self, network: str, kind: str, shape: Shape, activation: str = "linear") -> None:
+        self._rows.append(Layer(network, kind, shape, self._offset, activation))
+        self._offset = self._rows[-1].stop
+
+    def add_hidden(self, network: str, inputs: int, widths: Sequence[int]) -> int:
+        """Add a hidden layer of each width. Returns the size of the last one's output."""
+        for width in widths:
+            if self._spec.layer_norm:
+                self.add(network, DENSE, (width, inputs))
+                self.add(network, LAYER_NORM, (width, width), self._spec.activation)
+            else:
+                self.add(network, DENSE, (width, inputs), self._spec.activation)
+            inputs = width
+        return inputs
+
+    def add_head(self, network: str, inputs: int, hidden: Sequence[int], outputs: int) -> None:
+        self.add(network, DENSE, (outputs, self.add_hidden(network, inputs, hidden)))
+
+    def add_convolutions(self, network: str, image_shape: Shape) -> int:
+        """Add the convolutions for one image. Returns how many numbers they leave of it."""
+        channels, height, width = channels_first(image_shape)[1]
+        least_side = max(side for side in _CONVOLUTIONS if side <= min(height, width))
+        for filters, side, stride in _CONVOLUTIONS[least_side]:
+            self.add(network, CONVOLUTION, (filters, channels, side, stride), "relu")
+            channels = filters
+            height, width = (height - side) // stride + 1, (width - side) // stride + 1
+        return channels * height * width
+
+    def add_parameters(self, parameters: dict[str, NDArray[np.float32]]) -> None:
+        start = self._offset
+        for name, values in parameters.items():
+            self._parameters[name] = slice(self._offset, self._offset + len(values))
+            self._offset += len(values)
+        self._distribution = slice(start, self._offset)
+
+    def finish(self) -> LayerTable:
+        return LayerTable(tuple(self._rows), self._distribution, self._parameters)
+
+
+def initial_parameters(spec: ModelSpec, seed: int) -> NDArray[np.float32]:
+    """Orthogonal weights (Saxe, McClelland and Ganguli, 2014) and zero biases, for a fusable model.
+
+    Both engines start from these, so that the same seed gives them the same first policy.
+    """
+    table, random = spec.layers, np.random.default_rng(seed)
+    flat = np.zeros(table.size, np.float32)
+    for layer in table.rows:
+        for offset, shape in layer.tensors():
+            if len(shape) == 2:
+                matrix = initial_gain(table, layer) * _orthogonal(random, *shape)
+                flat[offset : offset + matrix.size] = matrix.ravel()
+        if layer.kind == LAYER_NORM:  # its gains start at 1
+            flat[layer.offset : layer.offset + layer.shape[0]] = 1
+    for name, values in distribution_of(spec).parameters(spec.actions).items():
+        flat[table.parameters[name]] = values
+    return flat
+
+
+def initial_gain(table: LayerTable, layer: Layer) -> float:
+    """The factor on a layer's first orthogonal weights."""
+    if layer == table.network(ACTOR).rows[-1]:
+        return 0.01  # so that the first policy is almost uniform
+    if layer.kind == LSTM or any(layer == critic.rows[-1] for critic in table.critics):
+        return 1.0
+    return float(2**0.5)
+
+
+def _orthogonal(random: np.random.Generator, rows: int, columns: int) -> NDArray[np.float32]:
+    q, r = np.linalg.qr(random.standard_normal((max(rows, columns), min(rows, columns))))
+    tall: NDArray[np.float32] = (q * np.sign(np.diag(r))).astype(np.float32)
+    return tall if rows >= columns else tall.T
