@@ -1,4 +1,4 @@
-"""The actor loop: the same in the trainer's process, in another, and on a cluster."""
+"""The actor loop, which is the same in the trainer's process, a child process and a cluster."""
 
 import pickle
 import time
@@ -15,6 +15,7 @@ from paceline.acting.players import PlayerRows, UniformSampler
 from paceline.acting.policy_actor import PolicyActor
 from paceline.acting.sampler import Sampler
 from paceline.data.experience import ActorState, Experience
+from paceline.data.sources import decode_versions
 from paceline.data.weights import Weights
 from paceline.envs import Heartbeat
 from paceline.envs.answers import Answer, WatchedCall
@@ -39,61 +40,53 @@ class Actor:
         samplers: dict[str, Sampler] | None = None,
         players: Mapping[str, PlayerRows] | None = None,
     ) -> None:
-        """A policy's entry in `players` has the last word on its actions."""
+        """If a policy has an entry in `players`, those players' actions replace its samples."""
         self._config = config
         samplers, players = samplers or config.make_samplers(), dict(players or {})
         for name, spec in config.opponent_specs.items():
-            samplers[name], drawn_from = (
-                UniformSampler(spec, None),
-                config.opponents[spec.agents[0]],
-            )
+            samplers[name], opponents = UniformSampler(spec, None), config.opponents[spec.agents[0]]
             players[name] = PlayerRows(
-                drawn_from, spec, start.copies, config.seed, must_be_legal=True, copy_objects=True
+                opponents, spec, start.copies, config.seed, must_be_legal=True, copy_objects=True
             )
-        if not config.task.compiled:  # compiling counts as starting
+        # The first heartbeat ends an actor's start-up, which has to cover any compiling.
+        if not config.task.compiled:
             heartbeat(0)
+        specs = config.specs | config.opponent_specs
         with callers_state_kept():
-            self.envs = config.task.open(
-                config.specs | config.opponent_specs, start.copies, heartbeat
-            )
+            self.envs = config.task.open(specs, start.copies, heartbeat)
         seed = config.seed_of_env(start.copies.start, start.update, start.attempt)
         self._streams = GlobalStreams(seed)
-        self._past = past = None
-        if config.past_selves:
-            seats = {name: len(spec.agents) for name, spec in config.specs.items()}
-            self._past = past = PastSelves(
-                self.envs, config.make_samplers, seats, config.past_selves, config.seed
-            )
+        self._past = PastSelves(config, self.envs) if config.past_selves else None
         self._policies = {
-            n: PolicyActor(
-                config, self.envs, n, s, players.get(n), past if n in config.specs else None
-            )
-            for n, s in samplers.items()
+            name: PolicyActor(config, self.envs, name, sampler, players.get(name), self._past)
+            for name, sampler in samplers.items()
         }
+        # Whether a whole rollout is one call of the kernel in rollout.py.
         self.frees_the_gil = (
             config.in_one_kernel and isinstance(self.envs, CompiledEnvs) and not players
         )
         try:
-            for policy in self._policies.values() if self.frees_the_gil else ():
-                policy.roll_out(0, False)  # loads the kernel
+            if self.frees_the_gil:
+                self._roll_out_in_kernel(0, False)  # loads the kernel
             heartbeat(0)
-            with self._own_streams():
+            with self._global_generators():
                 self._begin(start)
         except BaseException:
             self.close()
             raise
 
     def collect(self, weights: Mapping[str, Weights], *, deterministic: bool = False) -> Experience:
-        """Gather one update's data, after loading the `weights` of the policies that they name."""
-        if isinstance(self.envs, CompiledEnvs):  # which cannot draw from global generators
+        """Gather one update's data. A policy that is not in `weights` keeps the weights it has."""
+        if isinstance(self.envs, CompiledEnvs):  # these cannot draw from global generators
             return self._collect(weights, bool(deterministic))
-        with self._own_streams():
+        with self._global_generators():
             return self._collect(weights, bool(deterministic))
 
-    def call(self, call: EnvCall) -> list[Any] | str:
-        """Each copy's Answer, or else what went wrong, which leaves the actor running."""
+    def call(self, call: EnvCall) -> list[Answer] | str:
+        """Call a method of every copy of the environment. If that fails, the error is returned as
+        text and not raised, so that the actor keeps running."""
         try:
-            with self._own_streams():
+            with self._global_generators():
                 answers = self.envs.call(WatchedCall(*call))
             return [Answer(_sendable(value), changed) for value, changed in answers]
         except EnvError as error:
@@ -102,33 +95,58 @@ class Actor:
             return f"It raised:\n{traceback.format_exc().rstrip()}"
 
     def halt(self) -> None:
-        """From another thread, before `close`: step no more, so that `collect` returns soon."""
+        """Stop stepping, so that a `collect` in another thread returns soon. `close` comes next."""
         self.envs.allow([0] * len(self.envs.copies))
 
     def close(self) -> None:
-        with self._own_streams():
+        with self._global_generators():
             self.envs.close()
 
     @contextmanager
-    def _own_streams(self) -> Iterator[None]:
+    def _global_generators(self) -> Iterator[None]:
+        """Give the global random generators this actor's state, and then the caller's again."""
         with callers_state_kept(), self._streams:
             yield
 
     def _collect(self, weights: Mapping[str, Weights], deterministic: bool) -> Experience:
         config, envs, policies = self._config, self.envs, self._policies
-        began, env_seconds, steps = time.perf_counter(), 0.0, 0
-        for name, own in weights.items():
-            policies[name].sampler.load(own)
-        if past := self._past:
-            past.load(weights)
+        began = time.perf_counter()
+        for name, latest in weights.items():
+            policies[name].sampler.load(latest)
+        if self._past:
+            self._past.load(weights)
         for policy in policies.values():
             policy.buffer.begin()
+        if self.frees_the_gil:
+            steps, env_seconds = self._roll_out_in_kernel(config.rollout_len, deterministic), 0.0
+        else:
+            steps, env_seconds = self._roll_out(deterministic)
+
+        batches = {name: policy.finish() for name, policy in policies.items()}
+        arrays = {key: array.copy() for key, array in self._arrays().items()}
+        actions = {name: policy.buffer.actions() for name, policy in policies.items()}
+        for name in config.opponent_specs:
+            envs.rows[name].infos.finished.clear()
+        infos = {name: envs.rows[name].infos.take(envs.notices) for name in config.specs}
+        notices, envs.notices = envs.notices, []
+        return Experience(
+            {name: batches[name] for name in config.specs},
+            steps,
+            masked=frozenset(name for name in config.specs if envs.rows[name].steps.masked),
+            state=ActorState(arrays, envs.open_episodes(actions)),
+            env_seconds=env_seconds,
+            acting_seconds=time.perf_counter() - began - env_seconds,
+            notices=notices,
+            infos=infos,
+            games=self._past.take_games() if self._past else [],
+        )
+
+    def _roll_out(self, deterministic: bool) -> tuple[int, float]:
+        """Returns the number of environment steps, and the seconds that the environments took."""
+        config, envs, policies, past = self._config, self.envs, self._policies, self._past
         if config.episodes:
             envs.allow([len(range(n, config.episodes, config.num_envs)) for n in envs.copies])
-
-        rounds = 0
-        for policy in policies.values() if self.frees_the_gil else ():
-            rounds, steps = config.rollout_len, policy.roll_out(config.rollout_len, deterministic)
+        rounds, steps, env_seconds = 0, 0, 0.0
         while envs.playing if config.episodes else rounds < config.rollout_len:
             if past:
                 past.draw()
@@ -144,54 +162,40 @@ class Actor:
             rounds += 1
             if config.episodes and rounds >= LONGEST_WHOLE_EPISODE:
                 self._refuse_endless_episodes()
+        return steps, env_seconds
 
-        batches = {name: policy.finish() for name, policy in policies.items()}
-        arrays = {key: array.copy() for key, array in self._arrays().items()}
-        taken = {name: policy.buffer.actions() for name, policy in policies.items()}
-        for name in config.opponent_specs:
-            envs.rows[name].infos.finished.clear()
-        infos = {name: envs.rows[name].infos.take(envs.notices) for name in config.specs}
-        notices, envs.notices = envs.notices, []
-        return Experience(
-            {name: batches[name] for name in config.specs},
-            steps,
-            masked=frozenset(name for name in config.specs if envs.rows[name].steps.masked),
-            state=ActorState(arrays, envs.open_episodes(taken)),
-            env_seconds=env_seconds,
-            acting_seconds=time.perf_counter() - began - env_seconds,
-            notices=notices,
-            infos=infos,
-            games=past.take_games() if past else [],
-        )
+    def _roll_out_in_kernel(self, rounds: int, deterministic: bool) -> int:
+        (policy,) = self._policies.values()  # a compiled environment has a single agent
+        return policy.roll_out(rounds, deterministic)
 
     def _begin(self, start: ActorStart) -> None:
+        """Reset the environments or, given a saved state, replay their open episodes."""
         seeds = [self._config.seed_of_env(n, start.update, start.attempt) for n in start.copies]
         # After a crash, replaying would lead a deterministic environment into the same crash.
-        episodes = (
-            start.state.episodes if start.state and not start.attempt else [None] * len(seeds)
-        )
-        anew = self.envs.start(seeds, episodes, start.calls)
+        replays = start.state.episodes if start.state and not start.attempt else [None] * len(seeds)
+        not_replayed = self.envs.start(seeds, replays, start.calls)
         if start.state is None:
             return
+        saved = _with_sources(start.state.arrays)
         for key, array in self._arrays().items():
-            array[...] = start.state.arrays[key]
+            array[...] = saved[key]
             if not key.endswith("/random"):
-                array[anew] = 0
-        if anew and not start.attempt:
+                array[not_replayed] = 0
+        if not_replayed and not start.attempt:
             self.envs.notices.append(
-                f"The open episodes of {len(anew)} of {len(seeds)} environments could not be "
-                "replayed, so they start new episodes and the run will differ from an unbroken "
+                f"The open episodes of {len(not_replayed)} of {len(seeds)} environments could not "
+                "be replayed, so they start new episodes and the run will differ from an unbroken "
                 f"one. {self.envs.why_anew}"
             )
 
     def _arrays(self) -> dict[str, NDArray[Any]]:
-        """Views of all that lasts from one rollout to the next, as [environment, agent, ...]."""
-        return (self._past.state() if self._past else {}) | {
-            f"{name}/{key}": array.reshape(len(self.envs.copies), agents, *array.shape[1:])
-            for name, policy in self._policies.items()
-            for agents in [len(policy.sampler.spec.agents)]
-            for key, array in policy.state().items()
-        }
+        """Writable views, each [copy, agent, ...], of all that lasts from rollout to rollout."""
+        arrays = self._past.state() if self._past else {}
+        for name, policy in self._policies.items():
+            rows = (len(self.envs.copies), len(policy.sampler.spec.agents))
+            for key, array in policy.state().items():
+                arrays[f"{name}/{key}"] = array.reshape(*rows, *array.shape[1:])
+        return arrays
 
     def _refuse_endless_episodes(self) -> None:
         source = self._config.task.source
@@ -203,8 +207,18 @@ class Actor:
             )
 
 
+def _with_sources(arrays: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+    """Older checkpoints have no sources of held-back steps, and encode them in the versions."""
+    return {
+        f"{key.removesuffix('versions')}sources": decode_versions(versions)[1]
+        for key, versions in arrays.items()
+        if key.endswith("/held_versions")
+    } | dict(arrays)
+
+
 def _sendable(result: Any) -> Any:
-    """A copy that could cross between processes, wherever the actor runs; or else its `repr`."""
+    """A pickled copy of `result`, or its `repr` if it cannot be pickled. Actors in the trainer's
+    process do this too, so that an answer does not depend on where the actor runs."""
     try:
         return pickle.loads(pickle.dumps(result))
     except Exception:

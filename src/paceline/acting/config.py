@@ -16,7 +16,7 @@ from paceline.envs.calls import EnvCall
 
 @dataclass(frozen=True)
 class ActorConfig:
-    """What all the actors of a run do."""
+    """The settings that all the actors of a run share."""
 
     task: Task
     specs: dict[str, ModelSpec]
@@ -28,18 +28,18 @@ class ActorConfig:
     device: str = "cpu"
     noise_exponent: float = 0.0
     opponents: Opponents = field(default_factory=dict)
-    past_selves: float = 0.0
-    evaluation: bool = False  # whose seeds are none of training's
+    past_selves: float = 0.0  # the share of games that are played against earlier snapshots
+    evaluation: bool = False  # if so, environments get seeds that training never uses
 
     @property
     def in_one_kernel(self) -> bool:
-        """Whether `roll_out` can collect its rollouts."""
+        """Whether a whole rollout can run in the compiled kernel of rollout.py."""
         plain = all(spec.is_mlp for spec in self.specs.values()) and not self.episodes
         return self.task.compiled and self.engine == "fused" and plain
 
     @cached_property
     def opponent_specs(self) -> dict[str, ModelSpec]:
-        """Each opponent counts as a policy of its own, which an actor keeps to itself."""
+        """An actor treats each opponent as one more policy, whose steps it does not hand on."""
         spaces = self.task.spaces
         return {f"opponent {a}": spec_for_players(a, *spaces[a]) for a in self.opponents}
 
@@ -53,7 +53,8 @@ class ActorConfig:
         return samplers
 
     def seed_of_env(self, copy: int, update: int = 0, restarts: int = 0) -> int:
-        """Consecutive, so that no two copies share one, and small enough for any generator."""
+        """The seed of one copy of the environment. Seeds are consecutive, so that no two copies
+        share one, and below 2**31, so that any generator takes them."""
         if self.evaluation:
             return 3 * 2**29 + derive_seed(self.seed, Stream.EVALUATION) % 2**28 + copy
         return derive_seed(self.seed, Stream.ENVIRONMENT, update, restarts) % 2**30 + copy
@@ -61,15 +62,15 @@ class ActorConfig:
 
 @dataclass(frozen=True)
 class ActorStart:
-    """How the stepping of some environments begins."""
+    """Which copies of the environment one actor steps, and the state that they begin in."""
 
-    copies: range  # their numbers
-    state: ActorState | None = None  # to carry on from
-    # These three set the seeds of new episodes apart from all earlier ones.
+    copies: range  # numbered across all actors
+    state: ActorState | None = None  # from a checkpoint or from an actor that was lost
+    # The next three go into the seeds, so that new episodes differ from all earlier ones.
     update: int = 0
-    restarts: int = 0  # of the actor's process, since the run was last resumed
-    reseeds: int = 0  # resumes of this update that were told not to replay
-    calls: tuple[EnvCall, ...] = ()  # all that the environments have had
+    restarts: int = 0  # how often the actor's process has restarted since the last resume
+    reseeds: int = 0  # how often this update was resumed without replaying its open episodes
+    calls: tuple[EnvCall, ...] = ()  # every `call_envs` so far, which new environments must repeat
 
     @property
     def attempt(self) -> int:

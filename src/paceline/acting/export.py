@@ -59,24 +59,23 @@ def _read_mask(graph: Graph, policy: PolicyState) -> str | None:
     if not actions.logits:
         return None
     if observations.has_mask:
-        found = [leaf for leaf in leaves(observations.space) if leaf.path[0] == MASK_KEY]
-        return graph.join(_in_action_order(graph, found, actions))
+        masks = [leaf for leaf in leaves(observations.space) if leaf.path[0] == MASK_KEY]
+        return graph.join(_in_action_order(graph, masks, actions))
     return graph.input("mask", np.bool_, [actions.logits]) if policy.masked else None
 
 
 def _in_action_order(graph: Graph, masks: list[Leaf], actions: ActionLayout) -> list[str]:
-    """A nested mask may order its keys in another way than the action, or leave some out."""
-    values = {leaf.path[1:]: graph.cast(_read_leaf(graph, leaf), np.bool_) for leaf in masks}
-    any_column = graph.columns(next(iter(values.values())), 0, 1)
-    always = graph.add("Or", any_column, np.True_)
-    ordered: dict[str, None] = {}
+    """The leaves of a nested mask, in the order of the action's branches. The mask's keys may be
+    in another order, and a branch that it leaves out gets an all-true mask."""
+    by_path = {leaf.path[1:]: graph.cast(_read_leaf(graph, leaf), np.bool_) for leaf in masks}
+    true_column = graph.add("Or", graph.columns(next(iter(by_path.values())), 0, 1), np.True_)
+    ordered = []
     for part in actions.parts:
         if not part.is_box:
-            path = part.leaf.path
-            own = [v for at, v in values.items() if at[: len(path)] == path[: len(at)]]
-            width = actions.branches[part.columns].sum()
-            ordered |= dict.fromkeys(own or [graph.add("Tile", always, np.array([1, width]))])
-    return list(ordered)
+            path, width = part.leaf.path, actions.branches[part.columns].sum()
+            covering = [mask for at, mask in by_path.items() if at[: len(path)] == path[: len(at)]]
+            ordered += covering or [graph.add("Tile", true_column, np.array([1, width]))]
+    return list(dict.fromkeys(ordered))  # one leaf of the mask may cover several of the action
 
 
 def _write_action(graph: Graph, actions: ActionLayout, flat: str) -> None:

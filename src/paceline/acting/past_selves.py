@@ -1,116 +1,100 @@
-"""An actor's games against earlier snapshots of the policy."""
+"""Self-play against earlier snapshots of the policy, as one actor carries it out."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from paceline.acting.config import ActorConfig
 from paceline.acting.sampler import Sampler
-from paceline.data.sample_batch import SampleBatch
 from paceline.data.seeds import Stream, derive_seed, next_generator
+from paceline.data.sources import Source
 from paceline.data.weights import Weights
 from paceline.engines.base import Floats
 from paceline.engines.distributions import RandomStates
 from paceline.envs import Envs
 
-_PAST = -1  # the version of a snapshot's step, until its trajectory is dropped
-
 
 class PastSelves:
-    """Gives a `share` of games to a snapshot, on all seats but those of one side, drawn at random.
+    """In a share of the games, lets a snapshot play every seat except those of one random side.
 
-    A side is the agents of one policy or, where all share one, a single agent.
+    A seat is one agent's place in a game. A side is the agents of one policy or, where all agents
+    share one policy, a single agent.
     """
 
-    def __init__(
-        self,
-        envs: Envs,
-        make_samplers: Callable[[], dict[str, Sampler]],
-        policies: Mapping[str, int],
-        share: float,
-        seed: int,
-    ) -> None:
-        """`policies` has the number of each one's agents."""
-        self._envs, self._make_samplers, self._share = envs, make_samplers, share
-        stops, count = np.cumsum(list(policies.values())), len(envs.copies)
-        self._seats = {
-            n: slice(stop - own, stop)
-            for (n, own), stop in zip(policies.items(), stops, strict=True)
-        }
-        agents = [slice(seat, seat + 1) for seat in range(stops[-1])]
-        self._sides = list(self._seats.values()) if len(policies) > 1 else agents
-        self._samplers: dict[int, dict[str, Sampler]] = {}
-        self._games: list[tuple[int, int, float]] = []  # each with its copy first
-        # Of each copy's game. Zeros stand for one that is not yet drawn.
-        self._random = np.array(
-            [derive_seed(seed, Stream.PAST_SELVES, n) for n in envs.copies], np.uint64
-        )
-        self._drawn, self._versions = np.zeros(count, bool), np.zeros(count, np.int64)
-        self._taken, self._returns = (
-            np.zeros((count, stops[-1]), bool),
-            np.zeros((count, stops[-1])),
-        )
+    def __init__(self, config: ActorConfig, envs: Envs) -> None:
+        self._config, self._envs = config, envs
+        bounds = [0, *accumulate(len(spec.agents) for spec in config.specs.values())]
+        copies, seats = len(envs.copies), bounds[-1]
+        by_policy = [slice(*span) for span in pairwise(bounds)]
+        self._seats = dict(zip(config.specs, by_policy, strict=True))
+        self._sides = by_policy if len(by_policy) > 1 else [slice(n, n + 1) for n in range(seats)]
+        self._samplers: dict[int, dict[str, Sampler]] = {}  # by a snapshot's version, then policy
+        self._games: list[tuple[int, int, float]] = []  # copy, snapshot's version, policy's score
+
+        # These arrays describe the current game in each copy of the environment.
+        seeds = [derive_seed(config.seed, Stream.PAST_SELVES, copy) for copy in envs.copies]
+        self._random = np.array(seeds, np.uint64)
+        self._drawn = np.zeros(copies, bool)  # whether its players have been chosen yet
+        self._versions = np.zeros(copies, np.int64)  # which snapshot plays in it
+        self._taken = np.zeros((copies, seats), bool)  # which seats the snapshot has
+        self._returns = np.zeros((copies, seats))
 
     def state(self) -> dict[str, NDArray[Any]]:
-        """Views by copy, for checkpoints."""
+        """Writable views, each [copy, ...], of the arrays that a checkpoint must hold."""
         names = ("random", "drawn", "versions", "taken", "returns")
         return {f"past selves/{name}": getattr(self, f"_{name}") for name in names}
 
     def load(self, weights: Mapping[str, Weights]) -> None:
-        """Begin a rollout."""
-        self._kept = dict.fromkeys(self._seats, 0)  # how many of its infos have been looked at
-        self._chances = {
-            own.version: chance for own, chance in next(iter(weights.values())).past_selves
-        }
+        """Begin a rollout, with the snapshots that came with the `weights`."""
+        self._infos_checked = dict.fromkeys(self._seats, 0)  # by policy: see `observe`
+        pool = next(iter(weights.values())).past_selves
+        self._chances = {snapshot.version: chance for snapshot, chance in pool}
         spare = [self._samplers.pop(gone) for gone in self._samplers.keys() - self._chances.keys()]
         for index, version in enumerate(self._chances):
             if version not in self._samplers:
-                self._samplers[version] = spare.pop() if spare else self._make_samplers()
-                for name, own in weights.items():
-                    self._samplers[version][name].load(own.past_selves[index][0])
+                self._samplers[version] = spare.pop() if spare else self._config.make_samplers()
+                for name, latest in weights.items():
+                    self._samplers[version][name].load(latest.past_selves[index][0])
 
     def draw(self) -> None:
-        """Before a step: choose who plays the games that begin with it."""
-        copies = len(self._drawn)
+        """Before a step: choose who plays the games that begin with that step."""
+        copies, chances = len(self._drawn), self._chances
         playing = [rows.acting.reshape(copies, -1).any(axis=1) for rows in self._envs.rows.values()]
         for copy in np.flatnonzero(~self._drawn & np.any(playing, axis=0)).tolist():
             random = next_generator(self._random, copy)
             self._drawn[copy], self._returns[copy] = True, 0
-            self._taken[copy] = random.random() < self._share
+            self._taken[copy] = random.random() < self._config.past_selves
             self._taken[copy, self._sides[random.integers(len(self._sides))]] = False
-            self._versions[copy] = random.choice(
-                list(self._chances), p=list(self._chances.values())
-            )
+            self._versions[copy] = random.choice(list(chances), p=list(chances.values()))
 
     def act(self, policy: str, random: RandomStates, rnn_state: Floats | None) -> None:
-        """After the policy has sampled: replace the actions, and the next state, of their rows."""
+        """After `policy` has sampled all its rows: in the rows that snapshots play, replace the
+        actions and the next recurrent states with those of the snapshots."""
         rows, taken = self._envs.rows[policy], self._taken[:, self._seats[policy]]
-        steps, theirs = rows.steps, taken.ravel() & rows.acting
+        steps, snapshot_rows = rows.steps, taken.ravel() & rows.acting
+        steps.records["sources"] = np.where(snapshot_rows, Source.PAST_SELF, Source.POLICY)
         versions = np.repeat(self._versions, taken.shape[1])
-        for version in np.unique(versions[theirs]).tolist():
-            # One that has left the pool in mid-game is stood in for by the nearest.
-            nearest = min(self._chances, key=lambda own: abs(own - version))
-            chosen, before = theirs & (versions == version), steps.bytes.copy()
-            following = self._samplers[nearest][policy].sample(steps, chosen, random, False)
-            steps.records["versions"] = _PAST
+        for version in np.unique(versions[snapshot_rows]).tolist():
+            # If a snapshot has left the pool in mid-game, the nearest version plays on for it.
+            nearest = min(self._chances, key=lambda pooled: abs(pooled - version))
+            chosen, before = snapshot_rows & (versions == version), steps.bytes.copy()
+            next_state = self._samplers[nearest][policy].sample(steps, chosen, random, False)
             steps.bytes[~chosen] = before[~chosen]
-            if rnn_state is not None and following is not None:
-                rnn_state[chosen] = following[chosen]
+            if rnn_state is not None and next_state is not None:
+                rnn_state[chosen] = next_state[chosen]
 
     def observe(self) -> None:
-        """After a step, before its rewards are cleared: score the games that it ended, and drop
-        the snapshots' infos."""
+        """After a step, and before its rewards are cleared: score the games that have ended, and
+        drop any new episode infos of the seats that snapshots played."""
         for name, seats in self._seats.items():
-            rows = self._envs.rows[name]
+            rows, taken = self._envs.rows[name], self._taken[:, seats].ravel()
             self._returns[:, seats] += rows.rewards.reshape(len(self._drawn), -1)
-            theirs, infos, kept = (
-                self._taken[:, seats].ravel(),
-                rows.infos.finished,
-                self._kept[name],
-            )
-            infos[kept:] = [info for info in infos[kept:] if not theirs[info.row]]
-            self._kept[name] = len(infos)
+            infos, checked = rows.infos.finished, self._infos_checked[name]
+            infos[checked:] = [info for info in infos[checked:] if not taken[info.row]]
+            self._infos_checked[name] = len(infos)
         for copy in np.flatnonzero(self._drawn & self._envs.at_start()).tolist():
             taken, returns = self._taken[copy], self._returns[copy]
             if taken.any():
@@ -119,10 +103,7 @@ class PastSelves:
             self._drawn[copy] = False
 
     def take_games(self) -> list[tuple[int, float]]:
-        """By copy, so that their order does not depend on how actors share the copies."""
+        """The snapshot's version and the policy's score in each game since the last call. They are
+        sorted by copy, so that their order does not depend on the number of actors."""
         games, self._games = sorted(self._games, key=lambda game: game[0]), []
         return [game[1:] for game in games]
-
-
-def without_past_selves(batch: SampleBatch) -> SampleBatch:
-    return batch.select(np.flatnonzero(batch.steps["versions"][batch.stops - 1] != _PAST))

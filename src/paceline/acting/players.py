@@ -25,33 +25,39 @@ from paceline.errors import EnvError
 from paceline.runtime.imports import Reference, has_parameter
 
 Player = Policy | PolicyFile | str | os.PathLike[str] | Callable[..., Any]
-OpenPlayer = PolicyFile | str | Callable[..., Any]  # in which the only text is RANDOM
-Choice = Callable[[Any, Any], Any]  # an action, from an observation and its mask or None
-
-Opponents = dict[str, list[OpenPlayer | Reference]]  # by agent
+OpenPlayer = PolicyFile | str | Callable[..., Any]  # a loaded Player: RANDOM is the only string
+Opponents = dict[str, list[OpenPlayer | Reference]]  # the players that each agent draws from
+Choice = Callable[[Any, Any], Any]  # gives an action, from an observation and its mask or None
 
 RANDOM = "random"
 
 
-def as_choice(player: str | Callable[..., Any], spec: ModelSpec) -> Choice:
-    """RANDOM or a function, as a Choice. A parameter `mask` gets the legal choices, flat."""
-    random = np.random.default_rng()
-    takes_mask = callable(player) and has_parameter(player, "mask")
+def as_choice(
+    player: str | Callable[..., Any],
+    spec: ModelSpec,
+    get_generator: Callable[[], np.random.Generator] = np.random.default_rng,
+) -> Choice:
+    """Wrap RANDOM or a function. A function with a parameter `mask` is given the flat mask."""
+    if callable(player) and not has_parameter(player, "mask"):
+        return lambda obs, mask=None: player(obs)
 
     def choose(obs: Any, mask: Any = None) -> Any:
-        if callable(player) and not takes_mask:
-            return player(obs)
         step = StepTable(spec, 1)
         step.write(0, obs, mask)
         if callable(player):
             return player(obs, mask=step.masks[0])
-        return spec.actions.decode_row(spec.actions.sample_uniformly(step.masks, random), 0)
+        flat_actions = spec.actions.sample_uniformly(step.masks, get_generator())
+        return spec.actions.decode_row(flat_actions, 0)
 
     return choose
 
 
 class UniformSampler(Sampler):
-    """Chooses uniformly among the legal actions. Without `random`, it keeps idle rows legal."""
+    """Stands in for a network, and chooses uniformly among the legal actions.
+
+    Without `random`, PlayerRows will overwrite the acting rows, so this only makes sure that the
+    idle rows hold legal actions.
+    """
 
     def __init__(self, spec: ModelSpec, random: np.random.Generator | None) -> None:
         self.spec, self._random = spec, random
@@ -67,10 +73,10 @@ class UniformSampler(Sampler):
 
 
 class PlayerRows:
-    """Has players choose for all of one policy's rows, from the environment's own observations.
+    """Lets players choose the actions in all of one policy's rows, from the raw observations.
 
-    Each episode of a row draws one of them. Their actions are recorded always, and executed in a
-    `share` of the steps.
+    Each row draws one of the players for each episode. The player's action is always the one that
+    is recorded. It is also the one executed in a `share` of the steps, which DAgger lowers from 1.
     """
 
     def __init__(
@@ -85,93 +91,75 @@ class PlayerRows:
         deterministic: bool = True,
         copy_objects: bool = False,
     ) -> None:
-        """`agents` is how many rows of each copy a player has, under any policy. An object can keep
-        a state for only one row, so with more it is never `reset`, unless each row gets a copy."""
-        self._copy_objects = copy_objects
-        self.share, self._must_be_legal = 1.0, must_be_legal
-        self._spec, self._deterministic, self._mixing = (
-            spec,
-            deterministic,
-            np.random.default_rng(seed),
-        )
+        """`agents` counts the agents that these players play in each copy, under any policy.
+
+        A player that is an object with a `reset` method may keep the state of one episode. So if it
+        plays several rows it is never reset, unless `copy_objects` gives each row a copy of it.
+        """
+        self.share, self._mixing = 1.0, np.random.default_rng(seed)
+        self._spec, self._must_be_legal, self._deterministic = spec, must_be_legal, deterministic
+        self._copy_objects, self._single_row = copy_objects, agents * len(copies) == 1
         places = [(number, agent) for number in copies for agent in spec.agents]
         keys = [(number, zlib.crc32(agent.encode())) for number, agent in places]
-        self._random = np.array(
-            [derive_seed(seed, Stream.PLAYERS, *key) for key in keys], np.uint64
-        )
-        self._drawn = np.zeros(len(places), np.int64)
-        alone = agents * len(copies) == 1
-        loaded = [own.load() if isinstance(own, Reference) else own for own in players]
-        loaded = [Policy(one) if isinstance(one, PolicyFile) else one for one in loaded]
+        seeds = [derive_seed(seed, Stream.PLAYERS, *key) for key in keys]
+        self._random = np.array(seeds, np.uint64)
+        self._drawn = np.zeros(len(places), np.int64)  # the index of each row's current player
+        loaded = [entry.load() if isinstance(entry, Reference) else entry for entry in players]
+        loaded = [Policy(entry) if isinstance(entry, PolicyFile) else entry for entry in loaded]
         self._choices = [
-            [self._open(player, row, agent, alone) for player in loaded]
+            [self._open(player, row, agent) for player in loaded]
             for row, (_, agent) in enumerate(places)
         ]
 
     def state(self) -> dict[str, NDArray[Any]]:
-        """Views by row, for checkpoints."""
+        """Writable views, each [row], of the arrays that a checkpoint must hold."""
         return {"player/random": self._random, "player": self._drawn}
 
     def label(self, envs: Envs, policy: str, lengths: NDArray[np.int64]) -> Floats:
-        """Put the players' actions in place of the sampled ones, and return those to execute."""
+        """Write the players' actions over the sampled ones, and return the actions to execute.
+        `lengths` has the number of steps so far in each row's episode."""
         rows, layout = envs.rows[policy], self._spec.actions
         steps, executed = rows.steps, rows.steps.actions.copy()
         for row in rows.acting.nonzero()[0].tolist():
             choices = self._choices[row]
             if not lengths[row] and len(choices) > 1:
                 self._drawn[row] = next_generator(self._random, row).integers(len(choices))
-            choose, reset = choices[self._drawn[row] % len(choices)]  # a resume may have fewer
+            # A resumed run may have been given fewer players than the checkpoint drew from.
+            choose, reset = choices[self._drawn[row] % len(choices)]
             if reset and not lengths[row]:
                 reset()
-            action = choose(
-                envs.raw_observation(policy, row), steps.masks[row] if steps.masked else None
-            )
+            mask = steps.masks[row] if steps.masked else None
+            action = choose(envs.raw_observation(policy, row), mask)
             try:
                 steps.actions[row] = layout.encode(action)
-                own = slice(row, row + 1)
-                checked = self._must_be_legal and steps.masked
-                if checked and not layout.legal(steps.actions[own], steps.masks[own])[0]:
+                as_batch = steps.actions[row, None], steps.masks[row, None]
+                if self._must_be_legal and steps.masked and not layout.legal(*as_batch)[0]:
                     raise EnvError(f"It chose {action!r}, which the mask forbids.")
             except EnvError as error:
                 agent = self._spec.agents[row % len(self._spec.agents)]
-                who = "The player" + f" of {agent!r}" * (agent != SOLE_AGENT)
+                who = "The player" if agent == SOLE_AGENT else f"The player of {agent!r}"
                 raise EnvError(f"{who}, at step {lengths[row]} of its episode: {error}") from None
             if self._mixing.random() < self.share:
                 executed[row] = steps.actions[row]
         return executed
 
     def _open(
-        self, player: Policy | str | Callable[..., Any], row: int, agent: str, alone: bool
+        self, player: Policy | str | Callable[..., Any], row: int, agent: str
     ) -> tuple[Choice, Callable[[], object] | None]:
-        """How a player chooses for one row, and how it begins an episode."""
-        spec = self._spec
+        """The player's Choice for one row, and the function, if any, that begins its episodes."""
+        generator, deterministic = partial(next_generator, self._random, row), self._deterministic
         if isinstance(player, Policy):
-            own = copy.copy(player)
-
-            def reset() -> None:
-                own.reset(
-                    None
-                    if self._deterministic
-                    else int(next_generator(self._random, row).integers(2**63))
-                )
-
-            return partial(own.act, deterministic=self._deterministic, agent=agent), reset
-        if callable(player):
-            reset_object = getattr(player, "reset", None)
-            if reset_object and self._copy_objects and not alone:
-                player = copy.deepcopy(player)
-                reset_object, alone = getattr(player, "reset", None), True
-            choose = as_choice(
-                player, spec_for_players(agent, spec.observations.space, spec.actions.space)
-            )
-            return choose, reset_object if alone else None
-
-        def at_random(obs: Any, mask: Any) -> Any:
-            masks = np.ones((1, spec.actions.logits), bool) if mask is None else mask[None]
-            actions = spec.actions.sample_uniformly(masks, next_generator(self._random, row))
-            return spec.actions.decode_row(actions, 0)
-
-        return at_random, None
+            policy = copy.copy(player)  # with a recurrent state for this row alone
+            choose = partial(policy.act, deterministic=deterministic, agent=agent)
+            if deterministic:
+                return choose, policy.reset
+            return choose, lambda: policy.reset(int(generator().integers(2**63)))
+        if self._copy_objects and not self._single_row and hasattr(player, "reset"):
+            player = copy.deepcopy(player)
+        may_reset = self._single_row or self._copy_objects
+        reset = getattr(player, "reset", None) if may_reset else None
+        spec = spec_for_players(agent, self._spec.observations.space, self._spec.actions.space)
+        return as_choice(player, spec, generator), reset
 
 
 def spec_for_players(agent: str, observations: Space, actions: Space) -> ModelSpec:

@@ -1,13 +1,13 @@
-"""An actor's work for one policy."""
+"""The part of an actor that belongs to one policy."""
 
-import itertools
+from itertools import product
 from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from paceline.acting.config import ActorConfig
-from paceline.acting.past_selves import PastSelves, without_past_selves
+from paceline.acting.past_selves import PastSelves
 from paceline.acting.players import PlayerRows
 from paceline.acting.rollout import roll_out
 from paceline.acting.rounding import RoundingCheck
@@ -23,7 +23,10 @@ from paceline.errors import EnvError
 
 
 class PolicyActor:
-    """Samples one policy's rows, and records them in its buffer."""
+    """Samples actions for one policy's rows, and records the steps in a RolloutBuffer.
+
+    A row is one agent in one copy of the environment.
+    """
 
     def __init__(
         self,
@@ -34,15 +37,15 @@ class PolicyActor:
         player: PlayerRows | None,
         past_selves: PastSelves | None,
     ) -> None:
-        self._name, self._player, self._past_selves = name, player, past_selves
+        self._name, self._player = name, player
+        self._past_selves = past_selves if name in config.specs else None  # not for an opponent
         self.sampler, self._envs, self._rows = sampler, envs, envs.rows[name]
         rows, spec = self._rows, sampler.spec
         self.buffer = RolloutBuffer(spec, config.rollout_len, len(rows.acting))
-        places = itertools.product(
-            [list(envs.rows).index(name)], envs.copies, range(len(spec.agents))
-        )
-        seeds = [derive_seed(config.seed, Stream.ACTIONS, *place) for place in places]
+        index, places = list(envs.rows).index(name), product(envs.copies, range(len(spec.agents)))
+        seeds = [derive_seed(config.seed, Stream.ACTIONS, index, *place) for place in places]
         self._random = np.array(seeds, np.uint64)
+        # With many agents, a step whose reward is still to come is held for the next rollout.
         self._holds_back = config.task.kind.many_agents
         self._outcomes = (rows.rewards, rows.terminated, rows.truncated)
         self._rnn_state = rows.steps.inputs.rnn_state
@@ -51,11 +54,12 @@ class PolicyActor:
             self._rounding.looks_left = 0
 
     def act(self, deterministic: bool) -> None:
+        """Before a step of the environments: choose and record the actions."""
         steps, acting = self._rows.steps, self._rows.acting
         try:
             rnn_state = self.sampler.sample(steps, acting, self._random, deterministic)
         except UnusableStepError as error:
-            raise self._placed(error.row, self.buffer.lengths[error.row], error) from None
+            raise self._error_at(error.row, error) from None
         if self._rounding.looks_left:
             self._look_for_rounding(1)
         if self._past_selves:
@@ -70,6 +74,7 @@ class PolicyActor:
             self._rnn_state[acting] = rnn_state[acting]
 
     def observe(self) -> None:
+        """After a step of the environments: record the rewards and endings."""
         rows, buffer = self._rows, self.buffer
         if self._rnn_state.size:
             rows.finals.inputs.rnn_state[:] = self._rnn_state
@@ -77,49 +82,53 @@ class PolicyActor:
         self._settle(*buffer.add_outcomes(self._outcomes))
 
     def roll_out(self, rounds: int, deterministic: bool) -> int:
-        """`act`, step and `observe` so many times, in one kernel. Returns the number of steps."""
+        """Act, step and observe for `rounds` rounds in one kernel. Returns the number of steps."""
         envs, sampler = cast(CompiledEnvs, self._envs), self.sampler
         noise = MODE if deterministic else sampler.noise_exponent
         settings = (self._random, noise, sampler.version, self._rows.steps.largest)
-        slot, *last = envs.run(
+        slot, *last_outcome = envs.run(
             roll_out, rounds, self.buffer.tables, *settings, *sampler.for_kernel()
         )
         self.buffer.skip_to(slot)
         if rounds and self._rounding.looks_left:  # the kernel shows only its last observations
             self._look_for_rounding(self._rounding.looks_left)
-        self._settle(*last)  # or else `finish` raises, if the kernel has stopped early
+        # If the kernel stopped early at a fault, either this call or `finish` raises the error.
+        self._settle(*last_outcome)
         return envs.count(slot * len(envs.copies))
 
     def _look_for_rounding(self, count: int) -> None:
-        """At the observations of up to `count` acting rows, which take turns."""
+        """Show the RoundingCheck up to `count` observations. The acting rows take turns."""
         rows = np.roll(np.flatnonzero(self._rows.acting), self._rounding.looks_left)
         for row in rows[:count].tolist():
             self._rounding.look(self._envs.raw_observation(self._name, row))
 
     def _settle(self, truncations: int, faulty: int) -> None:
+        """Refuse a `faulty` row's reward, and keep the final observations of any `truncations`."""
         rows, buffer = self._rows, self.buffer
         if faulty != NONE:
             reason = f"The reward is {rows.rewards[faulty]}. Every reward must be finite."
-            raise self._placed(faulty, buffer.lengths[faulty], reason)
+            raise self._error_at(faulty, reason)
         if truncations:
             try:
                 buffer.add_finals(rows.finals)
             except UnusableStepError as error:
-                raise self._placed(error.row, buffer.last_length(error.row), error) from None
+                raise self._error_at(error.row, error, buffer.last_length(error.row)) from None
 
     def finish(self) -> SampleBatch:
         steps, acting = self._rows.steps, self._rows.acting
         try:
-            steps.check(acting)  # trajectories that the rollout cuts bootstrap from these
+            steps.check(acting)  # unfinished trajectories bootstrap from these observations
         except UnusableStepError as error:
-            raise self._placed(error.row, self.buffer.lengths[error.row], error) from None
+            raise self._error_at(error.row, error) from None
         batch = self.buffer.finish(steps, acting)
         # Rows are numbered across all actors, so that a learner can follow an episode.
         batch.heads["episodes"] += self._envs.copies.start * len(self.sampler.spec.agents)
-        return without_past_selves(batch) if self._past_selves else batch
+        if self._past_selves:  # keep only the trajectories that the policy itself played
+            return batch.select(np.flatnonzero(batch.sampled[batch.stops - 1]))
+        return batch
 
     def state(self) -> dict[str, NDArray[Any]]:
-        """Views by row, under the names that checkpoints use."""
+        """Writable views, each [row, ...], of the arrays that a checkpoint must hold."""
         arrays: dict[str, NDArray[Any]] = {
             "random": self._random,
             "returns": self.buffer.returns,
@@ -130,7 +139,9 @@ class PolicyActor:
         held = self.buffer.held() if self._holds_back else {}
         return arrays | {f"held_{n.replace('rnn_state', 'memory')}": a for n, a in held.items()}
 
-    def _placed(self, row: int, step: int, reason: object) -> EnvError:
+    def _error_at(self, row: int, reason: object, step: int | None = None) -> EnvError:
+        """An error that names the row's environment and agent, and by default its current step."""
+        step = self.buffer.lengths[row] if step is None else step
         agents = self.sampler.spec.agents
         copy, agent = divmod(row, len(agents))
         place = f"{self._envs.place(copy)}, agent {agents[agent]!r}"

@@ -8,14 +8,16 @@ from paceline.data.spaces import ObservationLayout
 from paceline.data.spaces.tree import name_of
 from paceline.errors import EnvError
 
-LOOKS = 128  # observations that a verdict rests on
-_LEAST_SIZE = 1000.0  # near smaller values, such tiny changes are usually a solver's own rounding
-# As shares of a value: eight steps of float32, and a change that is only float64's rounding.
+LOOKS = 128  # the check covers this many observations
+# Smaller values are never refused: tiny changes in them are usually a simulator's rounding error.
+_LEAST_SIZE = 1000.0
+# A change is lost if, relative to its value, it is below eight of float32's steps. A change below
+# the second bound is only float64's rounding error, so the feature counts as constant.
 _FLOAT32_STEPS, _FLOAT64_NOISE = 2.0**-20, 2.0**-44
 
 
 class RoundingCheck:
-    """Looks at a run's first observations as the environment gave them, before any rounding."""
+    """Tracks each feature's range over a run's first observations, before they become float32."""
 
     def __init__(self, layout: ObservationLayout) -> None:
         self._leaves = [p.leaf for p in layout.parts if p.codes is None and not p.is_image]
@@ -23,7 +25,8 @@ class RoundingCheck:
         self.looks_left = LOOKS
 
     def look(self, observation: Any) -> None:
-        """Raises EnvError at the last look, if a feature has varied only below float32's steps."""
+        """Take in one raw observation. After the last, raise EnvError if any feature has varied,
+        but by too little for float32 to show."""
         self.looks_left -= 1
         for number, leaf in enumerate(self._leaves):
             values = leaf.read(observation)

@@ -1,7 +1,8 @@
 """The settings of PPO that follow a run, so that no shortcut changes which policy is best.
 
-Each shortcut is kept for as long as the data shows it to be harmless. The tests for that are in
-freaks.py, exploration.py, horizon.py, late_rewards.py and rare_events.py.
+PPO's shortcuts include a short horizon, independent noise, and standardising each batch's
+advantages. Each is kept for as long as the data shows it to be harmless. The tests for that are in
+exploration.py, horizon.py, late_rewards.py and rare_events.py.
 """
 
 from dataclasses import asdict
@@ -12,70 +13,75 @@ from paceline.algorithms.exploration import Search
 from paceline.algorithms.freaks import FreakRewards
 from paceline.algorithms.horizon import Horizon
 from paceline.algorithms.late_rewards import WHOLE_RETURNS, PaybackTest, WaitingSteps
-from paceline.algorithms.rare_events import (
-    AdvantageScale,
-    Spacing,
-    options_for_rare_events,
-)
+from paceline.algorithms.ppo_options import PpoRunOptions
+from paceline.algorithms.rare_events import AdvantageScale, RewardSpacing, options_for_rare_events
 from paceline.data.model_spec import ModelSpec
 from paceline.data.sample_batch import SampleBatch
 from paceline.engines.base import Floats, Metrics
 
-# The options that follow the run unless they are given.
-ADAPTIVE = {"gamma", "lam", "noise_exponent", "kl_coef", "max_grad_norm"}
-
 
 class Adaptation:
-    """What one policy's learner has seen of its task. An update calls `admit`, then
-    `follow_rewards`, and once the steps have their values, `follow_surprises`."""
+    """What one policy's learner has seen of its task, and the settings that follow from that.
 
-    def __init__(self, spec: ModelSpec, options: Any, *, whole_episodes: bool) -> None:
+    Each update calls `admit`, `choose_horizon`, `look_for_late_rewards` and `choose_step_limits`,
+    in that order.
+    """
+
+    def __init__(self, spec: ModelSpec, options: PpoRunOptions, *, whole_episodes: bool) -> None:
         self._spec, self._options, self._whole_episodes = spec, options, whole_episodes
         self._adaptive = options.adaptive()
-        # Steps can wait for their episode's end only where one learner holds them all. A server
-        # has less need to, since agents send short episodes whole.
+        # Steps can wait for their episode's end only where one learner holds them all. On a server
+        # they do not wait, since agents send short episodes whole anyway.
         self._may_wait = options.learners == 1 and not options.remote
         self.restore(None)
 
     def admit(self, batch: SampleBatch) -> tuple[SampleBatch, Floats]:
-        """The steps to learn from now, which may be none, and their rewards."""
+        """The steps to learn from now, which may be none, and their rewards with freaks tamed."""
         if self._payback.found and self._may_wait:
             batch = self._waiting.exchange(batch)
         return batch, self._freaks.tame(batch.column("rewards"))
 
-    def follow_rewards(self, batch: SampleBatch, rewards: Floats) -> dict[str, float]:
-        """`gamma` and `lam` for this batch."""
+    def choose_horizon(self, batch: SampleBatch, rewards: Floats) -> dict[str, float]:
+        """Take in a batch's rewards and episode lengths, and return `gamma` and `lam` for it."""
         if "noise_exponent" in self._adaptive and self._spec.actions.gaussians:
             self.search.follow(batch, rewards, self._spec.actions)
         self._horizon.follow(batch.heads)
-        self._rewards.follow(rewards)
-        horizon = {
-            name: value if name in self._adaptive else getattr(self._options, name)
-            for name, value in self._horizon.for_many_agents(self._rewards.steps).items()
-        }
+        self._spacing.follow(rewards)
+        horizon = self._unless_given(self._horizon.for_many_agents(self._spacing.steps))
         if self._options.stretch_horizon:
-            horizon["gamma"] = max(horizon["gamma"], self._horizon.least_gamma(self._rewards.steps))
+            horizon["gamma"] = max(horizon["gamma"], self._horizon.least_gamma(self._spacing.steps))
         if self._payback.found:
             return {name: max(value, WHOLE_RETURNS[name]) for name, value in horizon.items()}
         return horizon
 
-    def follow_surprises(
+    def look_for_late_rewards(
         self, batch: SampleBatch, steps: Trajectories, gamma: float, lam: float
-    ) -> dict[str, float]:
-        """`kl_coef` and `max_grad_norm` for this batch."""
-        # Rewards that never vary hide nothing, and noise that persists links surprises by itself.
-        if self._options.stretch_horizon and self._rewards.steps and not self.search.noise_exponent:
+    ) -> None:
+        """Test the batch's TD errors for rewards beyond the horizon. A find affects later batches.
+
+        The test is skipped while all rewards are equal, and while the exploration noise is
+        correlated over time, which by itself correlates the TD errors.
+        """
+        if self._options.stretch_horizon and self._spacing.steps and not self.search.noise_exponent:
             self._payback.follow(batch.heads, steps.deltas(gamma), steps.rewards, gamma * lam)
+
+    def choose_step_limits(self, batch: SampleBatch) -> dict[str, float]:
+        """Return `kl_coef` and `max_grad_norm` for a batch, and set how advantages are scaled."""
         # A batch of a few whole episodes is so small that it misses even common events.
-        is_rare = self._whole_episodes or self._rewards.has_rare_events
-        self.advantage_scale.whole_run = is_rare
-        return {
-            name: value if is_rare and name in self._adaptive else getattr(self._options, name)
-            for name, value in options_for_rare_events(len(batch)).items()
-        }
+        self.advantage_scale.whole_run = self._whole_episodes or self._spacing.has_rare_events
+        limits = options_for_rare_events(len(batch))
+        if self.advantage_scale.whole_run:
+            return self._unless_given(limits)
+        return {name: getattr(self._options, name) for name in limits}
+
+    follow_rewards = choose_horizon  # TRANSITION
+
+    def follow_surprises(self, batch: Any, steps: Any, gamma: float, lam: float) -> Any:
+        self.look_for_late_rewards(batch, steps, gamma, lam)
+        return self.choose_step_limits(batch)  # TRANSITION
 
     def columns(self, gamma: float, lam: float) -> Metrics:
-        """The history's Gamma and Lam. They are left out while both are as the options say."""
+        """The history's columns Gamma and Lam, or neither while both are as the options say."""
         options = self._options
         stretched = options.stretch_horizon and (gamma, lam) != (options.gamma, options.lam)
         if not (stretched or self._adaptive & {"gamma", "lam"}):
@@ -88,22 +94,28 @@ class Adaptation:
             "payback": self._payback.state(),
             "waiting": self._waiting.state(),
             "horizon": asdict(self._horizon),
-            "rewards": asdict(self._rewards),
+            "rewards": asdict(self._spacing),
             "search": asdict(self.search),
             "advantage_scale": asdict(self.advantage_scale),
         }
 
     def restore(self, state: dict[str, Any] | None) -> None:
-        """Without a state, it knows nothing of the task."""
+        """Go back to a saved `state`. With None, forget all that has been seen of the task."""
+        state = state or {}
+        self._horizon = Horizon(**state.get("horizon", {}))
+        self._spacing = RewardSpacing(**state.get("rewards", {}))
+        self.search = Search(**state.get("search", {}))
+        self.advantage_scale = AdvantageScale(**state.get("advantage_scale", {}))
         self._freaks = FreakRewards(len(self._spec.agents))
         self._payback, self._waiting = PaybackTest(), WaitingSteps(self._spec.step_type)
-        self._horizon, self._rewards = Horizon(), Spacing()
-        self.search, self.advantage_scale = Search(), AdvantageScale()
-        if state is None:
-            return
-        self._freaks.restore(state["freaks"])
-        self._payback.restore(state["payback"])
-        self._waiting.restore(state["waiting"])
-        self._horizon, self.search = Horizon(**state["horizon"]), Search(**state["search"])
-        self._rewards = Spacing(**state["rewards"])
-        self.advantage_scale = AdvantageScale(**state["advantage_scale"])
+        if state:
+            self._freaks.restore(state["freaks"])
+            self._payback.restore(state["payback"])
+            self._waiting.restore(state["waiting"])
+
+    def _unless_given(self, proposed: dict[str, float]) -> dict[str, float]:
+        """The proposed values of some options, except where the options hold a fixed value."""
+        return {
+            name: value if name in self._adaptive else getattr(self._options, name)
+            for name, value in proposed.items()
+        }

@@ -31,11 +31,12 @@ class Trajectories:
     scale: AdvantageScale = field(default_factory=AdvantageScale)  # lasts for the whole run
 
     def standardize(self, advantages: Floats) -> Floats:
-        """Centre advantages, and divide them by their usual size."""
+        """Centre `advantages`, of shape [step], and divide them by their root mean square: that of
+        this batch, or that of the whole run where rewards have rare events."""
         return self.scale.divide(advantages - advantages.mean())
 
     def deltas(self, gamma: float) -> Floats:
-        """Each step's temporal-difference error."""
+        """Each step's temporal-difference error, at the discount `gamma`."""
         return self.rewards + np.float32(gamma) * self.next_values - self.values
 
     def gae(
@@ -68,8 +69,12 @@ class Trajectories:
     def returns_to_go(self, gamma: float) -> Floats:
         """return[t] = rewards[t] + gamma * return[t + 1], from `next_values` at an end."""
         rewards = self.rewards + np.float32(gamma) * self.next_values * self.ends
-        ones = np.ones_like(rewards)
-        return discounted_sums(rewards, ones, 0 * ones, self.ends, float(gamma))
+        return discounted_returns(rewards, self.ends, gamma)
+
+
+def discounted_returns(rewards: Floats, ends: NDArray[np.bool_], gamma: float) -> Floats:
+    ones, zeros = np.ones_like(rewards), np.zeros_like(rewards)
+    return discounted_sums(rewards, ones, zeros, ends, float(gamma))
 
 
 @kernel()

@@ -1,8 +1,8 @@
-"""Noise that persists, for only as long as independent noise has found nothing to learn from.
+"""Exploring with correlated noise, but only until the run has found something to learn from.
 
 Independent noise mostly cancels out, so it never pushes one way for long enough to reach a distant
-goal. Noise that persists does, but it biases the policy gradient: an action gets the credit for
-what the like noise of its neighbours earned. That is harmless while there is no credit to give.
+goal. Noise that is correlated over time does, but it biases the policy gradient: an action gets the
+credit for what similar noise earned in nearby steps. That is harmless while nothing earns credit.
 """
 
 from dataclasses import dataclass
@@ -14,22 +14,21 @@ from paceline.data.sample_batch import SampleBatch
 from paceline.data.spaces import ActionLayout
 from paceline.engines.base import Floats
 
-SEARCHING_EXPONENT = 1.0
-# After so many finds, a policy has learned enough to make more without the help.
-ENOUGH_FINDS = 32
-_ROUNDING = 1e-4  # of the largest reward; a smaller remainder is no find
+SEARCHING_EXPONENT = 1.0  # pink noise
+ENOUGH_FINDS = 32  # after so many, a policy has learned enough to go on with independent noise
+_ROUNDING = 1e-4  # a residual below this share of the largest reward is only rounding error
 
 
 @dataclass
 class Search:
-    """Counts a run's finds: episodes that end, and rewards that are more than a cost of acting."""
+    """Counts a run's finds: terminations, and rewards that a cost of acting does not explain."""
 
     updates: int = 0
     finds: float = 0.0
 
     @property
     def noise_exponent(self) -> float:
-        """Independent noise has the first try, so most runs never use any other."""
+        """The first batch always has independent noise, so most runs never use any other kind."""
         return SEARCHING_EXPONENT if self.updates and self.finds < ENOUGH_FINDS else 0.0
 
     def follow(self, batch: SampleBatch, rewards: Floats, actions: ActionLayout) -> None:
@@ -44,12 +43,12 @@ class Search:
 
 
 def _count_unexplained(rewards: Floats, controls: NDArray[np.float64]) -> float:
-    """About how many of the rewards are more than a sum of simple costs of each control."""
+    """About how many rewards are left unexplained by a regression on the controls' sizes."""
     terms = np.column_stack([np.ones(len(rewards)), controls, np.abs(controls), controls**2])
-    remainders = rewards - terms @ np.linalg.lstsq(terms, rewards.astype(float))[0]
-    largest = np.abs(remainders).max()
+    residuals = rewards - terms @ np.linalg.lstsq(terms, rewards.astype(float))[0]
+    largest = np.abs(residuals).max()
     if largest <= _ROUNDING * np.abs(rewards).max():
         return 0.0
-    # If n remainders are of one size and the others are near 0, this is n.
-    squares = np.square(remainders / largest)
+    # If n residuals are of one size and the others are near 0, this is n.
+    squares = np.square(residuals / largest)
     return float(squares.sum() ** 2 / np.square(squares).sum())

@@ -1,6 +1,4 @@
-"""Keeping one freak reward from ruining a run, without discounting any that recur."""
-
-from typing import Any
+"""Keeping one freak reward from ruining a run, while large rewards that recur count in full."""
 
 import numpy as np
 
@@ -8,7 +6,7 @@ from paceline.engines.base import Floats
 
 # A reward is a freak if it is this many times as large as any other in the run so far.
 FREAK_FACTOR = 1000.0
-# It counts as this many times the next largest: enough to be noticed, in case more follow.
+# A freak is cut to this many times the next largest reward, so that it is still noticed.
 TAMED_FACTOR = 30.0
 
 
@@ -16,15 +14,15 @@ class FreakRewards:
     """Remembers the sizes of a run's largest rewards.
 
     Rare timeouts and jackpots decide which policy is best, so they must count in full. Only the
-    first of its size is doubted, since it may be a glitch that would set the run's units for good.
+    first huge reward is cut down, since it may be a glitch that would spoil the scale of returns.
     """
 
     def __init__(self, agents: int = 1) -> None:
-        """One event may pay all of a policy's `agents` at once, which is not yet a recurrence."""
+        """One event may pay all of a policy's `agents` at once, which is not a recurrence."""
         self._largest = np.zeros(agents + 1, np.float32)  # in rising order
 
     def tame(self, rewards: Floats) -> Floats:
-        """The same rewards, with any freak cut down."""
+        """Note the sizes of new rewards, and return the rewards with any freak cut down."""
         sizes = np.abs(rewards)
         candidates = np.concatenate([self._largest, sizes[sizes > self._largest[0]]])
         self._largest = np.sort(candidates)[-len(self._largest) :]
@@ -41,6 +39,6 @@ class FreakRewards:
     def state(self) -> list[float]:
         return [float(size) for size in self._largest]
 
-    def restore(self, state: Any) -> None:
+    def restore(self, state: list[float] | None) -> None:
         """Older checkpoints have no state, and start counting anew."""
-        self._largest = np.array(state or 0 * self._largest, np.float32)
+        self._largest = np.array(state or np.zeros_like(self._largest), np.float32)

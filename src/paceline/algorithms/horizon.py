@@ -1,7 +1,8 @@
-"""A discount and a lambda that follow the episodes seen.
+"""Choosing gamma and lambda from the length of episodes and the spacing of rewards.
 
-A short horizon lets less noise into the advantages, above all that of other agents' exploration.
-But it must reach the reward, even where no observation lets a critic carry that back.
+The horizon of a decay x is 1 / (1 - x) steps. A short horizon lets less noise into the advantages,
+above all that of other agents' exploration. But it must reach from an action to its reward, since
+a critic cannot carry the reward back if the observations show no sign of it.
 """
 
 from dataclasses import dataclass
@@ -9,35 +10,35 @@ from dataclasses import dataclass
 from paceline.data.sample_batch import Ending
 from paceline.data.steps import Records
 
-# With many agents, each horizon, 1 / (1 - x), is the longest of: a floor; a share of an episode, up
-# to a ceiling; and a multiple of the steps from one reward to the next.
-_RULES = {"gamma": (10.0, 0.4, 100.0, 3.0), "lam": (3.0, 0.13, 20.0, 1.0)}
-_NEWEST_SHARE = 0.1  # of an update, in the running mean
+_GAMMA_SPACINGS = 3.0  # gamma's horizon spans this many times the steps from one reward to the next
+_NEWEST_SHARE = 0.1  # the least weight of the latest update in the running mean
 
 
 @dataclass
 class Horizon:
-    """The running mean length of one policy's episodes."""
+    """The running mean length of one policy's episodes, and the horizons that suit it."""
 
     updates: int = 0
     length: float = 0.0
 
     def follow(self, heads: Records) -> None:
+        """Take in a batch's trajectories. Episodes that are still open give a lower bound."""
         self.updates += 1
         share = max(_NEWEST_SHARE, 1 / self.updates)
         lengths, ended = heads["first_steps"] + heads["lengths"], heads["endings"] != Ending.OPEN
         if ended.any():
             self.length += share * (float(lengths[ended].mean()) - self.length)
-        self.length = max(self.length, float(lengths[~ended].mean()) if not ended.all() else 0)
+        if not ended.all():
+            self.length = max(self.length, float(lengths[~ended].mean()))
 
     def for_many_agents(self, reward_spacing: float) -> dict[str, float]:
-        """`gamma` and `lam`. Until a reward has stood out, they span the episode."""
+        """`gamma` and `lam`. Each horizon is a share of an episode, within fixed limits, or longer
+        if rewards are far apart. Until rewards have varied, they count as one episode apart."""
         spacing = min(reward_spacing or self.length, self.length)
-        return {
-            name: 1 - 1 / max(floor, min(part * self.length, ceiling), multiple * spacing)
-            for name, (floor, part, ceiling, multiple) in _RULES.items()
-        }
+        gamma_steps = max(10.0, min(0.4 * self.length, 100.0), _GAMMA_SPACINGS * spacing)
+        lam_steps = max(3.0, min(0.13 * self.length, 20.0), spacing)
+        return {"gamma": 1 - 1 / gamma_steps, "lam": 1 - 1 / lam_steps}
 
     def least_gamma(self, reward_spacing: float) -> float:
-        """The discount that reaches from one reward to the next."""
-        return 1 - 1 / max(1.0, _RULES["gamma"][-1] * min(reward_spacing, self.length))
+        """The lowest discount whose horizon reaches well from one reward to the next."""
+        return 1 - 1 / max(1.0, _GAMMA_SPACINGS * min(reward_spacing, self.length))

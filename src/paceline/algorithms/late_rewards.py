@@ -1,7 +1,7 @@
 """Rewards that come long after the action that earned them, with no sign in the observations.
 
 A critic cannot carry such a reward back, so only whole returns credit the right action. Those are
-noisy, and wait for the episode's end, so a run turns to them only once it has seen the need.
+noisy, and must wait for the episode's end, so a run uses them only once PaybackTest finds the need.
 """
 
 import math
@@ -16,62 +16,63 @@ from paceline.engines.base import Floats, Indices
 from paceline.runtime.jit import kernel
 
 WHOLE_RETURNS = {"gamma": 0.999, "lam": 1.0}
-LONGEST_WAIT = 1000  # steps; a longer trajectory is learned from without its end
-_NEW = -1
-_LONGEST_PATTERN = 4096  # steps, after which the time within an episode wraps around
-_KEPT_SHARE = 0.95  # of the evidence, from one update to the next
-_LEAST_PAYBACK = 0.1  # as a share of the surprises
-_LEAST_REWARD_SHARE = 0.65  # of the surprises, where they count as coming from the rewards
+LONGEST_WAIT = 1000  # steps; a longer trajectory is learned from before its episode has ended
+_NEW = -1  # in place of an index, for a trajectory that continues no earlier one
+_LONGEST_PATTERN = 4096  # steps; when episodes are compared step by step, time wraps around here
+_KEPT_SHARE = 0.95  # the test's running sums decay by this factor at each update
+_LEAST_PAYBACK = 0.1  # later TD errors must undo at least this share of a TD error
+_LEAST_REWARD_SHARE = 0.65  # TD errors count as due to rewards if those explain this share of them
 
 
 class PaybackTest:
-    """Finds out whether what looks like a gain is paid back beyond the advantages' horizon.
+    """A statistical test of whether apparent gains are paid back beyond the advantages' horizon.
 
-    A surprise is a step's temporal-difference error. If observations show all that matters, one
-    surprise says nothing of later ones. If an action takes a small reward now and forgoes a larger
-    one later, unseen, then a good surprise is followed by a bad one. A critic's own errors can look
-    the same, so the rewards must bear it out: either they are what the surprises consist of, or
-    they too are lower after a good surprise.
+    If observations show all that matters, one temporal-difference (TD) error says nothing of later
+    ones. But if an action takes a small reward now and, unseen, forgoes a larger one later, then a
+    positive TD error is followed by a negative one. A critic's own errors can look the same, so the
+    rewards must confirm it: either they explain the TD errors, or they too fall after a high one.
     """
 
     def __init__(self) -> None:
         self.found, self._updates = False, 0
-        # Three running sums, each for later surprises and for later rewards: see `products`.
+        # Running sums of: the lagged products, their squares, and the products at the same step.
+        # The two columns multiply a TD error with TD errors, and with rewards.
         self._sums = np.zeros((3, 2))
-        self._open, self._earlier = np.zeros(0, HEAD), np.zeros((0, 2))
+        # The trajectories whose episodes go on, and their two decayed sums of past TD errors.
+        self._open, self._traces = np.zeros(0, HEAD), np.zeros((0, 2))
 
-    def follow(self, heads: Records, surprises: Floats, rewards: Floats, decay: float) -> None:
-        """An advantage holds `decay` times less of a surprise for each step between the two."""
+    def follow(self, heads: Records, td_errors: Floats, rewards: Floats, decay: float) -> None:
+        """Take in a batch. `decay` is gamma times lambda, which sets the advantages' horizon."""
         if self.found:
             return
-        outcomes = _centred_by_time(heads, surprises, rewards)
-        # The added row of zeros is the one that _NEW picks.
-        earlier = np.vstack([self._earlier, np.zeros(2)])[_continued(self._open, heads)]
+        outcomes = _centred_by_time(heads, td_errors, rewards)
+        # New trajectories have the index -1, and so start from the added row of zeros.
+        traces = np.vstack([self._traces, np.zeros(2)])[_continued(self._open, heads)]
         decays = (WHOLE_RETURNS["gamma"], float(decay))
-        echoes = _echoes(outcomes, np.array(heads["lengths"]), earlier, *decays)
+        lagged = _lagged_products(outcomes, np.array(heads["lengths"]), traces, *decays)
         still_open = heads["endings"] == Ending.OPEN
-        self._open, self._earlier = heads[still_open], earlier[still_open]
+        self._open, self._traces = heads[still_open], traces[still_open]
         self._updates += 1
-        products = (echoes.sum(axis=0), np.square(echoes).sum(axis=0), outcomes[:, 0] @ outcomes)
+        products = (lagged.sum(axis=0), np.square(lagged).sum(axis=0), outcomes[:, 0] @ outcomes)
         self._sums = _KEPT_SHARE * self._sums + products
         outlast_horizon = (heads["first_steps"] + heads["lengths"]).mean() * (1 - decay) > 1
         self.found = bool(outlast_horizon and self._is_convincing())
 
     def state(self) -> dict[str, Any]:
-        arrays = {"sums": self._sums, "open": self._open.view(np.uint8), "earlier": self._earlier}
+        arrays = {"sums": self._sums, "open": self._open.view(np.uint8), "earlier": self._traces}
         return {"found": self.found, "updates": self._updates, **arrays}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.found, self._updates, self._sums = state["found"], state["updates"], state["sums"]
-        self._open, self._earlier = np.array(state["open"]).view(HEAD), state["earlier"]
+        self._open, self._traces = np.array(state["open"]).view(HEAD), state["earlier"]
 
     def _is_convincing(self) -> bool:
-        echoes, variances, (squares, from_rewards) = self._sums
-        # The test is repeated at every update, so it asks for more the longer a run has lasted.
+        lagged, variances, (td_squares, td_times_rewards) = self._sums
+        # The test is repeated at every update, so its threshold rises as a run goes on.
         standard_errors = 3 + 0.4 * math.log(max(1, self._updates / 8))
-        in_surprises, in_rewards = -echoes > standard_errors * np.sqrt(variances)
-        borne_out = in_rewards or from_rewards > _LEAST_REWARD_SHARE * squares
-        return bool(in_surprises and borne_out and -echoes[0] > _LEAST_PAYBACK * squares)
+        td_errors_fall, rewards_fall = -lagged > standard_errors * np.sqrt(variances)
+        confirmed = rewards_fall or td_times_rewards > _LEAST_REWARD_SHARE * td_squares
+        return bool(td_errors_fall and confirmed and -lagged[0] > _LEAST_PAYBACK * td_squares)
 
 
 class WaitingSteps:
@@ -85,7 +86,7 @@ class WaitingSteps:
         waiting = self._waiting
         both, before = SampleBatch.join([waiting, batch]), _continued(waiting.heads, batch.heads)
         joins = before != _NEW
-        # Each new trajectory goes behind the one that it continues, and the two become one.
+        # Each new trajectory is sorted behind the waiting one that it continues, and they merge.
         new_places = np.arange(len(waiting.heads), len(both.heads))
         order = np.argsort(
             np.append(np.arange(len(waiting.heads)), np.where(joins, before, new_places)),
@@ -103,17 +104,16 @@ class WaitingSteps:
         return joined.select(np.flatnonzero(~waits))
 
     def state(self) -> dict[str, Any]:
-        return {name: records.view(np.uint8) for name, records in vars(self._waiting).items()}
+        return self._waiting.to_stored()
 
     def restore(self, state: dict[str, Any]) -> None:
-        parts = vars(self._waiting).items()
-        self._waiting = SampleBatch(*(np.array(state[name]).view(own.dtype) for name, own in parts))
+        self._waiting = SampleBatch.from_stored(self._waiting.steps.dtype, **state)
 
 
 def _centred_by_time(heads: Records, *columns: Floats) -> NDArray[np.float64]:
     """Each value, less the mean at the same step of the other episodes, as [step, column].
 
-    What happens at some step of every episode is no action's doing.
+    Whatever happens at the same step of every episode cannot be the effect of an action.
     """
     lengths = heads["lengths"]
     starts = np.cumsum(lengths) - lengths
@@ -128,37 +128,38 @@ def _centred_by_time(heads: Records, *columns: Floats) -> NDArray[np.float64]:
 
 
 def _continued(earlier: Records, heads: Records) -> Indices:
-    """For each of `heads`, the number of the `earlier` trajectory that it continues, or _NEW."""
+    """For each of `heads`, the index of the `earlier` trajectory that it continues, or _NEW."""
     stops = earlier["first_steps"] + earlier["lengths"]
     keys = zip(earlier["episodes"].tolist(), stops.tolist(), strict=True)
     numbers = {key: number for number, key in enumerate(keys)}
-    found, places = np.full(len(heads), _NEW), np.flatnonzero(heads["first_steps"])
+    indices, places = np.full(len(heads), _NEW), np.flatnonzero(heads["first_steps"])
     starts = heads[["episodes", "first_steps"]][places].tolist()
-    found[places] = [numbers.pop(key, _NEW) for key in starts]
-    return found
+    indices[places] = [numbers.pop(key, _NEW) for key in starts]
+    return indices
 
 
 @kernel()
-def _echoes(
+def _lagged_products(
     outcomes: NDArray[np.float64],
     lengths: Indices,
-    earlier: NDArray[np.float64],
-    far_decay: float,
-    near_decay: float,
+    traces: NDArray[np.float64],
+    slow_decay: float,
+    fast_decay: float,
 ) -> NDArray[np.float64]:
-    """For each trajectory: the sum of its surprises, and of its rewards, each times the surprises
-    that came more than the near horizon before. Those are the two columns of `outcomes`.
+    """For each trajectory, the sum over its steps of the step's TD error and reward (the columns
+    of `outcomes`), each multiplied by the TD errors of long before.
 
-    `earlier` has each trajectory's far and near sums of surprises, and is brought up to date.
+    "Long before" is a slowly decaying sum of past TD errors minus a fast decaying one. `traces` has
+    these two sums for each trajectory, and is brought up to date.
     """
-    echoes, first = np.zeros((len(lengths), 2)), 0
+    products, first = np.zeros((len(lengths), 2)), 0
     for n in range(len(lengths)):
-        far, near = earlier[n, 0], earlier[n, 1]
+        slow, fast = traces[n, 0], traces[n, 1]
         for step in range(first, first + lengths[n]):
-            surprise, reward = outcomes[step, 0], outcomes[step, 1]
-            echoes[n, 0] += surprise * (far - near)
-            echoes[n, 1] += reward * (far - near)
-            far, near = far_decay * (far + surprise), near_decay * (near + surprise)
-        earlier[n, 0], earlier[n, 1] = far, near
+            td_error, reward = outcomes[step, 0], outcomes[step, 1]
+            products[n, 0] += td_error * (slow - fast)
+            products[n, 1] += reward * (slow - fast)
+            slow, fast = slow_decay * (slow + td_error), fast_decay * (fast + td_error)
+        traces[n, 0], traces[n, 1] = slow, fast
         first += lengths[n]
-    return echoes
+    return products

@@ -1,11 +1,12 @@
 """The defaults of PPO and its relatives, from a task's kind, spaces and step budget."""
 
+from collections import ChainMap
 from typing import Any
 
 from paceline.algorithms.base import TaskTraits
 from paceline.envs.task import Kind
 
-# One gradient step an update, so it has to be a long one.
+# REINFORCE takes only one gradient step in each update, so its learning rate is high.
 WHOLE_EPISODES = {"epochs": 1, "minibatch_size": None, "lr": 5e-3, "vf_lr": 3e-3}
 IMAGES = {
     "hidden": (512,),
@@ -20,7 +21,7 @@ TURNS = {"ent_coef": 0.2}
 # A win or a loss says little of each move, so more passes over a batch only fit its noise.
 LONG_GAME_STEPS = 2_000_000
 LONG_GAME = {"hidden": (256, 256), "num_envs": 64, "epochs": 2, "lr": 1e-3, "ent_coef": 0.4}
-# Their gamma and lam are left unset, and so follow the episodes: see horizon.py.
+# With many agents, gamma and lam get no default, and so follow the episodes: see horizon.py.
 ONE_AGENT = {"gamma": 0.99, "lam": 0.95}
 MANY_AGENTS = {
     "hidden": (128, 128),
@@ -34,20 +35,21 @@ MANY_AGENTS = {
 SHORT_RUN_STEPS, LONG_RUN_STEPS = 200_000, 3_000_000
 SHORT_RUN = {"rollout_len": 64, "minibatch_size": 128, "lr": 1e-3}
 LONG_RUN = {"num_envs": 32, "rollout_len": 256, "minibatch_size": 512, "lr": 1e-3}
-# At a higher rate the Gaussians narrow around the first posture that does not fall over. The
-# longer horizon teaches sooner not to fall, but its noise hides the small costs of rough control,
-# which a long run has the time to remove.
+# For continuous control. At a higher learning rate, a robot's policy narrows around the first
+# posture that does not fall over. A gamma of 0.995 teaches it sooner not to fall, but adds noise
+# that hides the small costs of rough control, which a long run has the time to remove.
 CONTROLS, LONG_RUN_OF_CONTROLS = {"lr": 4e-4, "gamma": 0.995}, {"lr": 4e-4, "gamma": 0.99}
-# At a discount of 0.99, putting off a risky ending for ever looks nearly as good as a success.
+# For discrete actions. At a gamma of 0.99, putting off a risky ending looks almost like success.
 CHOICES = {"gamma": 0.997, "lam": 0.97}
 
 
 def choose_defaults(
     task: TaskTraits, *, whole_episodes: bool, remote: bool, lr: float | None
 ) -> dict[str, Any]:
-    """Earlier rules win over later ones. `lr` is the user's, if any."""
+    """Merge the defaults of every rule that applies, where earlier rules win over later ones.
+    `lr` is the learning rate that the user gave, if any."""
     plain = task.model == "mlp" and not (task.kind.many_agents or whole_episodes)
-    # A server's budget is often just "long", and smaller updates would only age its data.
+    # A server ignores the step budget: it is often arbitrary, and more updates would age its data.
     budgeted = plain and not remote
     long_run = budgeted and task.steps >= LONG_RUN_STEPS
     continuous, turns = task.gaussians > 0, task.kind is Kind.TURNS
@@ -67,6 +69,4 @@ def choose_defaults(
         (plain, CONTROLS if continuous else CHOICES),
         (not task.kind.many_agents, ONE_AGENT),
     ]
-    return {
-        name: value for applies, own in reversed(rules) if applies for name, value in own.items()
-    }
+    return dict(ChainMap(*(defaults for applies, defaults in rules if applies)))

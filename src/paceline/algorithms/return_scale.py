@@ -2,10 +2,14 @@
 
 import numpy as np
 
-from paceline.algorithms.advantages import discounted_sums
+from paceline.algorithms.advantages import discounted_returns
 from paceline.data.sample_batch import SampleBatch
 from paceline.engines.base import Floats
-from paceline.engines.normalizer import RunningMoments
+from paceline.engines.normalizer import BatchMoments, RunningMoments, column_moments
+
+# Marks a scale that was inherited and has not yet been checked. It is stored as the row count, and
+# `prime` always leaves a higher one.
+_UNCHECKED = 1
 
 
 class ReturnScale(RunningMoments):
@@ -14,53 +18,49 @@ class ReturnScale(RunningMoments):
     def __init__(self, enabled: bool) -> None:
         super().__init__(np.array([enabled]))
 
+    def inherit(self, value_scale: tuple[float, float] | None) -> None:
+        """Start from another run's mean and spread of returns, which `prime` will then check."""
+        if value_scale and value_scale[1] and self.tracked.any():
+            self.adopt(*np.array([[value_scale[0]], [1 / value_scale[1]]], np.float32))
+            self.count = _UNCHECKED
+
     def prime(self, batch: SampleBatch, rewards: Floats, gamma: float) -> bool:
         """Take the first moments from rewards alone, or an untrained critic would set the scale.
 
-        Where a trajectory is cut, it goes on with the one value that fits all steps best.
-        Says whether it has just found that an inherited scale still holds.
+        An inherited scale is kept if it is within a factor of 5 of these moments. Returns True in
+        the one call that decides to keep it.
         """
-        if not ((self.blank or self._inherited) and rewards.any()):
+        inherited = self.count == _UNCHECKED
+        if not ((self.blank or inherited) and rewards.any()):
             return False
+        # Cut trajectories bootstrap from the one constant value that fits all steps best.
         rewards = rewards.copy()
         survival = 1 - np.count_nonzero(~batch.bootstrapped) / len(batch)
-        level = rewards.mean(dtype=float) / (1 - gamma * survival or 1 / len(batch))
-        rewards[batch.stops[batch.bootstrapped] - 1] += gamma * level
-        ones = np.ones_like(rewards)
-        returns = discounted_sums(rewards, ones, 0 * ones, batch.ends(), float(gamma))
-        count, mean, variance, _ = self.plain_moments(returns[:, None])
-        size, inherited_size = (
-            np.sqrt(m**2 + v)[0] for m, v in ((mean, variance), (self.mean, self.variance))
-        )
-        holds = self._inherited and bool(inherited_size / 5 < size < 5 * inherited_size)
-        if not holds:
+        constant_value = rewards.mean(dtype=float) / (1 - gamma * survival or 1 / len(batch))
+        rewards[batch.stops[batch.bootstrapped] - 1] += gamma * constant_value
+        returns = discounted_returns(rewards, batch.ends(), gamma)
+        mean, variance, _ = column_moments(returns[:, None])
+        size, old_size = np.sqrt([mean**2 + variance, self.mean**2 + self.variance])[:, 0]
+        keep = inherited and bool(old_size / 5 < size < 5 * old_size)
+        if not keep:
             self.mean, self.variance = mean, variance
-        self.count = count + 1
-        return holds
-
-    def inherit(self, value_scale: tuple[float, float] | None) -> None:
-        """Begin with another run's, which `prime` keeps unless the rewards have other units now."""
-        if value_scale and value_scale[1] and self.tracked.any():
-            self.adopt(*np.array([[value_scale[0]], [1 / value_scale[1]]], np.float32))
-            self.count = 1
+        self.count = len(returns) + _UNCHECKED
+        return keep
 
     def value_scale(self) -> tuple[float, float]:
-        """What `values` adds and multiplies by."""
+        """The mean and spread that turn the critic's outputs into the rewards' units."""
         shift, scale, _ = self.scaling()
         return (0.0, 0.0) if self.blank else (float(shift[0]), 1 / float(scale[0]))
 
-    @property
-    def _inherited(self) -> bool:
-        return self.robust and self.count == 1
-
     def values(self, outputs: Floats) -> Floats:
-        """In the rewards' units. Until there has been a reward, they are 0."""
+        """The critic's outputs in the rewards' units. Until there has been a reward, they are 0."""
         shift, scale, _ = self.scaling()
         return 0 * outputs if self.blank else outputs / scale + shift
 
     def targets(self, returns: Floats) -> Floats:
-        """Take `returns` in, and standardise them."""
+        """Merge `returns` into the moments, and give them back standardised."""
         if self.tracked.any() and (returns.any() or not self.blank):
-            self.merge(*self.plain_moments(returns[:, None]))
+            mean, variance, _ = column_moments(returns[:, None])
+            self.merge(BatchMoments(len(returns), mean, variance, clipped={}))
         shift, scale, _ = self.scaling()
         return (returns - shift) * scale

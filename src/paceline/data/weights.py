@@ -27,9 +27,9 @@ class Weights:
     scaling: Scaling
     # The mean and spread that put the critic's output in the rewards' units, if it was trained.
     value_scale: tuple[float, float] | None = None
-    # How far the learner wants the noise on Box actions to persist while this version explores.
+    # The least correlation over time that the learner wants in exploration noise: 0 white, 1 pink.
     noise_exponent: float = 0.0
-    # Only on the way to actors: the snapshots to play against, and the chance of each.
+    # Sent to actors and never stored: the snapshots to play against, and the chance of each.
     past_selves: tuple[tuple["Weights", float], ...] = ()
 
     def arrays(self) -> dict[str, NDArray[np.float32]]:

@@ -1,4 +1,4 @@
-"""The usual Distribution of actions, on which the others build."""
+"""The default Distribution of actions, which PPO uses and on which the others build."""
 
 import math
 from functools import reduce
@@ -24,11 +24,11 @@ if TYPE_CHECKING:
 MASKED_LOGIT = -1e30
 INITIAL_LOG_STD = -0.5
 LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
-_MASKED, _HALF, _NORMALIZER = map(np.float32, (MASKED_LOGIT, 0.5, LOG_ROOT_TWO_PI))
+MASKED32, _HALF, _NORMALIZER = map(np.float32, (MASKED_LOGIT, 0.5, LOG_ROOT_TWO_PI))
 
 
 class CategoricalGaussian(NamedTuple):
-    """Independent masked categorical branches, then Gaussians of a width that no state changes.
+    """Independent masked categorical branches, then Gaussians with a state-independent width.
 
     The outputs are the logits of every branch, then the means.
     """
@@ -84,8 +84,8 @@ class CategoricalGaussian(NamedTuple):
     def evaluate(
         self, net: Net, masks: Flags, actions: Floats, rows: Indices, outputs: Pointer, bonus: Any
     ) -> tuple[Pointer, Pointer]:
-        """Leaves `deltas[0]` as d log-probability / d output, and `outputs` as the gradient of
-        `-bonus * entropy` (for logits) or the action's z-score (for means)."""
+        """The entropy does not depend on a mean, so a mean's entry in `outputs` is overwritten with
+        the action's z-score instead, from which `backpropagate` finds the gradient of `log_std`."""
         branches, pitch = self.branches, pitch_for(len(rows))
         log_prob, entropy = at(net.scratch, 0), at(net.scratch, BLOCK_ROWS)
         for r in range(pitch):
@@ -98,14 +98,14 @@ class CategoricalGaussian(NamedTuple):
             for r in range(len(rows)):
                 for j in range(size):
                     if not masks[rows[r], first + j]:
-                        z[j * pitch + r] = _MASKED
-            own_entropy = softmax(net, z, p, size, pitch)
+                        z[j * pitch + r] = MASKED32
+            branch_entropy = softmax(net, z, p, size, pitch)
             for r in range(len(rows)):
                 log_prob[r] += z[int(actions[rows[r], branch]) * pitch + r]
-                entropy[r] += own_entropy[r]
+                entropy[r] += branch_entropy[r]
             for j in range(0, size * pitch, pitch):
                 for r in range(pitch):
-                    z[j + r] = bonus * (p[j + r] * (z[j + r] + own_entropy[r]))
+                    z[j + r] = bonus * (p[j + r] * (z[j + r] + branch_entropy[r]))
                     p[j + r] = -p[j + r]
             for r in range(len(rows)):
                 p[int(actions[rows[r], branch]) * pitch + r] += ONE
@@ -127,16 +127,16 @@ class CategoricalGaussian(NamedTuple):
     ) -> None:
         width, pitch = net.widths[-1], pitch_for(count)
         for j in range(width):
-            delta, kept = at(net.deltas, j * pitch), at(outputs, j * pitch)
+            delta, saved = at(net.deltas, j * pitch), at(outputs, j * pitch)
             if j < width - len(self.log_std):
                 for r in range(count):
-                    delta[r] = slopes[r] * delta[r] + kept[r]
+                    delta[r] = slopes[r] * delta[r] + saved[r]
             else:
-                widening = ZERO
+                log_std_slope = ZERO
                 for r in range(count):
                     delta[r] *= slopes[r]
-                    widening += slopes[r] * (kept[r] * kept[r] - ONE)
-                gradient[len(gradient) - width + j] += widening - bonus * np.float32(count)
+                    log_std_slope += slopes[r] * (saved[r] * saved[r] - ONE)
+                gradient[len(gradient) - width + j] += log_std_slope - bonus * np.float32(count)
             for r in range(count, pitch):
                 delta[r] = ZERO
 
@@ -162,29 +162,38 @@ class CategoricalGaussian(NamedTuple):
 
     def probabilities(self, outputs: Floats, mask: Flags) -> Floats:
         logits = np.where(mask, outputs[: len(mask)], -np.inf)
-        weights = [np.exp(own - own.max()) for own in np.split(logits, self.branches.cumsum()[:-1])]
-        return np.concatenate([own / own.sum() for own in weights])
+        weights = [np.exp(z - z.max()) for z in np.split(logits, self.branches.cumsum()[:-1])]
+        return np.concatenate([branch / branch.sum() for branch in weights])
 
     @staticmethod
     def export_mode(graph: Any, layout: ActionLayout, outputs: str, mask: str | None) -> str:
         logits = graph.columns(outputs, 0, layout.logits) if layout.logits else outputs
         if mask:
-            logits = graph.add("Where", mask, logits, _MASKED)
+            logits = graph.add("Where", mask, logits, MASKED32)
         spans = zip(layout.branches.cumsum() - layout.branches, layout.branches, strict=True)
-        best = (graph.add("ArgMax", graph.columns(logits, *span), axis=1) for span in spans)
-        means = (
-            [graph.columns(outputs, layout.logits, layout.gaussians)] if layout.gaussians else []
-        )
-        return str(graph.join([*(graph.cast(choice, np.float32) for choice in best), *means]))
+        best = [graph.add("ArgMax", graph.columns(logits, *span), axis=1) for span in spans]
+        parts = [graph.cast(choice, np.float32) for choice in best]
+        if layout.gaussians:
+            parts.append(graph.columns(outputs, layout.logits, layout.gaussians))
+        return str(graph.join(parts))
+
+
+def backpropagate_outputs(
+    self: Any, net: Net, slopes: Pointer, count: int, outputs: Pointer, bonus: Any, gradient: Floats
+) -> None:
+    """The method `backpropagate` of any Distribution whose parameters get no gradient from it."""
+    without_log_std = CategoricalGaussian(self.branches, gradient[:0])
+    without_log_std.backpropagate(net, slopes, count, outputs, bonus, gradient)
 
 
 @inner
 def softmax(net: Net, z: Pointer, p: Pointer, size: int, pitch: int) -> Pointer:
-    """Turn one branch's logits `z` into log-probabilities, fill `p`, and return the entropy."""
+    """Turn one branch's logits `z` into log-probabilities, put the probabilities in `p`, and
+    return each row's entropy. `z` and `p` have `size` lines of `pitch` rows, one to a choice."""
     top, total = at(net.scratch, 3 * BLOCK_ROWS), at(net.scratch, 4 * BLOCK_ROWS)
     entropy = at(net.scratch, 5 * BLOCK_ROWS)
     for r in range(pitch):
-        top[r], total[r], entropy[r] = _MASKED, ZERO, ZERO
+        top[r], total[r], entropy[r] = MASKED32, ZERO, ZERO
     for j in range(0, size * pitch, pitch):
         for r in range(pitch):
             top[r] = z[j + r] if z[j + r] > top[r] else top[r]
@@ -204,5 +213,5 @@ def softmax(net: Net, z: Pointer, p: Pointer, size: int, pitch: int) -> Pointer:
 
 
 def _columns(table: "Tensor", first: int, count: int) -> "Tensor":
-    """Even a slice of everything would add a node to the backward pass."""
+    """Some columns. A whole table is not sliced, which would add a node to the backward pass."""
     return table if count == table.shape[1] else table[:, first : first + count]

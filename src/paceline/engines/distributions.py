@@ -16,7 +16,11 @@ from paceline.data.model_spec import (
 from paceline.data.spaces import ActionLayout
 from paceline.data.steps import Flags
 from paceline.engines.base import Floats, Indices
-from paceline.engines.categorical_gaussian import LOG_ROOT_TWO_PI, CategoricalGaussian
+from paceline.engines.categorical_gaussian import (
+    LOG_ROOT_TWO_PI,
+    CategoricalGaussian,
+    backpropagate_outputs,
+)
 from paceline.engines.epsilon_greedy import EpsilonGreedy, JointEpsilonGreedy
 from paceline.engines.kernels.layers import ZERO, Net, pitch_for
 from paceline.engines.kernels.target import BLOCK_ROWS
@@ -29,19 +33,22 @@ if TYPE_CHECKING:
 
 RandomStates = NDArray[np.uint64]
 
-LOWEST_LOG_STD, HIGHEST_LOG_STD = -8.0, 2.0  # of a SquashedGaussian
-_NEARLY_ONE = 1 - 2.0**-20  # a squashed action at its bound has no finite sample
+LOWEST_LOG_STD, HIGHEST_LOG_STD = -8.0, 2.0  # a SquashedGaussian's are clamped to this range
+_NEARLY_ONE = 1 - 2.0**-20  # atanh is infinite at 1, so actions are clamped to this first
 
 
 class Distribution(Protocol):
     """A NamedTuple of two fields: the number of choices in each of the action's `branches`, and
-    the current values of the distribution's `parameters`, laid end to end."""
+    the current values of the distribution's `parameters`, laid end to end.
+
+    A flat action holds the index of each branch's choice, then the continuous numbers.
+    """
 
     def __init__(self, branches: Any, parameters: Any, /) -> None: ...
 
     @staticmethod
     def outputs(layout: ActionLayout) -> int:
-        """How many numbers the actor must give."""
+        """How many numbers the actor network must output for one observation."""
 
     @staticmethod
     def parameters(layout: ActionLayout) -> dict[str, Floats]:
@@ -56,41 +63,50 @@ class Distribution(Protocol):
     def sample(
         self, outputs: Floats, mask: Flags, random: Any, noise: float, action: Floats
     ) -> Any:
-        """Fill in one row's flat `action`: a sample with `noise` of that exponent, or the MODE.
-        Returns its log-probability and the next `random` state."""
+        """Fill in one row's flat `action`. Returns its log-probability and the next `random` state.
+
+        `noise` is the exponent of the Gaussian noise's spectrum, or MODE for the likeliest action.
+        """
 
     @compiled_method
     def evaluate(
         self, net: Net, masks: Flags, actions: Floats, rows: Indices, outputs: Pointer, bonus: Any
     ) -> tuple[Pointer, Pointer]:
-        """For a block of a fused loss: each action's log-probability, and each row's entropy,
-        whose coefficient is `bonus`. They take the first two lines of `net.scratch`."""
+        """The log-probability of the action and the entropy, for one block of `rows` of a fused
+        loss. They are returned in the first two lines of `net.scratch`.
+
+        `bonus` is the weight of the entropy bonus. This also prepares `backpropagate`: for each
+        output, it leaves the gradient of the log-probability in `net.deltas[0]`, and overwrites
+        the entry in `outputs` with the gradient of `-bonus * entropy`.
+        """
 
     @compiled_method
     def backpropagate(
         self, net: Net, slopes: Pointer, count: int, outputs: Pointer, bonus: Any, gradient: Floats
     ) -> None:
-        """After `evaluate`: from the loss's `slopes` at the log-probabilities to `net.deltas[0]`,
-        and to the `gradient` of the distribution's parameters."""
+        """Finish the chain rule after `evaluate`, given the loss's `slopes` with respect to `count`
+        log-probabilities. The gradient of the outputs goes to `net.deltas[0]`, and that of the
+        distribution's parameters is added to the end of `gradient`."""
 
     def evaluate_torch(
         self, outputs: "Tensor", masks: "Tensor | None", actions: "Tensor"
     ) -> tuple["Tensor", "Tensor"]:
-        """What `evaluate` gives, with autograd."""
+        """Each row's log-probability of its action, and its entropy, for PyTorch's autograd."""
 
     def probabilities(self, outputs: Floats, mask: Flags) -> Floats:
-        """Of each choice in one row, laid out like its mask."""
+        """The probability of each discrete choice in one row, laid out like the row's mask."""
 
     @staticmethod
     def export_mode(graph: Any, layout: ActionLayout, outputs: str, mask: str | None) -> str:
-        """Add the likeliest flat action to an ONNX Graph."""
+        """Add nodes for the likeliest flat action to an ONNX Graph, and return their output."""
 
 
 class SquashedGaussian(NamedTuple):
     """The tanh of Gaussians whose width depends on the state (Haarnoja et al., 2018, appendix C).
 
-    The outputs are the means, then the log standard deviations. Its own parameter is the log of
-    the temperature that it was trained at. The entropy that it gives is that before the tanh.
+    The outputs are the means, then the log standard deviations. SAC's temperature is kept here so
+    that it travels with the weights, but sampling does not use it. The entropy is that of the
+    Gaussians before the tanh.
     """
 
     branches: Any
@@ -123,32 +139,25 @@ class SquashedGaussian(NamedTuple):
     def evaluate(
         self, net: Net, masks: Flags, actions: Floats, rows: Indices, outputs: Pointer, bonus: Any
     ) -> tuple[Pointer, Pointer]:
-        """Leaves `deltas[0]` as d log-probability / d output, and `outputs` as the gradient of
-        `-bonus * entropy`."""
         width, pitch = actions.shape[1], pitch_for(len(rows))
         log_prob, entropy = at(net.scratch, 0), at(net.scratch, BLOCK_ROWS)
         for r in range(pitch):
             log_prob[r], entropy[r] = ZERO, ZERO
         for g in range(width):
-            mean, given = at(outputs, g * pitch), at(outputs, (width + g) * pitch)
-            at_mean, at_log_std = at(net.deltas, g * pitch), at(net.deltas, (width + g) * pitch)
+            mean, unclamped = at(outputs, g * pitch), at(outputs, (width + g) * pitch)
+            mean_slope, std_slope = at(net.deltas, g * pitch), at(net.deltas, (width + g) * pitch)
             for r in range(len(rows)):
-                log_std = min(max(given[r], LOWEST_LOG_STD), HIGHEST_LOG_STD)
+                log_std = min(max(unclamped[r], LOWEST_LOG_STD), HIGHEST_LOG_STD)
                 u = math.atanh(min(max(actions[rows[r], g], -_NEARLY_ONE), _NEARLY_ONE))
-                precision, free = math.exp(-log_std), log_std == given[r]
+                precision, in_range = math.exp(-log_std), log_std == unclamped[r]
                 score = (u - mean[r]) * precision
                 log_prob[r] -= score * score / 2 + log_std + LOG_ROOT_TWO_PI + _log_tanh_slope(u)
                 entropy[r] += 0.5 + log_std + LOG_ROOT_TWO_PI
-                at_mean[r], at_log_std[r] = score * precision, (score * score - 1) * free
-                mean[r], given[r] = ZERO, -bonus * free
+                mean_slope[r], std_slope[r] = score * precision, (score * score - 1) * in_range
+                mean[r], unclamped[r] = ZERO, -bonus * in_range
         return log_prob, entropy
 
-    def backpropagate(
-        self, net: Net, slopes: Pointer, count: int, outputs: Pointer, bonus: Any, gradient: Floats
-    ) -> None:
-        # `evaluate` has left every output as a logit's is left.
-        logits = CategoricalGaussian(self.branches, self.log_temperature[:0])
-        logits.backpropagate(net, slopes, count, outputs, bonus, gradient)
+    backpropagate = backpropagate_outputs
 
     def evaluate_torch(
         self, outputs: "Tensor", masks: "Tensor | None", actions: "Tensor"

@@ -1,9 +1,9 @@
 """DQN's Distribution, and how a network's outputs give the values of actions.
 
-The outputs begin with a value for each choice of each branch, and an action is worth the sum of its
-choices. A joint network has one further output for each combination of choices, which is added to
-that sum. So it can give any value to any action, and what it learns of one choice still carries
-over to every action that has it. Combinations are numbered with the last branch changing fastest.
+The outputs begin with a value for each choice of each branch, and an action's value is the sum over
+its choices. A joint network has one further output for each combination of choices, which is added
+to that sum. So it can give any value to any action, and what it learns of one choice still carries
+over to all actions with that choice. In numbering combinations, the last branch changes fastest.
 """
 
 import math
@@ -15,7 +15,13 @@ import numpy as np
 from paceline.data.spaces import ActionLayout
 from paceline.data.steps import Flags
 from paceline.engines.base import Floats, Indices
-from paceline.engines.categorical_gaussian import MASKED_LOGIT, CategoricalGaussian, softmax
+from paceline.engines.categorical_gaussian import (
+    MASKED32,
+    MASKED_LOGIT,
+    CategoricalGaussian,
+    backpropagate_outputs,
+    softmax,
+)
 from paceline.engines.kernels.layers import ONE, ZERO, Net, pitch_for
 from paceline.engines.kernels.target import BLOCK_ROWS
 from paceline.engines.kernels.vectors import Pointer, at
@@ -25,14 +31,13 @@ from paceline.runtime.jit import inner, kernel
 if TYPE_CHECKING:
     from torch import Tensor
 
-_MASKED = np.float32(MASKED_LOGIT)
-
 
 class EpsilonGreedy(NamedTuple):
-    """The legal action of the highest value, where each branch has a chance of any legal choice.
+    """The legal action of the highest value, except that each branch, with probability `epsilon`,
+    takes a legal choice at random.
 
-    Its own parameter is that chance. A greedy choice has no gradient, so `evaluate` reads the
-    values as logits, which keeps their order.
+    A greedy choice has no gradient. So `evaluate`, which imitation uses, reads the values as
+    logits: the likeliest choice is then the one of the highest value.
     """
 
     branches: Any
@@ -78,11 +83,8 @@ class EpsilonGreedy(NamedTuple):
         logits = CategoricalGaussian(self.branches, self.epsilon[:0])
         return logits.evaluate(net, masks, actions, rows, outputs, bonus)
 
-    def backpropagate(
-        self, net: Net, slopes: Pointer, count: int, outputs: Pointer, bonus: Any, gradient: Floats
-    ) -> None:
-        logits = CategoricalGaussian(self.branches, self.epsilon[:0])
-        logits.backpropagate(net, slopes, count, outputs, bonus, gradient)
+    backpropagate = backpropagate_outputs
+    export_mode = staticmethod(CategoricalGaussian.export_mode)
 
     def evaluate_torch(
         self, outputs: "Tensor", masks: "Tensor | None", actions: "Tensor"
@@ -102,13 +104,9 @@ class EpsilonGreedy(NamedTuple):
             parts[-1][int(choice)] += 1 - epsilon
         return np.concatenate(parts)
 
-    @staticmethod
-    def export_mode(graph: Any, layout: ActionLayout, outputs: str, mask: str | None) -> str:
-        return CategoricalGaussian.export_mode(graph, layout, outputs, mask)
-
 
 class JointEpsilonGreedy(EpsilonGreedy):
-    """The same for a joint network. `evaluate` reads the values of whole actions as logits."""
+    """EpsilonGreedy for a joint network. `evaluate` reads whole actions' values as logits."""
 
     @staticmethod
     def outputs(layout: ActionLayout) -> int:
@@ -117,17 +115,16 @@ class JointEpsilonGreedy(EpsilonGreedy):
     def evaluate(
         self, net: Net, masks: Flags, actions: Floats, rows: Indices, outputs: Pointer, bonus: Any
     ) -> tuple[Pointer, Pointer]:
-        """Leaves `deltas[0]` and `outputs` as CategoricalGaussian leaves those of its logits."""
         branches, pitch, choices = self.branches, pitch_for(len(rows)), masks.shape[1]
         combinations, deltas = net.widths[-1] - choices, at(net.deltas, 0)
         z, p = at(outputs, choices * pitch), at(deltas, choices * pitch)
         for r in range(len(rows)):
             for j in range(choices):
                 if not masks[rows[r], j]:
-                    outputs[j * pitch + r] = _MASKED
+                    outputs[j * pitch + r] = MASKED32
         for k in range(combinations):
             for branch in range(len(branches)):
-                j = _member(branches, k, branch)
+                j = _output_of_choice(branches, k, branch)
                 for r in range(pitch):
                     z[k * pitch + r] += outputs[j * pitch + r]
 
@@ -149,7 +146,7 @@ class JointEpsilonGreedy(EpsilonGreedy):
             outputs[n], deltas[n] = ZERO, ZERO
         for k in range(combinations):
             for branch in range(len(branches)):
-                j = _member(branches, k, branch)
+                j = _output_of_choice(branches, k, branch)
                 for r in range(pitch):
                     outputs[j * pitch + r] += z[k * pitch + r]
                     deltas[j * pitch + r] += p[k * pitch + r]
@@ -159,7 +156,7 @@ class JointEpsilonGreedy(EpsilonGreedy):
     def export_mode(graph: Any, layout: ActionLayout, outputs: str, mask: str | None) -> str:
         choices = graph.columns(outputs, 0, layout.logits)
         if mask:
-            choices = graph.add("Where", mask, choices, _MASKED)
+            choices = graph.add("Where", mask, choices, MASKED32)
         table = np.array(list(product(*map(range, layout.branches))), np.int64)
         values = graph.columns(outputs, layout.logits, len(table))
         for members in (table + layout.branches.cumsum() - layout.branches).T:
@@ -169,10 +166,10 @@ class JointEpsilonGreedy(EpsilonGreedy):
 
 
 def value_tables(outputs: Any, masks: Any, branches: Any, where: Any = np.where) -> list[Any]:
-    """Tables of [row, entry], such that an action is worth the sum of one entry from each.
+    """Tables of [row, entry], such that an action's value is the sum of one entry from each.
 
-    There is one for each branch, or for a joint network a single one of all the combinations.
-    Illegal entries are far below all others. For tensors, `where` is PyTorch's.
+    There is a table for each branch, or for a joint network a single table of all combinations.
+    Illegal entries are far below all others. For tensors, pass `torch.where` as `where`.
     """
     tables, first = [], 0
     for size in branches:
@@ -188,7 +185,7 @@ def value_tables(outputs: Any, masks: Any, branches: Any, where: Any = np.where)
 
 
 def places_in_tables(actions: Any, branches: Any, tables: int) -> list[Any]:
-    """For each of so many `value_tables`: the entry that each row's action has in it."""
+    """The index of each row's action in each of the `value_tables`, of which there are `tables`."""
     places = [actions[:, branch] for branch in range(len(branches))]
     if tables == len(branches):
         return places
@@ -211,13 +208,13 @@ def best_actions(outputs: Floats, masks: Flags, branches: Indices) -> Floats:
 def choose_best(
     outputs: Any, width: int, pitch: int, mask: Any, branches: Indices, action: Floats
 ) -> None:
-    """Fill in the legal `action` of the highest value, from `width` outputs `pitch` apart."""
+    """Fill in the legal `action` of the highest value. The `width` outputs lie `pitch` apart."""
     first = 0
     for branch in range(len(branches)):
-        best, found = first, False
+        best, any_legal = first, False
         for j in range(first, first + branches[branch]):
-            if mask[j] and (not found or outputs[j * pitch] > outputs[best * pitch]):
-                best, found = j, True
+            if mask[j] and (not any_legal or outputs[j * pitch] > outputs[best * pitch]):
+                best, any_legal = j, True
         action[branch], first = best - first, first + branches[branch]
     if width == first:
         return
@@ -245,7 +242,7 @@ def choose_best(
 
 @inner
 def value_of(outputs: Pointer, width: int, pitch: int, branches: Indices, action: Floats) -> Any:
-    """The value of a flat `action`, from `width` outputs `pitch` apart."""
+    """The value of a flat `action`. The network's `width` outputs lie `pitch` apart."""
     value, first = ZERO, 0
     for branch in range(len(branches)):
         value += outputs[(first + int(action[branch])) * pitch]
@@ -259,7 +256,7 @@ def value_of(outputs: Pointer, width: int, pitch: int, branches: Indices, action
 def add_to_parts(
     outputs: Pointer, width: int, pitch: int, branches: Indices, action: Floats, amount: Any
 ) -> None:
-    """Add `amount` at each of the places that `value_of` sums."""
+    """Add `amount` to each of the outputs whose sum is the value of a flat `action`."""
     first = 0
     for branch in range(len(branches)):
         outputs[(first + int(action[branch])) * pitch] += amount
@@ -277,12 +274,11 @@ def _combination(branches: Indices, action: Floats) -> int:
 
 
 @inner
-def _member(branches: Indices, combination: int, branch: int) -> int:
-    """Which output is the choice that a combination makes in one branch."""
+def _output_of_choice(branches: Indices, combination: int, branch: int) -> int:
+    """The index, among the outputs, of the choice that a combination makes in one branch."""
     first = 0
-    for other in range(len(branches)):
-        if other < branch:
-            first += branches[other]
-        elif other > branch:
-            combination //= branches[other]
+    for earlier in range(branch):
+        first += branches[earlier]
+    for later in range(branch + 1, len(branches)):
+        combination //= branches[later]
     return int(first + combination % branches[branch])

@@ -6,7 +6,7 @@ import numpy as np
 
 from paceline.runtime.jit import inner
 
-# In place of an exponent: no noise, so the likeliest action.
+# Passed in place of a noise exponent, this asks for no noise at all: the likeliest action.
 MODE = -1.0
 _OCTAVES = 8  # the slowest part of the noise holds for 128 steps
 _STEP = 0x9E3779B97F4A7C15
@@ -23,11 +23,12 @@ def uniform(state: np.uint64) -> tuple[np.uint64, float]:
 
 @inner
 def gaussian(state: np.uint64, exponent: float, draws: int) -> tuple[np.uint64, float]:
-    """The next state, and a standard normal number. It counts as two of a step's `draws`.
+    """The next state, and a standard normal number. `draws` is how many uniform numbers the stream
+    gives in each environment step, where each normal number counts as two.
 
-    Over the steps, its power falls as 1 / frequency^exponent: 0 is white noise, and 1 pink. As in
-    the Voss-McCartney algorithm, it is a sum of normal numbers, of which the k-th changes every
-    2^k steps. The state counts the draws, so each is a hash of the time, and none has to be kept.
+    Over the steps, the noise's power falls as 1 / frequency^exponent: 0 is white, and 1 is pink. As
+    in the Voss-McCartney algorithm, it is a sum of normal terms, of which the k-th changes every
+    2^k steps. The state tells the time, and each term is a hash of the time, so none is stored.
     """
     if exponent == MODE:
         return state, 0.0
@@ -44,7 +45,7 @@ def gaussian(state: np.uint64, exponent: float, draws: int) -> tuple[np.uint64, 
 
 @inner
 def _normal(state: np.uint64) -> tuple[np.uint64, float]:
-    """By the Box-Muller transform."""
+    """The next state, and an independent standard normal number, by the Box-Muller transform."""
     state, radius = uniform(state)
     state, angle = uniform(state)
     return state, math.sqrt(-2 * math.log(radius)) * math.cos(2 * math.pi * angle)

@@ -1,6 +1,6 @@
-"""Standardising inputs by their running statistics, to the bit alike for actors and learners."""
+"""Standardising inputs by their running statistics. Actors and learners get identical bits."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,74 +12,78 @@ from paceline.data.spaces.observations import Part, channels_first
 from paceline.data.weights import FEATURE_LIMIT, Scaling
 from paceline.runtime.jit import kernel
 
-Floats = NDArray[np.float32]
-Clipped = dict[int, list[float]]  # by column, how far from the mean the values beyond the limit lay
-Moments = tuple[int, NDArray[np.float64], NDArray[np.float64], Clipped]  # count, mean, variance
+Floats, Doubles = NDArray[np.float32], NDArray[np.float64]
 
-# A value is an outlier beyond this many times the spread of the others.
+# A value is an outlier if it lies more than this many times the others' spread from their median.
 OUTLIER = 30.0
-_PLAIN_LEAST_VARIANCE = 1e-8  # of moments that are not `robust`
-# Clipped values recur if a column has had this many, within this many rows for each.
-_RECURRING, _ROWS_FOR_EACH = 16, 2000
-_ADOPTED_COUNT = 1_000_000
-_IMAGE_SAMPLE = 1 << 19  # values of each batch
+# Clipping counts as frequent once a column has had this many clipped values within so many rows.
+_FREQUENT_CLIPS, _WITHIN_ROWS = 16, 32_000
+_ADOPTED_COUNT = 1_000_000  # statistics taken from a trained policy weigh as much as so many rows
+_IMAGE_SAMPLE = 1 << 19  # about this many pixel values of each batch are measured
+
+
+class BatchMoments(NamedTuple):
+    """The statistics of one batch, by column."""
+
+    rows: int
+    mean: Doubles
+    variance: Doubles
+    # For each column that had values clipped: their distances from the running mean.
+    clipped: dict[int, list[float]]
 
 
 class RunningMoments:
-    """The mean and variance of all rows so far. Columns that are not `tracked` pass unchanged.
+    """The mean and variance of each column over all rows so far, with outliers left out.
 
-    `robust` ones leave outliers out, and have no unit of their own. A run keeps the kind that it
-    began with. If `anchored`, they keep their first mean, and measure the variance around that.
+    Columns that are not `tracked` reach the network unchanged.
     """
 
     def __init__(self, tracked: NDArray[np.bool_]) -> None:
-        self.tracked, self.robust, self.count = tracked, True, 0
-        self.anchored = False
-        self.foreign = False  # whether they come from another task, and have yet to meet this one
+        self.tracked, self.count = tracked, 0
+        self.anchored = False  # whether the first mean is kept, and the variance measured around it
+        self.foreign = False  # whether all rows so far came from another task
         self.mean, self.variance = np.zeros(len(tracked)), np.ones(len(tracked))
-        # Room for rare values that recur, and the latest clipped ones with the `count` at each.
+        # A floor under each column's spread, which is raised if the column is clipped too often.
         self.least_spread = np.zeros(len(tracked))
+        # For each column, its latest clipped values as [distance from the mean, `count` then].
         self._clipped: dict[int, list[list[float]]] = {}
 
     @property
     def blank(self) -> bool:
-        """Whether it has yet to learn the units of its columns."""
-        return self.robust and not self.count and bool(self.tracked.any())
+        """Whether there are columns to track, and no rows have been merged yet."""
+        return not self.count and bool(self.tracked.any())
 
-    @staticmethod
-    def plain_moments(rows: Floats) -> Moments:
-        return len(rows), *_column_moments(rows)[:2], {}
-
-    def measure(self, rows: Floats) -> Moments:
-        mean, variance, reach = _column_moments(rows)
-        known = np.sqrt(self.variance) * bool(self.count)
-        clipped = self._find_clipped(rows, np.abs(mean - self.mean) + reach) if self.count else {}
-        suspect = (
-            self.tracked & self.robust & (reach > np.maximum(OUTLIER * known, 5 * variance**0.5))
-        )
-        for column in np.flatnonzero(suspect):
-            kept = rows[inliers(rows[:, column], known[column]), column]
+    def measure(self, rows: Floats) -> BatchMoments:
+        """A batch's statistics without its outliers. Nothing changes until they are merged."""
+        mean, variance, reach = column_moments(rows)
+        known_spread, clipped = np.zeros_like(mean), {}
+        if self.count:
+            known_spread = np.sqrt(self.variance)
+            clipped = self._find_clipped(rows, np.abs(mean - self.mean) + reach)
+        may_have_outliers = reach > np.maximum(OUTLIER * known_spread, 5 * variance**0.5)
+        for column in np.flatnonzero(self.tracked & may_have_outliers):
+            kept = rows[_inliers(rows[:, column], known_spread[column]), column]
             mean[column], variance[column] = kept.mean(dtype=float), kept.var(dtype=float)
-        return len(rows), mean, variance, clipped
+        return BatchMoments(len(rows), mean, variance, clipped)
 
-    def merge(
-        self, count: int, mean: NDArray[np.float64], variance: NDArray[np.float64], clipped: Clipped
-    ) -> None:
+    def merge(self, batch: BatchMoments) -> None:
         """Take in the moments of a batch, by the formula of Chan, Golub and LeVeque (1979)."""
+        rows, mean, variance, clipped = batch
         if self.foreign:
-            # A column that now lies wholly beyond the limit would show the network a constant.
+            # If the new task's values of a column would all be clipped, the network would see a
+            # constant. Such a column takes the batch's statistics in place of the old ones.
             gap = np.abs(mean - self.mean)
-            lost = gap > FEATURE_LIMIT * np.sqrt(self.variance + self._least_variance())
-            self.mean = np.where(lost, mean, self.mean)
-            self.variance = np.where(lost & (variance > 0), variance, self.variance)
-            self.foreign, self.least_spread, clipped = False, self.least_spread * ~lost, {}
-        if self.anchored and self.robust and self.count:
+            moved = gap > FEATURE_LIMIT * np.sqrt(self.variance + self._least_variance())
+            self.mean = np.where(moved, mean, self.mean)
+            self.variance = np.where(moved & (variance > 0), variance, self.variance)
+            self.foreign, self.least_spread, clipped = False, self.least_spread * ~moved, {}
+        if self.anchored and self.count:
             mean, variance = self.mean, variance + (mean - self.mean) ** 2
-        self.count += count
-        share, gap = count / self.count, mean - self.mean
+        self.count += rows
+        share, gap = rows / self.count, mean - self.mean
         self.mean = self.mean + share * gap
         self.variance = (1 - share) * (self.variance + share * gap**2) + share * variance
-        self._make_room_for(clipped)
+        self._widen_if_often_clipped(clipped)
 
     def scaling(self) -> Scaling:
         return Scaling(
@@ -89,52 +93,60 @@ class RunningMoments:
         )
 
     def adopt(self, shift: Floats, scale: Floats) -> None:
-        """Begin with a `scaling`, and leave it slowly: a trained network depends on it."""
-        self.count, self.mean = _ADOPTED_COUNT, shift.astype(float)
-        self.foreign = True
+        """Start from a trained policy's scaling. Its network depends on that, so the statistics
+        get a large count and move only slowly."""
+        self.count, self.mean, self.foreign = _ADOPTED_COUNT, shift.astype(float), True
         self.variance = np.maximum(scale.astype(float) ** -2 - self._least_variance(), 0)
 
-    def _spread(self) -> Any:
+    def state(self) -> dict[str, Any]:
+        return {
+            **{name: getattr(self, name) for name in ("count", "mean", "variance", "foreign")},
+            "least_spread": self.least_spread.copy(),
+            "clipped": [[column, latest] for column, latest in self._clipped.items()],
+            "robust": True,  # marks the format: see `restore`
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.count, self.foreign = int(state["count"]), bool(state.get("foreign"))
+        self.mean = state["mean"].reshape(self.mean.shape)
+        self.variance = state["variance"].reshape(self.variance.shape)
+        self.least_spread = np.array(state.get("least_spread", np.zeros_like(self.mean)))
+        self._clipped = dict(state.get("clipped", []))
+        if not state.get("robust"):
+            # Release 0.1 added 1e-8 to the variance at each use. Adding it once keeps the scaling.
+            self.variance = self.variance + 1e-8
+
+    def _spread(self) -> Doubles:
         return np.maximum(np.sqrt(self.variance + self._least_variance()), self.least_spread)
 
-    def _find_clipped(self, rows: Floats, farthest: NDArray[np.float64]) -> Clipped:
-        """`farthest` bounds each column's distances, so that most columns need no second look."""
+    def _least_variance(self) -> Doubles:
+        """A floor under the variance: a spread below float32's resolution at the mean is noise."""
+        return (2.0**-22 * self.mean) ** 2 + 1e-30
+
+    def _find_clipped(self, rows: Floats, farthest: Doubles) -> dict[int, list[float]]:
+        """The distances from the mean of the latest values that the scaling would clip, by column.
+
+        `farthest` is an upper bound on each column's distances, so most columns can be skipped.
+        """
         limits, clipped = FEATURE_LIMIT * self._spread(), {}
         for column in np.flatnonzero(self.tracked & (farthest > limits)).tolist():
             distances = np.abs(rows[:, column] - self.mean[column])
-            clipped[column] = distances[distances > limits[column]][-_RECURRING:].tolist()
+            clipped[column] = distances[distances > limits[column]][-_FREQUENT_CLIPS:].tolist()
         return clipped
 
-    def _make_room_for(self, clipped: Clipped) -> None:
-        """Widen a column whose clipped values recur and differ, since a policy may have to tell
-        them apart. One value that recurs, such as a code for "missing", loses nothing."""
+    def _widen_if_often_clipped(self, clipped: dict[int, list[float]]) -> None:
+        """Widen a column whose clipped values are frequent and differ, since a policy may have to
+        tell them apart. Clipping one recurring value, such as a code for "missing", loses nothing.
+        """
         for column, distances in clipped.items():
-            latest = self._clipped.get(column, []) + [[own, self.count] for own in distances]
-            self._clipped[column] = latest = latest[-_RECURRING:]
-            if len(latest) < _RECURRING or self.count - latest[0][1] > _RECURRING * _ROWS_FOR_EACH:
+            latest = self._clipped.get(column, []) + [[value, self.count] for value in distances]
+            self._clipped[column] = latest = latest[-_FREQUENT_CLIPS:]
+            if len(latest) < _FREQUENT_CLIPS or self.count - latest[0][1] > _WITHIN_ROWS:
                 continue
-            nearest, *_, farthest, _freak = sorted(distance for distance, _ in latest)
+            nearest, *_, farthest, _possible_glitch = sorted(distance for distance, _ in latest)
             if farthest > 1.2 * nearest:
                 self.least_spread[column] = farthest / FEATURE_LIMIT
                 del self._clipped[column]
-
-    def _least_variance(self) -> Any:
-        """No spread is known more finely than float32 holds the mean."""
-        return (2.0**-22 * self.mean) ** 2 + 1e-30 if self.robust else _PLAIN_LEAST_VARIANCE
-
-    def state(self) -> dict[str, Any]:
-        names = ("count", "mean", "variance", "robust", "foreign")
-        clipped = [[column, latest] for column, latest in self._clipped.items()]
-        own = {"least_spread": self.least_spread.copy(), "clipped": clipped}
-        return {name: getattr(self, name) for name in names} | own
-
-    def restore(self, state: dict[str, Any]) -> None:
-        self.count, self.robust = int(state["count"]), bool(state.get("robust"))
-        self.foreign = bool(state.get("foreign"))
-        self.mean = state["mean"].reshape(self.mean.shape)
-        self.variance = state["variance"].reshape(self.variance.shape)
-        self.least_spread = np.array(state.get("least_spread", 0 * self.mean))
-        self._clipped = dict(state.get("clipped", []))
 
 
 class Normalizer:
@@ -156,29 +168,31 @@ class Normalizer:
         return any(moments.blank for moments in self.moments.values())
 
     def standardize(self, inputs: Inputs) -> Inputs:
-        """Images are the model's to standardise, on its device."""
+        """Pixels pass unchanged: the model standardises images itself, on its device."""
         return inputs._replace(
             features=standardize(inputs.features, *self.moments["features"].scaling()),
             states=standardize(inputs.states, *self.moments["states"].scaling()),
         )
 
-    def measure(self, batch: SampleBatch) -> dict[str, Moments]:
-        return {
-            name: own.measure(_channels(batch, part) if part else batch.steps[name])
-            for name, own in self.moments.items()
-            if own.tracked.any() and len(batch)
-            for part in [self.images.get(name)]
-        }
+    def measure(self, batch: SampleBatch) -> dict[str, BatchMoments]:
+        measured = {}
+        for name, moments in self.moments.items():
+            if moments.tracked.any() and len(batch):
+                image = self.images.get(name)
+                rows = _sample_pixels(batch, image) if image else batch.steps[name]
+                measured[name] = moments.measure(rows)
+        return measured
 
-    def merge(self, measured: dict[str, Moments]) -> None:
+    def merge(self, measured: dict[str, BatchMoments]) -> None:
         for name, moments in measured.items():
-            self.moments[name].merge(*moments)
+            self.moments[name].merge(moments)
 
 
-def inliers(values: Floats, least_spread: float) -> NDArray[np.bool_]:
+def _inliers(values: Floats, least_spread: float) -> NDArray[np.bool_]:
     """Which values lie within OUTLIER spreads of the median.
 
-    The spread is that of the middle 96%. For a signal too sparse for that, it is its usual size.
+    The spread is the range of the middle 96% of the values. That is 0 for a sparse signal, so the
+    spread is also at least the typical distance of those values that differ from the median.
     """
     low, middle, high = np.quantile(values, [0.02, 0.5, 0.98], method="nearest").astype(float)
     gaps = np.abs(values - middle)
@@ -186,8 +200,8 @@ def inliers(values: Floats, least_spread: float) -> NDArray[np.bool_]:
     return np.asarray(gaps <= (OUTLIER * max(high - low, usual, least_spread) or np.inf))
 
 
-def _channels(batch: SampleBatch, image: Part) -> Floats:
-    """The pixels of some of the steps, as [pixel, channel]."""
+def _sample_pixels(batch: SampleBatch, image: Part) -> Floats:
+    """An image's pixels in evenly spaced steps of the batch, as [pixel, channel]."""
     shape = image.leaf.space.shape
     axes, (channels, _, _) = channels_first(shape)
     steps = batch.steps[:: 1 + len(batch) * image.leaf.size // _IMAGE_SAMPLE]
@@ -207,7 +221,7 @@ def standardize(features: Floats, shift: Floats, scale: Floats, limit: Floats) -
 
 
 @kernel()
-def _column_moments(rows: Floats) -> tuple[Any, Any, Any]:
+def column_moments(rows: Floats) -> tuple[Doubles, Doubles, Doubles]:
     """Each column's mean, variance, and farthest distance from its mean."""
     count, columns = rows.shape
     mean, variance, reach = np.zeros(columns), np.zeros(columns), np.zeros(columns)

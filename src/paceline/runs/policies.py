@@ -47,7 +47,7 @@ def read_policy(path: PathLike, model: str | Callable[..., Any] | None = None) -
     try:
         tree = read_tree(file, KIND, CHECKPOINT)
         if "learners" in tree:
-            if "max_episode_steps" not in tree and folder.config.exists():  # as in older files
+            if "max_episode_steps" not in tree and folder.config.exists():  # an older checkpoint
                 limit = folder.read_config().values.get("max_episode_steps")
                 tree["max_episode_steps"] = limit if isinstance(limit, int) else None
             with reading(file, CHECKPOINT):
@@ -79,11 +79,12 @@ def load_player(player: object) -> OpenPlayer:
 
 
 def names_code(player: object) -> bool:
+    """Whether a player is given as "module:name"."""
     return isinstance(player, str) and ":" in player and not os.path.exists(player)
 
 
 def release_file(folder: Path, version: int) -> Path:
-    """Where a server's `folder` of one policy's releases holds that version."""
+    """The file of one version, in the `folder` where a server keeps one policy's releases."""
     return folder / f"version-{version}.safetensors"
 
 
@@ -93,7 +94,7 @@ def _read_release(folder: Path, model: str | Callable[..., Any] | None) -> Polic
         try:
             return PolicyFile.read(release_file(folder, version), model)
         except FileError:
-            if _released_version(folder) == version:  # else a live server has just replaced it
+            if _released_version(folder) == version:  # if not, a live server has just moved on
                 raise
 
 
@@ -112,11 +113,11 @@ def _released_version(folder: Path) -> int:
 
 
 def _other_copy(folder: RunFolder, file: Path) -> str:
-    """A sentence that names a good checkpoint, if the run has one."""
+    """For an error about `file`: a sentence that names a good checkpoint, if any."""
     with suppress(FileError):
         if good := folder.read_checkpoint(lambda _: None):
-            own = file.absolute() in (folder.policy, folder.best)
-            again = " Resuming the run writes this file again." * own
+            rewritten = file.absolute() in (folder.policy, folder.best)
+            again = " Resuming the run writes this file again." if rewritten else ""
             return f" The checkpoint {good.path} is whole, and loads as a policy.{again}"
     return ""
 
