@@ -3,6 +3,7 @@
 import random
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
@@ -88,6 +89,21 @@ def test_an_environment_follows_the_seed_beside_threads_that_only_wait():
     with ThreadPoolExecutor(1) as pool:
         assert saved_arrays(pool.submit(train, Noisy).result()) == alone
         assert saved_arrays(train(Noisy)) == alone
+
+
+def test_an_environment_follows_the_seed_though_its_thread_is_joined_late():
+    alone, runs, began = saved_arrays(train(Noisy)), [], threading.Event()
+
+    def work():
+        began.set()
+        runs.append(train(Noisy))
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    began.wait()
+    time.sleep(0.02)  # as when a busy machine holds this thread up
+    thread.join()
+    assert saved_arrays(runs[0]) == alone
 
 
 @pytest.fixture

@@ -13,9 +13,9 @@ import numpy as np
 
 from paceline.runtime.other_threads import others_may_run
 
-_NUMPY: Any = np.random  # whose type stubs leave out two documented functions
-_BORROWING = threading.RLock()  # one thread at a time has the generators
-_BORROWED = ContextVar("borrowed", default=False)  # whether this is that thread
+_NUMPY: Any = np.random  # untyped, as its stubs lack get_bit_generator and set_bit_generator
+_BORROWING = threading.RLock()  # only one thread at a time may borrow the global generators
+_BORROWED = ContextVar("borrowed", default=False)  # whether this thread has borrowed them
 
 
 class _Generator(NamedTuple):
@@ -28,7 +28,7 @@ class _Generator(NamedTuple):
 
 
 def _generators() -> dict[str, _Generator]:
-    found = {
+    generators = {
         "random": _Generator(random.seed, random.getstate, random.setstate, random.getstate),
         # Swapping the object takes a fraction of the time of copying its state.
         "numpy": _Generator(
@@ -39,19 +39,20 @@ def _generators() -> dict[str, _Generator]:
         ),
     }
     if generator := getattr(sys.modules.get("torch"), "default_generator", None):
-        found["torch"] = _Generator(
+        generators["torch"] = _Generator(
             generator.manual_seed,
             generator.get_state,
             generator.set_state,
             lambda: generator.get_state().numpy().tobytes(),
         )
-    return found
+    return generators
 
 
 class GlobalStreams:
-    """One owner's states of the global generators of `random`, NumPy and PyTorch.
+    """A private, seeded state for each of the global generators of `random`, NumPy and PyTorch.
 
-    They are the global ones within `with`, provided that `callers_state_kept` has borrowed those.
+    Within `with`, the global generators draw from these states. That happens only inside
+    `callers_state_kept`, and only if it could borrow the generators; otherwise nothing changes.
     """
 
     def __init__(self, seed: int) -> None:
@@ -64,14 +65,16 @@ class GlobalStreams:
         if not _BORROWED.get():
             return
         if not self._states and self._generators:
-            _NUMPY.set_bit_generator(np.random.MT19937(0))  # the usual kind, but this owner's
+            _NUMPY.set_bit_generator(
+                np.random.MT19937(0)
+            )  # a new object, to leave the caller's alone
             self.reseed(self._seed)
         for name, state in self._states.items():
             self._generators[name].put(state)
 
     def __exit__(self, *_: object) -> None:
         if _BORROWED.get():
-            self._states = {name: own.get() for name, own in self._generators.items()}
+            self._states = {name: generator.get() for name, generator in self._generators.items()}
 
     def reseed(self, seed: int) -> None:
         """Seed every global generator. Call it within `with`."""
@@ -84,15 +87,15 @@ class GlobalStreams:
                 self._seeded_at[name] = generator.position()
 
     def drawn(self) -> set[str]:
-        """Within `with`: the generators that have ever been drawn from."""
+        """The names of the generators that have ever been drawn from. Call it within `with`."""
         for name in list(self._seeded_at) if _BORROWED.get() else ():
             if self._generators[name].position() != self._seeded_at.pop(name):
                 self._drawn.add(name)
         return self._drawn
 
     def keep_only(self, names: set[str]) -> None:
-        """From now on, leave the other generators alone."""
-        self._generators = {n: own for n, own in self._generators.items() if n in names}
+        """From now on, handle only the generators with these names, which saves time."""
+        self._generators = {n: self._generators[n] for n in self._generators if n in names}
         self._states = {n: state for n, state in self._states.items() if n in names}
         self._seeded_at, self._drawn = {}, set(names)
 
@@ -110,7 +113,7 @@ def callers_state_kept() -> Iterator[None]:
     with ExitStack() as undo:
         undo.callback(_BORROWING.release)
         undo.callback(_BORROWED.reset, _BORROWED.set(True))
-        # NumPy has a normal number in store, which a swap of its generator discards.
+        # NumPy caches one normal sample outside its bit generator, and swapping that discards it.
         undo.callback(np.random.set_state, np.random.get_state(legacy=False))
         for generator in _generators().values():
             undo.callback(generator.put, generator.get())

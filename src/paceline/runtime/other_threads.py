@@ -4,6 +4,7 @@ import sys
 import threading
 import time
 from types import FrameType
+from weakref import WeakKeyDictionary, WeakSet
 
 # The threads of these packages keep a notebook, a debugger, a progress bar or a run going. They
 # run none of the user's Python.
@@ -11,29 +12,41 @@ _HOUSEKEEPERS = (
     *("IPython.", "ipykernel.", "debugpy.", "pydevd.", "_pydevd_bundle.", "ray.", "tqdm."),
     *("paceline.runtime.", "paceline.envs.", "paceline.collectors.", "paceline.relay.client."),
 )
-# Where a thread stands, by module and function, while it waits for another thread to wake it.
+# The module and function at the top of a thread's stack while it waits for another to wake it.
 _WAITS = {
     *(("threading", name) for name in ("wait", "join", "_wait_for_tstate_lock", "_shutdown")),
     ("concurrent.futures.thread", "_worker"),
 }
-_WAKING_SECONDS = 0.001
+_POLL_SECONDS, _SETTLING_SECONDS = 0.001, 0.25
 _claimed = threading.Event()
+# For each thread that has asked: the other threads that it has already given time to settle.
+_acquainted = WeakKeyDictionary[threading.Thread, WeakSet[threading.Thread]]()
 
 
 def claim_process() -> None:
-    """This process is a worker of Paceline's, so none of its threads is the user's program."""
+    """Declare that Paceline started this process, so that no thread in it is the user's."""
     _claimed.set()
 
 
 def others_may_run() -> bool:
-    """False if each other thread only keeps house, or waits without a time limit to be woken."""
+    """False if every other thread either runs no user code, or waits with no time limit."""
     if _claimed.is_set():
         return False
     this = threading.current_thread()
     others = [t for t in threading.enumerate() if t is not this and not _keeps_house(t)]
-    if not others or not _all_wait(others):
-        return bool(others)
-    time.sleep(_WAKING_SECONDS)  # one that has just been woken looks the same until it has run
+    if not others:
+        return False
+    known = _acquainted.setdefault(this, WeakSet())
+    if not _all_wait([thread for thread in others if thread in known]):
+        return True
+    # A thread that has just started this one may be about to join it. The answer must not depend
+    # on which of the two is quicker, so each new thread gets a moment, once, to begin waiting.
+    deadline = time.monotonic() + _SETTLING_SECONDS
+    newcomers = [thread for thread in others if thread not in known]
+    known.update(newcomers)
+    while not _all_wait(newcomers) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+    time.sleep(_POLL_SECONDS)  # a thread that has just been woken seems to wait until it has run
     return not _all_wait(others)
 
 

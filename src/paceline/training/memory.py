@@ -10,18 +10,19 @@ from paceline.errors import OptionError
 from paceline.runtime.machine import can_allocate, usable_memory
 from paceline.training.options import Options
 
-_PROCESS_BYTES = 50 << 20  # the least that Python, NumPy and Numba take
-_DRAW_BYTES = 24
+_PROCESS_BYTES = 50 << 20  # the least that a process with Python, NumPy and Numba takes
+_DRAW_BYTES = 24  # for each step that is drawn from a replay buffer
 
 
 def check_memory(specs: Collection[ModelSpec], options: Options, algorithm: BaseAlgorithm) -> None:
     """The estimate is a low one, so that no run that would fit is refused."""
     steps = options.num_envs * options.rollout_len
-    steps = max(steps, options.episodes_per_update * algorithm.whole_episodes)
+    if algorithm.whole_episodes:
+        steps = max(steps, options.episodes_per_update)
     step_bytes = sum(spec.step_type.itemsize * len(spec.agents) for spec in specs)
     weight_bytes = 4 * sum(spec.layers.size for spec in specs)  # 0 for the user's own model
     local = options.ray_address is None
-    needs = {
+    needs = {  # bytes, by the options that would lower them
         # The actor's buffer, the batch, and the learner's inputs.
         "num_envs or rollout_len": 3 * steps * step_bytes // (1 if local else options.learners),
         # The weights, their gradient, Adam's two moments, and the copy that acts.
@@ -32,17 +33,17 @@ def check_memory(specs: Collection[ModelSpec], options: Options, algorithm: Base
         slots = [slot_type(spec.observations, spec.actions).itemsize for spec in specs]
         needs["buffer_size"] = options.buffer_size * sum(slots)
         needs["minibatch_size"] = (options.minibatch_size or 0) * _DRAW_BYTES
-    # A limit such as `ulimit -v` applies to each process, and others may hold the rollouts.
-    own = sum(needs.values())
+    # A limit such as `ulimit -v` is for each process, and actor processes hold their own rollouts.
+    in_this_process = sum(needs.values())
     if options.actors or options.learners > 1:
-        own -= needs["num_envs or rollout_len"]
+        in_this_process -= needs["num_envs or rollout_len"]
     if local:
         needs["actors or learners"] = (options.actors + options.learners) * _PROCESS_BYTES
 
     total, usable = sum(needs.values()), usable_memory()
     if total > usable:
         limit = f"there are {_in_gib(usable)}"
-    elif not can_allocate(own):
+    elif not can_allocate(in_this_process):
         limit = "this process may not take so much (see ulimit -v)"
     else:
         return
@@ -53,4 +54,4 @@ def check_memory(specs: Collection[ModelSpec], options: Options, algorithm: Base
 
 
 def _in_gib(size: int) -> str:
-    return f"{Decimal(size) / 2**30:,.1f} GiB"  # a float could not hold every size
+    return f"{Decimal(size) / 2**30:,.1f} GiB"  # an absurd size would overflow a float

@@ -47,7 +47,7 @@ def _clamp(builder: Any, x: Any, limit: float) -> Any:
 
 
 def emit_tanh(builder: Any, x: Any) -> Any:
-    """Of a vector, for the tiles."""
+    """Emit the instructions for the tanh of a vector."""
     x = _clamp(builder, x, _TANH_RANGE)
     square = builder.fmul(x, x)
     numerator = builder.fmul(x, _polynomial(builder, square, _TANH_P))
@@ -56,7 +56,7 @@ def emit_tanh(builder: Any, x: Any) -> Any:
 
 @_elementary
 def exp(builder: Any, x: Any) -> Any:
-    """2^n exp(rest), with Taylor's series for the rest. Exactly 0 far below zero."""
+    """exp(x) as 2^n exp(rest), with a Taylor series for the rest. It is exactly 0 below -80."""
     clamped = _clamp(builder, x, _EXP_RANGE)
     # Truncation rounds to nearest once the bias and a half have made the number positive.
     shifted = multiply_add(builder, clamped, _FLOAT(1 / math.log(2)), _FLOAT(_EXPONENT_BIAS + 0.5))
@@ -71,7 +71,7 @@ def exp(builder: Any, x: Any) -> Any:
 
 @_elementary
 def log(builder: Any, x: Any) -> Any:
-    """n log 2 + 2 artanh((m - 1) / (m + 1)), for positive x = 2^n m with m near 1."""
+    """log(x) as n log 2 + 2 artanh((m - 1) / (m + 1)), for positive x = 2^n m with m near 1."""
     bits = builder.bitcast(x, _INT)
     root_half = builder.bitcast(_FLOAT(0.5**0.5), _INT)
     n = builder.ashr(builder.sub(bits, root_half), _INT(_MANTISSA_BITS))

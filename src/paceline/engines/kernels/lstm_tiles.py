@@ -12,7 +12,7 @@ from paceline.engines.kernels.vectors import Emitter, inlined, multiply_add
 
 
 def gates_tile() -> Tile:
-    """From the gates' sums, which their values replace, to the cell, its tanh and the output."""
+    """Apply the gates' activations in place, and compute the new cell, its tanh and the output."""
 
     def generate(emit: Emitter, *arguments: Any) -> None:
         gates, last_cell, cell, squashed, output, width = arguments
@@ -39,18 +39,21 @@ def gates_tile() -> Tile:
 
 
 def gates_gradient_tile() -> Tile:
-    """From the gradients at the output and the cell to those at the gates' sums, which replace the
-    gates, and that at the last cell, which replaces the cell's."""
+    """Backpropagate one step, given the gradients at its output and its cell.
+
+    The gates are overwritten with the gradient before their activations, and the cell's gradient
+    with that of the previous step's cell.
+    """
 
     def generate(emit: Emitter, *arguments: Any) -> None:
         gates, last_cell, squashed, at_output, at_cell, width = arguments
-        builder, one, times = emit.builder, emit.vector(1.0), emit.builder.fmul
+        builder, ones, times = emit.builder, emit.vector(1.0), emit.builder.fmul
 
         def through_sigmoid(slope: Any, y: Any) -> Any:
-            return times(slope, times(y, builder.fsub(one, y)))
+            return times(slope, times(y, builder.fsub(ones, y)))
 
         def through_tanh(slope: Any, y: Any) -> Any:
-            return times(slope, multiply_add(builder, builder.fneg(y), y, one))
+            return times(slope, multiply_add(builder, builder.fneg(y), y, ones))
 
         with emit.loop(width, emit.width) as (j, _):
             places = [emit.step(emit.step(gates, gate, width), j) for gate in range(4)]

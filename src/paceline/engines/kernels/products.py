@@ -1,4 +1,8 @@
-"""A layer's three matrix products, on one block of rows, each covered with tiles."""
+"""A dense layer's three matrix products, on one block of rows, each covered with register tiles.
+
+The weights `w` are [height, width]: outputs by inputs. Activations and deltas are [feature, row],
+with `pitch` floats from one feature to the next.
+"""
 
 from paceline.engines.kernels import tiles
 from paceline.engines.kernels.target import STRIP, TARGET
@@ -11,7 +15,7 @@ _adding = tiles.adding_tiles()
 _outer_tall, _outer_flat = tiles.outer_tile(_OUTER_TALL, 4), tiles.outer_tile(1, 4)
 _outer_tall_single, _outer_single = tiles.outer_tile(_OUTER_TALL, 1), tiles.outer_tile(1, 1)
 _tanh, _transpose = tiles.tanh_tile(), tiles.transposing_tile()
-# With fewer outputs, transposing a layer's inputs costs more than it saves.
+# In a layer with fewer outputs than this, transposing the inputs costs more than it saves.
 _WORTH_TRANSPOSING = 16
 
 
@@ -38,7 +42,10 @@ def input_deltas(
     pitch: int,
     activation: int,
 ) -> None:
-    """From the gradient at a layer's sums to that at the sums which its inputs `x` came from."""
+    """Backpropagate `delta` through the weights and the previous layer's `activation`.
+
+    `x` is that layer's output, and `earlier` receives the gradient before its activation.
+    """
     for strip in range(0, pitch, STRIP):
         places = (at(earlier, strip), at(x, strip), w, at(delta, strip))
         _backward(places, (width, height, pitch, activation))
@@ -54,7 +61,10 @@ def add_weight_gradient(
     width: int,
     pitch: int,
 ) -> None:
-    """out[height, width] += delta x'. `transposed` is room for STRIP * pitch floats."""
+    """Add delta times x transposed to out[height, width].
+
+    `transposed` is working memory of STRIP * pitch floats.
+    """
     sizes = (width, pitch)
     in_strips = width - width % STRIP if height >= _WORTH_TRANSPOSING else 0
     for strip in range(0, in_strips, STRIP):

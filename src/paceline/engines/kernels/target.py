@@ -12,9 +12,9 @@ class Target(NamedTuple):
 
     name: str
     lanes: int  # floats in a vector
-    product_height: int  # the product tile: this many outputs,
-    product_vectors: int  # by this many vectors of rows
-    outer_height: int  # the outer tile: this many outputs, by four inputs
+    product_height: int  # how many of a layer's outputs a tile of a matrix product covers
+    product_vectors: int  # how many vectors of rows that tile covers
+    outer_height: int  # how many outputs a tile of the weights' gradient covers, by four inputs
 
 
 TARGETS = {

@@ -1,7 +1,9 @@
 """Register tiles, written in LLVM's vector instructions.
 
-Activations are stored as [feature, row], with `pitch` floats from one feature to the next.
-Vectors run along the rows and weights are broadcast, so weights need no padding or transposing.
+A tile computes a small rectangle of a matrix product while all its sums stay in vector registers.
+A strip is the STRIP floats that one line of a tile covers. Activations are stored as [feature,
+row], with `pitch` floats from one feature to the next. Vectors run along the rows and weights are
+broadcast, so weights need no padding or transposing.
 """
 
 import math
@@ -14,7 +16,8 @@ from paceline.engines.kernels.vectors import Emitter, inlined, multiply_add
 
 Tile = Callable[..., None]
 LINEAR, RELU, TANH = range(3)
-# A tile with few sums waits on each multiply-add, so what the tall ones leave goes by fours.
+# A tile with few sums stalls on the latency of each multiply-add. So the lines that the tallest
+# tiles leave over are done four at a time where possible, and only then by twos and ones.
 _HEIGHTS = sorted({TARGET.product_height, 4, 2, 1}, reverse=True)
 
 
@@ -76,7 +79,7 @@ def forward_tiles() -> Tile:
 
 
 def tanh_tile() -> Tile:
-    """y = tanh(y), for whole strips. Inside `forward_tiles` it would spill the sums to memory."""
+    """y = tanh(y), for whole strips. It needs too many registers to be part of `forward_tiles`."""
 
     def generate(emit: Emitter, y: Any, count: Any) -> None:
         with emit.loop(count, STRIP) as (n, _):
@@ -86,7 +89,10 @@ def tanh_tile() -> Tile:
 
 
 def backward_tiles() -> Tile:
-    """earlier[j, r] = activation'(at x[j, r]) * sum over k of w[k, j] * delta[k, r], likewise."""
+    """earlier[j, r] = activation'(at x[j, r]) * sum over k of w[k, j] * delta[k, r]
+
+    for a strip of rows r.
+    """
 
     def generate(emit: Emitter, *arguments: Any) -> None:
         earlier, x, w, delta, width, depth, pitch, activation = arguments
@@ -123,8 +129,8 @@ def adding_tiles() -> Tile:
         out, a, b, count, stride, across, along, pitch, depth = arguments
 
         def tile(first: Any, height: int) -> None:
-            zeros, own = [emit.vector(0.0)] * height, emit.step(a, first, across)
-            for i, total in enumerate(_product(emit, zeros, own, across, along, b, pitch, depth)):
+            zeros, lines = [emit.vector(0.0)] * height, emit.step(a, first, across)
+            for i, total in enumerate(_product(emit, zeros, lines, across, along, b, pitch, depth)):
                 place = emit.step(emit.step(out, first, stride), i, stride)
                 emit.store(emit.builder.fadd(emit.load(place), total), place)
 

@@ -35,7 +35,7 @@ def inlined(
 ) -> Callable[..., None]:
     """A function for kernels, whose code is what `generate(emitter, *arguments)` emits.
 
-    It takes two tuples: so many pointers, and so many whole numbers.
+    The function takes two tuples: one of `pointers` pointers, and one of `numbers` integers.
     """
 
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
@@ -58,14 +58,14 @@ def multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 class Emitter:
-    """For vectors of `width` floats. LLVM splits one that is wider than a register."""
+    """Emits LLVM instructions on vectors of `width` floats, which may span several registers."""
 
     def __init__(self, builder: Any, width: int) -> None:
         self.builder, self.width = builder, width
         self.vector = ir.VectorType(_FLOAT, width)
 
     def loop(self, stop: Any, step: int = 1, start: Any = _ZERO) -> Any:
-        """A context that yields the counter, and the number of the round."""
+        """Emit a loop. The context yields its counter, and how many iterations came before."""
         return cgutils.for_range_slice(self.builder, start, stop, cgutils.intp_t(step))
 
     def step(self, pointer: Any, index: Any, stride: Any = 1) -> Any:
@@ -97,7 +97,7 @@ class Emitter:
         self.builder.store(total, register)
 
     def joined(self, parts: list[Any]) -> Any:
-        """A power of two of vectors, end to end."""
+        """Concatenate vectors. Their number must be a power of two."""
         while len(parts) > 1:
             lanes = list(range(2 * parts[0].type.count))
             parts = [self.shuffle(parts[i], parts[i + 1], lanes) for i in range(0, len(parts), 2)]
@@ -117,9 +117,10 @@ class Emitter:
         return sums
 
     def _zip(self, first: Any, second: Any, run: int) -> list[Any]:
-        """Runs of lanes from each in turn: of the low halves, then of the high ones.
+        """Interleave two vectors, `run` lanes at a time, within each group of four lanes.
 
-        Shuffles that stay within groups of four lanes, as these do, are the cheap ones.
+        The first result takes the low half of each group, and the second the high half. Shuffles
+        that stay within such groups are the cheap ones.
         """
         n = self.width
         pattern = [0, n, 1, n + 1] if run == 1 else [0, 1, n, n + 1]

@@ -24,9 +24,9 @@ def network_graph(spec: ModelSpec, parameters: Floats) -> onnx.ModelProto:
     weights = as_inputs(parameters, shapes)
     graph.initializer.extend(onnx.numpy_helper.from_array(w, name) for name, w in weights.items())
     for values in (graph.input, graph.output):
-        for value in [own for own in values if own.name in (*weights, "log_std")]:
+        for value in [port for port in values if port.name in (*weights, "log_std")]:
             values.remove(value)
-    # Drops the critic, and works out whatever depends on the weights alone.
+    # The optimiser drops the unused critic, and precomputes whatever depends on the weights alone.
     return optimize(model, input_size_limit=len(parameters), output_size_limit=len(parameters))
 
 
@@ -44,8 +44,8 @@ def open_graph(spec: ModelSpec) -> onnx.ModelProto:
         def forward(
             self, inputs: list[torch.Tensor], weights: list[torch.Tensor]
         ) -> list[torch.Tensor]:
-            given, empty = dict(zip(names, inputs, strict=True)), inputs[0][:, :0].float()
-            parts = tuple(given.get(name, empty) for name in example)
+            fed, empty = dict(zip(names, inputs, strict=True)), inputs[0][:, :0].float()
+            parts = tuple(fed.get(name, empty) for name in example)
             state = {paths[t]: new.to(t.dtype) for t, new in zip(tensors, weights, strict=True)}
             outputs = torch.func.functional_call(model, state, parts)
             results = zip((*outputs, state.get("log_std", empty)), wanted.values(), strict=True)
@@ -72,5 +72,5 @@ def open_graph(spec: ModelSpec) -> onnx.ModelProto:
     assert program is not None
     proto = program.model_proto
     for node in proto.graph.node:
-        del node.metadata_props[:]  # stack traces, with the paths of the user's machine
+        del node.metadata_props[:]  # these hold stack traces with the user's paths
     return proto

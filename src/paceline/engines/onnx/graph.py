@@ -12,7 +12,7 @@ OPSET, IR_VERSION = 18, 8  # of 2022, so that runtimes in the field can load the
 
 
 class Graph:
-    """Values are known by name. Inputs and outputs have the batch as their first axis."""
+    """A graph being built, whose values are named by strings. Inputs and outputs are batched."""
 
     def __init__(self) -> None:
         self._proto = onnx.GraphProto(name="policy")

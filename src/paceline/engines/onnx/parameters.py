@@ -1,11 +1,11 @@
-"""How a graph's inputs name stretches of the flat parameters."""
+"""How a graph's inputs refer to slices of the flat parameters."""
 
 import math
 from collections.abc import Mapping, Sequence
 
 from paceline.engines.base import Floats
 
-# An input named "parameters_120" is the stretch that begins at 120.
+# An input named "parameters_120" is the slice of the flat parameters that begins at 120.
 PREFIX = "parameters_"
 
 

@@ -9,14 +9,14 @@ from paceline.data.spaces import Inputs
 from paceline.engines.base import Floats
 from paceline.engines.onnx.parameters import as_inputs
 
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read on import
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime reads this when it is imported
 
 import onnxruntime
 
 
 def open_session(graph: bytes) -> Any:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1  # idle ones would spin, on the cores of the user's program
+    options.intra_op_num_threads = 1  # more threads would spin while idle, and waste cores
     return onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
 
 
@@ -32,8 +32,8 @@ class OnnxNetwork:
         self._parameters = as_inputs(parameters, self._shapes)
 
     def forward(self, inputs: Inputs) -> tuple[Floats, Floats, Floats]:
-        given = {"features": inputs.features, "pixels": inputs.pixels, "memory": inputs.rnn_state}
-        feed = self._parameters | {n: part for n, part in given.items() if n in self._shapes}
+        parts = {"features": inputs.features, "pixels": inputs.pixels, "memory": inputs.rnn_state}
+        feed = self._parameters | {n: part for n, part in parts.items() if n in self._shapes}
         results = dict(zip(self._outputs, self._session.run(self._outputs, feed), strict=True))
         log_std = results.get("log_std", np.zeros(0, np.float32))
         return results["outputs"], log_std, results.get("next_memory", inputs.rnn_state)

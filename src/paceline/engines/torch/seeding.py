@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-# The functions and methods that take a generator. Those of torch.nn.init always pass one on.
+# PyTorch's random functions that take a `generator`. Those of torch.nn.init are not listed, as
+# they always arrive with that keyword.
 _DRAWS = {
     *("rand", "randn", "randint", "randperm", "normal", "bernoulli", "multinomial", "poisson"),
     *("uniform_", "normal_", "bernoulli_", "random_", "exponential_", "cauchy_", "log_normal_"),
