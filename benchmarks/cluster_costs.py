@@ -161,8 +161,8 @@ def print_learners(costs: Costs) -> None:
     rows = []
     for n in (1, 2, 8, 32, 128):
         ring = (n - 1) * (costs.all_reduce + 2 / n * costs.gradient_bytes / LINK)
-        own = (costs.learning - costs.repeated + costs.receiving / SHARE) / n + costs.repeated
-        rates = [1 / (own + LUNAR.epochs * ring / size) for size in (512, 8192, 131072)]
+        seconds = (costs.learning - costs.repeated + costs.receiving / SHARE) / n + costs.repeated
+        rates = [1 / (seconds + LUNAR.epochs * ring / size) for size in (512, 8192, 131072)]
         cells = (f"{rate:,.0f} ({rate * costs.acting:.0f})" for rate in rates)
         rows.append([str(n), f"{ring * 1e3:.1f} ms", *cells])
     title = "Calculated: steps a second that learners can take (and from how many actors)"

@@ -48,9 +48,9 @@ def main(rounds: int) -> None:
         for size, factors in FACTORS.items()
     }
     costs = in_rounds(trials, rounds)
-    medians = {key: Cost(*map(median, zip(*own, strict=True))) for key, own in costs.items()}
+    medians = {key: Cost(*map(median, zip(*runs, strict=True))) for key, runs in costs.items()}
     rows = []
     for (kind, size), cost in medians.items():
-        ratios = (own / base for own, base in zip(cost, medians[kind, "as it is"], strict=True))
+        ratios = (part / base for part, base in zip(cost, medians[kind, "as it is"], strict=True))
         rows.append([f"{kind}, {size}", *map("{:.1f} ({:.2f})".format, cost, ratios)])
     print_table(["", "Microseconds a step (ratio)", "Megabytes (ratio)"], rows)

@@ -43,21 +43,22 @@ def main(workloads: list[str], contenders: list[str], rounds: int, seconds: floa
                 versions[CONTENDERS[name].peer or "paceline"] = libraries
                 yield entry, rate
 
-    rates = {entry: own for entry, own in gather(measure()).items() if entry not in errors}
-    cells = dict.fromkeys(errors, "failed") | {e: median_and_range(own) for e, own in rates.items()}
+    rates = {entry: samples for entry, samples in gather(measure()).items() if entry not in errors}
+    cells = {entry: median_and_range(samples) for entry, samples in rates.items()}
+    cells |= dict.fromkeys(errors, "failed")
     rows = [[c, *(cells.get((w, c), "n/a") for w in workloads)] for c in contenders]
     print_table(["", *workloads], rows, "Training steps a second: median (min-max)")
     for workload in workloads:
         print_ratios(workload, rates)
     for (workload, name), error in errors.items():
         print(f"## {name} failed on {workload}\n\n```\n{error}\n```\n")
-    print("## Versions\n", *(f"- `{name}`: {own}" for name, own in versions.items()), sep="\n")
+    print("## Versions\n", *(f"- `{name}`: {text}" for name, text in versions.items()), sep="\n")
     if errors:
         raise BenchmarkError(f"{len(errors)} of {len(entries)} entries failed.")
 
 
 def print_ratios(workload: str, rates: Rates) -> None:
-    medians = {name: median(own) for (w, name), own in rates.items() if w == workload}
+    medians = {name: median(samples) for (w, name), samples in rates.items() if w == workload}
     ours = [name for name in medians if CONTENDERS[name].is_ours]
     others = [name for name in medians if name not in ours]
     if ours and others:

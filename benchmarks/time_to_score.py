@@ -69,7 +69,7 @@ def main(tasks: list[str], contenders: list[str], seeds: int) -> None:
             for seed in range(1, seeds + 1)
             for contender in contenders
         )
-        curves = {contender: [own.curve for own in each] for contender, each in runs.items()}
+        curves = {contender: [timed.curve for timed in each] for contender, each in runs.items()}
         RESULTS.mkdir(exist_ok=True)
         (RESULTS / f"{name}.svg").write_text(return_by_time(task.env_id, curves))
         print_runs(task, runs)
@@ -124,20 +124,20 @@ def print_runs(task: Task, runs: dict[str, list[TimedRun]]) -> None:
         [
             name,
             str(seed),
-            duration(own.seconds),
-            f"{own.score:.1f}",
-            "yes" if own.score >= task.goal else "no",
-            duration(own.seconds_to(task.goal)),
+            duration(timed.seconds),
+            f"{timed.score:.1f}",
+            "yes" if timed.score >= task.goal else "no",
+            duration(timed.seconds_to(task.goal)),
         ]
         for name, each in runs.items()
-        for seed, own in enumerate(each, 1)
+        for seed, timed in enumerate(each, 1)
     ]
     print_table(header, rows, f"{task.env_id} to {task.goal:g}")
 
 
 def print_ratios(task: Task, ours: list[TimedRun], sb3: list[TimedRun]) -> None:
-    our_seconds = median(own.seconds for own in ours)
-    reached = sum(own.score >= task.goal for own in ours)
+    our_seconds = median(timed.seconds for timed in ours)
+    reached = sum(timed.score >= task.goal for timed in ours)
 
     def compared(seconds: Iterable[float]) -> str:
         middle = median(seconds)
@@ -149,9 +149,9 @@ def print_ratios(task: Task, ours: list[TimedRun], sb3: list[TimedRun]) -> None:
         f"Medians over the seeds:\n\n"
         f"- Paceline, whole command of {task.paceline_steps:,} steps: {duration(our_seconds)}, "
         f"reaching the goal on {reached} of {len(ours)} seeds\n"
-        f"- Stable-Baselines3, whole command: {compared(own.seconds for own in sb3)}\n"
+        f"- Stable-Baselines3, whole command: {compared(timed.seconds for timed in sb3)}\n"
         f"- Stable-Baselines3, until the mean of its last 100 training episodes reached the goal: "
-        f"{compared(own.seconds_to(task.goal) for own in sb3)}\n"
+        f"{compared(timed.seconds_to(task.goal) for timed in sb3)}\n"
     )
 
 

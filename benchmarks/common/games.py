@@ -37,7 +37,8 @@ def connect_four_scores(policy: paceline.Policy, env: Any) -> dict[str, float]:
     script = partial(win_or_block, random=np.random.default_rng(0))
     seats = paceline.evaluate(policy, env, 1000, opponents=script).outcomes
     wins, _, losses = np.sum(list(seats.values()), axis=0) / 10
-    return {"won %": wins, "lost %": losses} | {f"as {a}": own.wins / 5 for a, own in seats.items()}
+    by_seat = {f"as {agent}": outcomes.wins / 5 for agent, outcomes in seats.items()}
+    return {"won %": wins, "lost %": losses} | by_seat
 
 
 class LateReward(ParallelEnv):
@@ -66,9 +67,10 @@ class LateReward(ParallelEnv):
         self.right += sum(actions[agent] == sign for agent, sign in signs)
         self.time += 1
         over = self.time == self.length
-        self.agents = self.agents * (not over)
+        if over:
+            self.agents = []
         outcomes = (over * self.right / (2 * self.length), over, False, {})
-        return self._observe(), *(dict.fromkeys(self.possible_agents, own) for own in outcomes)
+        return self._observe(), *(dict.fromkeys(self.possible_agents, part) for part in outcomes)
 
     def _observe(self) -> dict[str, np.ndarray]:
         one_hots = np.eye(4, dtype=np.float32)[self.signs[self.time]]

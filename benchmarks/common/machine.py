@@ -42,10 +42,10 @@ def describe() -> str:
 
 def library_versions() -> str:
     """The versions that bear on speed, in the environment of this interpreter."""
-    found = []
+    installed = []
     for name in LIBRARIES:
         try:
-            found.append(f"{name} {metadata.version(name)}")
+            installed.append(f"{name} {metadata.version(name)}")
         except metadata.PackageNotFoundError:
             continue
-    return ", ".join(found)
+    return ", ".join(installed)

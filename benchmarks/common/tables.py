@@ -21,6 +21,7 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], title: str
 def print_rates(rates: Mapping[str, Sequence[float]]) -> None:
     first = median(next(iter(rates.values())))
     rows = [
-        [name, median_and_range(own), f"{median(own) / first:.2f}"] for name, own in rates.items()
+        [name, median_and_range(samples), f"{median(samples) / first:.2f}"]
+        for name, samples in rates.items()
     ]
     print_table(["", "Steps a second: median (min-max)", "Over the first row"], rows)

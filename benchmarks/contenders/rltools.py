@@ -25,7 +25,7 @@ def measure(workload: Workload, seconds: float) -> float:
         interface_name=f"width_{workload.hidden[0]}",  # each keeps its own build
         STEP_LIMIT=1_000_000,
         N_WARMUP_STEPS=LEARNING_STARTS,
-        **{f"{net}_{name}": own for net in ("ACTOR", "CRITIC") for name, own in sizes.items()},
+        **{f"{net}_{name}": size for net in ("ACTOR", "CRITIC") for name, size in sizes.items()},
     )
     state, stopwatch, steps = sac.State(0), Stopwatch(seconds), 0
     while stopwatch.running:

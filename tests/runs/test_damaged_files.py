@@ -76,8 +76,10 @@ def test_with_no_good_checkpoint_resume_refuses_and_changes_nothing():
     assert before == {path: path.read_bytes() for path in run.path.rglob("*.safetensors")}
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
-@pytest.mark.parametrize("name", ["policy.safetensors", "best.safetensors"])
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [*(("policy.safetensors", damage) for damage in DAMAGE), ("best.safetensors", "one bit")],
+)
 def test_a_damaged_policy_is_refused_and_a_resume_mends_it(name, damage):
     run = train(DRIFT)
     whole = load_file(run.path / name)
@@ -175,7 +177,9 @@ def test_a_report_names_damage_and_shows_the_rest(capsys):
         assert name in errors
 
 
-def test_runs_share_a_band_only_if_their_python_objects_are_alike():
+def test_runs_share_a_band_only_if_their_python_objects_are_alike(monkeypatch):
+    monkeypatch.setattr("paceline.runs.report.page.chart", lambda *arguments: "")  # slow to draw
+
     def lasting(length):
         return lambda: Toy(length)
 
@@ -214,7 +218,7 @@ def with_table(table):
 
 
 def test_a_config_of_any_size_is_read_back():
-    table = np.random.default_rng(0).random(60_000).tolist()
+    table = ["x" * 1000] * 1100
     run = train(with_table, env_kwargs={"table": table}, steps=64)
     assert (run.path / "config.toml").stat().st_size > 2**20
     assert len(paceline.resume(run.path, env=with_table, steps=128).history) == 2

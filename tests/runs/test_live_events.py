@@ -19,6 +19,14 @@ def follow(path):
     return EventAccumulator(str(path), size_guidance={"tensors": 0})
 
 
+def test_a_resume_that_goes_back_keeps_the_times_of_the_earlier_events():
+    train(Toy, out="run", checkpoint_every=0, keep_checkpoints=4)
+    before = follow("run").Reload().Tensors("Epoch")
+    max(Path("run/checkpoints").iterdir()).unlink()
+    paceline.resume("run", env=Toy, quiet=True)
+    assert follow("run").Reload().Tensors("Epoch")[:3] == before[:3]
+
+
 @pytest.mark.parametrize("damaged", [False, True])
 def test_it_follows_a_resume_that_goes_back(damaged):
     train(Toy, out="run", steps=512, checkpoint_every=0, keep_checkpoints=8)

@@ -12,6 +12,12 @@ import paceline
 from paceline.cli import main
 
 
+@pytest.fixture(autouse=True)
+def _without_charts(monkeypatch):
+    """Drawing takes most of a report's time, and these tests read only its tables."""
+    monkeypatch.setattr("paceline.runs.report.page.chart", lambda *arguments: "")
+
+
 class Lenient(Toy):
     def __init__(self, **arguments):
         super().__init__()

@@ -24,9 +24,9 @@ from paceline.runs.fingerprint import label, plain_label
 from paceline.runtime.imports import Reference
 from paceline.runtime.nesting import MOST_DEPTH, TooDeepError, check_depth, read_json
 
-MAX_CONFIG_BYTES = 1 << 20  # of a file that Paceline did not write
+MAX_CONFIG_BYTES = 1 << 20  # the largest file of options, except a run's config.toml
 _OPENING = b"format = "
-# A file that is cut off between two lines is still valid TOML, so a run's file task its end.
+# A file that is cut off between two lines is still valid TOML, so a run's file marks its end.
 _END_NOTICE, _END = b"# A run's options, down to the line that says End.\n", b"# End"
 # The options that decide what a score means.
 _TASK = (
@@ -48,7 +48,7 @@ _KEY_OF_TOO_MANY_PARTS = re.compile(rf"(?:\.[\w \t-]*+){{{MOST_DEPTH + 1}}}")
 class ConfigFile:
     """The content of a file of options."""
 
-    values: dict[str, Any]  # options, and perhaps `env`
+    values: dict[str, Any]  # the options by name, and `env` if the file has it
     unsaved: list[str]  # the options that were Python objects, which a file cannot hold
     # A name and fingerprint for each unsaved option, its entries, and each `file.py:name`.
     labels: dict[str, str] = field(default_factory=dict)
@@ -62,10 +62,11 @@ class ConfigFile:
             values = _with_later_options(values)
         unsaved, labels = values.pop("unsaved", []), values.pop("labels", {})
         values = _with_tuples(values, values.pop("tuples", []))
-        names = [str(name) for name in unsaved] if isinstance(unsaved, list) else []
-        known = labels if isinstance(labels, dict) else {}
-        following = ["vf_lr"] if values.pop("following", None) == ["vf_lr"] else []
-        return cls(values, names, {name: str(text) for name, text in known.items()}, following)
+        # The user may have edited the file, so none of these entries is trusted to have its type.
+        unsaved = [str(name) for name in unsaved] if isinstance(unsaved, list) else []
+        labels = {n: str(text) for n, text in labels.items()} if isinstance(labels, dict) else {}
+        follows_lr = values.pop("following", None) == ["vf_lr"]
+        return cls(values, unsaved, labels, ["vf_lr"] if follows_lr else [])
 
     @classmethod
     def read_whole(cls, path: Path) -> "ConfigFile":
@@ -133,7 +134,10 @@ class ConfigFile:
     def overridden_by(
         self, overrides: dict[str, Any], needed: list[str] | None = None
     ) -> dict[str, Any]:
-        """The values under `overrides`, which must have all unsaved options, or those `needed`."""
+        """The values with `overrides` applied, which must supply the unsaved options.
+
+        If `needed` is given, only those of the unsaved options have to be supplied.
+        """
         missing = [n for n in self.unsaved if n not in overrides and (not needed or n in needed)]
         if missing:
             raise OptionError(
@@ -158,10 +162,10 @@ def _as_toml(name: str, value: Any) -> Any:
     if value is None:
         return "none"
     if name in ("algo", "model") and isinstance(value, str) and ".py:" in value:
-        return str(Reference.parse(value))  # absolute, to be found from any folder
+        return str(Reference.parse(value))  # with an absolute path, for a resume elsewhere
     if isinstance(value, Path) and name == "replay_from":
         return str(value.expanduser().absolute())
-    check_depth(value)  # or the file could not be read back
+    check_depth(value)  # `read_toml` would refuse a value that is nested too deeply
     _check_round_trip(value, exact_types=name in _ARGUMENTS)
     _or_json(value)  # raises if neither TOML nor JSON can hold the value
     return value

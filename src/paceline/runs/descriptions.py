@@ -21,8 +21,8 @@ _SECRET_WORD = (
     r"|webhook|licen[sc]e|(?<![a-z])(o?auth(?!or\b)|pass|pw|pin|sig|dsn|login|creds?|salt|jwt)"
     r"(?![a-z])|authori[sz]ation|authenticat|header)"
 )
-# Text is withheld if its name has such a word anywhere. A number is only if the name ends in one,
-# so that `token_cost` and `max_tokens` are shown.
+# Text is withheld if its option's name contains such a word. A number is withheld only if the name
+# ends in such a word, so that `token_cost` and `max_tokens` are shown.
 _NAMES_SECRET_TEXT = re.compile(_SECRET_WORD, re.IGNORECASE)
 _NAMES_SECRET_NUMBER = re.compile(rf"{_SECRET_WORD}$", re.IGNORECASE)
 _LOOKS_SECRET = re.compile(

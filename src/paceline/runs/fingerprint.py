@@ -30,9 +30,10 @@ def plain_label(value: object, name: str = "value") -> str:
 
 
 def changed_options(now: Mapping[str, str], *earlier: Mapping[str, str]) -> list[str]:
-    """The options whose label differs from that in the first of `earlier` that has one.
+    """The options whose label in `now` differs from their label in `earlier`.
 
-    Checkpoints of release 0.2 hold digests without a name, which cannot be compared.
+    Each option is compared with the first mapping in `earlier` that has a label for it. Checkpoints
+    of release 0.2 hold digests without a name, which are skipped.
     """
     changed = []
     for option, present in now.items():

@@ -57,7 +57,7 @@ def draw_bands(axes: "Axes", bands: Sequence[Band | None]) -> None:
     axes.set(xlim=(0, None), frame_on=False, axisbelow=True)
     axes.grid(axis="y", color="#888", alpha=0.25)
     axes.tick_params(length=0, pad=6)
-    axes.locator_params(nbins=5, steps=[1, 2, 5, 10])
+    axes.locator_params(nbins=6, steps=[1, 2, 5, 10])
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(lambda tick, _: _abbreviate(tick))
 

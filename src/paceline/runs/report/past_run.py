@@ -34,14 +34,14 @@ class PastRun:
     path: Path
     seed: str
     options: dict[str, str]  # each option but the seed, as a short text
-    columns: dict[str, NDArray[np.float64]]  # of progress.txt
+    columns: dict[str, NDArray[np.float64]]  # the columns of progress.txt, by name
     seconds: dict[str, float]  # spent in each of PHASES; empty without a readable checkpoint
     faults: list[str]  # a message for each damaged file
     task: dict[str, str]  # labels of the options that decide what a score means
 
     @classmethod
     def read(cls, folder: RunFolder, policy_names: dict[str, str]) -> "PastRun":
-        """`policy_names` maps fingerprints of `init_from` policies to names, and is added to."""
+        """Read a run. All runs share `policy_names`, to name equal `init_from` policies alike."""
         config, seconds, faults = folder.read_config(), dict[str, float](), []
         options = _describe_config(config, folder)
         with open_table(folder.progress) as table:
@@ -130,7 +130,8 @@ def _describe_steering(saved: dict[str, Any]) -> dict[str, str]:
     changes, _ = decode(saved["values"])
     described = describe("set", changes)
     for call in (EnvCall(*entry) for entry in saved["calls"]):
-        if (name := f"call_envs.{call.name}") not in described:
+        name = f"call_envs.{call.name}"
+        if name not in described:
             described[name] = f"arguments #{fingerprint(call.arguments)}"
     return described
 
