@@ -11,7 +11,7 @@ import gymnasium
 import numpy as np
 import paceline
 from paceline.relay.client.admin import change_release, fetch_status
-from paceline.relay.server.releases.sequential_test import SequentialTest, Verdict
+from paceline.relay.server.releases.trial import SequentialTest, Verdict
 
 from benchmarks import ROOT
 from benchmarks.common import flags
@@ -129,7 +129,7 @@ def fooled(scores: Scores, random: np.random.Generator, share: float = 1 / 3) ->
                     break
         if verdict is Verdict.BETTER:
             return True
-        test = test.following()
+        test = test.for_next_candidate()
     return False
 
 

@@ -90,7 +90,7 @@ def test_a_token_is_in_no_file_message_or_repr(capsys, caplog):
         Agent(server.address, token=SECRETS["token"], cache="cache").close()
     written = [path.read_bytes() for path in Path().rglob("*") if path.is_file()]
     shown = [*capsys.readouterr(), caplog.text, repr(Settings.gather(SIZES | SECRETS, None))]
-    shown.append(repr(server._serving.listener._access))
+    shown.append(repr(server._serving.port._access))
     for secret in SECRETS.values():
         assert not any(secret in text for text in shown)
         assert not any(secret.encode() in content for content in written)

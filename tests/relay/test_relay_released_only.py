@@ -11,8 +11,7 @@ from relay_kit import ACTIONS, OBS, OBSERVATIONS, Client, episode_message, metri
 
 import paceline
 from paceline import PacelineError
-from paceline.relay.server.releases.score_order import ScoreOrder
-from paceline.relay.server.releases.sequential_test import SequentialTest, Verdict
+from paceline.relay.server.releases.trial import ScoreOrder, SequentialTest, Verdict
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.tensors import unpack
 

@@ -15,7 +15,7 @@ from paceline import Agent, PacelineError
 from paceline.data.model_spec import ModelSpec
 from paceline.data.sample_batch import HEAD, Ending, SampleBatch
 from paceline.data.spaces import ActionLayout, ObservationLayout
-from paceline.relay.server.intake.selection import select
+from paceline.relay.server.intake.experience_queue import select
 
 
 def test_bad_news_that_comes_a_thousand_actions_late_is_learned():

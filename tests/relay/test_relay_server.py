@@ -39,7 +39,7 @@ from paceline.data.model_spec import ModelSpec
 from paceline.data.spaces import ActionLayout, ObservationLayout
 from paceline.relay.server.intake.experience_queue import Batching, ExperienceQueue
 from paceline.relay.server.options import ServeOptions
-from paceline.relay.server.transport.grpc_port import Access
+from paceline.relay.server.transport.access import Access
 from paceline.runs.config_file import read_toml
 from paceline.runs.progress import open_table
 from paceline.wire import relay_pb2 as pb
@@ -154,9 +154,9 @@ def test_a_wrong_token_is_refused_and_the_right_one_never_stored(monkeypatch):
 def test_listening_beyond_loopback_needs_a_token_or_a_flag(option):
     everywhere = {option: "0.0.0.0:0", "allow_no_tls": True}  # a test opens no such port
     with pytest.raises(PacelineError, match="Set a token"):
-        Access.of(ServeOptions.parse(everywhere), None)
+        Access(ServeOptions.parse(everywhere), None)
     for flag, token in ((True, None), (False, "secret")):
-        access = Access.of(ServeOptions.parse({**everywhere, "allow_no_token": flag}), token)
+        access = Access(ServeOptions.parse({**everywhere, "allow_no_token": flag}), token)
         assert getattr(access, option) == ("0.0.0.0", 0)
 
 

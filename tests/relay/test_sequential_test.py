@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from paceline.relay.server.releases.sequential_test import SequentialTest, Verdict
+from paceline.relay.server.releases.trial import SequentialTest, Verdict
 
 SHARE = 1 / 3
 

@@ -1,4 +1,8 @@
-"""Which policy each episode plays, and how the episodes of a trial fare."""
+"""Assigning episodes to versions of a policy, and scoring them for a trial.
+
+Agents use this, and so does a server that acts for its clients. A long episode is assigned and
+scored in blocks of a fixed number of steps. A short episode is one block.
+"""
 
 import math
 import random
@@ -18,10 +22,10 @@ from paceline.data.sample_batch import Ending
 from paceline.relay.episode_buffer import Fragment
 from paceline.wire.protocol import BLOCK_STEPS
 
-if TYPE_CHECKING:  # it needs the relay extra, which `import paceline` does not
+if TYPE_CHECKING:  # importing it needs the relay extra, which `import paceline` must not
     from paceline.wire import relay_pb2 as pb
 
-IDLE_SECONDS = 600.0  # after which an episode is taken for abandoned
+IDLE_SECONDS = 600.0  # an episode with no action for this long counts as abandoned
 _MOST_BLOCKS = 100_000
 
 
@@ -32,11 +36,11 @@ class Side(IntEnum):
 
 
 class Lineup(NamedTuple):
-    """The policies that play now, replaced whole. relay.proto's Canary explains the numbers."""
+    """The versions that play now. A change makes a new Lineup, so readers need no lock."""
 
-    samplers: tuple[Sampler, ...]  # by Side
-    share: float
-    trial: int
+    samplers: tuple[Sampler, ...]  # indexed by Side
+    share: float  # of episodes that do not play the released version
+    trial: int  # the id of the trial under way, or 0
     block_steps: int
 
     @classmethod
@@ -53,8 +57,8 @@ class Lineup(NamedTuple):
     def without_canary(self) -> "Lineup":
         return self._replace(share=0.0, trial=0)
 
-    def draw(self, chance: random.Random) -> Side:
-        lot = chance.random()
+    def draw(self, rng: random.Random) -> Side:
+        lot = rng.random()
         if lot >= self.share:
             return Side.RELEASED
         return Side.CANDIDATE if self.trial and lot < self.share / 2 else Side.LATEST
@@ -62,22 +66,22 @@ class Lineup(NamedTuple):
 
 @dataclass(slots=True)
 class _Block:
-    """The stretch of an episode that gets one score."""
+    """A run of one episode's steps that plays one side of a trial, and gets one score."""
 
     owner: "weakref.ref[Assignment]"
     trial: int
     candidate: bool
     steps: range
     began: float
-    total: float = 0.0
+    total: float = 0.0  # of its rewards so far
     done: bool = False
 
 
 class Scoreboard:
-    """One client's blocks, whose scores it gives up in the order in which they began."""
+    """One client's scored blocks, which are reported in the order in which they began."""
 
     def __init__(self, idle_seconds: float = IDLE_SECONDS) -> None:
-        self.chance = random.Random()  # never seeded: agents of one seed would draw alike
+        self.rng = random.Random()  # never seeded: agents of one seed would draw alike
         self._idle_seconds, self._lock = idle_seconds, threading.Lock()
         self._blocks: deque[_Block] = deque(maxlen=_MOST_BLOCKS)
 
@@ -86,7 +90,8 @@ class Scoreboard:
             self._blocks.append(block)
 
     def fill(self, report: "pb.ScoreRequest", most: int = _MOST_BLOCKS) -> None:
-        """Add the scores of the report's trial that no open block precedes."""
+        """Move up to `most` scores of the report's trial into the report. Stop at the first block
+        that is still being played, and report its age."""
         report.open_age = 0
         with self._lock:
             now = time.monotonic()
@@ -104,19 +109,20 @@ class Scoreboard:
 
 
 class Assignment:
-    """One episode's side. Its fragments pass through `emit`, to be scored."""
+    """The side that one episode plays. The episode's fragments pass through `emit`, which adds
+    their rewards to the scores."""
 
     def __init__(
         self, lineup: Lineup, scoreboard: Scoreboard, emit: Callable[[Fragment], None]
     ) -> None:
-        self.side, self._trial = lineup.draw(scoreboard.chance), lineup.trial
+        self.side, self._trial = lineup.draw(scoreboard.rng), lineup.trial
         self.used_at = -math.inf
         self._scoreboard, self._emit = scoreboard, emit
         self._step_type, self._stop = lineup.released.spec.step_type, 0
-        self._blocks: list[_Block] = []  # whose rewards are not all final
+        self._blocks: list[_Block] = []  # the scored blocks that still wait for rewards
 
     def sampler(self, lineup: Lineup, step: int) -> Sampler:
-        """The policy for action number `step`, which may begin a block."""
+        """The sampler for the episode's action number `step`. A new block draws a new side."""
         if step >= self._stop:
             self._begin_block(lineup, step)
         if self._blocks:
@@ -127,16 +133,16 @@ class Assignment:
         count, ending, _, first, _ = fragment.head
         while self._blocks:
             block, steps = self._blocks[0], np.frombuffer(fragment.records, self._step_type, count)
-            own = slice(max(0, block.steps.start - first), block.steps.stop - first)
-            block.total += float(steps["rewards"][own].sum(dtype=float))
-            if ending == Ending.OPEN and own.stop > count:
+            inside = slice(max(0, block.steps.start - first), block.steps.stop - first)
+            block.total += float(steps["rewards"][inside].sum(dtype=float))
+            if ending == Ending.OPEN and inside.stop > count:
                 break
             self._blocks.pop(0).done = True
         self._emit(fragment)
 
     def _begin_block(self, lineup: Lineup, step: int) -> None:
         if self._stop:
-            self.side, self._trial = lineup.draw(self._scoreboard.chance), lineup.trial
+            self.side, self._trial = lineup.draw(self._scoreboard.rng), lineup.trial
         self._stop = step + lineup.block_steps
         if self._trial and self.side is not Side.LATEST:
             candidate, steps = self.side is Side.CANDIDATE, range(step, self._stop)

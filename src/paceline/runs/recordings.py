@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from paceline.data.model_spec import ModelSpec
 from paceline.data.sample_batch import HEAD, Ending, SampleBatch
+from paceline.data.sources import Source, decode_versions
 from paceline.data.spaces.description import rebuild
 from paceline.data.spaces.fit import actions_differ, observations_differ
 from paceline.data.steps import Records
@@ -17,12 +18,16 @@ from paceline.data.storage import reading
 from paceline.envs.policy_mapping import PolicySpaces
 from paceline.errors import FileError, OptionError, require
 from paceline.runs.config_file import ConfigFile
-from paceline.runs.demonstrations import check_size
 from paceline.runs.folder import RunFolder, policy_folder
+from paceline.runtime.machine import can_allocate, usable_memory
 
-_INPUTS = {"features": "features", "pixels": "pixels", "masks": "mask"}  # fields, and their columns
+_MOST_BYTES = 4 << 30  # of examples to imitate, which are all held in memory
+_SPARE_BYTES = 16 << 20  # the examples may grow by this much before they are checked again
+# The recording's column for each field of a step.
+_INPUTS = {"features": "features", "pixels": "pixels", "masks": "mask"}
 _OUTCOMES = {"actions": "flat_action", "rewards": "reward", "versions": "version"}
-_CLIENT, _EPISODE, _STEP, _ENDING = range(4)  # in a step's place
+# A step's place is a row of these four integers, which say where in which episode it was taken.
+_CLIENT, _EPISODE, _STEP, _ENDING = range(4)
 
 
 class RecordedEpisodes:
@@ -49,37 +54,39 @@ class RecordedEpisodes:
             }
 
     def examples(self, specs: Mapping[str, ModelSpec]) -> dict[str, SampleBatch]:
-        """Where the program recorded its own actions, only those. Else all that agents took."""
+        """Each policy's steps to imitate: those of `Episode.record` if stored are any, else all."""
         batches = {}
         for name, spec in specs.items():
             steps, places, _ = self._read(name, spec)
-            by_rule = steps["versions"] < 0
-            chosen = np.flatnonzero(by_rule == by_rule.max())
+            recorded = steps["sources"] == Source.RECORDED
+            chosen = np.flatnonzero(recorded) if recorded.any() else np.arange(len(steps))
             places, order = np.unique(places[chosen, :_ENDING], axis=0, return_index=True)
             firsts = np.flatnonzero(np.append(True, ~_follows(places)))
             batches[name] = SampleBatch.of_episodes(steps[chosen[order]], firsts)
         return batches
 
     def transitions(self, specs: Mapping[str, ModelSpec], most: int) -> dict[str, SampleBatch]:
-        """The steps whose outcome is known, from the newest files that hold so many."""
+        """Each policy's trajectories for a replay buffer, from its newest files. Reading stops
+        once there are `most` steps."""
         for name, spec in specs.items():
             if name not in self.policies:
                 raise OptionError(
                     f"{self._folder.path} has the policies {list(self.policies)}, and not {name!r}."
                 )
-            _, seen, chosen = self.policies[name]
-            how = observations_differ(seen, spec.observations.space)
-            if how := how or actions_differ(chosen, spec.actions.space):
+            _, observations, actions = self.policies[name]
+            how = observations_differ(observations, spec.observations.space)
+            how = how or actions_differ(actions, spec.actions.space)
+            if how:
                 raise OptionError(
-                    f"The episodes in {self._folder.path} have {seen} and {chosen}, which do not "
-                    f"fit this run: {how}."
+                    f"The episodes in {self._folder.path} have {observations} and {actions}, which "
+                    f"do not fit this run: {how}."
                 )
         return {name: _trajectories(*self._read(name, spec, most)) for name, spec in specs.items()}
 
     def _read(
         self, name: str, spec: ModelSpec, most: int | None = None
     ) -> tuple[Records, NDArray[np.int64], Records]:
-        """The steps as they arrived, their places, and what followed those that were truncated."""
+        """The steps in order of arrival, their places, and each truncated step's final inputs."""
         import pyarrow.parquet as pq
 
         folder = policy_folder(self._folder.episodes, name)
@@ -94,6 +101,7 @@ class RecordedEpisodes:
                 endings = np.where(cut, Ending.TRUNCATED, table["terminated"])
                 places = np.array([senders, table["episode"], table["step"], endings], np.int64).T
                 steps = _records(table, spec, _INPUTS | _OUTCOMES)
+                steps["versions"], steps["sources"] = decode_versions(steps["versions"])
                 finals = _records(
                     table.filter(cut), spec, {f: f"final_{c}" for f, c in _INPUTS.items()}
                 )
@@ -106,29 +114,41 @@ class RecordedEpisodes:
         if not parts:
             raise FileError(f"{folder} has no recorded episodes of the policy {name!r}.")
         steps, places, finals = (
-            np.concatenate(own, dtype=own[0].dtype) for own in zip(*parts, strict=True)
+            np.concatenate(arrays, dtype=arrays[0].dtype) for arrays in zip(*parts, strict=True)
         )
         return steps, places, finals
 
 
+def check_size(size: int) -> None:
+    """Refuse `size` bytes of examples unless memory has room for them and for a learner's copy."""
+    if size > _MOST_BYTES:
+        raise OptionError(f"The examples take more than {_MOST_BYTES >> 30} GiB. Give fewer.")
+    if 2 * size > usable_memory() or not can_allocate(size + _SPARE_BYTES):
+        raise OptionError(
+            f"The examples take {size / 2**30:.1f} GiB or more, and this process has no room to "
+            "learn from them. Give fewer."
+        )
+
+
 def _follows(places: NDArray[np.int64]) -> NDArray[np.bool_]:
-    """For each place but the first: whether it is the next step of the one before."""
+    """For each step but the first: whether it directly follows the row before in one episode."""
     return np.asarray((np.diff(places[:, :_ENDING], axis=0) == (0, 0, 1)).all(axis=1))
 
 
 def _trajectories(steps: Records, places: NDArray[np.int64], finals: Records) -> SampleBatch:
-    """Where the next step is missing, the last one serves only as a final observation."""
+    """Sort steps into trajectories. Where the recording has a gap, the step before the gap has
+    no known outcome, so it serves only as its trajectory's final observation."""
     order = np.lexsort((places[:, _EPISODE], places[:, _CLIENT]))
-    own_final = (np.cumsum(places[:, _ENDING] == Ending.TRUNCATED) - 1)[order]
+    final_rows = (np.cumsum(places[:, _ENDING] == Ending.TRUNCATED) - 1)[order]
     steps, places = steps[order], places[order]
     lasts = np.flatnonzero(np.append(~_follows(places), True) | (places[:, _ENDING] != Ending.OPEN))
-    heads, following = np.zeros(len(lasts), HEAD), steps[lasts]
+    heads, last_inputs = np.zeros(len(lasts), HEAD), steps[lasts]
     heads["endings"], heads["returns"] = places[lasts, _ENDING], np.nan
     is_open, cut = heads["endings"] == Ending.OPEN, heads["endings"] == Ending.TRUNCATED
     heads["lengths"] = np.diff(lasts, prepend=-1) - is_open
-    following[cut] = finals[own_final[lasts[cut]]]
+    last_inputs[cut] = finals[final_rows[lasts[cut]]]
     left = heads["lengths"] > 0
-    return SampleBatch(np.delete(steps, lasts[is_open]), heads[left], following[left])
+    return SampleBatch(np.delete(steps, lasts[is_open]), heads[left], last_inputs[left])
 
 
 def _records(table: Any, spec: ModelSpec, columns: Mapping[str, str]) -> Records:
@@ -137,11 +157,11 @@ def _records(table: Any, spec: ModelSpec, columns: Mapping[str, str]) -> Records
     records = np.zeros(len(table), spec.step_type)
     records["masks"] = True  # earlier recordings have no final masks
     for field, column in columns.items():
-        there, target = column in table.column_names, records[field]
-        if not target.size or (column == "final_mask" and not there):
+        stored, target = column in table.column_names, records[field]
+        if not target.size or (column == "final_mask" and not stored):
             continue
-        values = table[column] if there else ()
-        values = np.asarray(pc.list_flatten(values) if there and target.ndim > 1 else values)
+        values = table[column] if stored else ()
+        values = np.asarray(pc.list_flatten(values) if stored and target.ndim > 1 else values)
         if values.size != target.size:
             raise OptionError(
                 "The episodes were recorded for a model that reads images in another way. Use the "

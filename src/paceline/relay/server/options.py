@@ -1,4 +1,4 @@
-"""The options of a server: those of any run, and its own."""
+"""The options that a server has besides those of any run."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -52,6 +52,10 @@ class IntakeOptions(OptionGroup):
         None, "most MiB of progress.txt, run.log and events; the oldest lines make way", ge=0.01
     )
 
+    @property
+    def max_message_bytes(self) -> int:
+        return int(self.max_message_mb * 2**20)
+
 
 class ReleaseOptions(OptionGroup):
     """Releases"""
@@ -92,8 +96,8 @@ class ServeOptions(Options, ReleaseOptions, IntakeOptions, ListenOptions, SpaceO
         return super().parse({**values, "steps": ENDLESS} if endless else values)
 
 
-# Never stored: a restart must not open a port, or leave out TLS, because a file said so.
+# These options are never stored: a restart must not open a port or drop TLS because a file says so.
 LISTENING = tuple(ListenOptions.model_fields)
 SPACE_SOURCES = tuple(SpaceOptions.model_fields)
-# Taken, so that one file of options serves `train` and `serve`, but of no effect.
+# A server accepts and ignores these options, so that `train` and `serve` can share one file.
 LOCAL_ONLY = (*WorkerOptions.model_fields, *OpponentOptions.model_fields)

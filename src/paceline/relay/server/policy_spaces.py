@@ -22,7 +22,7 @@ _EXAMPLE = '{type = "Box", shape = [4], low = -1, high = 1} or {type = "Discrete
 def find_policies(
     options: ServeOptions, values: Mapping[str, Any]
 ) -> tuple[dict[str, PolicySpaces], Task | None]:
-    """The policies by name, and the task that they came from, if any."""
+    """Each policy's spaces by name, and the environment that they came from, if any."""
     sizes, pair = (options.obs_dim, options.act_dim), [values.get(key) for key in SPACE_KEYS]
     has_pair = [space is not None for space in pair]
     ways = (any(has_pair), "spaces" in values, bool(options.spaces_from), any(sizes))
@@ -49,7 +49,7 @@ def inspect_task(env: str, options: ServeOptions) -> Task:
 
 
 def describe_policies(policies: Mapping[str, PolicySpaces]) -> dict[str, Any]:
-    """As `[spaces.NAME]` tables. The spaces are JSON text, since TOML has no null."""
+    """The `[spaces.NAME]` tables of config.toml. Spaces are JSON text, since TOML has no null."""
     return {
         name: {"agents": list(policy.agents)}
         | {key: json.dumps(describe(s)) for key, s in zip(SPACE_KEYS, policy[1:], strict=True)}
@@ -58,7 +58,8 @@ def describe_policies(policies: Mapping[str, PolicySpaces]) -> dict[str, Any]:
 
 
 def _as_tables(observations: Any, actions: Any) -> dict[Any, Any]:
-    """A dict by policy may go with a single space, which all the policies then have."""
+    """A table of both spaces for each policy. Each argument is a dict by policy name, or one space
+    that all the policies share."""
     pair = dict(zip(SPACE_KEYS, (observations, actions), strict=True))
     named = [key for key, value in pair.items() if _is_by_policy(value)]
     if len(named) == 2 and observations.keys() != actions.keys():
@@ -102,7 +103,7 @@ def _read_space(key: str, value: object) -> Space:
 
 
 def _complete(table: Any) -> dict[str, Any]:
-    """From a table as people write it to a full description."""
+    """Fill in the defaults of a space's table from a TOML file, so that `rebuild` takes it."""
     if not isinstance(table, dict):
         raise TypeError(f"it is a {type(table).__name__}")
     kind = table.get("type")

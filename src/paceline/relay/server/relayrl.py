@@ -27,7 +27,7 @@ _HIDDEN = (128, 128)  # RelayRL's network is fixed
 
 
 def read_relayrl(path: Path) -> tuple[ConfigFile, list[str]]:
-    """Our options for what it sets, and a notice that names the keys that have no effect."""
+    """The file's settings as Paceline options, and a notice that names any ignored keys."""
     entries = dict(_flatten(_load(path), ()))
     if not any(key[:2] in (_ALGORITHM, _SERVER) for key in entries):
         raise FileError(
@@ -40,27 +40,30 @@ def read_relayrl(path: Path) -> tuple[ConfigFile, list[str]]:
         if not isinstance(baseline, bool):
             raise FileError(f"In {path}, with_vf_baseline must be true or false, not {baseline!r}.")
         values = {"algo": "reinforce" if baseline else "vpg", "hidden": _HIDDEN}
-    for theirs, ours in _OPTIONS.items():
-        if (*_ALGORITHM, theirs) in entries:
-            values[ours] = entries.pop((*_ALGORITHM, theirs))
+    for name, option in _OPTIONS.items():
+        if (*_ALGORITHM, name) in entries:
+            values[option] = entries.pop((*_ALGORITHM, name))
     host, port = (entries.pop((*_SERVER, name), None) for name in ("host", "port"))
     if host is not None or port is not None:
-        host = {None: "127.0.0.1", "*": "0.0.0.0"}.get(host and str(host), str(host))
-        values["address"] = join_address(host.strip("[]"), 50051 if port is None else port)
+        host = "127.0.0.1" if host is None else str(host).strip("[]")
+        values["address"] = join_address(
+            "0.0.0.0" if host == "*" else host, 50051 if port is None else port
+        )
     ignored = ", ".join(".".join(key) for key in entries)
-    return ConfigFile(values, []), [f"Ignored in {path}: {ignored}"] * bool(ignored)
+    return ConfigFile(values, []), [f"Ignored in {path}: {ignored}"] if ignored else []
 
 
 def _load(path: Path) -> Any:
     try:
         with reading_options(path) as content:
-            return json.loads(content)  # which knows UTF-8 and UTF-16, and their marks
+            return json.loads(content)  # given bytes, it detects UTF-16 and byte order marks
     except ValueError as error:
         raise FileError(f"{path} is not valid JSON: {error}.") from None
 
 
 def _flatten(value: Any, key: Key) -> Iterator[tuple[Key, Any]]:
-    """Goes only into the sections that we read, so that any other is named once."""
+    """Yield each (path of keys, value). A section that Paceline does not read stays one entry, so
+    that the notice of ignored keys names it once."""
     if not (isinstance(value, dict) and key in (_ALGORITHM[: len(key)], _SERVER[: len(key)])):
         yield key, value
         return

@@ -1,180 +1,174 @@
-"""A run whose experience comes from remote agents."""
+"""A run whose experience comes from remote agents: putting it together, and keeping its folder."""
 
 import shlex
+import threading
 from contextlib import ExitStack, closing, suppress
+from pathlib import Path
 
 from paceline.acting.policy_file import PolicyFile, PolicyState
 from paceline.algorithms import find_algorithm
+from paceline.data.storage import writing
 from paceline.data.weights import Weights
-from paceline.engines import check_device
 from paceline.envs.task import Kind
-from paceline.relay.server.intake.backlog import Backlog
+from paceline.errors import FileError
 from paceline.relay.server.intake.collector import Closed, RemoteCollector
-from paceline.relay.server.intake.endpoint import PolicyEndpoint
-from paceline.relay.server.intake.journal import Journal
+from paceline.relay.server.intake.journal import (
+    FILE_MODE,
+    FOLDER_MODE,
+    Backlog,
+    Journal,
+    SequenceTracker,
+)
 from paceline.relay.server.intake.recording import Recording
-from paceline.relay.server.intake.sequence_tracker import SequenceTracker
 from paceline.relay.server.intake.served_policy import ServedPolicy
 from paceline.relay.server.options import LOCAL_ONLY, ServeOptions
-from paceline.relay.server.releases.decisions import Releases, Rewind
+from paceline.relay.server.releases.decisions import Releases
 from paceline.relay.server.releases.folder import ReleaseFolder
-from paceline.relay.server.served_log import ServedLog
 from paceline.relay.server.settings import Settings
-from paceline.relay.server.transport.grpc_port import Access, Listener
-from paceline.relay.server.transport.metrics_port import MetricsPage
+from paceline.relay.server.transport.grpc_port import GrpcPort
+from paceline.relay.server.transport.metrics_port import MetricsPort
 from paceline.relay.server.transport.service import Service
 from paceline.relay.throttle import Throttle
+from paceline.runs.config_file import ConfigFile
 from paceline.runs.console import Console
 from paceline.runs.folder import RunFolder, policy_folder
-from paceline.training.loop import Callback, TrainingLoop
-from paceline.training.run_log import open_console
+from paceline.training.loop import Callback
+from paceline.training.opening import open_run
+from paceline.training.run_log import RunLog
 from paceline.training.setup import resolve
 from paceline.training.state import RunState
 
 
 class ServedRun:
-    """A run that is open to agents. Everything it opens is closed by `resources`."""
+    """A run that is open to agents. Everything that it opens is closed by `resources`."""
 
-    def __init__(self, settings: Settings, access: Access, resources: ExitStack) -> None:
-        """Resolve the options and take the ports. Nothing is written yet."""
-        given, usual = settings.options, ServeOptions()
-        check_device(given.device)
-        algorithm = find_algorithm(given.algo)
+    def __init__(self, settings: Settings, resources: ExitStack) -> None:
+        """Resolve the options and bind the ports. Nothing is written yet."""
+        options, defaults, access = settings.options, ServeOptions(), settings.access
+        algorithm = find_algorithm(options.algo)
         local_only = (*LOCAL_ONLY, "max_lag") if algorithm.replays else LOCAL_ONLY
-        idle = [name for name in local_only if getattr(given, name) != getattr(usual, name)]
-        given = given.model_copy(update={name: getattr(usual, name) for name in idle})
-        kind = settings.task.kind if settings.task else Kind.SCALAR
+        unused = [name for name in local_only if getattr(options, name) != getattr(defaults, name)]
+        options = options.model_copy(update={name: getattr(defaults, name) for name in unused})
+        task, kind = settings.task, settings.task.kind if settings.task else Kind.SCALAR
         fresh = not (settings.folder and settings.folder.checkpoints())
         self.run = run = resolve(
-            settings.policies,
-            kind,
-            algorithm,
-            given,
-            task=settings.task,
-            fresh=fresh,
+            settings.policies, kind, algorithm, options, task=task, fresh=fresh
         )
-        self._config = settings.config_file(run.options)
-        self._notices = list(settings.notices)
-        if idle:
-            self._notices.append(f"A server has no use for {', '.join(idle)}.")
-        self._endpoints = {
-            name: PolicyEndpoint.of(spec, run.options, run.algorithm)
+        self._config, self._notices = settings.config_file(run.options), list(settings.notices)
+        if unused:
+            self._notices.append(f"A server has no use for {', '.join(unused)}.")
+        self.policies = {
+            name: ServedPolicy(name, spec, run.options, run.algorithm)
             for name, spec in run.specs.items()
         }
         self._services = resources.enter_context(ExitStack())  # closed after the ports
-        limit = next(iter(self._endpoints.values())).fragment_config.max_message_bytes
-        self.listener = resources.enter_context(closing(Listener(access, limit)))
+        self.port = resources.enter_context(closing(GrpcPort(access, options.max_message_bytes)))
         self.metrics = None
         if access.metrics_address:
-            page = MetricsPage(access, access.metrics_address)
-            self.metrics = resources.enter_context(closing(page))
+            self.metrics = MetricsPort(access, access.metrics_address)
+            resources.callback(self.metrics.close)
 
     def open(self, folder: RunFolder) -> None:
-        """Start or carry on, in a folder that is already claimed."""
-        run, options, keep = self.run, self.run.options, self._services.enter_context
-        console = open_console(folder, self._config, options)
-        console.say(f"Serving at {self.listener.address} with {run.method}")
+        """Start or carry on the run in a claimed folder, and begin to answer calls."""
+        run, options, services = self.run, self.run.options, self._services
+        had_canary = folder.config.exists() and folder.read_config().values.get("canary", 1) != 1
+        headline = f"Serving at {self.port.address} with {run.method}"
         if self.metrics:
-            console.say(f"Metrics at {self.metrics.address}")
-        for notice in self._notices:
-            console.warn(notice)
-        learners = keep(run.open_learners())
-        sequences, backlog = SequenceTracker(), Backlog()
-        # In this order, a checkpoint has the sequence number of each upload before its mark.
-        self._state = state = RunState(run, learners, 1, {"backlog": backlog, "ledger": sequences})
-        had_canary = folder.read_config().values.get("canary", 1) != 1
-        again = f"serve it again, as before, with --out {shlex.quote(str(folder.path))}"
-        self._log = ServedLog(state, folder, self._config, console, again)
-        restored = {name: own.version for name, own in state.requests[-1].items()}
+            headline += f"\nMetrics at {self.metrics.address}"
+        backlog, sequences = Backlog(), SequenceTracker()
+        self._loop = open_run(
+            run,
+            folder,
+            self._config,
+            services,
+            lambda: self.collector,
+            headline=headline,
+            notices=self._notices,
+            extras={"backlog": backlog, "ledger": sequences},
+            make_log=ServedLog,
+        )
+        assert isinstance(self._loop.log, ServedLog)
+        self._log, self._state = self._loop.log, self._loop.log.state
+        restored = {name: weights.version for name, weights in self._state.requests[-1].items()}
+        for name, policy in self.policies.items():
+            policy.releases = self._open_releases(name, had_canary)
+            services.callback(policy.releases.save)
 
-        self._policies = {
-            name: self._open_policy(name, folder, console, had_canary) for name in run.specs
-        }
-        self._services.callback(self._save_releases)
-        self._journal = keep(closing(Journal(folder.root / "journal")))
+        self._journal = services.enter_context(closing(Journal(folder.root / "journal")))
         recording = None
         if options.record:
             recording = Recording(folder.episodes, run.specs, options.max_record_mb)
-        left, warn = options.steps - state.counters.steps, Throttle(console.warn)
+        left, warn = options.steps - self._state.counters.steps, Throttle(self._log.console.warn)
         self.collector = RemoteCollector(
-            self._policies, sequences, self._journal, left, recording, self._between_updates, warn
+            self.policies, sequences, self._journal, recording, left, self._between_updates, warn
         )
-        self._services.callback(self.collector.flush_recording)
+        services.callback(self.collector.flush_recording)
         self._recover(backlog, restored)
-        self.service = keep(closing(Service(self.collector, options.seed)))
+        self.service = services.enter_context(closing(Service(self.collector, options.seed)))
         if self.metrics:
-            self.metrics.start(self.service)
-        self.listener.start(self.service)
+            self.metrics.start(self.service, self.port.refusals)
+        self.port.start(self.service)
 
     def train(self, callback: Callback | None) -> None:
-        """Until the planned steps, the callback or the collector's `close` ends it."""
+        """Train until the run has all its steps, or the callback or `collector.close` stops it."""
         try:
             with suppress(Closed):
-                TrainingLoop(self._log, lambda: self.collector).run(callback)
+                self._loop.run(callback)
                 self.collector.request(self._state.requests[-1])
                 self.collector.finished = True
         except BaseException:
-            self.listener.report_stopped()
+            self.port.report_stopped()
             raise
         finally:
             self.collector.close()
 
-    def _recover(self, backlog: Backlog, restored: dict[str, int]) -> None:
-        """Bring the learners, which are at the `restored` versions, and the queues up to date."""
-        rewinds = {name: own.releases.rewind_learner() for name, own in self._policies.items()}
-        self._publish()
-        skipped = {
-            name: own.version - restored[name] for name, own in self.collector.queues.items()
-        }
-        self.collector.recover(backlog, skipped)
-        self._forget_withdrawn(rewinds)
-        self._log.follow(self.collector, backlog)
-        if any(skipped.values()):
-            self._log.save()
-        if waiting := sum(queue.steps for queue in self.collector.queues.values()):
-            self._log.console.say(f"{waiting:,} steps from before the restart are queued again")
-
-    def _open_policy(
-        self, name: str, folder: RunFolder, console: Console, had_canary: bool
-    ) -> ServedPolicy:
-        state, spec = self._state, self.run.specs[name]
+    def _open_releases(self, name: str, had_canary: bool) -> Releases:
+        state, log, spec = self._state, self._log, self.run.specs[name]
 
         def policy_file(weights: Weights) -> PolicyFile:
             policy = PolicyState(spec, weights, name in state.masked)
             return PolicyFile({name: policy}, self.run.options.max_episode_steps)
 
         def announce(message: str) -> None:
-            self._log.note_release()
-            console.say(f"{name}: {message}" if len(state.learners) > 1 else message)
+            log.note_release()
+            log.console.say(f"{name}: {message}" if len(self.policies) > 1 else message)
 
-        path = policy_folder(folder.releases, name)
-        options, files = self.run.options, ReleaseFolder(path, spec, policy_file)
-        releases = Releases(
-            state.learners[name],
-            files,
-            options,
-            announce,
-            from_scratch=options.init_from is None,
-            had_canary=had_canary,
-        )
-        return ServedPolicy(name, self._endpoints[name], releases)
+        folder = ReleaseFolder(policy_folder(log.folder.releases, name), spec, policy_file)
+        return Releases(state.learners[name], folder, self.run.options, announce, had_canary)
+
+    def _recover(self, backlog: Backlog, restored: dict[str, int]) -> None:
+        """Bring the learners and the queues from the checkpoint up to the moment when the server
+        stopped. `restored` has each learner's version in the checkpoint."""
+        rolled_back = [name for name, p in self.policies.items() if p.releases.rewind_learner()]
+        self._publish()
+        skipped = {name: p.queue.version - restored[name] for name, p in self.policies.items()}
+        self.collector.recover(backlog, skipped)
+        self._forget_withdrawn(rolled_back)
+        self._log.attach(self.collector, backlog)
+        if any(skipped.values()):
+            self._log.save()
+        if waiting := sum(policy.queue.steps for policy in self.policies.values()):
+            self._log.console.say(f"{waiting:,} steps from before the restart are queued again")
 
     def _between_updates(self) -> None:
         options, log = self.run.options, self._log
-        rewinds = {name: own.releases.rewind_learner() for name, own in self._policies.items()}
-        if any(rewinds.values()):
-            self._forget_withdrawn(rewinds)
+        rolled_back = [name for name, p in self.policies.items() if p.releases.rewind_learner()]
+        if rolled_back:
+            self._forget_withdrawn(rolled_back)
             self._publish()
         log.save_if_due()
         # A checkpoint that agrees with the releases keeps a restart from learning steps twice.
-        decided = log.release_changed or any(rewinds.values())
+        decided = log.release_changed or rolled_back
         # Where every update is released, a kill takes agents back to the latest checkpoint. Early
-        # in a run that would be a random policy, so it is never more than half of the run behind.
-        young = options.canary == 1 and self._state.counters.updates > 2 * log.saved_updates
-        if decided or young or self._journal.needs_checkpoint(max(options.checkpoint_every, 1.0)):
+        # in a run that would be a random policy, so save whenever the updates have doubled.
+        doubled = options.canary == 1 and self._state.counters.updates > 2 * log.saved_updates
+        if decided or doubled or self._journal.needs_checkpoint(max(options.checkpoint_every, 1.0)):
             log.save()
-        if options.canary < 1:  # a trial may have begun, which uses up some of the error budget
-            self._save_releases()
+        if (
+            options.canary < 1
+        ):  # a trial may have begun, and the count of trials must survive a kill
+            for policy in self.policies.values():
+                policy.releases.save()
         if options.max_log_mb:
             log.trim(options.max_log_mb * 2**20)
         self.collector.flush_recording()
@@ -183,17 +177,84 @@ class ServedRun:
         self._state.requests.append(self._state.weights())
         self.collector.request(self._state.requests[-1])
 
-    def _forget_withdrawn(self, rewinds: dict[str, Rewind | None]) -> None:
-        """What was gathered since the release that a rollback returns to may be the fault."""
+    def _forget_withdrawn(self, rolled_back: list[str]) -> None:
+        """Drop these policies' queued steps, which may be what made a rollback necessary, and
+        the best policy if it has been withdrawn."""
         state = self._state
-        for name, rewind in rewinds.items():
-            if rewind is Rewind.ROLLBACK:
-                self.collector.roll_back(name)
-                withdrawn = self._policies[name].releases.history.withdrawn
-                if state.best and state.best[name].version in withdrawn:
-                    state.best = state.best_test_score = None
-                    state.episode_stats.clear()
+        for name in rolled_back:
+            self.collector.roll_back(name)
+            withdrawn = self.policies[name].releases.history.withdrawn
+            if state.best and state.best[name].version in withdrawn:
+                state.best = state.best_test_score = None
+                state.episode_stats.clear()
 
-    def _save_releases(self) -> None:
-        for policy in self._policies.values():
-            policy.releases.save()
+
+class ServedLog(RunLog):
+    """A server's RunLog. Its policy files hold only released weights. Its checkpoints also hold
+    the queued steps, so only their owner may read them."""
+
+    def __init__(
+        self, state: RunState, folder: RunFolder, config: ConfigFile, console: Console
+    ) -> None:
+        self.release_changed = False  # whether a release has changed since the latest checkpoint
+        self._collector: RemoteCollector | None = None
+        self._policies_lock, self._warn = threading.Lock(), Throttle(console.warn)
+        self._private = [folder.root / "checkpoints"]
+        if state.run.algorithm.replays:
+            self._private.append(folder.root / "replay")
+        for path in self._private:
+            with writing(path):
+                path.mkdir(FOLDER_MODE, exist_ok=True)
+        self._keep_private([*self._private, folder.episodes])
+        again = f"serve it again, as before, with --out {shlex.quote(str(folder.path))}"
+        super().__init__(state, folder, config, console, again)
+        self.saved_updates = state.counters.updates
+
+    def attach(self, collector: RemoteCollector, backlog: Backlog) -> None:
+        """From now on, checkpoints take the collector's queues, and policy files its releases."""
+        self._collector, self._backlog = collector, backlog
+        self._write_policies()
+
+    def save(self) -> None:
+        self.release_changed = False
+        if self._collector:
+            self._collector.request(self.state.requests[-1])  # the latest update may be unreleased
+            with self._collector.checkpointing(self._backlog):
+                super().save()
+        else:  # the run is still opening
+            super().save()
+        self.saved_updates = self.state.counters.updates
+        self._keep_private(self._private)
+
+    def note_release(self) -> None:
+        """Rewrite the policy files after a promotion or a rollback. Any thread may call this."""
+        self.release_changed = True
+        try:
+            self._write_policies()
+        except FileError as error:
+            self._warn("copy", f"The release has changed, but a copy of it is out of date. {error}")
+
+    def _write_policies(self) -> None:
+        # A folder with a policy and no checkpoint would count as damaged.
+        if not (self._collector and self.folder.checkpoints()):
+            return
+        with self._policies_lock:
+            policies, best = self._collector.policies, self.state.best
+            released = {name: policy.releases.save() for name, policy in policies.items()}
+            if not (best and all(policies[n].releases.was_released(best[n]) for n in best)):
+                best = released
+            self.state.policy_file(released).write(self.folder.policy)
+            self.state.policy_file(best).write(self.folder.best)
+
+    def _keep_private(self, folders: list[Path]) -> None:
+        for folder in folders:
+            try:
+                for path in (folder, *folder.rglob("*")):
+                    with suppress(FileNotFoundError):
+                        path.chmod(FOLDER_MODE if path.is_dir() else FILE_MODE)
+            except OSError as error:
+                self._warn(
+                    folder.name,
+                    f"{folder} holds what agents have sent, and other users may be able to read "
+                    f"it, as its permissions cannot be set: {error.strerror or error}.",
+                )

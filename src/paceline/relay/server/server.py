@@ -1,39 +1,44 @@
-"""Putting a server together, and its life from start to close."""
+"""`Server`, the public face of a served run, and its life from start to close."""
 
 import os
+import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from paceline.data.spaces.tree import Space
 from paceline.data.storage import PathLike
 from paceline.errors import require
-from paceline.relay.server.gil import quick_turns
 from paceline.runs.folder import RunFolder
 from paceline.runtime.machine import working_folder
 from paceline.training.loop import Callback, check_callback
 from paceline.training.run import Run
 from paceline.wire.protocol import RelayError
 
-if TYPE_CHECKING:  # it needs the relay extra, which `import paceline` does not
+if TYPE_CHECKING:  # importing it needs the relay extra, which `import paceline` must not
     from paceline.relay.server.releases.decisions import Releases
 
-Spaces = Space | Mapping[str, Space]
+_SWITCH_SECONDS = 20e-6
+_switch_lock = threading.Lock()
+_program_intervals: list[float] = []  # the switch interval when each open server was made
 
 
 class Server:
-    """Trains in the background, from the moment it is made, on what its agents send.
+    """Learns from what its agents send, in a background thread, from the moment it is made.
 
-    `address` is where it listens, and `path` is its run folder.
+    Attributes:
+        address: The HOST:PORT that agents connect to, with the real port if 0 was asked for.
+        metrics_address: The HOST:PORT of the Prometheus metrics, or None.
+        path: The run folder.
     """
 
     def __init__(
         self,
-        observation_space: Spaces | None = None,
-        action_space: Spaces | None = None,
+        observation_space: Space | Mapping[str, Space] | None = None,
+        action_space: Space | Mapping[str, Space] | None = None,
         *,
         config: PathLike | None = None,
         callback: Callback | None = None,
@@ -41,11 +46,21 @@ class Server:
         admin_token: str | None = None,
         **options: Any,
     ) -> None:
-        """Listen at `address`, and start a run in `out`, or carry on the one that is there.
+        """Listen for agents, and start a run in the folder `out` or carry on the run there.
 
-        For several policies, give each space as a dict from the policy's name. `options` are
-        those of `train` and those in docs/relay.md, and win over the file `config`: TOML, or a
-        RelayRL config.json. `callback` runs in the server's own thread.
+        Args:
+            observation_space: A Gymnasium space, or for several policies a dict of spaces by
+                policy name. Leave both spaces out if they come from `spaces_from`, from `obs_dim`
+                and `act_dim`, from `config`, or from the run in `out`.
+            action_space: A space or a dict of spaces, as for `observation_space`.
+            config: A TOML file of options, or a RelayRL config.json. Keywords win over the file.
+            callback: Called in the server's thread with each update's row of metrics, a dict.
+                Training stops if it returns False.
+            token: The secret that agents must present. By default, `PACELINE_TOKEN` if it is set.
+            admin_token: The secret that `paceline promote` and `paceline rollback` must present.
+                By default, `PACELINE_ADMIN_TOKEN`. Without one, the server refuses both commands.
+            **options: The options of `train`, and a server's own in docs/relay.md, such as
+                `address`, `canary` and `record`.
         """
         for module in ("grpc", "grpc_health", "prometheus_client"):
             require(module, "relay", "A Server")
@@ -53,27 +68,23 @@ class Server:
         from paceline.relay.server.settings import Settings
 
         check_callback(callback)
-        given = {"observation_space": observation_space, "action_space": action_space}
-        tokens = {"token": token, "admin_token": admin_token}
-        base = Path(*working_folder())  # making an environment may change it
-        settings = Settings.gather({**options, **given, **tokens}, config)
+        options |= {"observation_space": observation_space, "action_space": action_space}
+        base = Path(*working_folder())  # read now, since making an environment may change it
+        settings = Settings.gather(options | {"token": token, "admin_token": admin_token}, config)
         with ExitStack() as resources:
-            lock = resources.enter_context(ExitStack())  # let go of last
-            resources.enter_context(quick_turns())
-            self._serving = ServedRun(settings, settings.access, resources)
-            resolved = self._serving.run.options
-            folder = settings.folder or RunFolder.create(resolved.out, "server", base)
-            lock.enter_context(closing(folder))
+            folder_lock = resources.enter_context(ExitStack())  # entered first, so released last
+            resources.enter_context(_short_switch_interval())
+            self._serving = serving = ServedRun(settings, resources)
+            folder = settings.folder or RunFolder.create(serving.run.options.out, "server", base)
+            folder_lock.enter_context(closing(folder))
             if settings.folder:
                 folder.claim()
-            self._serving.open(folder)
+            serving.open(folder)
             self._resources = resources.pop_all()
 
-        self.path, self._folder = folder.path, folder
-        self.address = self._serving.listener.address
-        self.metrics_address = self._serving.metrics.address if self._serving.metrics else None
-        self._model, self._reported, self._pid = resolved.model, False, os.getpid()
-        self._closed = False
+        self.path, self._folder, self.address = folder.path, folder, serving.port.address
+        self.metrics_address = serving.metrics.address if serving.metrics else None
+        self._closed, self._reported, self._pid = False, False, os.getpid()
         self._outcome: Future[None] = Future()
         self._thread = threading.Thread(
             target=self._train, args=(callback,), name="paceline-training", daemon=True
@@ -82,40 +93,60 @@ class Server:
 
     @property
     def released_version(self) -> int | dict[str, int]:
-        """The version that agents play outside the canary. With several policies, each one's."""
-        policies = self._serving.collector.policies
-        versions = {name: own.releases.served.released.version for name, own in policies.items()}
+        """The version that agents play outside the canary; for several policies, a dict by name."""
+        policies = self._serving.policies
+        versions = {name: p.releases.served.released.version for name, p in policies.items()}
         return versions if len(versions) > 1 else versions.popitem()[1]
 
     def promote(self, policy: str | None = None) -> int:
-        """Release the candidate on trial, or else the latest version. Returns the released one."""
+        """Release the candidate on trial, or without a trial the latest version.
+
+        Args:
+            policy: The name of the policy. Needed only where the server has several.
+
+        Returns:
+            The version that is now released.
+        """
         return self._releases(policy).promote().after
 
     def rollback(self, policy: str | None = None) -> int:
-        """Restore the previous release, and learn on from it. Returns its version."""
+        """Restore the previous release, and restart learning from it.
+
+        Args:
+            policy: The name of the policy. Needed only where the server has several.
+
+        Returns:
+            The version that is now released.
+        """
         return self._releases(policy).rollback().after
 
     def wait(self, timeout: float | None = None) -> Run:
-        """Wait until `steps` have been learned from, or the run is stopped. Raises what made it
-        fail, if anything did, and TimeoutError after `timeout` seconds. Agents are served the
-        last weights until `close`."""
+        """Wait until the run has learned from all its `steps` or is stopped, and return it.
+
+        If training failed, this raises the cause. Agents get the last weights until `close`.
+
+        Args:
+            timeout: Seconds after which to raise TimeoutError. By default there is no limit.
+        """
         self._check_process()
         if error := self._outcome.exception(timeout):
             self._reported = True
             raise error
-        return Run(self._folder.path, self._model)
+        return Run(self._folder.path, self._serving.run.options.model)
 
     def close(self) -> None:
-        """Stop after the update under way, with a checkpoint. Raises a failure of the run that
-        `wait` has not."""
-        if os.getpid() != self._pid:  # the child of a fork has none of its threads
+        """Finish the update under way, write a checkpoint, and stop listening.
+
+        If training failed and `wait` has not raised the cause, this raises it.
+        """
+        if os.getpid() != self._pid:  # the child of a fork has none of the server's threads
             return
-        if threading.current_thread() is self._thread:  # a callback: the rest is for the owner
+        if threading.current_thread() is self._thread:  # a callback cannot wait for its own thread
             self._serving.collector.close()
             return
         with self._resources:
             self._closed = True
-            try:  # the steps of open episodes come in before the last checkpoint
+            try:  # first, so that the last checkpoint has the steps of open episodes
                 self._serving.service.close()
             finally:
                 self._serving.collector.close()
@@ -138,7 +169,7 @@ class Server:
         self._check_process()
         if self._closed:
             raise RelayError("This server is closed. Start one on its folder to change a release.")
-        return self._serving.service.releases_of(policy or "")
+        return self._serving.service.find_policy(policy or "").releases
 
     def _train(self, callback: Callback | None) -> None:
         try:
@@ -147,3 +178,25 @@ class Server:
             self._outcome.set_exception(error)
         else:
             self._outcome.set_result(None)
+
+
+@contextmanager
+def _short_switch_interval() -> Iterator[None]:
+    """Shorten Python's switch interval until the last server of this process has closed.
+
+    A thread gives up the GIL at each kernel, system call and large NumPy operation. If the program
+    is busy in Python, the thread then waits for the whole interval, 5 ms by default, and an update
+    does so hundreds of times. The interval has no effect while no thread is waiting.
+    """
+    with _switch_lock:
+        _program_intervals.append(sys.getswitchinterval())
+        sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCH_SECONDS))
+    try:
+        yield
+    finally:
+        with _switch_lock:
+            original = _program_intervals.pop()
+            unchanged = round(sys.getswitchinterval() * 1e6) == round(_SWITCH_SECONDS * 1e6)
+            if unchanged and not _program_intervals:  # an interval that the program has set stays
+                # Python keeps whole microseconds and rounds down, so aim at the middle of one.
+                sys.setswitchinterval((round(original * 1e6) + 0.5) / 1e6)

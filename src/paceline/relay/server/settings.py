@@ -17,16 +17,17 @@ from paceline.relay.server.policy_spaces import (
     inspect_task,
 )
 from paceline.relay.server.relayrl import read_relayrl
-from paceline.relay.server.transport.grpc_port import Access
+from paceline.relay.server.transport.access import Access
 from paceline.runs.config_file import ConfigFile
 from paceline.runs.folder import RunFolder, read_given_config
 from paceline.runtime.paths import user_path
 from paceline.training.setup import is_same_algorithm
 from paceline.wire.protocol import ADMIN_TOKEN_VARIABLE, TOKEN_VARIABLE
 
-# The ways to give spaces. A later layer's way replaces an earlier layer's.
+# The keys of each way to give spaces. Spaces in keywords replace those that a file gives.
 _WAYS = (SPACE_KEYS, ("spaces",), ("spaces_from",), ("obs_dim", "act_dim"))
-# For each protection: what it is called, how to give it, and the option that does without it.
+_NOT_OPTIONS = (*SPACE_KEYS, "token", "admin_token", "spaces", "env", "protections")
+# For each protection: its name in messages, how to give it, and the option that waives it.
 _PROTECTIONS = {
     "token": ("a token", f"token or {TOKEN_VARIABLE}", "allow_no_token"),
     "admin_token": ("an admin token", f"admin_token or {ADMIN_TOKEN_VARIABLE}", "allow_no_token"),
@@ -36,44 +37,40 @@ _PROTECTIONS = {
 
 @dataclass(frozen=True)
 class Settings:
-    """All that a server was told, with its layers merged."""
+    """A server's settings. Keywords win over the config file, and that over the stored run's."""
 
     options: ServeOptions
     policies: dict[str, PolicySpaces]
-    task: Task | None  # that the spaces came from
+    task: Task | None  # the environment that the spaces came from, if any
     access: Access
-    env: str | None  # for `paceline eval` to find
-    folder: RunFolder | None  # of the run to carry on; not claimed yet
-    notices: list[str]
+    env: str | None  # that environment's name, which is stored so that `paceline eval` finds it
+    folder: RunFolder | None  # the folder of the run to carry on, if any; not locked yet
+    notices: list[str]  # warnings to show at the start
 
     @classmethod
-    def gather(cls, given: dict[str, Any], config: PathLike | None) -> "Settings":
-        extras = (*SPACE_KEYS, "token", "admin_token", "spaces", "env", "protections")
-        values = {
-            key: value for key, value in given.items() if value is not None or key not in extras
-        }
+    def gather(cls, keywords: dict[str, Any], config: PathLike | None) -> "Settings":
+        values = {k: v for k, v in keywords.items() if v is not None or k not in _NOT_OPTIONS}
         notices: list[str] = []
         if config is not None:
             path = user_path(config)
-            file, notices = (
-                read_relayrl(path)
-                if path.suffix.lower() == ".json"
-                else (read_given_config(path), [])
-            )
+            if path.suffix.lower() == ".json":
+                file, notices = read_relayrl(path)
+            else:
+                file = read_given_config(path)
             values = _layer(file, values)
 
         def parse() -> ServeOptions:
-            return ServeOptions.parse({k: v for k, v in values.items() if k not in extras})
+            return ServeOptions.parse({k: v for k, v in values.items() if k not in _NOT_OPTIONS})
 
         out, folder = parse().out, None
-        access = Access.of(parse(), values.get("token"), values.get("admin_token"))
+        access = Access(parse(), values.get("token"), values.get("admin_token"))
         if out and RunFolder(user_path(out)).config.exists():
             folder = RunFolder.existing(out)
             stored = _read_stored(folder)
             _check_algorithm(stored, values.get("algo"), out)
             notices += _check_protections(stored, access, parse())
             values = _layer(stored, values)
-            if folder.checkpoints():  # it has left its start behind, whatever is given now
+            if folder.checkpoints():  # the run has begun, so a new init_from has no effect
                 began_with = stored.values.get("init_from", "none")
                 if began_with == "none" and parse().init_from is not None:
                     notices.append(f"init_from is ignored: {out} carries on. Name a new folder.")
@@ -84,23 +81,22 @@ class Settings:
             options = options.model_copy(update={"spaces_from": values.get("env")})
         policies, task = find_policies(options, values)
         if not task and options.eval_every and options.eval_env is None and values.get("env"):
-            task = inspect_task(values["env"], options)  # which the stored spaces came from
+            task = inspect_task(values["env"], options)  # evaluation needs the environment
         env = task.source.text if task else values.get("env")
         return cls(options, policies, task, access, env, folder, notices)
 
     def config_file(self, resolved: ServeOptions) -> ConfigFile:
-        file, left_out = (
-            ConfigFile.of(self.env, resolved),
-            {*LISTENING, *SPACE_SOURCES, *LOCAL_ONLY},
-        )
+        """The run's config.toml, with all that a restart needs but addresses and secrets."""
+        file = ConfigFile.of(self.env, resolved)
+        left_out = {*LISTENING, *SPACE_SOURCES, *LOCAL_ONLY}
         if "queue_steps" not in resolved.model_fields_set:
-            left_out.add("queue_steps")  # chosen for each policy
+            left_out.add("queue_steps")  # its default differs from policy to policy
         values = {name: value for name, value in file.values.items() if name not in left_out}
         if resolved.steps == ENDLESS:
             values["steps"] = "none"
         if self.access.protections:
             values["protections"] = self.access.protections
-        # What only served to find the spaces is not needed again.
+        # Of the values that a file cannot hold, a restart needs only these: it has the spaces.
         needed = [name for name in file.unsaved if name in ("algo", "model", "eval_env")]
         return ConfigFile(
             values | {"spaces": describe_policies(self.policies)}, needed, file.labels
@@ -134,6 +130,7 @@ def _check_protections(stored: ConfigFile, access: Access, options: ServeOptions
 
 
 def _layer(under: ConfigFile, over: dict[str, Any]) -> dict[str, Any]:
+    """The values of the file `under`, overridden by `over`."""
     values = under.overridden_by(over)
     if ways := [way for way in _WAYS if over.keys() & set(way)]:
         replaced = {key for way in _WAYS if way not in ways for key in way}

@@ -1,34 +1,38 @@
-"""Where the threads that serve agents meet the training loop."""
+"""Where uploads meet the training loop.
+
+The threads that answer clients call `submit`, which puts an upload in the journal, the recording
+and its policy's queue. The training thread calls `receive`, which takes batches from the queues.
+"""
 
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 
 from paceline.data.experience import Experience
 from paceline.data.sample_batch import Ending, SampleBatch
+from paceline.data.sources import Source
 from paceline.data.weights import Weights
 from paceline.errors import FileError
-from paceline.relay.server.intake.backlog import Backlog, Queued, Upload
-from paceline.relay.server.intake.journal import Journal
+from paceline.relay.server.intake.experience_queue import select
+from paceline.relay.server.intake.journal import Backlog, Journal, SequenceTracker, Upload
 from paceline.relay.server.intake.recording import Recording
-from paceline.relay.server.intake.selection import select
-from paceline.relay.server.intake.sequence_tracker import SequenceTracker
 from paceline.relay.server.intake.served_policy import ServedPolicy
 from paceline.relay.throttle import Throttle
 from paceline.wire import relay_pb2 as pb
-from paceline.wire.protocol import EXPIRED, RECORDED, RelayError
+from paceline.wire.protocol import RelayError
 
-# The learner turns to a queue's leftovers when no steps have come for the first of these
-# times, or when it has waited the second for a batch.
+# The learner turns to steps that have waited through several updates when no new steps have come
+# for _SILENCE_SECONDS, or when it has waited _PATIENCE_SECONDS for a batch.
 _SILENCE_SECONDS, _PATIENCE_SECONDS = 0.3, 2.0
 
 
 class Closed(Exception):  # noqa: N818 - it is how a server stops, not a failure
-    """Ends the training loop, which leaves a checkpoint."""
+    """Raised by `receive` to end the training loop, which then writes a checkpoint."""
 
 
 class StoppedError(RelayError):
-    pass
+    """The server cannot take a request now, and the client should send it again later."""
 
 
 class RemoteCollector:
@@ -42,149 +46,47 @@ class RemoteCollector:
         policies: Mapping[str, ServedPolicy],
         sequences: SequenceTracker,
         journal: Journal,
-        steps_left: int,
         recording: Recording | None,
+        steps_left: int,
         housekeeping: Callable[[], None],
         warn: Throttle,
     ) -> None:
-        """The training thread calls `housekeeping` between updates, however long they are apart."""
+        """`receive` calls `housekeeping` before each update, and regularly while it waits."""
         self.policies, self.sequences, self.warn = policies, sequences, warn
-        self.queues = {name: policy.queue for name, policy in policies.items()}
-        self.finished = False  # the run takes no more steps
+        self.finished = False  # whether the run has all the steps that it wants
+        self._queues = {name: policy.queue for name, policy in policies.items()}
         self._journal, self._housekeeping = journal, housekeeping
         self._steps_left, self._recording = steps_left, recording
         self._reported_drops, self._heard_at, self._closed = 0, 0.0, False
         self._changed = threading.Condition()
 
-    def request(self, weights: dict[str, Weights]) -> None:
-        for name, own in weights.items():
-            policy = self.policies[name]
-            if policy.queue.version != own.version:
-                with self._changed:
-                    policy.advance(own)
-                policy.releases.offer(own)
+    def submit(self, upload: Upload) -> tuple[pb.Intake, int]:
+        """Store and queue an upload. Returns what became of it, and how many steps were too old.
 
-    def receive(self) -> Experience:
-        asked_at = time.monotonic()
-        while True:
-            self._housekeeping()
-            with self._changed:
-                if batches := self._take(asked_at):
-                    dropped = sum(queue.dropped.total() for queue in self.queues.values())
-                    break
-                self._changed.wait(_SILENCE_SECONDS)
-        dropped, self._reported_drops = dropped - self._reported_drops, dropped
-        steps = sum(map(len, batches.values()))
-        rewards = sum(float(batch.steps["rewards"].sum(dtype=float)) for batch in batches.values())
-        episodes = sum(len(batch.finished_episodes()[0]) for batch in batches.values())
-        return Experience(
-            batches,
-            steps,
-            masked=frozenset(n for n, batch in batches.items() if not batch.steps["masks"].all()),
-            dropped=dropped,
-            metrics={"RewardPerStep": rewards / steps, "Episodes": episodes},
-            current={name: self.queues[name].current for name in batches},
-        )
-
-    def close(self) -> None:
-        """From any thread: `receive` raises Closed from now on."""
-        with self._changed:
-            self._closed = True
-            self._changed.notify_all()
-
-    def submit(
-        self, policy: str, client: str, batch: SampleBatch, sequence: int | None
-    ) -> tuple[pb.Intake, int]:
-        """Queue a client's steps. Returns what became of them, and how many were too old.
-
-        With a `sequence`, the client keeps steps that cannot be taken. Without, they are lost to
-        the learner, and the caller must `flush_recording` before it answers the client.
+        A client with a sequence number sends a refused upload again. Steps without one come from
+        acting on the server: they are lost if refused, and the caller must `flush_recording`.
         """
-        arrived = select(batch, batch.steps["versions"] != EXPIRED)
-        upload = Upload(policy, client, sequence or 0, arrived)
+        sent = upload.batch
+        rewarded = select(sent, sent.steps["sources"] != Source.EXPIRED.value)
         try:
             if self._recording and self._recording.failing:
                 self._recording.flush()
-            outcome = self._take_in(upload, expired=len(batch) - len(arrived))
-            if self._recording and sequence:  # also for a resend, whose first try may be waiting
+            outcome = self._take_in(upload._replace(batch=rewarded), len(sent) - len(rewarded))
+            if self._recording and upload.sequence:  # even a repeat: its first try may be unwritten
                 self._recording.flush()
         except FileError as error:
             self.warn("disk", f"Steps are refused, as they cannot be stored. {error}")
-            if sequence:
+            if upload.sequence:
                 raise StoppedError(f"It cannot store steps, so keep them. {error}") from None
             with self._changed:
-                self.queues[policy].dropped["no_room"] += len(arrived)
+                self._queues[upload.policy].dropped["no_room"] += len(rewarded)
             return pb.FULL, 0
-        self._warn_of_waste(policy, arrived)
+        self._warn_of_waste(self.policies[upload.policy], rewarded)
         return outcome
-
-    def flush_recording(self) -> bool:
-        """Says whether all that the journal held is now recorded, or need not be."""
-        try:
-            if self._recording:
-                self._recording.flush()
-        except FileError as error:
-            self.warn("disk", f"Some steps wait in the journal to be recorded. {error}")
-            return False
-        return True
-
-    def recover(self, backlog: Backlog, skipped: Mapping[str, int]) -> None:
-        """At a start: take in again what the checkpoint has not learned, and record what a kill
-        left unrecorded. Each learner has `skipped` some version numbers."""
-        for upload in filter(None, map(self._decode, backlog.restored())):
-            self.policies[upload.policy].enqueue(upload.batch, skipped[upload.policy])
-        recording = self._recording
-        recorded = {name: recording.uploads_held(name) for name in skipped} if recording else {}
-        for number, entry in self._journal.read(backlog.mark):
-            if not (journaled := self._decode(entry)):
-                continue
-            name, client, sequence, batch = journaled
-            self.sequences.remember(client, sequence)
-            if recording and number >= recorded[name]:
-                recording.add(number, journaled)
-            if number >= backlog.mark:
-                policy = self.policies[name]
-                policy.enqueue(policy.for_learner(batch, skipped[name]), skipped[name])
-        self.flush_recording()
-
-    def look_at_queues(self) -> tuple[int, Queued]:
-        """For a checkpoint: a mark in the journal, and the steps that wait at that moment."""
-        with self._changed:
-            return self._journal.mark(), {name: own.waiting() for name, own in self.queues.items()}
-
-    def forget_uploads_before(self, mark: int) -> None:
-        """Once a checkpoint with that mark is on disk."""
-        if self.flush_recording():
-            self._journal.delete_before(mark)
-
-    def roll_back(self, policy: str) -> None:
-        with self._changed:
-            self.queues[policy].roll_back()
-
-    def score(self, policy: str, report: pb.ScoreRequest) -> None:
-        try:
-            self.policies[policy].releases.score(report)
-        except FileError as error:  # no fault of the client's
-            self.warn("disk", f"The trial goes on, as its verdict cannot be saved. {error}")
-
-    def status(self) -> pb.StatusReply:
-        with self._changed:
-            state = "finished" if self.finished else "stopped" if self._closed else "training"
-            policies = [policy.status() for policy in self.policies.values()]
-        return pb.StatusReply(state=state, agents=self.sequences.present(), policies=policies)
-
-    def _decode(self, stored: bytes) -> Upload | None:
-        """The server's own samples are stored unchecked, and one must not prevent every start."""
-        specs = {name: policy.endpoint.spec for name, policy in self.policies.items()}
-        try:
-            return Upload.decode(stored, specs)
-        except RelayError as error:
-            self.warn("stored", f"Some steps from before the restart are left out: {error}")
-            return None
 
     def _take_in(self, upload: Upload, expired: int) -> tuple[pb.Intake, int]:
         name, client, sequence, batch = upload
-        queue, entry = self.queues[name], upload.encode()
+        policy, queue, entry = self.policies[name], self._queues[name], upload.encode()
         with self._changed:
             if self.finished:
                 return pb.FINISHED, 0
@@ -202,22 +104,25 @@ class RemoteCollector:
             if queue.full:
                 queue.dropped["no_room"] += len(batch)
                 return pb.FULL, 0
-            for_learner, too_old = self.policies[name].take_in(batch, expired)
+            policy.received += len(batch)
+            policy.returns.add(batch, policy.releases.served)
+            queue.dropped["expired"] += expired
+            learnable = policy.learnable(batch)
+            too_old = policy.enqueue(learnable)
             self.sequences.note(client, sequence)
-            if for_learner:
+            if len(learnable):
                 self._heard_at = time.monotonic()
                 self._changed.notify()
         return pb.CROWDED if crowded else pb.TAKEN, too_old
 
-    def _warn_of_waste(self, policy: str, batch: SampleBatch) -> None:
-        kept = self._recording or self.policies[policy].endpoint.batching.replays
-        if not kept and (batch.steps["versions"] == RECORDED).any():
+    def _warn_of_waste(self, policy: ServedPolicy, batch: SampleBatch) -> None:
+        if not (self._recording or policy.replays or batch.sampled.all()):
             self.warn(
                 "recorded",
                 "Steps of episode.record are thrown away. To keep them for imitate, start the "
                 "server with record=True. sac and dqn learn from them.",
             )
-        canary = self.policies[policy].releases.served.canary
+        canary = policy.releases.served.canary
         if canary.trial:
             heads = batch.heads[batch.heads["endings"] == Ending.TERMINATED]
             if (heads["first_steps"] + heads["lengths"] > canary.block_steps).any():
@@ -227,18 +132,125 @@ class RemoteCollector:
                     "their blocks, not their returns. Raise block_steps above the longest.",
                 )
 
-    def _take(self, asked_at: float) -> dict[str, SampleBatch]:
+    def flush_recording(self) -> bool:
+        """Returns False, after a warning, if some steps could not be written to the recording."""
+        try:
+            if self._recording:
+                self._recording.flush()
+        except FileError as error:
+            self.warn("disk", f"Some steps wait in the journal to be recorded. {error}")
+            return False
+        return True
+
+    def score(self, policy: ServedPolicy, report: pb.ScoreRequest) -> None:
+        try:
+            policy.releases.score(report)
+        except (
+            FileError
+        ) as error:  # a full disk is the server's trouble, so the client's call works
+            self.warn("disk", f"The trial goes on, as its verdict cannot be saved. {error}")
+
+    def status(self) -> pb.StatusReply:
+        with self._changed:
+            state = "finished" if self.finished else "stopped" if self._closed else "training"
+            policies = [policy.status() for policy in self.policies.values()]
+        return pb.StatusReply(state=state, agents=self.sequences.count_present(), policies=policies)
+
+    def request(self, weights: dict[str, Weights]) -> None:
+        for name, latest in weights.items():
+            policy = self.policies[name]
+            if policy.queue.version != latest.version:
+                with self._changed:
+                    policy.queue.advance(latest.version)
+                    policy.updated_at = time.monotonic()
+                policy.releases.offer(latest)
+
+    def receive(self) -> Experience:
+        asked_at = time.monotonic()
+        while True:
+            self._housekeeping()
+            with self._changed:
+                if batches := self._take_batches(asked_at):
+                    dropped = sum(queue.dropped.total() for queue in self._queues.values())
+                    break
+                self._changed.wait(_SILENCE_SECONDS)
+        dropped, self._reported_drops = dropped - self._reported_drops, dropped
+        steps = sum(map(len, batches.values()))
+        rewards = sum(float(batch.steps["rewards"].sum(dtype=float)) for batch in batches.values())
+        episodes = sum(len(batch.finished_episodes()[0]) for batch in batches.values())
+        return Experience(
+            batches,
+            steps,
+            masked=frozenset(n for n, batch in batches.items() if not batch.steps["masks"].all()),
+            dropped=dropped,
+            metrics={"RewardPerStep": rewards / steps, "Episodes": episodes},
+            current={name: self._queues[name].current for name in batches},
+        )
+
+    def _take_batches(self, asked_at: float) -> dict[str, SampleBatch]:
         if self._closed:
             raise Closed
         now = time.monotonic()
         leftovers = now - self._heard_at >= _SILENCE_SECONDS or now - asked_at >= _PATIENCE_SECONDS
-        available = {name: own.available(leftovers) for name, own in self.queues.items()}
+        available = {name: queue.available(leftovers) for name, queue in self._queues.items()}
         # A run's last update does not wait for a full batch, which may never come.
         batches, last = {}, sum(available.values()) >= self._steps_left
-        for name, queue in self.queues.items():
+        for name, queue in self._queues.items():
             if queue.ready(leftovers) or last:
                 most = min(available[name], self._steps_left) if last else self._steps_left
                 if batch := queue.take(most, leftovers):
                     batches[name] = batch
                     self._steps_left -= len(batch)
         return batches
+
+    def roll_back(self, policy: str) -> None:
+        with self._changed:
+            self._queues[policy].roll_back()
+
+    def close(self) -> None:
+        """Make `receive` raise Closed from now on. Any thread may call this."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+    @contextmanager
+    def checkpointing(self, backlog: Backlog) -> Iterator[None]:
+        """Put the queues in `backlog` while the caller writes a checkpoint. Afterwards, delete the
+        journal entries that the checkpoint has made needless."""
+        with self._changed:
+            backlog.mark, backlog.pieces = self._journal.mark(), []
+            waiting = {name: queue.waiting() for name, queue in self._queues.items()}
+        for name, batches in waiting.items():
+            backlog.add(name, batches)
+        yield
+        backlog.pieces = []
+        if self.flush_recording():
+            self._journal.delete_before(backlog.mark)
+
+    def recover(self, backlog: Backlog, skipped: Mapping[str, int]) -> None:
+        """At a start, queue the steps that the checkpoint has not learned, and record those that a
+        kill left unrecorded. `skipped` counts the version numbers that each learner has skipped."""
+        for piece in backlog.pieces:
+            if upload := self._decode(piece.tobytes()):
+                self.policies[upload.policy].enqueue(upload.batch, skipped[upload.policy])
+        backlog.pieces, recording = [], self._recording
+        unrecorded = {n: recording.first_unrecorded(n) for n in self.policies} if recording else {}
+        for number, entry in self._journal.read(backlog.mark):
+            if upload := self._decode(entry):
+                name, client, sequence, batch = upload
+                self.sequences.note(client, sequence, present=False)
+                if recording and number >= unrecorded[name]:
+                    recording.add(number, upload)
+                if number >= backlog.mark:
+                    policy = self.policies[name]
+                    policy.enqueue(policy.learnable(batch, skipped[name]), skipped[name])
+        self.flush_recording()
+
+    def _decode(self, stored: bytes) -> Upload | None:
+        """Returns None, after a warning, for an invalid upload. Actions that the server sampled
+        are stored unchecked, and a bad one must not prevent every later start."""
+        try:
+            return Upload.decode(stored, {name: p.spec for name, p in self.policies.items()})
+        except RelayError as error:
+            self.warn("stored", f"Some steps from before the restart are left out: {error}")
+            return None

@@ -6,27 +6,28 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paceline.data.sample_batch import SampleBatch
-from paceline.relay.server.intake.selection import select
+from paceline.data.sample_batch import Ending, SampleBatch
+from paceline.data.steps import Flags
 
-# A learner that replays takes up to the first number of steps at a time. Once more than the second
-# wait, it cannot keep up, and takes the excess too: better fewer gradient steps than lost data.
-_REPLAY_BATCH, _REPLAY_BACKLOG = 500, 10_000
+_REPLAY_BATCH = 500  # a learner with a replay buffer takes up to this many steps at a time
+# When more steps than this wait, a learner with a replay buffer cannot keep up. It then takes the
+# excess too, since fewer gradient steps are better than lost data.
+_REPLAY_BACKLOG = 10_000
 
 
 class Batching(NamedTuple):
-    """When there is enough for an update, and how much may wait."""
+    """How much experience an update needs, and how much may wait."""
 
     size: int
-    counts_fragments: bool  # whether `size` is of fragments, not steps
-    capacity: int  # steps
+    counts_fragments: bool  # whether `size` counts fragments of episodes, and not steps
+    capacity: int  # in steps
     max_lag: int
-    replays: bool = False  # whether the learner wants every step, however old
+    replays: bool = False  # whether the learner has a replay buffer, and so wants every step
 
 
 @dataclass
 class _Bucket:
-    """What arrived while one version was the current one, in order."""
+    """The uploads that arrived while the learner had one version, oldest first."""
 
     entries: deque[SampleBatch] = field(default_factory=deque)
     steps: int = 0
@@ -34,18 +35,19 @@ class _Bucket:
 
 
 class ExperienceQueue:
-    """The steps that wait for one policy's learner. The caller holds a lock.
+    """The steps that wait for one policy's learner. Not thread-safe.
 
-    Steps that have waited through more than two updates are leftovers, for the learner to take
-    only when it has nothing else. Update after update on one version's steps overshoots, however
-    they are weighted.
+    Steps that have waited through more than two updates are leftovers, which the learner takes
+    only when it has nothing else. Many updates in a row on one version's steps overshoot, however
+    the steps are weighted.
     """
 
     def __init__(self, batching: Batching) -> None:
         self.version = self.steps = self.learned = 0
         self.dropped: Counter[str] = Counter(too_old=0, no_room=0, expired=0, rollback=0)
-        self.lag = 0.0  # of the latest batch
-        # Its part that tells of the present policy: not a rule's, nor overtaken by newer steps.
+        self.lag = 0.0  # the mean age of the latest batch's steps, in versions
+        # The part of the latest batch that shows how well the policy plays now. It leaves out
+        # actions that a program recorded, and leftovers that are learned after newer steps.
         self.current: SampleBatch
         self._batching, self._newest_taken = batching, 0
         self._buckets: dict[int, _Bucket] = {}
@@ -64,8 +66,8 @@ class ExperienceQueue:
         return steps >= capacity or (fragments if counts_fragments else steps) >= size
 
     def make_room(self) -> bool:
-        """If full, drop steps that came before the latest update. Says whether any went."""
-        if self._batching.replays:  # its learner takes any excess at the next update
+        """While full, drop steps from before the latest update. Returns whether it dropped any."""
+        if self._batching.replays:  # such a learner takes any excess at the next update
             return False
         before = self.steps
         while self.full and (oldest := min(self._buckets)) < self.version:
@@ -73,17 +75,17 @@ class ExperienceQueue:
         return self.steps < before
 
     def add(self, batch: SampleBatch) -> int:
-        """Returns how many of the steps were too old."""
+        """Queue a batch. Returns how many of its steps were dropped for being too old."""
         fresh = self._fresh(batch)
         self._push(self.version, fresh)
         return len(batch) - len(fresh)
 
     def waiting(self) -> list[SampleBatch]:
-        """All the steps, oldest first."""
+        """Everything in the queue, oldest first."""
         return [batch for key in sorted(self._buckets) for batch in self._buckets[key].entries]
 
     def roll_back(self) -> None:
-        """Drop all the steps, as they came after the release that learning goes back to."""
+        """Empty the queue: its steps came after the release that a rollback has restored."""
         self.dropped["rollback"] += self.steps
         self._buckets, self.steps = {}, 0
 
@@ -93,8 +95,8 @@ class ExperienceQueue:
             self.dropped["too_old"] += len(self._pop(oldest))
 
     def take(self, most_steps: int, leftovers: bool) -> SampleBatch | None:
-        """A batch of whole fragments, cut short once it has `most_steps`. If dropping old steps
-        leaves too few for one, nothing."""
+        """Remove a batch of whole fragments, which ends early once it has `most_steps`. Returns
+        None if too few steps remain for a batch after the too old ones are dropped."""
         size, counts_fragments, capacity, _, replays = self._batching
         most_steps = min(most_steps, capacity)
         if replays:
@@ -120,20 +122,22 @@ class ExperienceQueue:
         current = [part for version, part in parts if version >= self._newest_taken - 2]
         whole = len(current) == len(parts)
         self.current = batch if whole else SampleBatch.join([batch.split(0)[0], *current])
-        self.current = select(self.current, self.current.steps["versions"] >= 0)
+        self.current = select(self.current, self.current.sampled)
         self.learned += len(batch)
-        if len(sampled := batch.steps["versions"][batch.steps["versions"] >= 0]):
-            self.lag = float(self.version - sampled.mean())
+        if len(versions := batch.steps["versions"][batch.sampled]):
+            self.lag = float(self.version - versions.mean())
         return batch
 
     def _order(self, leftovers: bool) -> list[int]:
-        """What came during the last update goes first, so a learner that keeps up leaves none."""
+        """The buckets in the order in which they are learned. The uploads that came during the
+        last update go first, so that a learner that keeps up has no leftovers."""
         now, leftovers = self.version, leftovers or self._batching.replays
         recent = [version for version in (now - 1, now, now - 2) if version in self._buckets]
         return recent + sorted(self._buckets.keys() - recent if leftovers else (), reverse=True)
 
     def _fresh(self, batch: SampleBatch) -> SampleBatch:
-        fresh = batch.since(self.version - self._batching.max_lag)
+        recent = batch.steps["versions"] >= self.version - self._batching.max_lag
+        fresh = select(batch, recent, may_cut=False)
         self.dropped["too_old"] += len(batch) - len(fresh)
         return fresh
 
@@ -155,3 +159,25 @@ class ExperienceQueue:
         self.steps += sign * len(batch)
         bucket.steps += sign * len(batch)
         bucket.fragments += sign * len(batch.heads)
+
+
+def select(batch: SampleBatch, kept: Flags, *, may_cut: bool = True) -> SampleBatch:
+    """A batch of only the `kept` steps.
+
+    Where a step is left out, its trajectory is cut. The piece before the cut becomes OPEN, with
+    the left-out step's observation as its final one. Without `may_cut`, such pieces are dropped.
+    """
+    if kept.all():
+        return batch
+    ends, stops = batch.ends(), batch.stops
+    starts = np.flatnonzero(kept & (np.roll(ends, 1) | ~np.roll(kept, 1)))
+    lasts = np.flatnonzero(kept & (ends | ~np.roll(kept, -1)))
+    if not may_cut:
+        starts, lasts = starts[ends[lasts]], lasts[ends[lasts]]
+    trajectories, cut = np.searchsorted(stops, starts, side="right"), ~ends[lasts]
+    heads, finals = batch.heads[trajectories], batch.finals[trajectories]
+    heads["first_steps"] += starts - (stops[trajectories] - heads["lengths"])
+    heads["lengths"] = lengths = lasts + 1 - starts
+    heads["endings"][cut], finals[cut] = Ending.OPEN, batch.steps[lasts[cut] + 1]
+    places = np.arange(lengths.sum()) + np.repeat(starts - (lengths.cumsum() - lengths), lengths)
+    return SampleBatch(batch.steps[places], heads, finals)

@@ -1,4 +1,4 @@
-"""Received steps as Parquet files."""
+"""Writing the steps that a server receives to Parquet files, for the option `record`."""
 
 import math
 import threading
@@ -6,35 +6,32 @@ import time
 from collections import OrderedDict
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from paceline.data.model_spec import ModelSpec
 from paceline.data.sample_batch import Ending, SampleBatch
+from paceline.data.sources import Source, encode_versions
 from paceline.data.spaces.tree import leaves, name_of
 from paceline.data.storage import FORMAT, PARTIAL_SUFFIX, reading, write_atomically, writing
 from paceline.errors import FileError, require
-from paceline.relay.server.intake.backlog import Upload
-from paceline.relay.server.intake.privacy import FILE_MODE, FOLDER_MODE
+from paceline.relay.server.intake.journal import FILE_MODE, FOLDER_MODE, Upload
 from paceline.runs.folder import policy_folder
 from paceline.runtime.files import despite_readers
-from paceline.wire.protocol import RECORDED
 
 # A file grows until it has this many bytes of steps, or has been written this often. Larger files
 # would make each upload wait longer.
 _FILE_BYTES, _FILE_WRITES = 1 << 19, 1000
-# Looking for repeated values in the other columns would take most of the time of a write.
+# Only these columns are dictionary-encoded. Trying it on the others would dominate a write's time.
 _REPETITIVE = ["client", "episode", "step", "version"]
 _STAGED = ".staged"  # readers of Parquet skip names that begin with a dot
-_UPLOADS = b"uploads"  # in a file's metadata: the journal's count after the file's last upload
+_UPLOADS = b"uploads"  # metadata key: the journal's number for the next upload after this file's
 
 
-@dataclass(frozen=True)
-class _Growing:
+class _Growing(NamedTuple):
     """A policy's newest file, while steps are still added to it."""
 
     path: Path
@@ -66,8 +63,8 @@ class Recording:
         self._bytes = sum(self._sizes.values())
         self._last_name = max((int(f.stem) for f in files if f.stem.isdecimal()), default=0)
 
-    def uploads_held(self, policy: str) -> int:
-        """The number in the journal from which on this policy's uploads are not recorded yet."""
+    def first_unrecorded(self, policy: str) -> int:
+        """The journal number after that of this policy's last recorded upload."""
         import pyarrow.parquet as pq
 
         folder = policy_folder(self._folder, policy)
@@ -78,7 +75,7 @@ class Recording:
         return 0
 
     def add(self, number: int, upload: Upload) -> None:
-        """Take the upload with that number in the journal. The numbers must rise."""
+        """Keep an upload for the next `flush`. `number` is its journal number, which must rise."""
         if len(upload.batch):
             self._waiting[upload.policy].append((number, upload))
 
@@ -91,7 +88,7 @@ class Recording:
                 for policy, waiting in self._waiting.items():
                     if count := len(waiting):
                         self._write(policy, waiting[:count])
-                        del waiting[:count]  # others may have been added meanwhile
+                        del waiting[:count]  # other threads may have added uploads meanwhile
                 self._delete_oldest()
             except FileError:
                 self.failing = any(self._waiting.values())
@@ -104,7 +101,7 @@ class Recording:
 
         folder, growing = policy_folder(self._folder, policy), self._growing.get(policy)
         table = _as_table(self._specs[policy], [upload for _, upload in uploads])
-        if growing and growing.path.exists():  # if it was taken away, its steps must not return
+        if growing and growing.path.exists():  # a file that the user removed must not come back
             table = pa.concat_tables([growing.table, table]).combine_chunks()
             path, writes = growing.path, growing.writes + 1
         else:
@@ -118,7 +115,7 @@ class Recording:
             self._folder.mkdir(FOLDER_MODE, exist_ok=True)
             folder.mkdir(FOLDER_MODE, exist_ok=True)
             write_atomically(folder / _STAGED, content)
-            with suppress(OSError):  # `keep_private` has warned of such a file system
+            with suppress(OSError):  # the server warns elsewhere if permissions cannot be set
                 (folder / _STAGED).chmod(FILE_MODE)
             despite_readers((folder / _STAGED).replace, path)
         self._bytes += len(content) - self._sizes.pop(path, 0)
@@ -152,8 +149,8 @@ def _as_table(spec: ModelSpec, uploads: list[Upload]) -> Any:
     arrays = {
         "episode": np.repeat(heads["episodes"], lengths),
         "step": places + np.repeat(heads["first_steps"] - (stops - lengths), lengths),
-        "version": steps["versions"],
-        "recorded": steps["versions"] == RECORDED,
+        "version": encode_versions(steps),
+        "recorded": steps["sources"] == Source.RECORDED,
         "features": steps["features"],
         "pixels": steps["pixels"],
         "mask": steps["masks"],
@@ -166,9 +163,10 @@ def _as_table(spec: ModelSpec, uploads: list[Upload]) -> Any:
     }
     columns = {"client": pa.array([upload.client for upload in uploads]).take(senders)}
     columns |= {name: column(values) for name, values in arrays.items() if values.size}
-    owners = pa.array(np.repeat(np.arange(len(heads)), lengths), mask=~arrays["truncated"])
+    # For each truncated step, the index of its final observation; null for every other step.
+    final_rows = pa.array(np.repeat(np.arange(len(heads)), lengths), mask=~arrays["truncated"])
     for field, name in (("features", "features"), ("pixels", "pixels"), ("masks", "mask")):
         if (finals := batch.finals[field]).size:  # Parquet has no nulls among fixed-size lists
             lists = column(finals).cast(pa.list_(pa.from_numpy_dtype(finals.dtype)))
-            columns[f"final_{name}"] = lists.take(owners)
+            columns[f"final_{name}"] = lists.take(final_rows)
     return pa.table(columns)

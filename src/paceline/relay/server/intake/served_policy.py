@@ -1,63 +1,82 @@
-"""All that a server holds of one policy."""
+"""One policy of a server: the terms that its agents get, and which of their steps it learns."""
 
 import time
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
+from paceline.algorithms.base import BaseAlgorithm
+from paceline.data.model_spec import ModelSpec
 from paceline.data.sample_batch import SampleBatch
-from paceline.data.weights import Weights
-from paceline.relay.server.intake.endpoint import PolicyEndpoint
-from paceline.relay.server.intake.experience_queue import ExperienceQueue
-from paceline.relay.server.intake.selection import learnable, select
+from paceline.errors import OptionError, require
+from paceline.options import ENDLESS
+from paceline.relay.server.intake.experience_queue import Batching, ExperienceQueue, select
+from paceline.relay.server.options import ServeOptions
 from paceline.relay.server.releases.decisions import Releases
-from paceline.relay.server.releases.side_returns import SideReturns
+from paceline.relay.server.releases.served_versions import SideReturns
 from paceline.wire import relay_pb2 as pb
+from paceline.wire.protocol import ENVELOPE_BYTES, FragmentConfig
 
+LONGEST_FRAGMENT = 100_000
+# An algorithm that batches by episodes and has a critic counts this many steps as one episode.
+_EPISODE_FRAGMENT = 1000
+_QUEUE_BYTES = 256 << 20
+# The steps of a release or a candidate are learned from for this many updates. A release plays
+# most episodes, so after that its steps would crowd out those of newer versions.
+_RELEASE_LAG = 16
 _EVENTS_SHOWN = 10
 
 
 class ServedPolicy:
-    """A policy's endpoint, releases, queue and counts. The collector's lock guards the latter."""
+    """A policy's model, queue, releases and counts. The collector's lock guards what changes."""
 
-    def __init__(self, name: str, endpoint: PolicyEndpoint, releases: Releases) -> None:
-        self.name, self.endpoint, self.releases = name, endpoint, releases
-        self.queue = ExperienceQueue(endpoint.batching)
-        self._returns, self._received, self._updated_at = SideReturns(), 0, time.monotonic()
+    releases: Releases  # set once the learner has been restored
 
-    def advance(self, weights: Weights) -> None:
-        self.queue.advance(weights.version)
-        self._updated_at = time.monotonic()
+    def __init__(
+        self, name: str, spec: ModelSpec, options: ServeOptions, algorithm: BaseAlgorithm
+    ) -> None:
+        self.name, self.spec, self.noise_exponent = name, spec, options.noise_exponent
+        self.fragment_config = _fragment_config(spec, options, algorithm)
+        self.graph, self.replays = _graph(spec), algorithm.replays
+        steps, capacity = options.num_envs * options.rollout_len, options.queue_steps
+        if "queue_steps" not in options.model_fields_set:
+            capacity = max(min(capacity, _QUEUE_BYTES // spec.step_type.itemsize), 2 * steps)
+        size = options.episodes_per_update if algorithm.whole_episodes else steps
+        max_lag = ENDLESS if self.replays else options.max_lag
+        self.queue = ExperienceQueue(
+            Batching(size, algorithm.whole_episodes, capacity, max_lag, self.replays)
+        )
+        self.returns, self.received, self.updated_at = SideReturns(), 0, time.monotonic()
+        self._release_lag = min(options.max_lag, _RELEASE_LAG)
 
-    def take_in(self, batch: SampleBatch, expired: int) -> tuple[int, int]:
-        """Returns how many of the steps are for the learner, and how many of those are too old."""
-        self._received += len(batch)
-        self.queue.dropped["expired"] += expired
-        self._returns.add(batch, self.releases.served)
-        batch = self.for_learner(batch)
-        return len(batch), self.enqueue(batch)
-
-    def for_learner(self, batch: SampleBatch, skipped: int = 0) -> SampleBatch:
-        """The steps to learn from. Since they came, a restart has `skipped` so many versions."""
-        critic = not self.endpoint.fragment_config.whole_episodes
-        versions, withdrawn = batch.steps["versions"], self.releases.history.withdrawn
-        sent, kept = len(batch), (versions < withdrawn.start) | (versions >= withdrawn.stop)
-        batch = select(batch, kept, may_cut=critic)
-        self.queue.dropped["rollback"] += sent - len(batch)
-        if self.endpoint.batching.replays:
+    def learnable(self, batch: SampleBatch, skipped: int = 0) -> SampleBatch:
+        """The steps that the learner can use. `skipped` is as in `enqueue`."""
+        served, withdrawn = self.releases.served, self.releases.history.withdrawn
+        may_cut, count = not self.fragment_config.whole_episodes, len(batch)
+        if withdrawn:
+            versions = batch.steps["versions"]
+            rolled_back = (
+                batch.sampled & (versions >= withdrawn.start) & (versions < withdrawn.stop)
+            )
+            batch = select(batch, ~rolled_back, may_cut=may_cut)
+            self.queue.dropped["rollback"] += count - len(batch)
+        if self.replays:
             return batch
-        oldest = self.queue.version - skipped - self.endpoint.release_lag
-        return learnable(batch, self.releases.served, oldest, critic=critic)
+        # After a rollback or a crash, the learner has the released weights under a newer number.
+        played, kept = batch.steps["versions"], batch.sampled
+        versions = np.where(played == served.released.version, served.learner_version, played)
+        if served.frozen:
+            oldest = self.queue.version - skipped - self._release_lag
+            kept &= ~(np.isin(played, served.frozen) & (versions < oldest))
+        return select(_with_versions(batch, versions), kept, may_cut=may_cut)
 
     def enqueue(self, batch: SampleBatch, skipped: int = 0) -> int:
-        """Returns how many steps were too old. Versions that were `skipped` do not age them."""
-        versions, latest = batch.steps["versions"], self.queue.version
-        # Agents that come from another run may name versions that this one has yet to reach.
-        if skipped or (versions > latest).any():
-            batch = replace(batch, steps=batch.steps.copy())  # the recording keeps the true ones
-            later = np.where(versions >= 0, versions + skipped, versions)
-            batch.steps["versions"] = np.minimum(later, latest)
-        return self.queue.add(batch)
+        """Queue steps, and return how many were too old. `skipped` counts the version numbers that
+        a restart has skipped since the steps arrived, which must not make them older."""
+        # Agents that come from another run may name versions that this run has yet to reach.
+        versions = np.minimum(batch.steps["versions"] + skipped, self.queue.version)
+        return self.queue.add(_with_versions(batch, versions))
 
     def status(self) -> pb.PolicyStatus:
         served, queue, events = self.releases.served, self.queue, self.releases.history.events
@@ -66,12 +85,47 @@ class ServedPolicy:
             released=served.released.version,
             latest=queue.version,
             canary=served.canary.share if served.canary.block_steps else 1,
-            received=self._received,
+            received=self.received,
             learned=queue.learned,
             queued=queue.steps,
             dropped=queue.dropped,
             lag=queue.lag,
-            seconds_since_update=time.monotonic() - self._updated_at,
-            sides=self._returns.describe(served),
+            seconds_since_update=time.monotonic() - self.updated_at,
+            sides=self.returns.describe(served),
             history=[pb.ReleaseEvent(time=at, text=text) for at, text in events[-_EVENTS_SHOWN:]],
         )
+
+
+def _with_versions(batch: SampleBatch, versions: NDArray[np.int64]) -> SampleBatch:
+    """Changes a copy of the steps, since the recording needs the versions that were sent."""
+    if (versions != batch.steps["versions"]).any():
+        batch = replace(batch, steps=batch.steps.copy())
+        batch.steps["versions"] = versions
+    return batch
+
+
+def _fragment_config(
+    spec: ModelSpec, options: ServeOptions, algorithm: BaseAlgorithm
+) -> FragmentConfig:
+    step_bytes, limit = spec.step_type.itemsize, options.max_message_bytes
+    longest = min(LONGEST_FRAGMENT, (limit - ENVELOPE_BYTES) // step_bytes - 1)
+    if longest < 1:
+        raise OptionError(
+            f"A step takes {step_bytes:,} bytes, and a message must hold two. Raise max_message_mb."
+        )
+    if not algorithm.critic:
+        longest = min(longest, options.max_episode_steps or longest)
+    usual = min(longest, _EPISODE_FRAGMENT if algorithm.whole_episodes else options.rollout_len)
+    return FragmentConfig(usual, longest, not algorithm.critic, options.reward_window, limit)
+
+
+def _graph(spec: ModelSpec) -> bytes:
+    """The ONNX graph that the protocol promises for every model but the built-in MLP. An Agent
+    has the LSTM built in too, but a client in another language needs the graph."""
+    if spec.is_mlp:
+        return b""
+    for module in ("onnx",) if spec.fusable else ("onnxscript", "onnxruntime"):
+        require(module, "onnx", "Serving a model other than the built-in MLP")
+    from paceline.engines.onnx.network import open_graph
+
+    return open_graph(spec).SerializeToString()

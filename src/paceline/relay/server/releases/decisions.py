@@ -1,4 +1,4 @@
-"""Which version of one policy is released, which is on trial, and the way back."""
+"""Which version of one policy is released, which is on trial, and how to roll back."""
 
 import secrets
 import threading
@@ -6,25 +6,23 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime
-from enum import Enum, auto
+from typing import NamedTuple
 
 import numpy as np
 
 from paceline.algorithms.base import Learner
 from paceline.algorithms.off_policy import ReplayLearner
 from paceline.data.weights import Weights
-from paceline.relay.server.options import ReleaseOptions
+from paceline.relay.server.options import ServeOptions
 from paceline.relay.server.releases.folder import History, ReleaseFolder, Snapshot
-from paceline.relay.server.releases.score_order import ScoreOrder
-from paceline.relay.server.releases.sequential_test import SequentialTest, Verdict
 from paceline.relay.server.releases.served_versions import ServedVersions
+from paceline.relay.server.releases.trial import ScoreOrder, SequentialTest, Verdict
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.protocol import RelayError
 
-KEPT_RELEASES, KEPT_EVENTS = 10, 1000
-_FROZEN_REMEMBERED = 32
+_KEPT_RELEASES, _KEPT_EVENTS, _KEPT_FROZEN_VERSIONS = 10, 1000, 32
 _TRIAL_BITS = 52  # JavaScript rounds whole numbers above 2^53
 
 
@@ -32,15 +30,7 @@ class NoEarlierReleaseError(RelayError):
     pass
 
 
-class Rewind(Enum):
-    """Why a learner has started again from the released policy."""
-
-    ROLLBACK = auto()  # by hand, or after a candidate that was clearly worse
-    RESTART = auto()
-
-
-@dataclass(frozen=True)
-class _Trial:
+class _Trial(NamedTuple):
     id: int
     candidate: Snapshot
     test: SequentialTest
@@ -49,46 +39,42 @@ class _Trial:
 class Releases:
     """One policy's released version, its candidate, and the decisions between them.
 
-    Any thread may decide on a release, which is on disk before any agent hears of it. Only the
-    training thread touches the learner, in `offer` and `rewind_learner`.
-
-    Where every update is released at once, the disk follows at each `save`.
+    Any thread may promote, roll back or report scores. Such a decision is on disk before any agent
+    hears of it. With `canary` at 1, every update is released at once, and the disk catches up at
+    each `save`. Only the training thread touches the learner, in `offer` and `rewind_learner`.
     """
 
     def __init__(
         self,
         learner: Learner,
         folder: ReleaseFolder,
-        options: ReleaseOptions,
-        say: Callable[[str], None],
-        *,
-        from_scratch: bool,
+        options: ServeOptions,
+        announce: Callable[[str], None],
         had_canary: bool,
     ) -> None:
-        """`say` gets the news of each decision, once it has taken effect. With `had_canary`, the
-        learner's checkpoint comes from a server that did not release every update."""
-        self._learner, self._folder, self._options, self._say = learner, folder, options, say
+        """`announce` gets a sentence about each decision that has taken effect. `had_canary` says
+        that the learner's checkpoint comes from a server that did not release every update."""
+        self._learner, self._folder, self._options = learner, folder, options
+        self._announce, self._unannounced = announce, list[str]()
         self._lock, self._order = threading.Lock(), ScoreOrder()
-        self._news: list[str] = []
         self._trial: _Trial | None = None
-        self._test: SequentialTest | None = None  # the last against this release
+        self._test: SequentialTest | None = None  # the latest test against the current release
         first_trial = secrets.randbits(_TRIAL_BITS) + 1
-        self._trial_ids = range(first_trial, first_trial)  # all so far
-        self._frozen: deque[int] = deque(maxlen=_FROZEN_REMEMBERED)
+        self._trial_ids = range(first_trial, first_trial)  # every trial since the server started
+        self._frozen: deque[int] = deque(maxlen=_KEPT_FROZEN_VERSIONS)
         self._learner_version = version = learner.weights().version
-        history = folder.read(version, needed=had_canary and options.canary < 1 and version > 0)
-        self.history = self._saved = self._carry_on(history, from_scratch)
-        folder.write(self.history)
+        stored = folder.read(version, needed=had_canary and options.canary < 1 and version > 0)
+        self._commit(self._starting_history(stored))
         self._latest = self.history.releases[-1]
         self._publish()
 
     def offer(self, weights: Weights) -> None:
-        """The learner's, after an update."""
+        """Take the learner's weights after an update. They become the latest version."""
         snapshot = Snapshot(weights, deepcopy(self._learner.state()))
         with self._lock:
             self._learner_version = weights.version
             if weights.version <= self.history.learner_version:
-                return  # the released weights, or an update that a rollback has overtaken
+                return  # these are the released weights, or a rollback has withdrawn this update
             self._folder.note_version(weights.version)
             self._latest = snapshot
             if self._options.canary == 1:
@@ -98,21 +84,22 @@ class Releases:
                 )
             self._publish()
 
-    def rewind_learner(self) -> Rewind | None:
-        """Have the learner start again from the released policy, if that is due. Says why."""
+    def rewind_learner(self) -> bool:
+        """Restore the learner from the released policy, if a rollback or a crash has left the
+        learner behind it. Returns whether a rollback has."""
         with self._lock:
             history, version = self.history, self._learner_version
             if version >= history.learner_version:
-                return None
+                return False
             self._learner_version = history.learner_version
         state = deepcopy(history.releases[-1].learner)
         self._learner.restore(state | {"version": history.learner_version})
         if isinstance(self._learner, ReplayLearner):
             self._learner.forget_steps_after(state)
-        return Rewind.ROLLBACK if version < history.withdrawn.stop else Rewind.RESTART
+        return version < history.withdrawn.stop
 
-    def vouches_for(self, weights: Weights) -> bool:
-        """Whether a version that the learner has made is sure to have been released for good."""
+    def was_released(self, weights: Weights) -> bool:
+        """Whether these weights of the learner were certainly released, and not rolled back."""
         return self._options.canary == 1 and weights.version not in self.history.withdrawn
 
     def promote(self) -> pb.ReleaseReply:
@@ -130,11 +117,13 @@ class Releases:
                     f"Version {current.version} is the earliest release that is kept, so there is "
                     "none to go back to."
                 )
+            self._folder.write_snapshot(current)  # a withdrawn release stays on disk for good
             news = f"Rolled back from version {current.version} to {earlier[-1].version}"
-            self._rewind(news, replace(self.history, releases=earlier), current)
+            self._go_back(news, earlier)
             return pb.ReleaseReply(before=current.version, after=earlier[-1].version)
 
     def score(self, report: pb.ScoreRequest) -> None:
+        """Count a client's scores in the trial, and act on the verdict if they bring one."""
         with self._deciding():
             if report.trial not in self._trial_ids and (report.trial or report.scores):
                 raise RelayError(
@@ -143,7 +132,7 @@ class Releases:
                 )
             if not (trial := self._trial):
                 return
-            if report.trial != trial.id:  # so it has no open episode of this one
+            if report.trial != trial.id:  # the client has no open episode in the current trial
                 report = pb.ScoreRequest(caller=report.caller, open_age=0)
             for candidate, total in self._order.add(report):
                 verdict = trial.test.add(candidate, total)
@@ -153,35 +142,34 @@ class Releases:
                     return self._conclude(trial, verdict)
 
     def save(self) -> Weights:
-        """Catch the disk up, and return the released weights."""
+        """Write the history if it has changed, and return the released weights."""
         with self._lock:
             if self.history is not self._saved:
                 self._commit(self.history)
             return self.history.releases[-1].weights
 
-    def _carry_on(self, history: History | None, from_scratch: bool) -> History:
-        """The history to start with. The learner skips the version numbers that a kill has used
-        up, since agents and recordings know those as other weights."""
+    def _starting_history(self, stored: History | None) -> History:
+        """After a crash, the learner skips the version numbers that were used since its
+        checkpoint, because agents and recordings know other weights under those numbers."""
         weights, used = self._learner.weights(), self._folder.latest_version()
-        if history is None:
+        from_scratch = self._options.init_from is None and not weights.version
+        if stored is None:
             first = self._renumber(used + 1 if used > weights.version else weights.version)
             began = _event(f"Began at version {first.version}")
-            return History(
-                [first], first.version, from_scratch and not weights.version, events=[began]
-            )
-        untrained = not (history.learner_version or weights.version)
-        if untrained and not np.array_equal(
-            weights.parameters, history.releases[-1].weights.parameters
-        ):  # killed before its first checkpoint, and now given another init_from or seed
+            return History([first], first.version, from_scratch, events=[began])
+        untrained = not (stored.learner_version or weights.version)
+        released = stored.releases[-1].weights
+        if untrained and not np.array_equal(weights.parameters, released.parameters):
+            # The server was killed before its first checkpoint, and has a new init_from or seed.
             first = self._renumber(used + 1)
             return replace(
-                history, releases=[first], learner_version=first.version, from_scratch=from_scratch
+                stored, releases=[first], learner_version=first.version, from_scratch=from_scratch
             )
-        if used > max(weights.version, history.learner_version):
-            if weights.version <= history.learner_version:  # so `rewind_learner` will be due
-                return replace(history, learner_version=used + 1)
+        if used > max(weights.version, stored.learner_version):
+            if weights.version <= stored.learner_version:  # `rewind_learner` will renumber it
+                return replace(stored, learner_version=used + 1)
             self._renumber(used + 1)
-        return history
+        return stored
 
     def _renumber(self, version: int) -> Snapshot:
         state = deepcopy(self._learner.state()) | {"version": version}
@@ -192,30 +180,30 @@ class Releases:
 
     @contextmanager
     def _deciding(self) -> Iterator[None]:
-        """Hold the lock. The news waits until it is free, so that `say` may call `save`."""
+        """Hold the lock, and announce decisions only afterwards, since `announce` calls `save`."""
         with self._lock:
             yield
-            news, self._news = self._news, []
+            news, self._unannounced = self._unannounced, []
         for text in news:
-            self._say(text)
+            self._announce(text)
 
     def _conclude(self, trial: _Trial, verdict: Verdict) -> None:
-        ours, theirs = trial.test.candidate, trial.test.released
+        candidate, released = trial.test.candidate, trial.test.released
         finding = (
-            f"{verdict.value}: it scored {ours.mean:.4g} in {ours.count:,} episodes, against "
-            f"{theirs.mean:.4g} in {theirs.count:,}"
+            f"{verdict.value}: it scored {candidate.mean:.4g} in {candidate.count:,} episodes, "
+            f"against {released.mean:.4g} in {released.count:,}"
         )
         if verdict is Verdict.BETTER:
             self._release(trial.candidate, f"as {finding}")
         elif verdict is Verdict.WORSE:
             news = f"Took learning back from version {trial.candidate.version}, as {finding}"
-            self._rewind(news, self.history)
+            self._go_back(news, self.history.releases)
         else:
             self._trial = None
             self._publish()
 
     def _release(self, snapshot: Snapshot, reason: str) -> None:
-        releases = [*self.history.releases, snapshot][-KEPT_RELEASES:]
+        releases = [*self.history.releases, snapshot][-_KEPT_RELEASES:]
         history = replace(
             self.history, releases=releases, learner_version=snapshot.version, candidates=0
         )
@@ -223,26 +211,29 @@ class Releases:
         self._test = None
         self._publish()
 
-    def _rewind(self, news: str, history: History, release: Snapshot | None = None) -> None:
-        """Go back to the last release of `history`, which may withdraw the current `release`."""
-        # No version is ever used twice, and the next may be in the making.
-        version = max(self._learner_version, history.learner_version) + 2
-        withdrawn = range(history.releases[-1].version + 1, version)
-        self._decide(news, replace(history, learner_version=version, withdrawn=withdrawn), release)
-        self._latest = history.releases[-1]
+    def _go_back(self, news: str, releases: list[Snapshot]) -> None:
+        """Make the last of `releases` the current release, and withdraw every later version."""
+        # No version number is used twice, and an update under way may take the next one.
+        version = max(self._learner_version, self.history.learner_version) + 2
+        withdrawn = range(releases[-1].version + 1, version)
+        self._decide(
+            news,
+            replace(self.history, releases=releases, learner_version=version, withdrawn=withdrawn),
+        )
+        self._latest = releases[-1]
         self._publish()
 
-    def _decide(self, news: str, history: History, withdrawn: Snapshot | None = None) -> None:
-        events = [*history.events, _event(news)][-KEPT_EVENTS:]
-        self._commit(replace(history, events=events), withdrawn)
+    def _decide(self, news: str, history: History) -> None:
+        self._commit(replace(history, events=[*history.events, _event(news)][-_KEPT_EVENTS:]))
         self._trial = None
-        self._news.append(news)
+        self._unannounced.append(news)
 
-    def _commit(self, history: History, withdrawn: Snapshot | None = None) -> None:
-        self._folder.write(history, withdrawn)
+    def _commit(self, history: History) -> None:
+        self._folder.write(history)
         self.history = self._saved = history
 
     def _publish(self) -> None:
+        """Replace `served`, from which every reply to an agent takes its weights."""
         options, released, latest = self._options, self.history.releases[-1], self._latest
         if options.auto_promote and not self._trial and latest is not released:
             self._begin_trial()
@@ -261,14 +252,14 @@ class Releases:
             *(released.weights, candidate.weights, latest.weights),
             canary if options.canary < 1 else pb.Canary(),
             self.history.learner_version,
-            tuple(self._frozen),
+            tuple(self._frozen) if options.canary < 1 else (),
         )
 
     def _begin_trial(self) -> None:
         self.history = replace(self.history, candidates=self.history.candidates + 1)
-        half = self._options.canary / 2  # the other half plays the latest version, unscored
+        half = self._options.canary / 2  # the canary's other half plays the latest, unscored
         first = SequentialTest(half / (1 - half), self.history.candidates)
-        self._test = self._test.following() if self._test else first
+        self._test = self._test.for_next_candidate() if self._test else first
         self._trial_ids = range(self._trial_ids.start, self._trial_ids.stop + 1)
         self._trial = _Trial(self._trial_ids[-1], self._latest, self._test)
         self._order.clear()

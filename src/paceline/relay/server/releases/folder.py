@@ -28,7 +28,7 @@ _KIND = "release"
 
 
 class Snapshot(NamedTuple):
-    """One version, with all that it takes to learn on from it."""
+    """One version's weights, and the learner's state for going on from that version."""
 
     weights: Weights
     learner: dict[str, Any]
@@ -40,24 +40,23 @@ class Snapshot(NamedTuple):
 
 @dataclass(frozen=True)
 class History:
-    """All about a policy's releases that survives a restart."""
+    """The record of a policy's releases that survives a restart."""
 
-    releases: list[Snapshot]  # those that a rollback can reach, then the current one
-    # The learner had the released weights as this version. A learner that is behind it, after a
-    # rollback or a kill, starts again from them.
+    releases: list[Snapshot]  # oldest first: the ones that a rollback can reach, then the current
+    # The version number under which the learner last had the released weights. After a rollback or
+    # a crash, a learner whose version is lower starts again from the released weights.
     learner_version: int
     from_scratch: bool  # whether the first release had random weights
-    candidates: int = 0  # that have been tested against this release
-    events: list[tuple[str, str]] = field(default_factory=list)  # times and texts
-    run: str = field(default_factory=lambda: secrets.token_hex(8))
-    # The versions that the latest rollback took back. The learner went on as the one after them.
-    withdrawn: range = range(0)
+    candidates: int = 0  # how many candidates have been tested against the current release
+    events: list[tuple[str, str]] = field(default_factory=list)  # (time, text) of each decision
+    run: str = field(default_factory=lambda: secrets.token_hex(8))  # names this run to agents
+    withdrawn: range = range(0)  # the versions that the latest rollback took back
 
 
 class ReleaseFolder:
-    """history.json, which is written last, and two files for each release.
+    """A folder with history.json, and a policy file and a learner file for each release.
 
-    The file `latest-version` holds the highest number that any agent can have heard of.
+    The file `latest-version` holds the highest version number that any agent can have heard of.
     """
 
     def __init__(
@@ -69,8 +68,8 @@ class ReleaseFolder:
         self._written: list[Snapshot] = []
 
     def read(self, learner_version: int, *, needed: bool) -> History | None:
-        """None if there is no history, and nothing says that there was one. It is `needed` where
-        the learner's version may never have been released."""
+        """The stored history, or None for a run that has none yet. A missing history is an error
+        if it is `needed`, or if release files show that there was one."""
         if not self._index.exists():
             # A kill at the very first start can leave the files of the learner's own version.
             others = set(self._path.glob("version-*.safetensors")) - {*self._files(learner_version)}
@@ -99,21 +98,27 @@ class ReleaseFolder:
         except FileError as error:
             raise FileError(f"{error} {self._remedy}") from None
 
-    def write(self, history: History, withdrawn: Snapshot | None = None) -> None:
-        """The files of a release that is `withdrawn` are kept for good."""
+    def write(self, history: History) -> None:
+        """Write new releases before the history that names them, and delete the oldest after."""
         with writing(self._path):
             self._path.mkdir(parents=True, exist_ok=True)
-            for snapshot in (*history.releases, withdrawn):
-                if snapshot and not any(snapshot is written for written in self._written):
-                    self._write_snapshot(snapshot)
+            for snapshot in history.releases:
+                self.write_snapshot(snapshot)
             versions = [snapshot.version for snapshot in history.releases]
             index = {"format": FORMAT, **vars(history), "releases": versions}
             index["withdrawn"] = [history.withdrawn.start, history.withdrawn.stop]
             write_atomically(self._index, json.dumps(index, indent=1).encode())
             earlier, self._written = self._written, history.releases
-            for outdated in (own.version for own in earlier if own.version < versions[0]):
+            for outdated in (old.version for old in earlier if old.version < versions[0]):
                 for file in self._files(outdated):
                     file.unlink(missing_ok=True)
+
+    def write_snapshot(self, snapshot: Snapshot) -> None:
+        if not any(snapshot is written for written in self._written):
+            policy, learner = self._files(snapshot.version)
+            self._policy_file(snapshot.weights).write(policy)
+            tree = {"weights": snapshot.weights.describe(), "learner": snapshot.learner}
+            write_tree(learner, _KIND, {"blueprint": self._spec.describe(), **tree})
 
     def latest_version(self) -> int:
         with suppress(FileNotFoundError, ValueError):
@@ -121,7 +126,7 @@ class ReleaseFolder:
         return 0
 
     def note_version(self, version: int) -> None:
-        """This happens at every update, so it overwrites a few bytes in place."""
+        """Overwrite `latest-version` in place: an atomic write is too slow for every update."""
         with writing(self._latest_version):
             descriptor = os.open(self._latest_version, os.O_WRONLY | os.O_CREAT, 0o666)
             with open(descriptor, "wb") as file:
@@ -137,12 +142,6 @@ class ReleaseFolder:
     def _files(self, version: int) -> tuple[Path, Path]:
         policy = release_file(self._path, version)
         return policy, policy.with_suffix(".learner.safetensors")
-
-    def _write_snapshot(self, snapshot: Snapshot) -> None:
-        policy, learner = self._files(snapshot.version)
-        self._policy_file(snapshot.weights).write(policy)
-        tree = {"weights": snapshot.weights.describe(), "learner": snapshot.learner}
-        write_tree(learner, _KIND, {"blueprint": self._spec.describe(), **tree})
 
     def _read_snapshot(self, version: int) -> Snapshot:
         tree = read_tree(self._files(version)[1], _KIND)

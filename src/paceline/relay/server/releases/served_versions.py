@@ -1,35 +1,50 @@
-"""The versions of one policy that a server hands out at one moment."""
+"""The versions of one policy that agents play now, and how well each has done lately.
+
+A side is a group of episodes that play the same thing: the released policy, the candidate on
+trial, the latest version, or the actions that a program has recorded.
+"""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from numpy.typing import NDArray
+
+from paceline.data.sample_batch import Ending, SampleBatch
+from paceline.data.sources import Source
+from paceline.data.steps import Flags
 from paceline.data.weights import Weights
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.codec import encode_weights
 
+_RECENT_EPISODES, _RECENT_STEPS = 100, 10_000
+
 
 @dataclass(frozen=True)
 class ServedVersions:
-    """The weights that agents get now. It is replaced whole, so any thread may read it."""
+    """The weights that agents get now. A change makes a new object, so readers need no lock."""
 
     released: Weights
     candidate: Weights
     latest: Weights
     canary: pb.Canary  # without weights; empty where every update is released at once
-    learner_version: int  # as which the learner last had the released weights
-    frozen: tuple[int, ...]  # the last few versions that went on playing as the learner moved on
+    learner_version: int  # the number under which the learner last had the released weights
+    frozen: tuple[int, ...]  # recent releases and candidates, which play on beside the canary
 
     def __iter__(self) -> Iterator[Weights]:
         return iter((self.released, self.candidate, self.latest))
 
-    def reply_fields(self, released: int | None, held: Collection[int]) -> dict[str, Any]:
-        """The fields of a reply, for a client with that released version, and those in all."""
+    def reply_fields(self, released: int | None, held: Collection[int] | None) -> dict[str, Any]:
+        """A reply's `weights` and `canary`, without the weights that the client already has.
+
+        `released` is the client's released version. `held` lists all its versions, and is None
+        for a client that plays no canary.
+        """
         fields: dict[str, Any] = {}
         if released != self.released.version:
             fields["weights"] = self._messages[self.released.version]
-        if held and self.canary.block_steps:
+        if held is not None and self.canary.block_steps:
             wanted = self._messages.keys() - {*held, self.released.version}
             fields["canary"] = pb.Canary(weights=[self._messages[version] for version in wanted])
             fields["canary"].MergeFrom(self.canary)
@@ -39,3 +54,77 @@ class ServedVersions:
     def _messages(self) -> dict[int, pb.Weights]:
         distinct = {weights.version: weights for weights in self}
         return {version: encode_weights(weights) for version, weights in distinct.items()}
+
+
+@dataclass
+class _RecentMean:
+    """The plain mean of the first `horizon` values, and an exponential mean from then on."""
+
+    horizon: int
+    count: int = 0
+    value: float | None = None
+
+    def add(self, values: NDArray[Any]) -> None:
+        if len(values):
+            self.count = min(self.count + len(values), max(self.horizon, len(values)))
+            earlier, mean = self.value or 0.0, float(values.sum(dtype=float)) / len(values)
+            self.value = earlier + (mean - earlier) * len(values) / self.count
+
+
+class _Side:
+    def __init__(self, version: int) -> None:
+        self.version = version
+        self.returns, self.rewards = _RecentMean(_RECENT_EPISODES), _RecentMean(_RECENT_STEPS)
+
+    def add(self, batch: SampleBatch, played: Flags) -> None:
+        """Count the `played` steps, and the return of each episode whose last step is one."""
+        if played.any():
+            ended = batch.heads["endings"] != Ending.OPEN
+            self.rewards.add(batch.steps["rewards"][played])
+            self.returns.add(batch.heads["returns"][ended & played[batch.stops - 1]])
+
+
+class SideReturns:
+    """The recent returns of each side, for `paceline status` and the metrics. Not thread-safe."""
+
+    def __init__(self) -> None:
+        self._sides: dict[str, _Side] = {}
+        self._recorded = _Side(Source.RECORDED.code)
+
+    def add(self, batch: SampleBatch, served: ServedVersions) -> None:
+        versions, sampled = batch.steps["versions"], batch.sampled
+        self._recorded.add(batch, ~sampled)
+        for name, (oldest, newest) in self._update_sides(served).items():
+            self._sides[name].add(batch, sampled & (versions >= oldest) & (versions <= newest))
+
+    def describe(self, served: ServedVersions) -> list[pb.SideStatus]:
+        self._update_sides(served)
+        recorded = {"recorded": self._recorded} if self._recorded.rewards.count else {}
+        return [
+            pb.SideStatus(
+                side=name,
+                version=side.version,
+                mean_return=side.returns.value,
+                reward_per_step=side.rewards.value,
+            )
+            for name, side in (self._sides | recorded).items()
+        ]
+
+    def _update_sides(self, served: ServedVersions) -> dict[str, tuple[int, int]]:
+        """Return the oldest and newest version that counts for each side. A side's means start
+        again when its previous version falls outside that range, as after a promotion."""
+        released, candidate, latest = (weights.version for weights in served)
+        spans = {"released": (released if served.canary.block_steps else 0, released)}
+        newest_frozen = served.learner_version
+        if served.canary.trial:
+            spans["candidate"] = (candidate, candidate)
+            newest_frozen = max(newest_frozen, candidate)
+        if latest != released:
+            spans["latest"] = (min(newest_frozen + 1, latest), latest)
+        earlier, self._sides = self._sides, {}
+        for name, (oldest, newest) in spans.items():
+            side = earlier.get(name)
+            if not (side and oldest <= side.version <= newest):
+                side = _Side(newest)
+            self._sides[name], side.version = side, newest
+        return spans

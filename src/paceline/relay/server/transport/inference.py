@@ -1,34 +1,37 @@
-"""Acting on the server, for the clients of one policy that cannot run it themselves."""
+"""The Act call: choosing actions on the server, for clients that cannot run the policy."""
 
-import queue
 import threading
 import time
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import takewhile
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from paceline.acting.sampler import Sampler
 from paceline.data.sample_batch import Ending
+from paceline.data.spaces import ActionLayout
+from paceline.data.spaces.tree import Space, assemble, leaves, name_of
 from paceline.data.weights import Weights
 from paceline.errors import PacelineError
 from paceline.relay.canary import IDLE_SECONDS, Assignment, Lineup, Scoreboard, Side
 from paceline.relay.episode_buffer import EpisodeBuffer, Fragment, join_fragments
 from paceline.relay.samplers import sampler_factory
 from paceline.relay.server.intake.collector import RemoteCollector, StoppedError
-from paceline.relay.server.intake.sequence_tracker import MOST_CLIENTS
+from paceline.relay.server.intake.journal import MOST_CLIENTS, Upload
+from paceline.relay.server.intake.served_policy import ServedPolicy
 from paceline.relay.server.releases.served_versions import ServedVersions
-from paceline.relay.server.transport.turns import Move, encode_action
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.protocol import RelayError
+from paceline.wire.tensors import pack, unpack
 
-MOST_TURNS, MOST_REWARDS = 1024, 16_384  # in a request
-MOST_EPISODES, MOST_BYTES = 10_000, 2 << 30  # open at once
-_LOOK_SECONDS = 1.0  # between looks for idle episodes, while no calls come
+_MOST_TURNS, _MOST_REWARDS = 1024, 16_384  # in one request
+_MOST_EPISODES, _MOST_BYTES = 10_000, 2 << 30  # for all of a policy's open episodes together
+_IDLE_CHECK_SECONDS = 1.0  # how often idle episodes are looked for while no calls come
 
 
 class UnknownEpisodeError(RelayError):
@@ -40,142 +43,136 @@ class NoRoomError(RelayError):
 
 
 @dataclass
-class _Open:
+class _Episode:
     buffer: EpisodeBuffer
     assignment: Assignment
-    frozen: bool
-    fragments: list[Fragment]  # what the buffer has given up since the last look
+    frozen: bool  # whether it gets the likeliest actions, and is not learned from
+    fragments: list[Fragment]  # finished by the buffer, and not submitted yet
     used_at: float = 0.0
+
+
+class _Move(NamedTuple):
+    """One episode's turn in a request, checked so that applying it cannot fail."""
+
+    episode: _Episode
+    rewards: list[tuple[int, float]]  # each one's slot in the episode's buffer, and its value
+    ending: Ending
+    acts: bool  # whether the turn asks for an action
 
 
 @dataclass
 class _Call:
     request: pb.ActRequest
     answer: "Future[pb.ActReply]" = field(default_factory=Future)
-    moves: list[tuple[_Open, Move]] = field(default_factory=list)
+    moves: list[_Move] = field(default_factory=list)
 
 
 class InferenceServer:
-    """Chooses actions for clients, in one thread that owns all their episodes.
+    """Chooses one policy's actions for clients, in one thread that owns all their episodes.
 
-    Calls that arrive while it works form its next batch, so batches grow with the load and a lone
-    client never waits for company.
+    Calls that arrive while the thread works form its next batch, so batches grow with the load and
+    a lone client never waits for others.
     """
 
-    def __init__(self, collector: RemoteCollector, policy: str, seed: int) -> None:
+    def __init__(self, collector: RemoteCollector, policy: ServedPolicy, seed: int) -> None:
         self.steps = self.batches = 0
-        self._collector, self._policy = collector, policy
-        self._endpoint = collector.policies[policy].endpoint
-        self._scoreboard = Scoreboard(2 * IDLE_SECONDS)  # an idle episode ends, and scores, first
-        self._spec, self._seeds = self._endpoint.spec, np.random.PCG64(seed)
-        config = self._endpoint.fragment_config
+        self._collector, self._policy, self._seeds = collector, policy, np.random.PCG64(seed)
+        # The scoreboard must wait for an idle episode until this server has ended and scored it.
+        self._scoreboard = Scoreboard(2 * IDLE_SECONDS)
+        config = policy.fragment_config
         held = config.reward_window + config.fragment_len
-        largest = self._spec.step_type.itemsize * (
+        largest = policy.spec.step_type.itemsize * (
             config.longest_fragment if config.whole_episodes else held
         )
-        self._most_episodes = max(1, min(MOST_EPISODES, MOST_BYTES // largest))
+        self._most_episodes = max(1, min(_MOST_EPISODES, _MOST_BYTES // largest))
         self._served: ServedVersions | None = None
         self._lineup = Lineup((), 0.0, 0, 0)
-        # Both with the longest unused first.
-        self._episodes: OrderedDict[tuple[str, int], _Open] = OrderedDict()
+        # The open episodes, and each client's latest reply. Both have the longest unused first.
+        self._episodes: OrderedDict[tuple[str, int], _Episode] = OrderedDict()
         self._replies: OrderedDict[str, tuple[int, pb.ActReply]] = OrderedDict()
-        self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()  # one a server thread
-        self._closed, self._closing = False, threading.Lock()
+        self._calls, self._closed, self._changed = deque[_Call](), False, threading.Condition()
         self._thread = threading.Thread(target=self._run, name="paceline-acting", daemon=True)
         self._thread.start()
 
     def act(self, request: pb.ActRequest) -> pb.ActReply:
         turns = request.turns
-        if len(turns) > MOST_TURNS or sum(len(turn.rewards) for turn in turns) > MOST_REWARDS:
+        if len(turns) > _MOST_TURNS or sum(len(turn.rewards) for turn in turns) > _MOST_REWARDS:
             raise RelayError(
-                f"A request holds at most {MOST_TURNS:,} turns and {MOST_REWARDS:,} rewards."
+                f"A request holds at most {_MOST_TURNS:,} turns and {_MOST_REWARDS:,} rewards."
             )
         if len({turn.episode for turn in turns if turn.episode >= 0}) != len(turns):
             raise RelayError("Each turn needs an episode number of its own, and not negative.")
         call = _Call(request)
-        with self._closing:
+        with self._changed:
             if self._closed:
                 raise StoppedError("It is closing. Join it again once it has started.")
-            self._calls.put(call)
+            self._calls.append(call)
+            self._changed.notify()
         return call.answer.result()
 
     def close(self) -> None:
-        """Answer the calls that wait, refuse any more, and hand in the steps of open episodes."""
-        with self._closing:
+        """Answer the calls that wait, refuse any more, and submit the steps of open episodes."""
+        with self._changed:
             self._closed = True
-            self._calls.put(None)
+            self._changed.notify()
         self._thread.join()
-        with self._closing:
-            self._hand_in(list(self._episodes), EpisodeBuffer.interrupt)
 
     @cached_property
     def _make_sampler(self) -> Callable[[Weights], Sampler]:
-        return sampler_factory(self._spec, self._endpoint.graph, self._endpoint.noise_exponent)
+        return sampler_factory(self._policy.spec, self._policy.graph, self._policy.noise_exponent)
 
     def _run(self) -> None:
-        call = self._next_call()
-        while call:
-            # A client's second call waits for the next batch: it may depend on its first.
+        while not self._closed or self._calls:
             batch: dict[str, _Call] = {}
-            while call and call.request.caller.client not in batch:
-                batch[call.request.caller.client] = call
-                call = None if self._calls.empty() else self._calls.get()
+            with self._changed:
+                self._changed.wait_for(lambda: self._calls or self._closed, _IDLE_CHECK_SECONDS)
+                # A client's second call waits for the next batch: it may depend on its first.
+                while self._calls and (client := self._calls[0].request.caller.client) not in batch:
+                    batch[client] = self._calls.popleft()
             try:
-                self._serve(list(batch.values()))
+                self._end_idle_episodes()
+                if batch:
+                    self._serve(list(batch.values()))
             except Exception as error:  # the callers raise it; without an answer they would hang
-                for waiting in batch.values():
-                    if not waiting.answer.done():
-                        waiting.answer.set_exception(error)
-            call = call or self._next_call()
-
-    def _next_call(self) -> _Call | None:
-        """None once it has closed. Episodes fall idle while no calls come, too."""
-        while not (self._closed and self._calls.empty()):
-            try:
-                return self._calls.get(timeout=_LOOK_SECONDS)
-            except queue.Empty:
-                self._end_idle()
-        return None
+                for call in batch.values():
+                    if not call.answer.done():
+                        call.answer.set_exception(error)
+        self._stop_episodes(list(self._episodes), EpisodeBuffer.interrupt)
 
     def _serve(self, calls: list[_Call]) -> None:
-        self._end_idle()
         self._follow_releases()
         calls = [call for call in calls if self._apply(call)]
+        acting = [move.episode for call in calls for move in call.moves if move.acts]
         actions: dict[EpisodeBuffer, object] = {}
-        for frozen in (False, True):
-            acting = [own for c in calls for own, m in c.moves if m.acts and own.frozen == frozen]
-            if acting:
-                buffers = [own.buffer for own in acting]
-                lineup = self._lineup_for(frozen)
-                samplers = [own.assignment.sampler(lineup, own.buffer.steps) for own in acting]
-                chosen = EpisodeBuffer.act_on_staged(buffers, samplers, frozen)
-                actions |= dict(zip(buffers, chosen, strict=True))
-                self.steps += len(acting)
-                self.batches += len(set(samplers))
-        layout = self._spec.actions
+        for frozen in {episode.frozen for episode in acting}:
+            group, lineup = [e for e in acting if e.frozen == frozen], self._lineup_for(frozen)
+            buffers = [episode.buffer for episode in group]
+            samplers = [e.assignment.sampler(lineup, e.buffer.steps) for e in group]
+            chosen = EpisodeBuffer.act_on_staged(buffers, samplers, frozen)
+            actions |= zip(buffers, chosen, strict=True)
+            self.steps += len(group)
+            self.batches += len(set(samplers))
         for call in calls:
-            caller = call.request.caller
-            answers = [
-                encode_action(layout, actions[move.buffer]) if move.acts else pb.Action()
-                for _, move in call.moves
-            ]
-            for answer, (own, _) in zip(answers, call.moves, strict=True):
-                answer.canary = own.assignment.side is not Side.RELEASED
-            intake = self._submit(caller.client, [own for own, _ in call.moves])
-            version = self._lineup.released.version
-            reply = pb.ActReply(actions=answers, version=version, intake=intake)
+            caller, episodes = call.request.caller, [move.episode for move in call.moves]
+            intake = self._submit(caller.client, episodes)
+            reply = pb.ActReply(version=self._lineup.released.version, intake=intake)
+            for episode in episodes:
+                action = reply.actions.add(canary=episode.assignment.side is not Side.RELEASED)
+                if episode.buffer in actions:
+                    action.leaves.extend(_pack(self._policy.spec.actions, actions[episode.buffer]))
             self._replies.pop(caller.client, None)
             self._replies[caller.client] = (caller.sequence, reply)
             if len(self._replies) > MOST_CLIENTS:
                 self._replies.popitem(last=False)
             call.answer.set_result(reply)
-        if trial := self._lineup.trial:
-            report = pb.ScoreRequest(trial=trial)  # of the client "", which no other can be
+        if self._lineup.trial:
+            report = pb.ScoreRequest(trial=self._lineup.trial)  # no real client has an empty name
             self._scoreboard.fill(report)
             self._collector.score(self._policy, report)
 
     def _apply(self, call: _Call) -> bool:
-        """Apply all of a call but its acting, or else answer it now."""
+        """Apply a call's rewards and endings, and stage its observations. Returns False if the
+        call has been answered instead, because it was sent before or is refused."""
         caller, turns = call.request.caller, call.request.turns
         latest, reply = self._replies.get(caller.client, (0, None))
         if reply is not None and caller.sequence == latest:
@@ -190,71 +187,71 @@ class InferenceServer:
                     f"The server acts for at most {self._most_episodes:,} open episodes of this "
                     "policy. End some, or try again later."
                 )
-            call.moves = [self._stage(call.request, turn) for turn in turns]
+            call.moves = [self._check_turn(call.request, turn) for turn in turns]
         except PacelineError as error:
             call.answer.set_exception(error)
             return False
-        for turn, (own, move) in zip(turns, call.moves, strict=True):
-            for reward in move.rewards:
-                own.buffer.credit(*reward)
+        for turn, (episode, rewards, ending, _) in zip(turns, call.moves, strict=True):
+            for reward in rewards:
+                episode.buffer.credit(*reward)
             self._episodes.pop((caller.client, turn.episode), None)
-            if move.ending is Ending.OPEN:
-                own.used_at = time.monotonic()
-                self._episodes[caller.client, turn.episode] = own
+            if ending is Ending.OPEN:
+                episode.used_at = time.monotonic()
+                self._episodes[caller.client, turn.episode] = episode
             else:
-                own.buffer.finish(move.ending)
+                episode.buffer.finish(ending)
         return True
 
-    def _stage(self, request: pb.ActRequest, turn: pb.Turn) -> tuple[_Open, Move]:
-        own = self._episodes.get((request.caller.client, turn.episode))
-        if own is None and turn.step:
+    def _check_turn(self, request: pb.ActRequest, turn: pb.Turn) -> _Move:
+        episode = self._episodes.get((request.caller.client, turn.episode))
+        if episode is None and turn.step:
             raise UnknownEpisodeError(
                 f"Episode {turn.episode} is not open here: it has ended, was idle for "
                 f"{IDLE_SECONDS:g} s, or began before a restart. Begin another, at step 0."
             )
-        own = own or self._begin(turn.episode, request.frozen)
+        episode = episode or self._begin(turn.episode, request.frozen)
         try:
-            if turn.step != own.buffer.steps:
-                raise RelayError(f"step must be {own.buffer.steps}, its number of actions so far.")
-            return own, Move.stage(turn, own.buffer, self._spec)
+            return _stage(turn, episode, self._policy.spec.observations.space)
         except PacelineError as error:
             raise RelayError(f"Episode {turn.episode}: {error}") from None
 
-    def _begin(self, episode: int, frozen: bool) -> _Open:
-        config, fragments = self._endpoint.fragment_config, list[Fragment]()
+    def _begin(self, number: int, frozen: bool) -> _Episode:
+        config, fragments = self._policy.fragment_config, list[Fragment]()
         config = config._replace(whole_episodes=config.whole_episodes and not frozen)
         seed = self._seeds.random_raw()
         assignment = Assignment(self._lineup_for(frozen), self._scoreboard, fragments.append)
-        buffer = EpisodeBuffer(self._spec, config, episode, seed, assignment.emit)
-        return _Open(buffer, assignment, frozen, fragments)
+        buffer = EpisodeBuffer(self._policy.spec, config, number, seed, assignment.emit)
+        return _Episode(buffer, assignment, frozen, fragments)
 
-    def _submit(self, client: str, episodes: list[_Open]) -> pb.Intake:
-        fragments = [fragment for own in episodes if not own.frozen for fragment in own.fragments]
-        for own in episodes:
-            own.fragments.clear()
+    def _submit(self, client: str, episodes: list[_Episode]) -> pb.Intake:
+        fragments = [fragment for e in episodes if not e.frozen for fragment in e.fragments]
+        for episode in episodes:
+            episode.fragments.clear()
         if fragments:
-            batch = join_fragments(fragments, self._spec)
-            return self._collector.submit(self._policy, client, batch, None)[0]
+            batch = join_fragments(fragments, self._policy.spec)
+            return self._collector.submit(Upload(self._policy.name, client, 0, batch))[0]
         return pb.FINISHED if self._collector.finished else pb.TAKEN
 
-    def _end_idle(self) -> None:
-        """An episode that its client has left can get no more reward, which is a true ending."""
+    def _end_idle_episodes(self) -> None:
+        """An episode that its client has left can get no more reward, so it has terminated."""
         since = time.monotonic() - IDLE_SECONDS
         idle = takewhile(lambda key: self._episodes[key].used_at < since, self._episodes)
-        self._hand_in(list(idle), lambda buffer: buffer.finish(Ending.TERMINATED))
+        self._stop_episodes(list(idle), lambda buffer: buffer.finish(Ending.TERMINATED))
 
-    def _hand_in(self, keys: list[tuple[str, int]], stop: Callable[[EpisodeBuffer], None]) -> None:
-        """Stop these open episodes, and submit the steps that they still hold."""
-        by_client: dict[str, list[_Open]] = {}
-        for client, episode in keys:
-            own = self._episodes.pop((client, episode))
-            stop(own.buffer)
-            by_client.setdefault(client, []).append(own)
+    def _stop_episodes(
+        self, keys: list[tuple[str, int]], stop: Callable[[EpisodeBuffer], None]
+    ) -> None:
+        """Call `stop` on these open episodes, and submit the steps that they still hold."""
+        by_client: dict[str, list[_Episode]] = {}
+        for client, number in keys:
+            episode = self._episodes.pop((client, number))
+            stop(episode.buffer)
+            by_client.setdefault(client, []).append(episode)
         for client, episodes in by_client.items():
             self._submit(client, episodes)
 
     def _follow_releases(self) -> None:
-        served = self._collector.policies[self._policy].releases.served
+        served = self._policy.releases.served
         if served is not self._served:
             samplers = {sampler.version: sampler for sampler in self._lineup.samplers}
             for weights in served:
@@ -265,3 +262,60 @@ class InferenceServer:
 
     def _lineup_for(self, frozen: bool) -> Lineup:
         return self._lineup.without_canary() if frozen else self._lineup
+
+
+def _stage(turn: pb.Turn, episode: _Episode, space: Space) -> _Move:
+    """Check a turn, and write its observation to the free slot of the episode's buffer."""
+    buffer = episode.buffer
+    if turn.step != buffer.steps:
+        raise RelayError(f"step must be {buffer.steps}, its number of actions so far.")
+    if turn.ending not in pb.Ending.values():
+        raise RelayError(f"There is no ending {turn.ending}.")
+    rewards, pending = [], defaultdict[int, float](float)
+    for reward in turn.rewards:
+        step = reward.step if reward.HasField("step") else None
+        slot, _ = buffer.weigh(reward.value, step)
+        rewards.append(buffer.weigh(reward.value, step, pending[slot]))
+        pending[slot] += reward.value
+    ending = Ending(turn.ending)
+    obs = _unpack_observation(turn, space) if turn.observation else None
+    acts = ending is Ending.OPEN and obs is not None
+    if acts or ending is Ending.TRUNCATED:
+        stage = buffer.stage if acts else buffer.stage_final
+        with np.errstate(over="ignore", invalid="ignore"):  # what overflows is refused as infinite
+            stage(obs, unpack(turn.mask, "mask") if turn.mask.data else None)
+    return _Move(episode, rewards, ending, acts)
+
+
+def _unpack_observation(turn: pb.Turn, space: Space) -> Any:
+    expected = leaves(space)
+    if len(turn.observation) != len(expected):
+        raise RelayError(
+            f"observation has {len(turn.observation)} tensors, and needs one for each of the "
+            f"{len(expected)} leaves of {space}."
+        )
+    values = []
+    for leaf, tensor in zip(expected, turn.observation, strict=True):
+        name = name_of(("observation", *leaf.path))
+        value = unpack(tensor, name)
+        if value.shape != leaf.space.shape:
+            raise RelayError(
+                f"{name} must have the shape {list(leaf.space.shape)}, not {list(value.shape)}."
+            )
+        if leaf.space.dtype == np.uint8 and not ((value >= 0) & (value <= 255)).all():
+            raise RelayError(f"{name} holds bytes, so its numbers must be from 0 to 255.")
+        values.append(value)
+    return assemble(space, iter(values))
+
+
+def _pack(layout: ActionLayout, action: Any) -> list[pb.Tensor]:
+    """An action as one tensor for each leaf of its space."""
+    tensors = []
+    for part in layout.parts:
+        space = part.leaf.space
+        if space.dtype.kind == "f":
+            dtype: Any = np.promote_types(space.dtype, np.float32)
+        else:  # int32 where the values fit, since JavaScript reads 64-bit integers only as BigInt
+            dtype = np.int32 if np.abs(part.mapping[2:]).max() < 2**31 else np.int64
+        tensors.append(pack(np.asarray(part.leaf.pick(action), dtype)))
+    return tensors
