@@ -29,6 +29,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import paceline
 from paceline.acting.config import ActorConfig
 from paceline.cli import main
+from paceline.runs.report.past_run import read_runs
+from paceline.runs.report.settings import group_settings
 
 EXPORTED = ["masks", "lagged", "nested", "mappo", "turns", "lstm", "sac", "dqn-branches"]
 REPLAYING = ["sac", "sac-warm", "dqn", "dqn-branches", "dqn-array", "sac-third", "dqn-joint"]
@@ -192,6 +194,14 @@ def test_a_new_run_starts_from_a_stored_policy(name, algo):
         assert next(iter(trainer))["Epoch"] == 1
 
 
+def test_a_stored_run_and_a_new_seed_of_it_are_one_setting():
+    """This fails for a new option that `ConfigFile.read` does not add to older files."""
+    folder = copy_run("sac-third")
+    run = paceline.train(config=folder / "config.toml", seed=4, out="again", quiet=True)
+    settings = group_settings(read_runs([folder, run.path])[0])
+    assert [(setting.options, len(setting.runs)) for setting in settings] == [({}, 2)]
+
+
 def test_the_report_shows_every_run():
     runs = [copy_run(name) for name in ALL]
     assert main(["report", *map(str, runs)]) == 0
@@ -219,8 +229,8 @@ def test_an_export_has_the_same_interface_and_actions(name):
     names, memory = list(old["onnx"]["outputs"]), np.zeros(8, np.float32)
     for prompt, action in zip(old["prompts"], old["policy"]["likeliest"], strict=True):
         if prompt["agent"] == agent:
-            given = leaves(from_json(prompt["obs"])) | {"mask": prompt["mask"], "memory": memory}
-            feed = {key: np.array([given[key]]) for key in interface["inputs"]}
+            inputs = leaves(from_json(prompt["obs"])) | {"mask": prompt["mask"], "memory": memory}
+            feed = {key: np.array([inputs[key]]) for key in interface["inputs"]}
             outputs = dict(zip(names, session.run(names, feed), strict=True))
             memory = outputs.pop("next_memory", [memory])[0]
             assert_allclose(numbers(outputs), action, **CLOSE)

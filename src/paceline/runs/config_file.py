@@ -154,7 +154,7 @@ def _with_later_options(values: dict[str, Any]) -> dict[str, Any]:
         values = {"normalize_images": False, "noise_exponent": 0.0, "past_selves": 0.0} | values
     if "exploration_steps" in values:  # a DQN run
         values.setdefault("joint_choices", False)
-    return values
+    return {"layer_norm": False} | values
 
 
 def _as_toml(name: str, value: Any) -> Any:
