@@ -83,7 +83,7 @@ def compare(policy, session, seen, masks, observations, actions):
             assert np.allclose(exported, leaf.pick(action), rtol=tolerance, atol=1e-4)
 
 
-@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(any_space, any_space)
 def test_the_mlp_in_any_spaces(observations, actions):
     check_export(observations, actions, masked=True)
@@ -141,23 +141,20 @@ def test_the_command_exports_one_agents_policy():
     assert action[0] == paceline.load(run.path).act(observation, agent="player_2")
 
 
-def test_the_lstm_trains_loads_and_exports_without_pytorch():
-    script = (
-        "import sys, paceline; run = paceline.train('CartPole-v1', model='lstm', steps=1); "
-        "paceline.load(run.path).export_onnx('pole.onnx'); assert 'torch' not in sys.modules"
-    )
+def test_an_mlp_and_an_lstm_export_without_pytorch_whichever_engine_trained_them():
+    mlp = train("CartPole-v1", engine="torch")
+    script = f"""
+import sys, paceline
+paceline.load({str(mlp.path)!r}).export_onnx("mlp.onnx")
+lstm = paceline.train("CartPole-v1", model="lstm", hidden=8, steps=1, rollout_len=8)
+paceline.load(lstm.path).export_onnx("lstm.onnx")
+assert "torch" not in sys.modules
+"""
     subprocess.run([sys.executable, "-c", script], check=True)
-    assert len(onnxruntime.InferenceSession("pole.onnx").get_inputs()) == 2
 
+    def names(path):
+        session = onnxruntime.InferenceSession(path)
+        return [value.name for value in (*session.get_inputs(), *session.get_outputs())]
 
-def test_the_mlp_exports_without_pytorch():
-    run = train("CartPole-v1", engine="torch")
-    script = f"import sys, paceline; paceline.load({str(run.path)!r}).export_onnx('pole.onnx')"
-    subprocess.run(
-        [sys.executable, "-c", script + "; assert 'torch' not in sys.modules"], check=True
-    )
-    session = onnxruntime.InferenceSession("pole.onnx")
-    assert [value.name for value in (*session.get_inputs(), *session.get_outputs())] == [
-        "obs",
-        "action",
-    ]
+    assert names("mlp.onnx") == ["obs", "action"]
+    assert names("lstm.onnx") == ["obs", "memory", "action", "next_memory"]

@@ -1,5 +1,6 @@
 """Measuring any player, and asking a policy more than its action."""
 
+import copy
 import math
 
 import numpy as np
@@ -102,6 +103,13 @@ def test_a_recurrent_batch_keeps_a_state_for_each_place():
         assert policy.value(episodes[0, place]) == value
         alone = [policy.act(obs) for obs in episodes[:, place]][-1]
         assert alone["push"] == pytest.approx(together[place]["push"], abs=1e-6)
+
+
+def test_a_copy_of_a_recurrent_policy_plays_an_episode_of_its_own():
+    policy = train(Drift, model="lstm", hidden=8).policy
+    obs, twin = [100.0, 10.0], copy.copy(policy)
+    first, second = (policy.act(obs)["push"] for _ in range(2))
+    assert twin.act(obs)["push"] == first != second
 
 
 def test_probabilities_are_those_of_the_samples():

@@ -39,9 +39,9 @@ def as_choice(
 ) -> Choice:
     """Wrap RANDOM or a function. A function with a parameter `mask` is given the flat mask."""
     if callable(player) and not has_parameter(player, "mask"):
-        return lambda obs, mask=None: player(obs)
+        return lambda obs, mask: player(obs)
 
-    def choose(obs: Any, mask: Any = None) -> Any:
+    def choose(obs: Any, mask: Any) -> Any:
         step = StepTable(spec, 1)
         step.write(0, obs, mask)
         if callable(player):
@@ -105,9 +105,9 @@ class PlayerRows:
         self._random = np.array(seeds, np.uint64)
         self._drawn = np.zeros(len(places), np.int64)  # the index of each row's current player
         loaded = [entry.load() if isinstance(entry, Reference) else entry for entry in players]
-        loaded = [Policy(entry) if isinstance(entry, PolicyFile) else entry for entry in loaded]
+        opened = [Policy(entry) if isinstance(entry, PolicyFile) else entry for entry in loaded]
         self._choices = [
-            [self._open(player, row, agent) for player in loaded]
+            [self._open(player, row, agent) for player in opened]
             for row, (_, agent) in enumerate(places)
         ]
 

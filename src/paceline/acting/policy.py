@@ -9,7 +9,6 @@ import numpy as np
 
 from paceline.acting.policy_file import PolicyFile, PolicyState, policy_for
 from paceline.acting.sampler import Sampler
-from paceline.data.model_spec import EPSILON_GREEDY, SQUASHED_GAUSSIAN
 from paceline.data.seeds import random_states
 from paceline.data.steps import ONE_ROW, StepTable
 from paceline.engines.base import Floats
@@ -223,10 +222,10 @@ def _critic_output(sampler: Sampler, step: StepTable) -> float:
     """The value of one step, in the critic's standardised units."""
     spec, inputs = sampler.spec, sampler.inputs(step, ONE_ROW)
     network: Any = sampler.network
-    if spec.family == EPSILON_GREEDY:  # DQN's outputs are themselves the values of the actions
+    if spec.reads_final_masks:  # DQN's outputs are themselves the values of the actions
         tables = value_tables(network.forward(inputs)[0], step.masks, spec.actions.branches)
         return float(sum(table.max() for table in tables))
-    if spec.distribution == SQUASHED_GAUSSIAN:  # SAC's critics also read the action
+    if spec.critics.reads_action:
         sampler.sample(step, ONE_ROW, random_states(0), True)
         inputs = inputs._replace(states=spec.actions.executed(step.actions))
     return float(network.value(inputs)[0])

@@ -23,7 +23,7 @@ KIND = "policy"
 
 @dataclass(frozen=True)
 class PolicyState:
-    """One of a run's policies."""
+    """One of a run's policies: the description of its model, and one version of its weights."""
 
     spec: ModelSpec
     weights: Weights
@@ -67,7 +67,7 @@ class PolicyFile:
     """All of a run's policies, as one file holds them."""
 
     policies: dict[str, PolicyState]
-    max_episode_steps: int | None
+    max_episode_steps: int | None  # the limit in training, which `evaluate` takes as its default
 
     @cached_property
     def specs(self) -> dict[str, ModelSpec]:

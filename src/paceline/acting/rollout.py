@@ -25,9 +25,10 @@ def roll_out(
     net: tuple[Any, ...],
     scaling: Floats,
 ) -> tuple[int, int, int]:
-    """The Actor's loop over the Copies with these `fields`. It stops at anything unusable.
+    """Act, step and record for `rounds` rounds. `fields` are those of the environments' Copies.
 
-    Returns the last slot that it filled, and what `RolloutBuffer.add_outcomes` would for that.
+    The loop stops early at an unusable observation, mask or reward. It returns the last slot that
+    it filled, that slot's number of truncations, and the row of a faulty reward or else NONE.
     """
     copies, (steps, finals, episodes, rollout) = Copies(*fields), tables
     table, offsets, acting = copies.table, copies.offsets, copies.acting

@@ -22,7 +22,7 @@ from paceline.runtime.jit import inner_with_arrays, kernel
 
 
 class Sampler:
-    """Fills in the actions of one policy's steps. Between `load`s it serves many threads."""
+    """Fills in the actions of one policy's steps. Between `load`s, threads may share it."""
 
     def __init__(
         self,
@@ -31,8 +31,8 @@ class Sampler:
         weights: Weights | None = None,
         noise_exponent: float | None = None,
     ) -> None:
-        """Give the run's `noise_exponent` to explore for a learner, whose weights may then ask for
-        a higher one. Without it, samples are independent of each other."""
+        """A sampler that explores for a learner is given the run's `noise_exponent`, which weights
+        may then raise. Without it, samples are independent of each other."""
         self.spec, self.version, self.network = spec, 0, network
         self._least_exponent, self.noise_exponent = noise_exponent, float(noise_exponent or 0)
         self._scaling = np.zeros((3, spec.observations.features), np.float32)
@@ -59,8 +59,8 @@ class Sampler:
     def sample(
         self, steps: StepTable, acting: Flags, random: RandomStates, mode: bool, first: int = 0
     ) -> Floats | None:
-        """Give the rows from `first` on their action (a sample, or the `mode`), its
-        log-probability and the version. Returns their next recurrent state, if there is one.
+        """In the rows from `first` on, fill in the action, its log-probability and the version.
+        With `mode` the action is the likeliest. Returns the rows' next recurrent state, if any.
 
         Every row has its own `random` stream, which moves only when the row is `acting`. So its
         actions do not depend on which other rows it is sampled with.
@@ -74,30 +74,30 @@ class Sampler:
             ):
                 steps.check(acting, first)  # raises, with the reason
             return None
-        outputs, log_std, rnn_state = self.network.forward(self.inputs(steps, acting, first))
-        distribution = self._distribution(log_std)
+        outputs, parameters, rnn_state = self.network.forward(self.inputs(steps, acting, first))
+        distribution = self._distribution(parameters)
         _choose(table[first:], offsets, acting, random, noise, version, distribution, outputs)
         return rnn_state if self.spec.rnn_size else None
 
     def inputs(self, steps: StepTable, acting: Flags, first: int = 0) -> Inputs:
-        """What the network reads of those rows, once they have been checked."""
+        """Check the rows from `first` on, and return their standardised inputs for the network."""
         steps.check(acting, first)
         inputs = Inputs._make(part[first : first + len(acting)].copy() for part in steps.inputs)
         return inputs._replace(features=standardize(inputs.features, *self._scaling))
 
     def for_kernel(self) -> tuple[Distribution, Any, Floats]:
-        """Of the fused MLP: the last arguments of `sample_rows`."""
+        """The last three arguments of `sample_rows`. Only a fused MLP has them."""
         assert self._fused
-        _, log_std, net, scaling = self._fused
-        return self._distribution(log_std), net, scaling
+        _, parameters, net, scaling = self._fused
+        return self._distribution(parameters), net, scaling
 
     def probabilities(self, step: StepTable) -> Floats:
-        """Of each choice of one step."""
-        outputs, log_std, _ = self.network.forward(self.inputs(step, ONE_ROW))
-        return self._distribution(log_std).probabilities(outputs[0], step.masks[0])
+        """The probability of each discrete choice, for a table of one step."""
+        outputs, parameters, _ = self.network.forward(self.inputs(step, ONE_ROW))
+        return self._distribution(parameters).probabilities(outputs[0], step.masks[0])
 
-    def _distribution(self, log_std: Floats) -> Distribution:
-        return self._kind(self.spec.actions.branches, log_std)
+    def _distribution(self, parameters: Floats) -> Distribution:
+        return self._kind(self.spec.actions.branches, parameters)
 
 
 @kernel()
@@ -111,6 +111,7 @@ def _choose(
     distribution: Distribution,
     outputs: Floats,
 ) -> None:
+    """Sample each row's action from the network's `outputs`, and write it into the `table`."""
     versions, _, masks, actions, log_probs = fields_of(table, offsets)
     for row in range(len(acting)):
         log_prob, state = distribution.sample(
@@ -123,10 +124,10 @@ def _choose(
 
 @cache
 def _fused_kernel(kind: type[Distribution]) -> Callable[..., bool]:
-    """`Sampler.sample` in one call, which says whether every step was usable.
+    """A kernel that does all of `Sampler.sample`, and returns whether every step was usable.
 
-    Crossing from Python costs more than a small network, and most of all for a NamedTuple, so the
-    distribution is made inside. It holds the GIL, which lets threads share the working memory.
+    Passing a NamedTuple from Python costs more than running a small network, so the distribution is
+    built inside. The kernel holds the GIL, which lets threads share the network's working memory.
     """
 
     @kernel(variant=f"{TARGET.name}_{kind.__name__}")
@@ -140,11 +141,11 @@ def _fused_kernel(kind: type[Distribution]) -> Callable[..., bool]:
         version: int,
         largest: float,
         branches: Any,
-        log_std: Floats,
+        parameters: Floats,
         net: tuple[Any, ...],
         scaling: Floats,
     ) -> bool:
-        rows, distribution = table[first : first + len(acting)], kind(branches, log_std)
+        rows, distribution = table[first : first + len(acting)], kind(branches, parameters)
         return sample_rows(
             rows, offsets, acting, random, noise, version, largest, distribution, net, scaling
         )
@@ -165,7 +166,7 @@ def sample_rows(
     net: tuple[Any, ...],
     scaling: Floats,
 ) -> bool:
-    """`Sampler.sample` for the fused MLP. It does nothing unless every step is usable."""
+    """`Sampler.sample` for the fused MLP. If any step is unusable, it only returns False."""
     if find_unusable(table, offsets, distribution.branches, acting, largest) != NONE:
         return False
     features = standardize(fields_of(table, offsets)[1], scaling[0], scaling[1], scaling[2])

@@ -44,10 +44,6 @@ class CategoricalGaussian(NamedTuple):
     def parameters(layout: ActionLayout) -> dict[str, Floats]:
         return {"log_std": np.full(layout.gaussians, INITIAL_LOG_STD, np.float32)}
 
-    @staticmethod
-    def own_parameters(layout: ActionLayout) -> int:
-        return layout.gaussians
-
     def sample(
         self, outputs: Floats, mask: Flags, random: Any, noise: float, action: Floats
     ) -> Any:

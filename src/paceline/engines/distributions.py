@@ -55,10 +55,6 @@ class Distribution(Protocol):
         """The initial values, by name, of the weights that belong to the distribution itself and
         do not depend on the observation."""
 
-    @staticmethod
-    def own_parameters(layout: ActionLayout) -> int:
-        """The total size of `parameters`."""
-
     @compiled_method
     def sample(
         self, outputs: Floats, mask: Flags, random: Any, noise: float, action: Floats
@@ -120,10 +116,6 @@ class SquashedGaussian(NamedTuple):
     def parameters(layout: ActionLayout) -> dict[str, Floats]:
         return {"log_temperature": np.zeros(1, np.float32)}
 
-    @staticmethod
-    def own_parameters(layout: ActionLayout) -> int:
-        return 1
-
     def sample(
         self, outputs: Floats, mask: Flags, random: Any, noise: float, action: Floats
     ) -> Any:
@@ -157,7 +149,7 @@ class SquashedGaussian(NamedTuple):
                 mean[r], unclamped[r] = ZERO, -bonus * in_range
         return log_prob, entropy
 
-    backpropagate = backpropagate_outputs
+    backpropagate = backpropagate_outputs  # type: ignore[misc]
 
     def evaluate_torch(
         self, outputs: "Tensor", masks: "Tensor | None", actions: "Tensor"

@@ -7,11 +7,13 @@ over to all actions with that choice. In numbering combinations, the last branch
 """
 
 import math
+from dataclasses import replace
 from itertools import product
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from paceline.data.model_spec import EPSILON_GREEDY, JOINT_EPSILON_GREEDY, ModelSpec
 from paceline.data.spaces import ActionLayout
 from paceline.data.steps import Flags
 from paceline.engines.base import Floats, Indices
@@ -30,6 +32,8 @@ from paceline.runtime.jit import inner, kernel
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+MOST_COMBINATIONS = 1024  # of a joint network
 
 
 class EpsilonGreedy(NamedTuple):
@@ -50,10 +54,6 @@ class EpsilonGreedy(NamedTuple):
     @staticmethod
     def parameters(layout: ActionLayout) -> dict[str, Floats]:
         return {"epsilon": np.ones(1, np.float32)}
-
-    @staticmethod
-    def own_parameters(layout: ActionLayout) -> int:
-        return 1
 
     def sample(
         self, outputs: Floats, mask: Flags, random: Any, noise: float, action: Floats
@@ -83,8 +83,8 @@ class EpsilonGreedy(NamedTuple):
         logits = CategoricalGaussian(self.branches, self.epsilon[:0])
         return logits.evaluate(net, masks, actions, rows, outputs, bonus)
 
-    backpropagate = backpropagate_outputs
-    export_mode = staticmethod(CategoricalGaussian.export_mode)
+    backpropagate = backpropagate_outputs  # type: ignore[misc]
+    export_mode = staticmethod(CategoricalGaussian.export_mode)  # type: ignore[misc]
 
     def evaluate_torch(
         self, outputs: "Tensor", masks: "Tensor | None", actions: "Tensor"
@@ -163,6 +163,18 @@ class JointEpsilonGreedy(EpsilonGreedy):
             values = graph.add("Add", values, graph.add("Gather", choices, members, axis=1))
         best = graph.add("ArgMax", values, axis=1, keepdims=0)
         return str(graph.add("Gather", table.astype(np.float32), best, axis=0))
+
+
+def adds_up_branches(spec: ModelSpec) -> bool:
+    """Whether this is DQN's model for several branches, without outputs for their combinations."""
+    return spec.distribution == EPSILON_GREEDY and len(spec.actions.branches) > 1
+
+
+def with_joint_choices(spec: ModelSpec) -> ModelSpec:
+    """The spec of a joint network, where one would differ and the combinations are few enough."""
+    if adds_up_branches(spec) and spec.actions.combinations <= MOST_COMBINATIONS:
+        return replace(spec, distribution=JOINT_EPSILON_GREEDY)
+    return spec
 
 
 def value_tables(outputs: Any, masks: Any, branches: Any, where: Any = np.where) -> list[Any]:

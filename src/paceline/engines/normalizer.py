@@ -12,7 +12,8 @@ from paceline.data.spaces.observations import Part, channels_first
 from paceline.data.weights import FEATURE_LIMIT, Scaling
 from paceline.runtime.jit import kernel
 
-Floats, Doubles = NDArray[np.float32], NDArray[np.float64]
+Floats = NDArray[np.float32]
+Doubles = NDArray[np.float64]
 
 # A value is an outlier if it lies more than this many times the others' spread from their median.
 OUTLIER = 30.0
