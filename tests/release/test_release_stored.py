@@ -127,6 +127,9 @@ def test_a_resumed_run_has_all_its_stored_state(name):
     old = tree_of(checkpoint)
     for learner in old["learners"].values():
         learner.pop("horizon", None)  # running means, which the next batch gives anew
+        if checkpoint.is_relative_to(FIRST):
+            for moments in learner["moments"].values():
+                moments["variance"] += 1e-8  # that release added it at each use; loading does once
     with paceline.Trainer.resume(copy_run(name), quiet=True, **objects_of(name)) as trainer:
         now = trainer._state.describe()
         assert replayed(trainer) == expected(name).get("replayed")
