@@ -75,7 +75,7 @@ def _in_action_order(graph: Graph, masks: list[Leaf], actions: ActionLayout) -> 
             path, width = part.leaf.path, actions.branches[part.columns].sum()
             covering = [mask for at, mask in by_path.items() if at[: len(path)] == path[: len(at)]]
             ordered += covering or [graph.add("Tile", true_column, np.array([1, width]))]
-    return list(dict.fromkeys(ordered))  # one leaf of the mask may cover several of the action
+    return list(dict.fromkeys(ordered))  # one mask may cover several parts of the action
 
 
 def _write_action(graph: Graph, actions: ActionLayout, flat: str) -> None:

@@ -90,7 +90,7 @@ class PolicyActor:
             roll_out, rounds, self.buffer.tables, *settings, *sampler.for_kernel()
         )
         self.buffer.skip_to(slot)
-        if rounds and self._rounding.looks_left:  # the kernel shows only its last observations
+        if rounds and self._rounding.looks_left:  # only the last observations are still there
             self._look_for_rounding(self._rounding.looks_left)
         # If the kernel stopped early at a fault, either this call or `finish` raises the error.
         self._settle(*last_outcome)
@@ -135,7 +135,8 @@ class PolicyActor:
             "lengths": self.buffer.lengths,
             "memory": self._rnn_state,
         }
-        arrays |= self._player.state() if self._player else {}
+        if self._player:
+            arrays |= self._player.state()
         held = self.buffer.held() if self._holds_back else {}
         return arrays | {f"held_{n.replace('rnn_state', 'memory')}": a for n, a in held.items()}
 

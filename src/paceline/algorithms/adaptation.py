@@ -37,7 +37,7 @@ class Adaptation:
 
     def admit(self, batch: SampleBatch) -> tuple[SampleBatch, Floats]:
         """The steps to learn from now, which may be none, and their rewards with freaks tamed."""
-        if self._payback.found and self._may_wait:
+        if self._payback.detected and self._may_wait:
             batch = self._waiting.exchange(batch)
         return batch, self._freaks.tame(batch.column("rewards"))
 
@@ -50,14 +50,14 @@ class Adaptation:
         horizon = self._unless_given(self._horizon.for_many_agents(self._spacing.steps))
         if self._options.stretch_horizon:
             horizon["gamma"] = max(horizon["gamma"], self._horizon.least_gamma(self._spacing.steps))
-        if self._payback.found:
+        if self._payback.detected:
             return {name: max(value, WHOLE_RETURNS[name]) for name, value in horizon.items()}
         return horizon
 
     def look_for_late_rewards(
         self, batch: SampleBatch, steps: Trajectories, gamma: float, lam: float
     ) -> None:
-        """Test the batch's TD errors for rewards beyond the horizon. A find affects later batches.
+        """Test the batch's TD errors for late rewards. If there are any, later horizons grow.
 
         The test is skipped while all rewards are equal, and while the exploration noise is
         correlated over time, which by itself correlates the TD errors.

@@ -34,7 +34,7 @@ class PaybackTest:
     """
 
     def __init__(self) -> None:
-        self.found, self._updates = False, 0
+        self.detected, self._updates = False, 0
         # Running sums of: the lagged products, their squares, and the products at the same step.
         # The two columns multiply a TD error with TD errors, and with rewards.
         self._sums = np.zeros((3, 2))
@@ -43,7 +43,7 @@ class PaybackTest:
 
     def follow(self, heads: Records, td_errors: Floats, rewards: Floats, decay: float) -> None:
         """Take in a batch. `decay` is gamma times lambda, which sets the advantages' horizon."""
-        if self.found:
+        if self.detected:
             return
         outcomes = _centred_by_time(heads, td_errors, rewards)
         # New trajectories have the index -1, and so start from the added row of zeros.
@@ -56,14 +56,15 @@ class PaybackTest:
         products = (lagged.sum(axis=0), np.square(lagged).sum(axis=0), outcomes[:, 0] @ outcomes)
         self._sums = _KEPT_SHARE * self._sums + products
         outlast_horizon = (heads["first_steps"] + heads["lengths"]).mean() * (1 - decay) > 1
-        self.found = bool(outlast_horizon and self._is_convincing())
+        self.detected = bool(outlast_horizon and self._is_convincing())
 
     def state(self) -> dict[str, Any]:
         arrays = {"sums": self._sums, "open": self._open.view(np.uint8), "earlier": self._traces}
-        return {"found": self.found, "updates": self._updates, **arrays}
+        return {"found": self.detected, "updates": self._updates, **arrays}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.found, self._updates, self._sums = state["found"], state["updates"], state["sums"]
+        self.detected, self._updates = state["found"], state["updates"]
+        self._sums = state["sums"]
         self._open, self._traces = np.array(state["open"]).view(HEAD), state["earlier"]
 
     def _is_convincing(self) -> bool:
