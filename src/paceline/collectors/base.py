@@ -1,4 +1,4 @@
-"""The interface that the training loop collects through, and its plainest form."""
+"""The interface that the training loop collects through, and a collector with one actor."""
 
 from collections import deque
 from typing import Any, Protocol
@@ -10,13 +10,13 @@ from paceline.envs.calls import EnvCall
 
 
 class Collector(Protocol):
-    """What turns weights into experience."""
+    """Gathers the experience of each update, with the weights that the training loop gives it."""
 
     def request(self, weights: dict[str, Weights]) -> None:
         """Ask for one update's experience, gathered with each policy's weights. Never waits."""
 
     def receive(self) -> Experience:
-        """Wait for that of the oldest request."""
+        """Wait for the experience of the oldest request."""
 
     def close(self) -> None: ...
 
@@ -25,17 +25,20 @@ class EnvCollector(Collector, Protocol):
     """A Collector that steps environments itself."""
 
     def call(self, call: EnvCall) -> list[Any] | str:
-        """Finish the open requests, then call every copy. Returns what `Actor.call` does."""
+        """Finish the open requests, then call every environment. Returns results or an error."""
 
 
 def join_results(shares: list[list[Any] | str]) -> list[Any] | str:
-    """Of `Actor.call`: the first failure, or all the results."""
+    """Join several actors' answers to an EnvCall: the first error message, or all the results."""
     faults = [share for share in shares if isinstance(share, str)]
     return faults[0] if faults else [result for share in shares for result in share]
 
 
 class InlineCollector:
-    """One actor in this process. Requests keep their weights, so lag has the same results."""
+    """Runs one actor in the calling thread, when its experience is asked for.
+
+    Each request keeps its weights, so `max_lag` gives the same results as with actor processes.
+    """
 
     def __init__(self, actor: Actor) -> None:
         self._actor = actor
@@ -46,9 +49,9 @@ class InlineCollector:
         self._requests.append(weights)
 
     def receive(self) -> Experience:
-        return (
-            self._ready.popleft() if self._ready else self._actor.collect(self._requests.popleft())
-        )
+        if self._ready:
+            return self._ready.popleft()
+        return self._actor.collect(self._requests.popleft())
 
     def call(self, call: EnvCall) -> list[Any] | str:
         while self._requests:

@@ -1,8 +1,8 @@
-"""The inside of a worker's process, on the trainer's machine."""
+"""The code that runs inside a local worker process."""
 
 import ctypes
 import mmap
-import multiprocessing
+import multiprocessing.spawn
 import os
 import pickle
 import signal
@@ -10,32 +10,26 @@ import socket
 import sys
 import threading
 from contextlib import closing, suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from paceline.collectors.worker import Host
 from paceline.runtime.streams import forgiving
 
-CUT_OFF = (EOFError, OSError, pickle.UnpicklingError)
+CUT_OFF = (EOFError, OSError, pickle.UnpicklingError)  # what a closed connection raises
 _PR_SET_PDEATHSIG = 1
-_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # which the user's program may not be ignoring
+_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # SIGPIPE could kill the user's program
 
 
-class Inheritance(NamedTuple):
-    """What an environment may count on finding as it is in the user's program."""
+def inheritance() -> dict[str, Any]:
+    """The settings of this process that a worker takes over, for `multiprocessing.spawn.prepare`.
 
-    argv: list[str]
-    authkey: bytes  # for proxies of a multiprocessing.Manager
-    start_method: str | None
-
-    @classmethod
-    def of_this_process(cls) -> "Inheritance":
-        authkey = bytes(multiprocessing.current_process().authkey)
-        return cls(sys.argv, authkey, multiprocessing.get_start_method(allow_none=True))
-
-    def take_up(self) -> None:
-        sys.argv, multiprocessing.current_process().authkey = self.argv, self.authkey
-        if self.start_method in multiprocessing.get_all_start_methods():  # joblib has its own
-            multiprocessing.set_start_method(self.start_method, force=True)
+    The authentication key lets an environment use proxies of the program's Manager.
+    """
+    settings = {"sys_argv": sys.argv, "authkey": bytes(multiprocessing.current_process().authkey)}
+    start_method = multiprocessing.get_start_method(allow_none=True)
+    if start_method in multiprocessing.get_all_start_methods():  # a worker would not know joblib's
+        return settings | {"start_method": start_method}
+    return settings
 
 
 def send(connection: socket.socket, message: Any) -> None:
@@ -43,7 +37,7 @@ def send(connection: socket.socket, message: Any) -> None:
 
 
 def serve(*handles: int) -> None:
-    """Answer calls until the trainer hangs up. Standard input is the file of the counters."""
+    """Answer calls until the trainer hangs up. Heartbeats are counted in the file on stdin."""
     connection, lifeline = (socket.socket(fileno=handle) for handle in handles)
     for end in (connection, lifeline):
         end.set_inheritable(False)
@@ -56,21 +50,22 @@ def serve(*handles: int) -> None:
         counters[1] += steps
 
     with suppress(*CUT_OFF), connection, connection.makefile("rb") as stream:
-        inheritance, opener = pickle.load(stream)
-        inheritance.take_up()
+        settings, opener = pickle.load(stream)
+        multiprocessing.spawn.prepare(settings)
         with closing(Host(opener, heartbeat)) as host:
             while True:
                 send(connection, host.call(*pickle.load(stream)))
 
 
 def _end_with_trainer(lifeline: socket.socket) -> None:
+    """Make this process exit on SIGTERM, and when the trainer dies, which closes `lifeline`."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
 
     def watch() -> None:
         with suppress(OSError):
-            lifeline.recv(1)  # nothing is ever sent
+            lifeline.recv(1)  # nothing is ever sent, so this returns when the socket closes
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
-    if sys.platform == "linux":  # this works even while an environment hangs on to the GIL
+    if sys.platform == "linux":  # the kernel's signal works even if an environment holds the GIL
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

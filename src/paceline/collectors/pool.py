@@ -31,10 +31,9 @@ class _Share:
 
     start: ActorStart
     worker: Worker
-    delivered: int = 0  # steps, by this worker
-    # Since the last rollout that arrived.
-    failures: int = 0
-    dropped: int = 0
+    delivered: int = 0  # steps that the present worker has delivered
+    failures: int = 0  # workers that have failed since the last rollout arrived
+    dropped: int = 0  # steps that those workers took and never delivered
 
 
 class ActorPool:
@@ -73,13 +72,14 @@ class ActorPool:
         for share in self._shares.values():
             share.worker.submit("call", call)
         results = join_results(self._replies([("call", call)], lambda share, reply: reply))
-        for share in () if isinstance(results, str) else self._shares.values():
-            share.start = replace(share.start, calls=(*share.start.calls, call))
+        if not isinstance(results, str):  # the call succeeded, so a restarted actor must repeat it
+            for share in self._shares.values():
+                share.start = replace(share.start, calls=(*share.start.calls, call))
         return results
 
     def close(self) -> None:
         stop_all([share.worker for share in self._shares.values()])
-        self._requests.clear()  # shared weights take room on a cluster while they are referred to
+        self._requests.clear()  # Ray frees shared weights only once nothing refers to them
 
     def _collect(self) -> Experience:
         shares = self._replies([("collect", weights) for weights in self._requests], _accept)
@@ -89,11 +89,11 @@ class ActorPool:
     def _replies(
         self, due: list[tuple[str, Any]], accept: Callable[[_Share, Any], Any]
     ) -> list[Any]:
-        """Every actor's next one. An actor that is restarted is given all that is `due` again."""
+        """Wait for each actor's next reply. A failed actor restarts, and is sent `due` again."""
         waiting = {number: self._watch(number) for number in self._shares}
         arrived = {}
         while waiting:
-            # Look in on all of them, so that the actors of a lost node restart side by side.
+            # Poll all actors in turn, so that the actors of a lost node restart side by side.
             patience = POLL_SECONDS
             for number, watch in list(waiting.items()):
                 try:

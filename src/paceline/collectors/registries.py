@@ -1,4 +1,4 @@
-"""The environments that the user's program has registered, for workers, which do not run it."""
+"""Copying registered environments to workers, which do not run the user's script."""
 
 import importlib
 import pickle
@@ -18,7 +18,7 @@ _IN_SCRIPT = "__main__:"
 
 
 def pack_registries() -> list[bytes]:
-    """Each entry apart: a run may have no use for one that cannot travel."""
+    """Pickle each registered environment. Skip those that fail, since the run may not need them."""
     entries = []
     for module, registry in _REGISTRIES:
         for env_id, spec in list(getattr(sys.modules.get(module), registry, {}).items()):
@@ -28,7 +28,7 @@ def pack_registries() -> list[bytes]:
 
 
 def unpack_registries(from_our_trainer: list[bytes]) -> None:
-    # Modules that register an id will do so again as they are imported here.
+    # Unpickling imports modules, which register their ids a second time.
     warnings.filterwarnings("ignore", ".*Overriding environment")
     for entry in from_our_trainer:
         with suppress(Exception):  # another machine need not have every package

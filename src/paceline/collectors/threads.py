@@ -18,7 +18,7 @@ from paceline.runtime.threads import SerialExecutor
 
 
 def open_threads(config: ActorConfig, start: ActorStart, threads: int) -> EnvCollector:
-    """Without threads after all, if the factory turns out to wrap some of its copies."""
+    """Share the environments among threads, or use one inline actor if any would hold the GIL."""
     with ExitStack() as cleanup:
         actors = []
         for share in start.split(threads):
@@ -31,9 +31,9 @@ def open_threads(config: ActorConfig, start: ActorStart, threads: int) -> EnvCol
 
 
 class ThreadCollector:
-    """A Collector whose actors begin as soon as they are asked, so a lag overlaps with learning.
+    """Runs each actor on a thread, so that with `max_lag` acting overlaps with learning.
 
-    The caller's thread only waits. It can then be interrupted, whatever an environment does.
+    The calling thread only waits, so Ctrl-C reaches it whatever an environment is doing.
     """
 
     def __init__(self, actors: Sequence[Actor]) -> None:
@@ -61,7 +61,7 @@ class ThreadCollector:
         return join_results(results)
 
     def close(self) -> None:
-        """A thread that is stuck outside the user's loops cannot be ended, and is left behind."""
+        """Stop the actors. A thread that is still busy after the grace period is left running."""
         with ExitStack() as cleanup:
             idle = [thread.submit(lambda: None) for thread in self._threads.values()]
             for actor, executor in self._threads.items():
@@ -69,6 +69,6 @@ class ThreadCollector:
                 actor.halt()
                 abandon(executor.thread)
             wait(idle, GRACE_SECONDS)
-            for thread, sign in zip(self._threads.values(), idle, strict=True):
-                if sign.done():
+            for thread, is_idle in zip(self._threads.values(), idle, strict=True):
+                if is_idle.done():
                     thread.shutdown()

@@ -16,7 +16,7 @@ from paceline.runtime.other_threads import claim_process
 
 # A worker that fails this often without one rollout in between will not get better.
 FAILURES_IN_A_ROW = 3
-# Importing and loading kernels is no fault of the environment, so it has a limit of its own.
+# A worker has this long to import modules and load kernels, however short actor_timeout is.
 STARTUP_SECONDS = 300.0
 POLL_SECONDS = 0.25
 GRACE_SECONDS = 2.0  # for a worker to close its environments
@@ -31,8 +31,8 @@ class WorkerFailedError(Exception):
 class Progress(NamedTuple):
     """A worker's signs of life since it was launched."""
 
-    beats: int  # 0 until it is ready to make its environments
-    steps: int
+    beats: int  # heartbeats; 0 until the worker is ready to make its environments
+    steps: int  # environment steps
 
 
 class Worker(Protocol):
@@ -47,35 +47,33 @@ class Worker(Protocol):
     def progress(self) -> Progress: ...
 
     def dismiss(self) -> None:
-        """Ask it to close, without waiting."""
+        """Ask the worker to close, without waiting."""
 
     def stop(self) -> None:
-        """After `dismiss`: end it once its grace is over, whatever it is doing."""
+        """Wait up to GRACE_SECONDS for a dismissed worker to close, then kill it."""
 
 
 class WorkerBackend(Protocol):
     """Where workers run."""
 
     def launch(self, opener: bytes, place: int) -> Worker:
-        """`opener` is from `make_opener`. Actors have the first places, and learners the rest."""
+        """Start the worker that `make_opener` described. `place` counts actors, then learners."""
 
     def share(self, value: Any) -> Any:
-        """What to submit in place of an argument that goes to many workers."""
+        """Return a handle to submit in place of `value`, which many workers will receive."""
 
     def own_address(self) -> str:
-        """Where other workers can reach this process."""
+        """The IP address at which workers can reach this process."""
 
 
 def make_opener(open_object: Callable[[Heartbeat], object]) -> bytes:
-    """All that a Host needs to make a worker's object. Lambdas, and classes from a script or a
-    notebook, travel by value."""
+    """Pickle the function that makes a worker's object, with the registered environments."""
     opener: bytes = cloudpickle.dumps((open_object, pack_registries()))
     return opener
 
 
 class Host:
-    """A worker's own end. It opens the object at the first call. Failures are replies too, so
-    that the trainer hears of them in their turn."""
+    """Holds the actor or learner inside a worker process, and makes it at the first call."""
 
     def __init__(self, opener: bytes, heartbeat: Heartbeat) -> None:
         self._opener, self._heartbeat = opener, heartbeat
@@ -83,7 +81,10 @@ class Host:
         self._failure: Exception | None = None
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """The method must not return None."""
+        """Return the method's result, which must not be None, or the exception that it raised.
+
+        After one failure, every later call returns the same exception.
+        """
         if self._failure is None:
             try:
                 self._object = self._object or self._open()
@@ -106,19 +107,20 @@ class Host:
 
 
 class Watch:
-    """The wait for one reply, which lasts as long as the worker shows signs of life."""
+    """Waits for one reply from a worker, for as long as its heartbeat goes on."""
 
     def __init__(self, worker: Worker, timeout: float, sign: str) -> None:
+        """`sign` names what counts as a heartbeat, such as "step or reset", for the error."""
         self._worker, self._timeout, self._sign = worker, timeout, sign
         self._beats: int | None = None
-        self._silence = 0.0  # seconds
+        self._silence = 0.0  # seconds since the last heartbeat
         self._polled_at = self._next_look = time.monotonic()
 
     def poll(self, seconds: float) -> Any:
         """The result, or None for now. Raises WorkerFailedError, or the worker's PacelineError."""
         reply, now = self._worker.reply(seconds), time.monotonic()
-        # A longer gap means that this process stood still (a laptop asleep, Ctrl-Z, a paused
-        # container), and then the worker most likely did too.
+        # Count at most one poll's length. A longer gap means that this process was suspended (a
+        # sleeping laptop, Ctrl-Z, a paused container), and the worker most likely was too.
         self._silence += min(now - self._polled_at, POLL_SECONDS)
         self._polled_at = now
         if isinstance(reply, Exception):
@@ -137,14 +139,14 @@ class Watch:
 
 
 def check_restart(who: str, cause: str, failures: int, restarts: int, allowed: int) -> None:
-    """Give up on what has had `failures` in a row, or has used up its restarts."""
+    """Raise a TrainingError if a worker has failed too often in a row, or has no restarts left."""
     if failures >= FAILURES_IN_A_ROW or restarts >= allowed:
         why = f"{failures} times in a row" if restarts < allowed else "past max_restarts"
         raise TrainingError(f"{who} failed {why}. The last time, it {cause}")
 
 
 def stop_all(workers: Collection[Worker]) -> None:
-    """They share one period of grace."""
+    """Dismiss all workers before waiting for any, so that they close at the same time."""
     for worker in workers:
         worker.dismiss()
     for worker in workers:

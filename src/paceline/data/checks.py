@@ -1,4 +1,4 @@
-"""Telling the user, once, of data that is accepted but cannot be learned from as they meant."""
+"""Warnings about observations and rewards that are valid, but probably not what was meant."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,14 +8,14 @@ from paceline.data.sample_batch import SampleBatch
 from paceline.data.spaces.observations import Part
 from paceline.data.spaces.tree import name_of
 
-_MOST_VALUES = 1 << 16  # that are looked at in a batch
+_MOST_VALUES = 1 << 16  # about this many numbers of a batch are checked
 _FIRST_BATCHES, _THEN_EVERY = 32, 8
-_FLOAT32_STEP = 2.0**-23
-_REWARD_OFFSET = 200  # times the rewards' spread
+_FLOAT32_STEP = 2.0**-23  # the gap between neighbouring float32 values, relative to their size
+_REWARD_OFFSET = 200  # warn if the rewards' mean is this many times their range
 
 
 class DataChecks:
-    """Looks at a sample of one policy's batches: each of the first, and then some."""
+    """Checks one policy's first 32 batches, and then every eighth. Each warning is given once."""
 
     def __init__(self, spec: ModelSpec) -> None:
         self._spec, self._said, self._batches = spec, set[tuple[str, str]](), 0
@@ -25,24 +25,24 @@ class DataChecks:
         self._batches += 1
         if self._batches > _FIRST_BATCHES and self._batches % _THEN_EVERY:
             return []
-        found = {("rewards", ""): _reward_offset(batch)}
+        warnings = {("rewards", ""): _reward_offset(batch)}
         steps = batch.steps[:: 1 + batch.steps.nbytes // 4 // _MOST_VALUES]
         for part, bounds in self._bounds:
             values = steps[part.field][:, part.columns]
             if len(values) > 1 and values.size:
                 path = name_of(part.leaf.path)
                 name = f"The observation at {path!r}" if path else "The observation"
-                seen = np.array(values.T, order="C")  # NumPy reduces fastest along rows
-                seen = np.array([seen.min(axis=1), seen.max(axis=1)], float)
+                columns = np.array(values.T, order="C")  # NumPy reduces fastest along rows
+                seen = np.array([columns.min(axis=1), columns.max(axis=1)], float)
                 for check in (self._outside, self._rounded, self._dim):
-                    fault = check(part, bounds, seen)
-                    found[check.__name__, path] = fault and f"{name} {fault}"
-        new = {key: text for key, text in found.items() if text and key not in self._said}
+                    if fault := check(part, bounds, seen):
+                        warnings[check.__name__, path] = f"{name} {fault}"
+        new = {key: text for key, text in warnings.items() if text and key not in self._said}
         self._said.update(new)
         return list(new.values())
 
     def _outside(self, part: Part, bounds: NDArray[np.float64], seen: NDArray[np.float64]) -> str:
-        """Simulators often overshoot a float's bounds a little, which does no harm."""
+        """Warn of values outside the space. Floats get slack, as simulators often overshoot."""
         low, high = bounds
         loose = part.leaf.space.dtype.kind == "f"
         slack = (high - low) * (0.5 if part in self._spec.images else 10) if loose else 0
@@ -78,7 +78,7 @@ class DataChecks:
 
 
 def _reward_offset(batch: SampleBatch) -> str:
-    """A critic that cannot tell when an episode will end sees an offset as noise."""
+    """Warn of a large constant in the rewards: with uncertain episode lengths, it acts as noise."""
     rewards = batch.column("rewards")[~batch.ends()]
     if len(rewards) < 2 or not 0 < _REWARD_OFFSET * np.ptp(rewards) < abs(rewards.mean()):
         return ""

@@ -14,16 +14,16 @@ class EpisodeInfo(NamedTuple):
     """The environment's own metrics of one agent's episode."""
 
     row: int
-    last: dict[str, float]  # the numbers in its last info
-    sums: dict[str, float]  # of the `info_sums` keys, over all its steps
+    last: dict[str, float]  # the numbers in the episode's last info
+    sums: dict[str, float]  # the episode's total of each key that the option info_sums names
 
 
 @dataclass(frozen=True)
 class ActorState:
-    """Where some environments stand between rollouts: enough to carry on exactly."""
+    """The state of some environments between rollouts, from which an actor can resume exactly."""
 
-    arrays: dict[str, NDArray[Any]]  # each is [environment, ...]
-    episodes: list[dict[str, Any] | None]  # how to replay each open one, if there is a way
+    arrays: dict[str, NDArray[Any]]  # each has the shape [environment, ...]
+    episodes: list[dict[str, Any] | None]  # how to replay each open episode, if that is possible
 
     def select(self, share: slice) -> "ActorState":
         return ActorState(
@@ -40,21 +40,21 @@ class ActorState:
 
 @dataclass(frozen=True)
 class Experience:
-    """The batches of one update, and an account of collecting them."""
+    """The batches of one update, with statistics and messages from collecting them."""
 
     batches: dict[str, SampleBatch]  # by policy
-    steps: int  # of environments, however many agents acted in them
+    steps: int  # environment steps, however many agents acted in each
     masked: frozenset[str] = frozenset()  # the policies that have been given action masks
     state: ActorState | None = None
-    env_seconds: float = 0.0  # of one actor, on average
+    env_seconds: float = 0.0  # time spent in environments, averaged over the actors
     acting_seconds: float = 0.0
     dropped: int = 0  # steps that were lost since the last update
-    notices: list[str] = field(default_factory=list)  # for the user
+    notices: list[str] = field(default_factory=list)  # warnings to show to the user
     infos: dict[str, list[EpisodeInfo]] = field(default_factory=dict)  # by policy
-    # Of games against a snapshot: its version, and 1 if the policy won, a half for a draw, or 0.
+    # Each game against a past snapshot: the snapshot's version, and the policy's score (1, 0.5, 0).
     games: list[tuple[int, float]] = field(default_factory=list)
-    # Of a server: columns of its own, and the batches without what newer steps have overtaken.
-    metrics: dict[str, float] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)  # a server's extra history columns
+    # From a server: the recent steps that the policy sampled, which the history's returns are of.
     current: dict[str, SampleBatch] | None = None
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Experience as an actor writes it."""
+"""The preallocated buffer in which an actor records the steps of one rollout."""
 
 import math
 from typing import Any
@@ -12,8 +12,8 @@ from paceline.data.steps import NONE, Flags, Offsets, Records, StepTable, find_u
 from paceline.runtime.jit import inner, kernel
 
 Outcomes = tuple[NDArray[np.float64], Flags, Flags]  # each row's reward, terminated and truncated
-Words = NDArray[np.int64]  # step records, eight bytes at a time
-Tables = tuple[Words, Words, Any, Any]  # a buffer as kernels take it
+Words = NDArray[np.int64]  # step records viewed as 8-byte words, which kernels copy quickly
+Tables = tuple[Words, Words, Any, Any]  # a RolloutBuffer's arrays, as kernels take them
 
 _OPEN, _TERMINATED, _TRUNCATED = map(int, Ending)
 _ARRAYS = ("_steps", "_finals", "_valid", "_endings", "_returns", "_lengths")
@@ -30,9 +30,9 @@ class RolloutBuffer:
         shape = (1 + length, rows)
         self._steps, self._finals = np.zeros(shape, spec.step_type), np.zeros(shape, spec.step_type)
         self._valid, self._endings = np.zeros(shape, bool), np.zeros(shape, np.uint8)
-        # The totals of each step's episode, up to and with that step.
+        # The return and length of each step's episode, up to and including that step.
         self._returns, self._lengths = np.zeros(shape), np.zeros(shape, np.int64)
-        # Of each row's open episode: the slot of its latest action, and its totals.
+        # For each row's open episode: the slot of its latest action, its return and its length.
         self._latest = np.full(rows, NONE)
         self.returns, self.lengths = np.zeros(rows), np.zeros(rows, np.int64)
         self._truncated_at = np.full(rows, NONE)
@@ -46,7 +46,7 @@ class RolloutBuffer:
     def add(self, steps: StepTable, acting: Flags) -> None:
         """Record a step of each row, with its action. Only those of `acting` rows count."""
         self._slot += 1
-        if self._slot == len(self._valid):  # whole episodes take as much room as they need
+        if self._slot == len(self._valid):  # a rollout of whole episodes has no fixed length
             for name in _ARRAYS:
                 array = getattr(self, name)
                 setattr(self, name, np.concatenate([array, np.zeros_like(array)]))
@@ -62,55 +62,48 @@ class RolloutBuffer:
         return credit(self._slot, outcomes, *self.tables[2:])
 
     def add_finals(self, finals: StepTable) -> None:
-        """Check and record what followed the episodes that have just been truncated."""
+        """Check and record the final observations of the episodes that were just truncated."""
         at = self._truncated_at
         if not record_finals(finals.bytes, finals.offsets, finals.largest, at, self.tables[1]):
-            finals.check(at != NONE, final=True)  # raises, with the reason
+            finals.check(at != NONE, final=True)  # this raises an error that gives the reason
 
     def skip_to(self, slot: int) -> None:
         """Move on to a slot, after a kernel has filled the `tables` that far."""
         self._slot = slot
 
     def last_length(self, row: int) -> int:
-        """Of the row's open episode, or of the one that has just been truncated."""
+        """The length of the row's open episode, or of the one that was just truncated."""
         at = self._truncated_at[row]
         return int(self.lengths[row] if at == NONE else self._lengths[at, row])
 
     def actions(self) -> NDArray[np.float32]:
-        """All that were chosen since `begin`, as [time, row, ...]."""
+        """The actions of this rollout so far, as [time, row, action width]."""
         return self._steps["actions"][1 : self._slot + 1]
 
-    def finish(self, following: StepTable, acting: Flags) -> SampleBatch:
-        """The rollout, given the steps that `acting` rows are about to take.
+    def finish(self, next_steps: StepTable, acting: Flags) -> SampleBatch:
+        """Return the rollout. Open episodes of `acting` rows bootstrap from `next_steps`.
 
-        Its trajectories come row by row, so their order does not depend on how actors share rows.
+        Trajectories come row by row, so their order does not depend on how actors share rows.
         """
         is_open = self._latest != NONE
         cut, waiting = np.flatnonzero(is_open & acting), np.flatnonzero(is_open & ~acting)
-        self.tables[1][self._latest[cut], cut] = following.bytes.view(np.int64)[cut]
-        if not len(waiting):
-            batch, self._valid[0] = self._flatten(), False
-            return batch
+        self.tables[1][self._latest[cut], cut] = next_steps.bytes.view(np.int64)[cut]
+        # A row that is waiting for its turn holds its last step back, and bootstraps from it.
         held = self._steps[self._latest[waiting], waiting]
         self._valid[self._latest[waiting], waiting] = False
         for row, step in zip(waiting, held, strict=True):
             earlier = np.flatnonzero(self._valid[:, row])
             if len(earlier) and self._endings[earlier[-1], row] == Ending.OPEN:
                 self._finals[earlier[-1], row] = step
-        batch = self._flatten()
+        steps, heads, finals = _flatten(self.tables[0], self.tables[1], self.tables[3])
         self._steps[0, waiting], self._valid[0] = held, is_open & ~acting
-        return batch
-
-    def held(self) -> dict[str, NDArray[Any]]:
-        """Views of the steps that are held back, by field."""
-        fields = {name: self._steps[name][0] for name in self._steps.dtype.names or ()}
-        return fields | {"valid": self._valid[0]}
-
-    def _flatten(self) -> SampleBatch:
-        steps, finals, _, rollout = self.tables
-        steps, heads, finals = _flatten(steps, finals, rollout)
         kind = self._steps.dtype
         return SampleBatch(steps.ravel().view(kind), heads.view(HEAD), finals.ravel().view(kind))
+
+    def held(self) -> dict[str, NDArray[Any]]:
+        """Views of each field of the steps that are held back for the next rollout."""
+        fields = {name: self._steps[name][0] for name in self._steps.dtype.names or ()}
+        return fields | {"valid": self._valid[0]}
 
     def _gather_views(self) -> None:
         shape = (*self._steps.shape, -1)
@@ -125,7 +118,7 @@ class RolloutBuffer:
 
 @inner
 def record(table: NDArray[np.uint8], acting: Flags, steps: Words, valid: Flags) -> None:
-    """`RolloutBuffer.add`, given one slot's `steps` and `valid`."""
+    """Copy every row's step from `table` into one slot of a rollout, for compiled rollouts."""
     words = table.view(np.int64)
     for row in range(len(acting)):
         valid[row] = acting[row]
@@ -137,7 +130,7 @@ def record(table: NDArray[np.uint8], acting: Flags, steps: Words, valid: Flags) 
 def record_finals(
     table: NDArray[np.uint8], offsets: Offsets, largest: float, truncated_at: Any, finals: Words
 ) -> bool:
-    """`RolloutBuffer.add_finals`, which says whether they were usable."""
+    """Copy the final observations of truncated rows into `finals`. Say whether all are in range."""
     words, truncated = table.view(np.int64), np.empty(len(table), np.bool_)
     for row in range(len(table)):
         truncated[row] = truncated_at[row] != NONE
@@ -148,7 +141,7 @@ def record_finals(
 
 @kernel()
 def credit(slot: int, outcomes: Outcomes, episodes: Any, rollout: Any) -> tuple[int, int]:
-    """`RolloutBuffer.add_outcomes`."""
+    """The kernel of `RolloutBuffer.add_outcomes`: credit rewards and endings to latest actions."""
     new_rewards, terminated, truncated = outcomes
     latest, returns, lengths, truncated_at = episodes
     valid, rewards, endings, returns_so_far, lengths_so_far = rollout
@@ -188,7 +181,7 @@ def _flatten(slots: Words, slot_finals: Words, rollout: Any) -> tuple[Words, Rec
             most += endings[time, row] != _OPEN
     steps, finals = np.empty((count, width), np.int64), np.empty((most, width), np.int64)
     heads = np.empty(most, HEAD)
-    step = first = head = 0
+    step = first = done = 0  # `first` begins the present trajectory, and `done` counts trajectories
     for row in range(rows):
         last = times - 1
         while last >= 0 and not valid[last, row]:
@@ -200,10 +193,10 @@ def _flatten(slots: Words, slot_finals: Words, rollout: Any) -> tuple[Words, Rec
                 steps[step, i] = slots[time, row, i]
             step += 1
             if time == last or endings[time, row] != _OPEN:
-                own = heads[head]
-                own.lengths, own.endings, own.episodes = step - first, endings[time, row], row
-                own.first_steps, own.returns = lengths[time, row] - own.lengths, returns[time, row]
+                head, length = heads[done], step - first
+                head.lengths, head.endings, head.episodes = length, endings[time, row], row
+                head.first_steps, head.returns = lengths[time, row] - length, returns[time, row]
                 for i in range(width):
-                    finals[head, i] = slot_finals[time, row, i]
-                first, head = step, head + 1
-    return steps, heads[:head], finals[:head]
+                    finals[done, i] = slot_finals[time, row, i]
+                first, done = step, done + 1
+    return steps, heads[:done], finals[:done]

@@ -1,4 +1,4 @@
-"""Every random stream of a run, derived from its seed and the stream's place alone."""
+"""Seeds for a run's random streams. Each depends only on the run's seed and the stream's use."""
 
 from enum import IntEnum
 
@@ -20,17 +20,17 @@ class Stream(IntEnum):
 
 
 def derive_seed(seed: int, stream: Stream, *place: int) -> int:
-    """A 63-bit seed that is unrelated to that of any other stream or place."""
+    """An independent 63-bit seed for a stream and a `place`, such as an environment's number."""
     sequence = np.random.SeedSequence(seed, spawn_key=(stream, *place))
     return int(sequence.generate_state(1, np.uint64)[0]) >> 1
 
 
 def next_generator(counters: NDArray[np.uint64], row: int) -> np.random.Generator:
-    """A generator for one use, from a stream whose whole state is one number in a checkpoint."""
+    """Advance `counters[row]` and seed a generator with it. A checkpoint needs only the counter."""
     counters[row] += np.uint64(1)
     return np.random.default_rng(counters[row])
 
 
 def random_states(seed: int | None, count: int = 1) -> NDArray[np.uint64]:
-    """Streams to sample actions from, outside a run. Without a seed they are unpredictable."""
+    """Random states for sampling actions outside a run. Without a seed they are unpredictable."""
     return np.random.SeedSequence(seed).generate_state(count, np.uint64).astype(np.uint64)

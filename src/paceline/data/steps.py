@@ -15,7 +15,7 @@ Flags = NDArray[np.bool_]
 # Where a record's features, states, actions, log-probability and masks begin, and its masks end.
 Offsets = tuple[int, int, int, int, int, int]
 
-NONE = -1
+NONE = -1  # stands for no row or slot, where a kernel cannot use None
 ONE_ROW = np.ones(1, bool)
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
@@ -27,7 +27,7 @@ class UnusableStepError(EnvError):
 
 
 def inputs_of(records: Records) -> Inputs:
-    """Views of what the networks read."""
+    """Views of the fields of step records that the networks read."""
     return Inputs(records["features"], records["pixels"], records["states"], records["rnn_state"])
 
 
@@ -47,7 +47,7 @@ class StepTable:
         self.masked = False  # whether a mask has ever been written
 
     def write(self, row: int, observation: Any, mask: Any = None) -> None:
-        """Flatten an observation to act on. `mask` wins over the observation's own."""
+        """Flatten an observation into `row`. `mask` overrides an action mask inside it."""
         observations = self.spec.observations
         observations.write(observation, self.inputs, row)
         if mask is None and observations.has_mask:
@@ -59,8 +59,8 @@ class StepTable:
             self.masks[row] = True
 
     def write_final(self, row: int, observation: Any, mask: Any = None) -> None:
-        """Flatten an observation that no action follows. Its mask may be empty, and need be
-        readable only where targets depend on it."""
+        """Flatten the last observation of an episode. A malformed mask is ignored, unless the
+        algorithm needs it to value the observation, as DQN does."""
         self.masks[row] = True
         try:
             self.write(row, observation, mask)
@@ -70,8 +70,10 @@ class StepTable:
             self.spec.observations.write(observation, self.inputs, row)
 
     def check(self, rows: Flags, first: int = 0, *, final: bool = False) -> None:
-        """Raise UnusableStepError for the first such step among `rows`, counted from `first`.
-        No action follows a `final` step, so its mask may be empty."""
+        """Raise UnusableStepError if a step has a number out of range, or no legal action.
+
+        `rows` flags the steps to check, from row `first` on. A `final` step needs no legal action.
+        """
         table = self.bytes[first : first + len(rows)]
         branches = self.spec.actions.branches[: 0 if final else None]
         if (row := find_unusable(table, self.offsets, branches, rows, self.largest)) != NONE:
@@ -108,7 +110,7 @@ def fields_of(table: NDArray[np.uint8], offsets: Offsets) -> tuple[Any, Any, Any
 def find_unusable(
     table: NDArray[np.uint8], offsets: Offsets, branches: Any, rows: Flags, largest: float
 ) -> int:
-    """The first of `rows` with a number beyond `largest`, or a branch with no legal choice."""
+    """The first flagged row with a number beyond `largest` or without a legal action, or NONE."""
     floats = table.view(np.float32)
     for row in range(len(rows)):
         usable = True

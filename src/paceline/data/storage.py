@@ -29,12 +29,12 @@ _UNREADABLE = (safetensors.SafetensorError, *MALFORMED)
 
 
 class DamagedFileError(FileError):
-    """A file's content makes no sense, so an earlier copy is the best there is."""
+    """A file's content is corrupt. The caller may fall back on an earlier copy."""
 
 
 @contextmanager
 def writing(target: Path | str) -> Iterator[None]:
-    """Word a failure to write, such as a full disk."""
+    """Turn an OSError in the block, such as a full disk, into a FileError that names `target`."""
     try:
         yield
     except OSError as error:
@@ -47,7 +47,7 @@ def writing(target: Path | str) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file to write. Whatever happens, `path` holds all of its old content or all of the new."""
+    """Open a temporary file for writing, and atomically move it to `path` if the block succeeds."""
     partial = path.with_name(path.name + PARTIAL_SUFFIX)
     with writing(path):
         try:
@@ -71,7 +71,8 @@ def write_tree(path: Path, kind: str, tree: dict[str, Any]) -> None:
 
     def set_aside(value: Any, name: str) -> Any:
         if isinstance(value, np.ndarray):
-            name += f"#{len(arrays)}" * (name in arrays)
+            if name in arrays:  # keys may contain a slash, so two paths can be spelled alike
+                name += f"#{len(arrays)}"
             arrays[name] = np.ascontiguousarray(value, value.dtype.newbyteorder("="))
             return {_ARRAY: name}
         if isinstance(value, dict):
@@ -90,7 +91,7 @@ def write_tree(path: Path, kind: str, tree: dict[str, Any]) -> None:
 
 @contextmanager
 def reading(path: Path, kind: str) -> Iterator[None]:
-    """Word a failure to make sense of a file's content."""
+    """Turn a failure to read or parse `path` in the block into a FileError that names the file."""
     try:
         yield
     except OSError as error:

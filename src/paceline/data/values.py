@@ -11,11 +11,11 @@ import numpy as np
 from paceline.errors import OptionError
 
 _MOST_DEPTH = 32
-_MOST_BITS = 2048  # Python can be set to refuse to print or read a longer integer
+_MOST_BITS = 2048  # Python can be configured to refuse to convert longer integers to text
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set)}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 _DEFAULTS: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, set, dict)}
-# A copied array costs memory in every copy of an environment, and a large one is a data set.
+# A larger array is taken for a data set, which the copies of an environment share to save memory.
 _LARGEST_COPIED_BYTES = 1 << 20
 
 
@@ -29,7 +29,7 @@ def encode(value: Any, what: str, depth: int = _MOST_DEPTH) -> Any:
         return value
     if kind is int and value.bit_length() <= _MOST_BITS:
         return value
-    # JSON joins two surrogates into one character.
+    # A string must survive JSON, which would join a pair of surrogates into one character.
     if kind in (str, np.str_) and json.loads(json.dumps(value)) == value:
         return str(value)
     is_scalar = isinstance(value, np.generic)
@@ -39,7 +39,7 @@ def encode(value: Any, what: str, depth: int = _MOST_DEPTH) -> Any:
     if (torch := sys.modules.get("torch")) and torch.is_tensor(value):
         try:
             return {"tensor": encode(value.numpy(force=True), what)}
-        except (TypeError, RuntimeError):  # it is sparse, or NumPy lacks its type
+        except (TypeError, RuntimeError):  # the tensor is sparse, or NumPy lacks its type
             raise _refusal(value, what) from None
     if depth and isinstance(value, Mapping):
         pairs = [[encode(part, what, depth - 1) for part in pair] for pair in value.items()]
@@ -77,7 +77,7 @@ def decode(encoded: Any) -> Any:
 def copy_data(value: Any, copies: dict[int, Any] | None = None) -> Any:
     """A copy of lists, tuples, sets, dicts and small arrays. Any other object in them is shared.
 
-    `copies` has those made so far, by the original's id, since a container may hold itself.
+    `copies` maps the id of each original to its copy, since a container may contain itself.
     """
     copies = {} if copies is None else copies
     kind = type(value)

@@ -4,4 +4,4 @@ from paceline.errors import TrainingError
 
 
 class PeerLostError(TrainingError):
-    """A learner has lost touch with the others. The fault may well be another's."""
+    """A learner has lost touch with the others. Another learner may be the one that failed."""

@@ -23,7 +23,7 @@ class Placement:
     config: ActorConfig
     options: WorkerOptions
     backend: WorkerBackend
-    threads: int = 0  # of this process, that share the environments
+    threads: int = 0  # if above 0, so many threads of this process share the environments
 
     def open_actors(
         self,
@@ -32,7 +32,7 @@ class Placement:
         learner: int = 0,
         heartbeat: Heartbeat = no_heartbeat,
     ) -> EnvCollector:
-        """One learner's actors, from the `start` of all the environments."""
+        """Open the actors of one learner, on its share of the environments in `start`."""
         config, options = self.config, self.options
         if self.threads:
             return open_threads(config, start, self.threads)
@@ -42,9 +42,10 @@ class Placement:
         if options.ray_address is None:
             config.make_samplers()  # compile here, once, and not in every actor
         else:
-            config = replace(config, device="cpu")  # an actor's place has no GPU
-        own = range(*(n * len(starts) // options.learners for n in (learner, learner + 1)))
-        return ActorPool(self.backend, config, {n: starts[n] for n in own}, options, warn)
+            config = replace(config, device="cpu")  # no GPU is reserved for a Ray actor
+        first, stop = (n * len(starts) // options.learners for n in (learner, learner + 1))
+        shares = {number: starts[number] for number in range(first, stop)}
+        return ActorPool(self.backend, config, shares, options, warn)
 
 
 @contextmanager
@@ -63,9 +64,9 @@ def open_placement(
 
 
 def cluster_needs(actors: int, learners: int, device: str) -> tuple[list[dict[str, int]], str]:
-    """What each place needs, and whom they are for. A single learner stays in the trainer."""
-    learners = learners if learners > 1 else 0
+    """The resources of each worker on Ray, and a phrase such as "4 actors and 2 learners"."""
+    learners = learners if learners > 1 else 0  # a single learner stays in the trainer
     gpu = {"GPU": 1} if device.startswith("cuda") else {}
     counts = {"actor": actors, "learner": learners}
-    whom = " and ".join(f"{n} {role}{'s' * (n > 1)}" for role, n in counts.items() if n)
-    return [{"CPU": 1}] * actors + [{"CPU": 1} | gpu] * learners, whom
+    phrases = [f"{n} {role}s" if n > 1 else f"1 {role}" for role, n in counts.items() if n]
+    return [{"CPU": 1}] * actors + [{"CPU": 1} | gpu] * learners, " and ".join(phrases)

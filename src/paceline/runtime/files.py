@@ -8,7 +8,7 @@ _PAUSES = (0.01, 0.04, 0.15, 0.3, 0.5, 1.0, 1.0, 2.0)  # seconds
 
 
 def despite_readers(change: Callable[..., object], *arguments: object) -> None:
-    """Call `change`, for up to 5 s. Windows refuses while a reader or a scanner has the file."""
+    """Call `change`, retrying for 5 s: Windows refuses to change a file that a reader has open."""
     for pause in _PAUSES:
         with suppress(PermissionError):
             change(*arguments)

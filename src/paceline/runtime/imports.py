@@ -17,13 +17,13 @@ from paceline.errors import OptionError, did_you_mean
 from paceline.runtime.machine import working_folder
 from paceline.runtime.paths import user_path
 
-# As with an import, a second thread waits for the first, and never sees half of a module.
+# Held while a user's file runs, so that no other thread sees its module half initialised.
 _RUNNING_SOURCE = threading.RLock()
 
 
 @dataclass(frozen=True)
 class Reference:
-    """A name in a module. A file's text travels along, so workers need no copy of the file."""
+    """A name in the user's module or file. It carries a file's text, so workers need no copy."""
 
     module: str
     name: str
@@ -45,8 +45,8 @@ class Reference:
         return f"{self.module}:{self.name}"
 
     def import_module(self) -> types.ModuleType:
-        """For an environment, which may send its parts to processes of its own. Those could not
-        import a file's module, so cloudpickle is told to send the code."""
+        """Import the module. If it is a file, tell cloudpickle to send its code by value, since
+        the subprocesses of a vector environment could not import it."""
         module = self._import()
         if self.source is not None:
             cloudpickle.register_pickle_by_value(module)
@@ -82,7 +82,7 @@ class Reference:
         if name not in sys.modules:
             module = sys.modules[name] = types.ModuleType(name)
             module.__file__ = self.module
-            sys.path.append(str(Path(self.module).parent))  # for the file's own neighbours
+            sys.path.append(str(Path(self.module).parent))  # so it can import files beside it
             try:
                 exec(compile(source, self.module, "exec"), module.__dict__)
             except BaseException:
@@ -94,5 +94,5 @@ class Reference:
 def has_parameter(function: Callable[..., Any], name: str) -> bool:
     try:
         return name in inspect.signature(function).parameters
-    except ValueError:  # a built-in that does not say
+    except ValueError:  # some built-in functions have no signature
         return False

@@ -30,7 +30,7 @@ _kernels = set[Any]()
 def kernel(
     *, nogil: bool = False, variant: str = "", reorder_sums: bool = False
 ) -> Callable[[Function], Function]:
-    """Compile a function that Python calls. Each `variant` of it is cached apart."""
+    """Compile a function that Python calls. Each `variant` name gets a separate cache entry."""
 
     def decorate(function: Function) -> Function:
         function.__qualname__ += variant
@@ -48,14 +48,14 @@ def kernel(
 def inner(function: Function) -> Function:
     """Compile a function that only kernels call, without the wrappers that Python would need.
 
-    It counts no references, which threads would fight over. So it must not make or return an array,
-    nor call what does.
+    Reference counting is off, since threads would contend for the counts. So the function must not
+    make or return an array, nor call a function that does.
     """
     return cast(Function, numba.njit(**_INNER)(function))
 
 
 def inner_with_arrays(function: Function) -> Function:
-    """An `inner` function that may make, receive and return new arrays."""
+    """Compile a function that only kernels call, and that may make and return arrays."""
     return cast(Function, numba.njit(**_INNER | {"_nrt": True})(function))
 
 

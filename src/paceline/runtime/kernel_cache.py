@@ -24,13 +24,13 @@ log = logging.getLogger(__name__)
 
 
 def enable_cache(dispatcher: Any) -> None:
-    """In place of `cache=True`, which has no public way to store entries differently."""
+    """Give a Numba function our cache on disk. `cache=True` cannot be told to use another."""
     with suppress(RuntimeError):  # Numba has found no folder that it can write to
         dispatcher._cache = _KernelCache(dispatcher.py_func)
 
 
 class _KernelCache(FunctionCache):
-    """An entry that cannot be written is left out."""
+    """Numba's cache with our files, where a failed write gives a warning and not an error."""
 
     warned = False
 
@@ -53,21 +53,21 @@ class _KernelCache(FunctionCache):
 
 
 class _Entries(IndexDataCacheFile):
-    """One file for each signature, without an index. Each says what it was compiled from."""
+    """A kernel's cache files: one for each signature, with a digest of the source behind it."""
 
-    module: str  # the kernel's
+    module: str  # the name of the module that defines the kernel
 
     def save(self, key: Any, data: Any) -> None:
         files = sources.files_behind([self.module, *_modules_of(key[0])])
         entry = self._dump((key, self._source_stamp, files, sources.digest(files), data))
-        with self._open_for_write(self._path_of(key)) as file:  # it replaces the file in one step
-            file.write(zlib.compress(entry, level=0))  # for zlib's checksum
+        with self._open_for_write(self._path_of(key)) as file:  # Numba replaces the file atomically
+            file.write(zlib.compress(entry, level=0))  # no compression: zlib adds a checksum
 
     def load(self, key: Any) -> Any:
         try:
             entry = zlib.decompress(self._path_of(key).read_bytes())
             saved_key, stamp, files, digest, data = pickle.loads(entry)
-        except Exception:  # it is missing or damaged, or it names a class that has since changed
+        except Exception:  # the file is missing or damaged, or names a class that has changed
             return None
         is_fresh = (saved_key, stamp, digest) == (key, self._source_stamp, sources.digest(files))
         return data if is_fresh else None
@@ -78,7 +78,7 @@ class _Entries(IndexDataCacheFile):
 
 
 def _modules_of(arguments: Any) -> Iterator[str]:
-    """Where the NamedTuples among these types are defined. Their methods are compiled in."""
+    """The modules that define a kernel's NamedTuple arguments, whose methods it compiles in."""
     for argument in arguments:
         if isinstance(argument, BaseNamedTuple):
             yield argument.instance_class.__module__

@@ -1,6 +1,6 @@
 """The limit on how deeply a value that the user hands in may be nested.
 
-Much of what later handles such a value is recursive, so the limit is applied where it comes in.
+The code that handles such values is recursive, so their depth is checked when they come in.
 """
 
 import json
@@ -17,7 +17,7 @@ class TooDeepError(ValueError):
 
 
 def check_depth(value: object, levels: int = MOST_DEPTH) -> None:
-    """Raise TooDeepError for too many levels of dicts, lists and tuples, or one within itself."""
+    """Raise TooDeepError if dicts, lists and tuples nest too deeply, or contain themselves."""
     if isinstance(value, dict | list | tuple):
         if not levels:
             raise TooDeepError

@@ -9,7 +9,7 @@ from paceline.errors import FileError
 
 
 def user_path(name: Any) -> Path:
-    """The path, with `~` expanded. It need not exist, but asking whether it does cannot fail."""
+    """Expand `~` in a path, which need not exist. Raise FileError if `exists()` would fail on it."""
     try:
         path = Path(name).expanduser()
         with suppress(FileNotFoundError, NotADirectoryError):

@@ -8,8 +8,8 @@ from importlib.util import resolve_name
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parents[1]
-# By dotted path, such as "paceline.data.__init__". They are read when Paceline is imported, since
-# a file that is edited or upgraded later no longer says what this process runs.
+# The text of each source file, by a dotted name such as "paceline.data.__init__". The files are
+# read on import, since one that is edited or upgraded later is not the code that this process runs.
 _TEXTS = {
     ".".join(path.relative_to(_PACKAGE.parent).with_suffix("").parts): path.read_bytes()
     for path in _PACKAGE.rglob("*.py")
@@ -18,15 +18,16 @@ _TEXTS = {
 
 def files_behind(modules: Iterable[str]) -> list[str]:
     """The files of these modules and of all that they import, directly or not, within Paceline."""
-    found, waiting = set[str](), _files_of(modules)
+    visited, waiting = set[str](), _files_of(modules)
     while waiting:
-        found.add(file := waiting.pop())
-        waiting |= _imported_by(file) - found
-    return sorted(found)
+        file = waiting.pop()
+        visited.add(file)
+        waiting |= _imported_by(file) - visited
+    return sorted(visited)
 
 
 def digest(files: Iterable[str]) -> str:
-    """It changes when any of these files is edited or removed."""
+    """A hash that changes when any of these source files is edited or removed."""
     return hashlib.sha256(b"\0".join(_TEXTS.get(file, b"") for file in files)).hexdigest()
 
 
@@ -36,9 +37,9 @@ def _files_of(modules: Iterable[str]) -> set[str]:
 
 @cache
 def _imported_by(file: str) -> set[str]:
-    """An import inside a function is left out, since compiled code reads only globals."""
+    """The files that `file` imports at its top level. Compiled code can read no other imports."""
     modules, statements = [], ast.parse(_TEXTS[file]).body
-    outer = [own for own in statements if not isinstance(own, ast.FunctionDef | ast.ClassDef)]
+    outer = [node for node in statements if not isinstance(node, ast.FunctionDef | ast.ClassDef)]
     for node in ast.walk(ast.Module(outer, [])):
         if isinstance(node, ast.Import):
             modules += [alias.name for alias in node.names]

@@ -1,4 +1,4 @@
-"""Standard output and error, whose reader may leave at any time."""
+"""Writing to standard output and error without failing when their reader has gone."""
 
 import errno
 import os
@@ -6,30 +6,31 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TextIO, cast
 
-# A closed pipe (EINVAL on Windows), a terminal that has hung up, and a closed descriptor.
+# The errors of a closed pipe (EINVAL on Windows), a terminal that hung up, and a closed descriptor.
 _NO_READER = (errno.EPIPE, errno.EINVAL, errno.EIO, errno.EBADF)
 
 
 def forgiving(stream: TextIO | None) -> TextIO:
-    """The same stream, except that writing never raises. Python has None for a closed one."""
+    """Wrap a stream so that writing never raises. None stands for a stream that is closed."""
     return cast(TextIO, _Forgiving(stream))
 
 
 @contextmanager
 def writing_to(stream: Any) -> Iterator[None]:
-    """Go on if `stream` fails."""
+    """Ignore errors from writing to `stream` in the block."""
     try:
         yield
-    except ValueError:  # the program has closed it
+    except ValueError:  # the program has closed the stream
         pass
     except OSError as error:
-        if error.errno in _NO_READER:  # or what is left in its buffer would fail again at exit
+        if error.errno in _NO_READER:
+            # Point the stream at the null device, or flushing its buffer would fail again at exit.
             with suppress(OSError, ValueError), open(os.devnull, "wb") as nowhere:
                 os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def fill_standard_descriptors() -> None:
-    """Open the null device on those that are closed, so that no socket is taken for one."""
+    """Open the null device on any closed descriptor from 0 to 2, so that no socket gets one."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
@@ -57,6 +58,6 @@ class _Forgiving:
                 self._stream.flush()
 
     def isatty(self) -> bool:
-        with suppress(AttributeError, ValueError):  # a program's own stream may only write
+        with suppress(AttributeError, ValueError):  # a custom stream may lack isatty, or be closed
             return self._stream is not None and self._stream.isatty()
         return False

@@ -1,1 +1,1 @@
-"""What travels between agents and a server. Only `fragments` and `terms` work without gRPC."""
+"""The messages between agents and a server. Only `protocol` works without the relay extra."""

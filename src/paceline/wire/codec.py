@@ -1,4 +1,4 @@
-"""Experience and weights as messages. Decoding checks all that the kernels take on trust."""
+"""Experience and weights as messages. Decoding checks what the kernels do not check."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ _ON_THE_WIRE = {"rnn_state": "memory"}
 _OUTCOMES = ("masks", "actions", "log_probs", "rewards")
 _HEADS = HEAD.names or ()
 _LARGEST_COUNT = 2**62
-_ROUNDING = 1e-5  # by which float32 may put the log-probability of a sure choice above 0
+_ROUNDING = 1e-5  # float32 may put the log-probability of a certain choice this far above 0
 
 
 def encode_weights(weights: Weights) -> pb.Weights:
@@ -29,7 +29,7 @@ def encode_weights(weights: Weights) -> pb.Weights:
 
 
 def decode_weights(message: pb.Weights) -> dict[str, Any]:
-    """In the form of `Weights.describe`."""
+    """Unpack a message into the dict that `Weights.rebuild` takes."""
     names = ("parameters", *Scaling._fields)
     arrays = {name: unpack(getattr(message, name), name) for name in names}
     return {"version": message.version, "noise_exponent": message.noise_exponent, **arrays}
@@ -51,7 +51,7 @@ def encode_fragments(batch: SampleBatch) -> pb.Fragments:
 
 
 def decode_fragments(message: pb.Fragments, spec: ModelSpec, config: FragmentConfig) -> SampleBatch:
-    """Nothing is allocated for a size until bytes have been found to back it."""
+    """Check and decode an upload. No size is trusted until the message's bytes bear it out."""
     heads = _decode_heads(message, config)
     step, count = spec.step_type, int(heads["lengths"].sum())
     columns = _columns(message.inputs, "inputs.", _INPUTS, step, count)
@@ -62,7 +62,7 @@ def decode_fragments(message: pb.Fragments, spec: ModelSpec, config: FragmentCon
     unsampled = (codes == Source.RECORDED.code) | (codes == Source.EXPIRED.code)
     _check_range("versions", np.where(unsampled, 0, codes), 0, _LARGEST_COUNT)
     columns["versions"], columns["sources"] = decode_versions(codes)
-    if not spec.actions.gaussians:  # a density may well exceed 1
+    if not spec.actions.gaussians:  # a Gaussian's density may exceed 1, so its log may be positive
         _check_log_probs(np.where(unsampled, 0, columns["log_probs"]))
 
     followed = heads["endings"] != Ending.TERMINATED

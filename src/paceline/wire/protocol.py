@@ -1,4 +1,4 @@
-"""What both ends of the relay agree on."""
+"""The constants, addresses and tokens that agents and servers share."""
 
 import os
 import re
@@ -12,10 +12,10 @@ TOKEN_VARIABLE, ADMIN_TOKEN_VARIABLE = "PACELINE_TOKEN", "PACELINE_ADMIN_TOKEN"
 # In place of a step's version: the program chose its action; its reward never came.
 # Not -1, which a client may well send by mistake, for "none".
 RECORDED, EXPIRED = -2, -3
-BLOCK_STEPS = 1000
+BLOCK_STEPS = 1000  # by default, a long episode draws its policy anew after so many actions
 # Observations, rewards and samples stay within this, so that float32 can hold their squares.
 LARGEST_NUMBER = 1e12
-ENVELOPE_BYTES = 2048  # more than a request needs besides its steps
+ENVELOPE_BYTES = 2048  # room for all of a request besides its steps
 
 
 class RelayError(PacelineError):
@@ -23,12 +23,12 @@ class RelayError(PacelineError):
 
 
 class FragmentConfig(NamedTuple):
-    """How a server wants episodes cut up. relay.proto explains the fields."""
+    """How a server wants episodes cut into fragments. On the wire this is the message Terms."""
 
-    fragment_len: int
+    fragment_len: int  # the steps that an open episode sends at a time
     longest_fragment: int
-    whole_episodes: bool
-    reward_window: int
+    whole_episodes: bool  # only ended episodes may be sent, as the algorithm has no critic
+    reward_window: int  # how many of an episode's latest actions can still be rewarded
     max_message_bytes: int
 
 
@@ -37,13 +37,13 @@ def require_relay(purpose: str) -> None:
 
 
 def split_address(address: object) -> tuple[str, int]:
-    found = re.fullmatch(r"(?:([\w.-]+)|\[([\w:.%]+)\]):([0-9]{1,5})", str(address))
-    if not found or int(found[3]) > 65535:
+    match = re.fullmatch(r"(?:([\w.-]+)|\[([\w:.%]+)\]):([0-9]{1,5})", str(address))
+    if not match or int(match[3]) > 65535:
         raise OptionError(
             f"{address!r} is not an address. Write HOST:PORT, such as 127.0.0.1:50051 or "
             "[::1]:50051."
         )
-    return found[1] or found[2], int(found[3])
+    return match[1] or match[2], int(match[3])
 
 
 def join_address(host: str, port: int) -> str:
@@ -51,7 +51,7 @@ def join_address(host: str, port: int) -> str:
 
 
 def authorization(token: object, variable: str = TOKEN_VARIABLE) -> str | None:
-    """The header's value, for the given token or else the environment's."""
+    """The authorization header for `token`, or else for the one in the environment `variable`."""
     if token is None and not (token := os.environ.get(variable)):
         return None
     if not isinstance(token, str) or not re.fullmatch(r"[!-~]{1,1024}", token):

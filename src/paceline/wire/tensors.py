@@ -43,7 +43,7 @@ def unpack(tensor: pb.Tensor, name: str) -> NDArray[Any]:
 
 
 def expect(tensor: pb.Tensor, name: str, dtype: DTypeLike, shape: tuple[int, ...]) -> NDArray[Any]:
-    """`unpack`, for one type and shape. A tensor that would be empty may be left out."""
+    """Unpack a tensor that must have this type and shape. An empty one may be left out."""
     if not math.prod(shape) and not tensor.data:
         return np.zeros(shape, dtype)
     array = unpack(tensor, name)

@@ -1,4 +1,4 @@
-"""Gymnasium spaces, flattened once at the edge."""
+"""Converting between values of Gymnasium spaces and the flat arrays that Paceline works on."""
 
 from paceline.data.spaces.actions import ActionLayout
 from paceline.data.spaces.observations import MASK_KEY, Inputs, ObservationLayout

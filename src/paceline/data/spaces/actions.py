@@ -21,9 +21,9 @@ _NO_REAL_BOUND = 1e30
 
 @dataclass(frozen=True)
 class Part:
-    """One leaf, whose value is `centre + spread * flat action`, rounded if need be, and clipped.
+    """One leaf of an action space. Its value is `centre + spread * flat action`, clipped.
 
-    A countable leaf has one branch for each element. For a Box, -1..1 covers a bounded range.
+    A discrete leaf has one branch for each element. For a bounded Box, -1..1 covers the range.
     """
 
     leaf: Leaf
@@ -42,7 +42,7 @@ class Part:
 
     @cached_property
     def written_as(self) -> np.dtype[Any]:
-        """The kernel is compiled for each type that it writes, so it gets only the usual ones."""
+        """The type that `map_actions` writes. Rare types go through float64, to save compiling."""
         return self.dtype if self.dtype in (np.float32, np.int64) else np.dtype(float)
 
     @property
@@ -92,7 +92,7 @@ def map_actions(
     whole_numbers: bool,
     values: NDArray[Any],
 ) -> None:
-    """`Part.decode`, of the columns from `first` on, into flat `values`."""
+    """Scale, round and clip the columns of `actions` from `first` on, into flat `values`."""
     size = mapping.shape[1]
     for row in range(len(actions)):
         for i in range(size):
@@ -140,14 +140,15 @@ class ActionLayout:
 
     def decode_batch(self, actions: NDArray[np.float32]) -> Any:
         """Flat actions [rows, width] as one batched value, which a vector environment takes."""
-        if not (only := self.parts[0]).leaf.path:
-            return only.decode(actions)
+        if not self.parts[0].leaf.path:  # the space is not nested
+            return self.parts[0].decode(actions)
         return assemble(self.space, (part.decode(actions) for part in self.parts))
 
     def decode_each(self, actions: NDArray[np.float32]) -> list[Any]:
         """Flat actions [rows, width] as one value of the space for each row."""
-        if not (only := self.parts[0]).leaf.path:
-            return _unbatch(only.leaf, only.decode(actions))
+        part = self.parts[0]
+        if not part.leaf.path:  # the space is not nested
+            return _unbatch(part.leaf, part.decode(actions))
         columns = [_unbatch(part.leaf, part.decode(actions)) for part in self.parts]
         return [assemble(self.space, iter(row)) for row in zip(*columns, strict=True)]
 
@@ -194,13 +195,13 @@ class ActionLayout:
     def sample_uniformly(
         self, masks: NDArray[np.bool_], random: np.random.Generator
     ) -> NDArray[np.float32]:
-        """Flat actions, each of the legal ones as likely as any other."""
+        """Draw one flat action for each mask, uniformly among the legal ones."""
         actions = self.argmax(masks * (1 + random.random(masks.shape)))
         actions[:, len(self.branches) :] = random.uniform(-1, 1, (len(masks), self.gaussians))
         return actions
 
     def exist(self, actions: NDArray[np.float32]) -> NDArray[np.bool_]:
-        """For each row: whether every choice of its flat action is one of its branch's."""
+        """For each flat action, whether all its choices are whole numbers within their branches."""
         choices = actions[:, : len(self.branches)]
         return np.asarray((choices == np.clip(np.rint(choices), 0, self.branches - 1)).all(axis=1))
 
@@ -213,8 +214,8 @@ class ActionLayout:
     def argmax(self, scores: NDArray[Any]) -> NDArray[np.float32]:
         """Flat actions with each branch's choice of the highest score, and Gaussians at 0."""
         actions = np.zeros((len(scores), self.width), np.float32)
-        for branch, own in enumerate(np.split(scores, self.branches.cumsum(), axis=1)[:-1]):
-            actions[:, branch] = own.argmax(axis=1)
+        for branch, choices in enumerate(np.split(scores, self.branches.cumsum(), axis=1)[:-1]):
+            actions[:, branch] = choices.argmax(axis=1)
         return actions
 
     def write_mask(self, mask: Any, target: NDArray[np.bool_]) -> None:
@@ -261,17 +262,17 @@ def _join_mask(mask: Any, space: Space, batch: tuple[int, ...]) -> NDArray[Any]:
         parts = [_join_mask(entry, part, batch) for entry, (_, part) in pairs]
     elif len(mask) == len(branches):
         parts = [_flat_mask(np.asarray(m), [n], batch) for m, n in zip(mask, branches, strict=True)]
-    else:  # rows of a board, or of branches
+    else:  # a list of rows, such as those of a board
         parts = [_join_mask(np.stack(mask, axis=len(batch)), space, batch)]
     return np.concatenate(parts, axis=-1)
 
 
 def _flat_mask(mask: NDArray[Any], branches: list[int], batch: tuple[int, ...]) -> NDArray[Any]:
-    """One branch's choices may be laid out in any shape. Several branches each take a last axis."""
+    """Flatten a mask array. With one branch any shape will do; with several, a row is a branch."""
     shape, rows = squeezed(mask.shape), squeezed(batch)
-    own = shape[len(rows) :]
-    by_branch = len(own) <= 1 or len(branches) == 1 or set(branches) == {own[-1]}
-    if shape[: len(rows)] != rows or math.prod(own) != sum(branches) or not by_branch:
+    row_shape = shape[len(rows) :]
+    by_branch = len(row_shape) <= 1 or len(branches) == 1 or set(branches) == {row_shape[-1]}
+    if shape[: len(rows)] != rows or math.prod(row_shape) != sum(branches) or not by_branch:
         got = f"{mask.size} entries" if mask.ndim < 2 else f"the shape {mask.shape}"
         raise ValueError(f"it has {got} for branches of {branches}")
     return mask.reshape(*batch, -1)

@@ -33,7 +33,7 @@ def describe(space: Space) -> dict[str, Any]:
 
 def rebuild(description: dict[str, Any]) -> Space:
     """The inverse of `describe`. A malformed description raises ValueError."""
-    # A few bytes can describe any number of elements, so they are counted before any is made.
+    # A few bytes can describe any number of elements, so count them before building the space.
     if _elements(description, MOST_DEPTH) > MAX_ELEMENTS:
         raise ValueError(f"a space has more than {MAX_ELEMENTS:,} elements")
     return _build(description)
@@ -79,7 +79,7 @@ def _bounds(values: NDArray[Any], bounded: NDArray[np.bool_]) -> list[Any]:
     """One bound for each element, or a single one that all share; None for no bound."""
     values, bounded = values.ravel(), bounded.ravel()
     if (values == values[:1]).all() and (bounded == bounded[:1]).all():
-        values, bounded = values[:1], bounded[:1]  # which spares making millions of objects
+        values, bounded = values[:1], bounded[:1]  # this avoids making millions of objects
     bounds: list[Any] = np.where(bounded, values.astype(object), np.array(None)).tolist()
     return bounds[:1] if len(set(bounds)) == 1 else bounds
 

@@ -1,4 +1,4 @@
-"""Whether two spaces mean the same."""
+"""Whether a policy that was trained on one space can be used with another."""
 
 import numpy as np
 from gymnasium import spaces
@@ -7,42 +7,40 @@ from paceline.data.spaces.observations import MASK_KEY
 from paceline.data.spaces.tree import Leaf, Space, leaves, name_of, squeezed
 
 
-def observations_differ(ours: Space, theirs: Space) -> str | None:
-    """How, leaf by leaf. Masks, the order of keys, and axes of length 1 do not matter."""
-    mine, others = (
-        {x.path: x for x in leaves(s) if x.path[:1] != (MASK_KEY,)} for s in (ours, theirs)
+def observations_differ(first: Space, second: Space) -> str | None:
+    """Say how two spaces differ, if they do. Masks, key order and axes of length 1 are ignored."""
+    first_leaves, second_leaves = (
+        {leaf.path: leaf for leaf in leaves(space) if leaf.path[:1] != (MASK_KEY,)}
+        for space in (first, second)
     )
-    for path in [*mine, *others]:
-        if path not in mine or path not in others:
+    for path in [*first_leaves, *second_leaves]:
+        if path not in first_leaves or path not in second_leaves:
             return f"only one has {name_of(path)!r}" if path else "only one is nested"
-        if how := _leaves_differ(mine[path], others[path]):
-            return f"the {how} differ{f' at {name_of(path)!r}' * bool(path)}"
+        if aspect := _leaves_differ(first_leaves[path], second_leaves[path]):
+            return f"the {aspect} differ at {name_of(path)!r}" if path else f"the {aspect} differ"
     return None
 
 
-def actions_differ(ours: Space, theirs: Space) -> str | None:
-    """An action is scaled to its bounds and a flat mask follows its order, so those count too."""
-    if how := observations_differ(ours, theirs):
-        return how
-    for mine, other in zip(leaves(ours), leaves(theirs), strict=False):
-        if mine.path != other.path:
+def actions_differ(first: Space, second: Space) -> str | None:
+    """Say how two action spaces differ, if they do. For actions, bounds and key order matter."""
+    if difference := observations_differ(first, second):
+        return difference
+    for left, right in zip(leaves(first), leaves(second), strict=False):
+        if left.path != right.path:
             return "the keys are in another order"
-        if isinstance(mine.space, spaces.Box) and not _same_bounds(mine, other):
+        if isinstance(left.space, spaces.Box) and not np.allclose(left.bounds(), right.bounds()):
             return "the bounds differ"
     return None
 
 
-def _leaves_differ(mine: Leaf, other: Leaf) -> str | None:
-    if squeezed(mine.space.shape) != squeezed(other.space.shape):
+def _leaves_differ(left: Leaf, right: Leaf) -> str | None:
+    if squeezed(left.space.shape) != squeezed(right.space.shape):
         return "shapes"
-    one_hot = [isinstance(x.space, spaces.Discrete | spaces.MultiDiscrete) for x in (mine, other)]
+    one_hot = [isinstance(x.space, spaces.Discrete | spaces.MultiDiscrete) for x in (left, right)]
     if any(one_hot):
-        same = all(one_hot) and np.array_equal(mine.categories(), other.categories())
+        same = all(one_hot) and np.array_equal(left.categories(), right.categories())
         return None if same else "choices"
-    # Bytes up to 255 are not floats up to 1. But a curriculum may well move a type's bounds.
-    floats = [x.space.dtype.kind == "f" for x in (mine, other)]
-    return None if floats[0] == floats[1] or _same_bounds(mine, other) else "types"
-
-
-def _same_bounds(mine: Leaf, other: Leaf) -> bool:
-    return bool(np.allclose(mine.bounds(), other.bounds()))
+    # Bounds may change, as under a curriculum. But if integers become floats as well, such as
+    # bytes up to 255 that become floats up to 1, then the values have changed their meaning.
+    same_kind = (left.space.dtype.kind == "f") == (right.space.dtype.kind == "f")
+    return None if same_kind or np.allclose(left.bounds(), right.bounds()) else "types"

@@ -26,18 +26,18 @@ class Inputs(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """Where one leaf of an observation goes."""
+    """The columns of the flat features, or of the pixels, that hold one leaf of an observation."""
 
     leaf: Leaf
     columns: slice
-    is_image: bool = False  # of bytes, which are kept as such
+    is_image: bool = False  # an image of bytes, which goes to the pixels unconverted
     # For a one-hot leaf: the element that each column stands for, and the value that sets it.
     elements: NDArray[np.int64] | None = None
     codes: NDArray[np.int64] | None = None
 
     @property
     def field(self) -> str:
-        """The one of Inputs that it is in."""
+        """The name of the field of `Inputs` that holds this part."""
         return "pixels" if self.is_image else "features"
 
     def write(self, observation: Any, target: NDArray[Any]) -> None:
@@ -47,17 +47,19 @@ class Part:
             if np.count_nonzero(hot) != values.size:
                 raise ValueError(f"{values} is out of range")
             return
-        converted = self.is_image and values.dtype != np.uint8
-        if converted and (odd := values != np.clip(np.rint(values), 0, 255)).any():
-            raise ValueError(
-                f"it holds the {values.dtype} {values[odd][0]}, which is not a byte. Return whole "
-                "numbers from 0 to 255, or declare the space with the values' own type"
-            )
+        if self.is_image and values.dtype != np.uint8:
+            not_bytes = values[values != np.clip(np.rint(values), 0, 255)]
+            if len(not_bytes):
+                raise ValueError(
+                    f"it holds the {values.dtype} {not_bytes[0]}, which is not a byte. Return "
+                    "whole numbers from 0 to 255, or declare the space with the values' own type"
+                )
         target[...] = values
 
 
 class ObservationLayout:
-    """Box and MultiBinary leaves are copied, countable ones one-hot, and the mask left out."""
+    """Flattens observations: Box and MultiBinary leaves are copied, Discrete and MultiDiscrete
+    leaves become one-hot, and the action mask is left out."""
 
     def __init__(self, space: Space, *, keep_images: bool = False) -> None:
         self.has_mask = isinstance(space, spaces.Dict) and MASK_KEY in space.spaces
@@ -65,7 +67,7 @@ class ObservationLayout:
         self.keep_images = keep_images
         self.parts: list[Part] = []
         self.features = self.pixels = 0
-        self._tuples = [own for own in tuples(space) if own.path[:1] != (MASK_KEY,)]
+        self._tuples = [node for node in tuples(space) if node.path[:1] != (MASK_KEY,)]
         for leaf in leaves(space):
             if leaf.path[:1] != (MASK_KEY,):
                 self._add(leaf)
@@ -73,7 +75,7 @@ class ObservationLayout:
         self._flat_shape = space.shape if is_flat else None
 
     def continuous_columns(self) -> NDArray[np.bool_]:
-        """The features worth standardising. A rare one-hot column would be blown up by it."""
+        """Which features to standardise. Binary ones are not: a rare 1 would become huge."""
         continuous = np.zeros(self.features, bool)
         for part in self.parts:
             if isinstance(part.leaf.space, spaces.Box) and not part.is_image:
@@ -129,7 +131,7 @@ def has_image_shape(space: Any) -> bool:
 
 
 def channels_first(shape: tuple[int, ...]) -> tuple[list[int], tuple[int, int, int]]:
-    """An image's axes as (stack and channels..., height, width), and the shape that gives.
+    """The order of axes that puts an image's height and width last, and its (C, H, W) shape.
 
     Of the last three axes, the shorter of the outer two holds the channels.
     """

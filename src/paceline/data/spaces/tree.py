@@ -16,7 +16,7 @@ from paceline.runtime.nesting import MOST_DEPTH
 Space = spaces.Space[Any]
 Path = tuple[str | int, ...]
 
-MAX_ELEMENTS = 1 << 24  # of a whole space, where each choice of a countable leaf is one
+MAX_ELEMENTS = 1 << 24  # in a whole space; each choice of a discrete leaf counts as one
 _KEY_TYPES = (str, int, float, np.integer, NoneType)
 _LEAF_TYPES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -33,7 +33,7 @@ class Leaf(NamedTuple):
 
     @property
     def elements(self) -> float:
-        """What it counts towards MAX_ELEMENTS. As whole numbers, a sum could overflow."""
+        """This leaf's count towards MAX_ELEMENTS. It is a float, since int64 could overflow."""
         if isinstance(self.space, spaces.Discrete):
             return float(self.space.n)
         if isinstance(self.space, spaces.MultiDiscrete):
@@ -53,8 +53,8 @@ class Leaf(NamedTuple):
         return np.array([self.space.low.ravel(), self.space.high.ravel()], float)
 
     def read(self, value: Any, batch: tuple[int, ...] = ()) -> NDArray[Any]:
-        """This leaf's part of a value, as [*batch, size]. Raises what `pick` does, or ValueError
-        unless that is numbers in the leaf's shape, but for axes of length 1."""
+        """This leaf's part of a nested value, as [*batch, size]. Raises ValueError unless the
+        part holds real numbers in the leaf's shape. Axes of length 1 are ignored."""
         array, shape = np.asarray(self.pick(value)), (*batch, *self.space.shape)
         if array.dtype == object and all(map(np.isreal, array.flat)) and None not in array:
             array = array.astype(float)
@@ -69,7 +69,7 @@ class Leaf(NamedTuple):
         return array.reshape(*batch, -1)
 
     def categories(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """For each element of a countable leaf: how many values it has, and the lowest."""
+        """For each element of a discrete leaf: how many values it has, and the lowest."""
         if isinstance(self.space, spaces.MultiBinary):
             return np.full(self.size, 2), np.zeros(self.size, np.int64)
         counts = self.space.n if isinstance(self.space, spaces.Discrete) else self.space.nvec
@@ -86,8 +86,8 @@ def children(space: Space) -> list[tuple[str | int, Space]] | None:
 
 
 def leaves(space: Space) -> list[Leaf]:
-    """All use of a space starts here, so this refuses one that is unsupported or too large."""
-    found, elements = [], 0.0
+    """List the leaves of a space. Raises EnvError if the space is unsupported or too large."""
+    all_leaves, elements = [], 0.0
     for leaf in _walk(space, ()):
         if isinstance(leaf.space, spaces.Dict | spaces.Tuple):
             continue
@@ -98,8 +98,8 @@ def leaves(space: Space) -> list[Leaf]:
                 f"A space has more than {MAX_ELEMENTS:,} elements or choices, which is the most "
                 "that a policy can have. Make it smaller with a wrapper."
             )
-        found.append(leaf)
-    return found
+        all_leaves.append(leaf)
+    return all_leaves
 
 
 def assemble(space: Space, values: Iterator[Any]) -> Any:
@@ -112,7 +112,7 @@ def assemble(space: Space, values: Iterator[Any]) -> Any:
 
 
 def tuples(space: Space) -> list[Leaf]:
-    """The Tuples in a space, whose values could have more parts than their leaves pick."""
+    """The Tuple spaces inside a space, so that the lengths of their values can be checked."""
     return [part for part in _walk(space, ()) if isinstance(part.space, spaces.Tuple)]
 
 
@@ -125,7 +125,7 @@ def name_of(path: Path) -> str:
 
 
 def _walk(space: Space, path: Path) -> Iterator[Leaf]:
-    """The space, and then all those inside it."""
+    """Yield the space and then, depth first, every space inside it."""
     if len(path) > MOST_DEPTH:
         raise EnvError(
             f"A space is nested more than {MOST_DEPTH} deep. Flatten it with a wrapper, such as "

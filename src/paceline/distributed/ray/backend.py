@@ -13,9 +13,9 @@ from ray.util.scheduling_strategies import (
 from paceline.distributed.ray.worker import RayWorker
 from paceline.errors import OptionError
 
-Needs = dict[str, int]  # of one worker, such as {"CPU": 1}
+Needs = dict[str, int]  # the resources of one worker, such as {"CPU": 1}
 
-# What another run has just given up takes a moment to show as free.
+# Resources that another run has just released take a moment to show as free.
 _PATIENCE_SECONDS = 5.0
 _RESERVING_SECONDS = 60.0
 _FIX = "Ask for fewer actors or learners, add nodes, or wait for other jobs to end."
@@ -26,7 +26,7 @@ def free_cpus() -> int:
 
 
 def check_room(needs: list[Needs], purpose: str) -> None:
-    """Refuse, saying what is missing, unless the cluster has this much free."""
+    """Raise an OptionError that says what is missing, unless the cluster has `needs` free."""
     wanted = sum(map(Counter, needs), Counter[str]())
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:
@@ -49,8 +49,8 @@ def check_room(needs: list[Needs], purpose: str) -> None:
 class PlacementGroup:
     """The WorkerBackend on Ray. Ray frees the group's resources however the trainer ends.
 
-    Workers sit beside their bundles and not in them. Ray would keep the worker of a lost node
-    waiting until the cluster had room; this way it moves in with the survivors.
+    A CPU worker runs on the node of its reserved bundle, but does not claim the bundle. So after
+    a node is lost, its workers can share the other nodes, and need not wait for free CPUs.
     """
 
     def __init__(self, needs: list[Needs], purpose: str) -> None:
@@ -71,7 +71,7 @@ class PlacementGroup:
         return RayWorker(opener, self._options(place))
 
     def share(self, value: Any) -> Any:
-        """Ray copies it once to each node, and frees it with the last reference."""
+        """Put `value` in Ray's object store, which copies it once to each node."""
         return ray.put(value)
 
     def own_address(self) -> str:
@@ -81,11 +81,12 @@ class PlacementGroup:
         ray.util.remove_placement_group(self._group)
 
     def _options(self, place: int) -> dict[str, Any]:
-        if gpus := self._needs[place].get("GPU"):  # which cannot be shared, and Ray must assign
+        if gpus := self._needs[place].get("GPU"):
+            # Ray assigns a GPU only to a worker that claims its bundle.
             inside = PlacementGroupSchedulingStrategy(self._group, place)
             return {"num_cpus": 1, "num_gpus": gpus, "scheduling_strategy": inside}
-        # Asked each time, as Ray moves the bundles of a lost node as soon as there is room.
+        # Look the node up at each launch, since Ray moves the bundles of a lost node.
         node = ray.util.placement_group_table(self._group)["bundles_to_node_id"][place]
         beside = NodeAffinitySchedulingStrategy(node, soft=True) if node else "SPREAD"
-        # One byte, since Ray ignores the strategy of an actor that asks for nothing at all.
+        # Ask for one byte of memory: Ray ignores the strategy of an actor that asks for nothing.
         return {"num_cpus": 0, "memory": 1, "scheduling_strategy": beside}

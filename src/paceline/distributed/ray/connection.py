@@ -1,4 +1,4 @@
-"""Joining a running cluster, and never starting one."""
+"""Connecting to a running Ray cluster. Paceline never starts one."""
 
 import logging
 import os
@@ -8,17 +8,16 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+import grpc
 import ray
+from ray._private.gcs_utils import create_gcs_channel
 from ray._private.services import canonicalize_bootstrap_address
 
 from paceline.errors import OptionError
 
 _PROBE_SECONDS = 5.0
-# How often Ray tries to reach the head. Its own 20 attempts take minutes at a wrong address.
+# Ray reads this as its number of attempts to reach the head. The default of 20 takes minutes.
 _ATTEMPTS = "RAY_gcs_server_port_wait_time_s"
-# HTTP/2's opening words, then an empty settings frame. A gRPC server replies with its own.
-_SETTINGS = b"\4"
-_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes(3) + _SETTINGS + bytes(5)
 _HOW = (
     "Start a cluster with `ray start --head`, run Paceline on one of its nodes, and give the "
     "head's host:port (port 6379 by default) or auto."
@@ -27,7 +26,7 @@ _HOW = (
 
 @contextmanager
 def connected(address: str) -> Iterator[None]:
-    """A connection that the user's program has already made is used, and left open."""
+    """Connect for the block. If the user's program is already connected, use that connection."""
     if ray.is_initialized():
         current = ray.get_runtime_context().gcs_address
         if address != "auto" and _resolved(_find_head(address)).isdisjoint(_resolved(current)):
@@ -50,37 +49,35 @@ def _find_head(address: str) -> str:
         raise OptionError(f"ray_address cannot be a URL or use Ray Client, as {address} is. {_HOW}")
     try:
         head: str | None = canonicalize_bootstrap_address(address)
-        if head is None:  # "local", at which ray.init would start a cluster
+        if head is None:  # the address was "local", which would make ray.init start a cluster
             raise ValueError("Paceline does not start one")
         _probe(head)
-    except (OSError, OverflowError, ValueError) as error:
-        reason = getattr(error, "strerror", None) or str(error).split(". ")[0]
+    except (OSError, ValueError) as error:
+        reason = str(error).split(". ")[0]
         raise OptionError(f"There is no Ray cluster at {address!r}: {reason}. {_HOW}") from None
     return head
 
 
 def _probe(head: str) -> None:
-    """Ray itself needs most of a minute to give up on a port that something else has."""
-    with socket.create_connection(_endpoint(head), _PROBE_SECONDS) as connection:
-        if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):
-            connection.sendall(_GREETING)
-            if connection.recv(9)[3:4] != _SETTINGS:
-                raise ValueError("something else is listening there")
-
-
-def _endpoint(head: str) -> tuple[str, int]:
-    host, _, port = head.rpartition(":")
-    return host.strip("[]"), int(port)
+    """Fail at once unless a gRPC server answers. `ray.init` takes most of a minute to give up."""
+    with create_gcs_channel(head) as channel:
+        try:
+            channel.unary_unary("/grpc.health.v1.Health/Check")(b"", _PROBE_SECONDS)
+        except grpc.RpcError as error:
+            if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
+                raise ValueError(f"no gRPC server answers there ({error.details()})") from None
 
 
 def _resolved(head: str) -> set[object]:
     """The socket addresses that a host:port may mean."""
-    return {found[4] for found in socket.getaddrinfo(*_endpoint(head))}
+    host, _, port = head.rpartition(":")
+    return {address for *_, address in socket.getaddrinfo(host.strip("[]"), int(port))}
 
 
 def _connect(head: str) -> None:
+    """Call `ray.init`, and leave the program's SIGTERM handler and environment as they were."""
     with ExitStack() as undo:
-        if threading.current_thread() is threading.main_thread():  # ray.init takes SIGTERM over
+        if threading.current_thread() is threading.main_thread():
             handler = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
             undo.callback(signal.signal, signal.SIGTERM, handler)
         if _ATTEMPTS not in os.environ:

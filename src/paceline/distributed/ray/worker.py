@@ -12,11 +12,11 @@ from paceline.collectors.worker import GRACE_SECONDS, Host, Progress, WorkerFail
 
 
 class _DismissedError(Exception):
-    """Ends a rollout that nobody is waiting for."""
+    """Raised from the heartbeat, to abort a rollout once the trainer has dismissed the worker."""
 
 
 class PacelineWorker:
-    """The Ray actor. Calls run in turn, while a second thread answers for its progress."""
+    """The Ray actor. It runs calls in order, while a second thread reports its progress."""
 
     def __init__(self, opener: bytes) -> None:
         self._host = Host(opener, self._heartbeat)
@@ -24,7 +24,7 @@ class PacelineWorker:
         self._dismissed = False
 
     def call(self, method: str, *arguments: Any) -> tuple[Any, Progress]:
-        # Arrays from Ray's object store are read-only, which is another type to kernels.
+        # Copy the arguments: Ray's arrays are read-only, and Numba would compile anew for those.
         return self._host.call(method, *copy.deepcopy(arguments)), self.progress()
 
     def close(self) -> None:
@@ -49,7 +49,7 @@ _REMOTE = ray.remote(concurrency_groups={"supervision": 1})(PacelineWorker)
 
 
 class RayWorker:
-    """A handle on a Ray actor, which Ray ends when this process does, however that happens."""
+    """The trainer's handle on a Ray actor. Ray ends the actor when the trainer's process ends."""
 
     def __init__(self, opener: bytes, options: dict[str, Any]) -> None:
         self._actor = _REMOTE.options(**options).remote(opener)
@@ -71,7 +71,7 @@ class RayWorker:
         return reply
 
     def progress(self) -> Progress:
-        """As last heard. It never waits, since a worker that hangs may not answer."""
+        """The progress last reported. This never waits, since a hung worker may not answer."""
         if self._asked and ray.wait([self._asked], timeout=0)[0]:
             with suppress(ray.exceptions.RayError):  # `reply` will tell of a worker that has died
                 self._progress = max(self._progress, ray.get(self._asked))
@@ -92,6 +92,6 @@ class RayWorker:
 
 
 def _gist(error: Exception) -> str:
-    """Without the indented lines, which list ids."""
+    """The message of a Ray error, without its indented lines, which only list ids."""
     lines = [line for line in str(error).splitlines() if not line.startswith("\t")]
     return "\n".join(lines).strip()
