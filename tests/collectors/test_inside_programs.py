@@ -3,22 +3,22 @@
 import multiprocessing
 import os
 import pickle
-import signal
 import socket
 import subprocess
 import sys
 import threading
 import time
-from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import pettingzoo
-import psutil
 import pytest
 from hosts import PRELUDE, program, run
 from toys import Toy, train
 
 import paceline
+from paceline.collectors import worker
+from paceline.collectors.process import ProcessBackend
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's processes")
 
@@ -113,13 +113,10 @@ def test_runs_in_threads_outlast_the_main_thread_and_change_nothing_of_the_progr
 
 @on_linux
 def test_actors_outlive_the_thread_that_started_them():
-    from paceline.collectors.process import ProcessBackend
-    from paceline.collectors.worker import make_opener, stop_all
-
     workers, replies = [], []
 
     def start():
-        workers.append(ProcessBackend().launch(make_opener(lambda heartbeat: Toy()), 0))
+        workers.append(ProcessBackend().launch(worker.make_opener(lambda heartbeat: Toy()), 0))
         ask()
 
     def ask():
@@ -129,9 +126,11 @@ def test_actors_outlive_the_thread_that_started_them():
     thread = threading.Thread(target=start)
     thread.start()
     thread.join()
-    time.sleep(0.1)
+    # Linux signals a thread's children before the thread leaves /proc, which is after the join.
+    while Path(f"/proc/self/task/{thread.native_id}").exists():
+        time.sleep(0.001)
     ask()
-    stop_all(workers)
+    worker.stop_all(workers)
     assert replies == [1.0, 1.0]
 
 
@@ -185,34 +184,20 @@ def test_actors_need_neither_shared_memory_nor_a_temporary_folder():
     run(["unshare", "-rm", "sh", "-ec", f'{fill}; exec "$@"', "sh", *program(code)])
 
 
-@on_linux
-def test_a_machine_that_wakes_from_sleep_has_no_hung_actors():
-    code = """
-    import time
-    class Slow(Toy):
-        def pay(self, action):
-            if os.path.exists("stepping") and not os.path.exists("asleep"):
-                time.sleep(0.8)  # for the trainer to see this step's heartbeat
-                open("asleep", "w").close()
-                while not os.path.exists("awake"):
-                    time.sleep(0.01)
-            return 1.0
-    step = lambda row: open("stepping", "w").close()
-    train(Slow, actors=1, actor_timeout=2, max_restarts=0, callback=step)
-    """
-    trainer = psutil.Popen(program(code), start_new_session=True)
-    try:
-        while not Path("asleep").exists() and trainer.poll() is None:
-            time.sleep(0.01)
-        os.killpg(trainer.pid, signal.SIGSTOP)
-        time.sleep(2)
-        os.killpg(trainer.pid, signal.SIGCONT)
-        time.sleep(0.3)
-        Path("awake").touch()
-        assert trainer.wait(60) == 0
-    finally:
-        with suppress(psutil.NoSuchProcess):
-            trainer.kill()
+def test_time_asleep_does_not_count_towards_the_timeout_of_an_actor(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(worker, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    silent = SimpleNamespace(reply=lambda timeout: None, progress=lambda: worker.Progress(1, 1))
+    watch = worker.Watch(silent, 2.0, "step")
+
+    def poll_after(*gaps):
+        for seconds in gaps:
+            clock.now += seconds
+            assert watch.poll(0) is None
+
+    poll_after(0, 3600, *[worker.POLL_SECONDS] * 4)
+    with pytest.raises(worker.WorkerFailedError, match="hung"):
+        poll_after(*[worker.POLL_SECONDS] * 8)
 
 
 def test_a_frozen_program_is_never_started_again_as_an_actor(monkeypatch):

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from paceline.data.model_spec import ModelSpec
 from paceline.data.replay_buffer import ReplayBuffer
 from paceline.data.sample_batch import HEAD, Ending, SampleBatch
+from paceline.data.sources import Source
 from paceline.data.spaces import ActionLayout, ObservationLayout
-from paceline.wire.protocol import RECORDED
 
 LINE = Box(-np.inf, np.inf, (1,))
 
@@ -52,7 +52,7 @@ def test_returns_bootstrap_through_a_truncation_and_a_cut_but_not_a_termination(
 def test_no_longer_return_begins_at_a_rules_step_or_runs_through_one():
     spec = spec_of()
     buffer, batch = ReplayBuffer(spec, 100), trajectory(spec, 0, 6, Ending.TRUNCATED)
-    batch.steps["versions"][2:4] = RECORDED
+    batch.steps["sources"][2:4] = Source.RECORDED
     buffer.add(batch)
     following = {at: then for at, (_, _, then) in targets(buffer, n_step=3).items()}
     assert following == {0: 2, 1: 2, 2: 3, 3: 4, 4: 6, 5: 6}

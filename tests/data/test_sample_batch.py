@@ -1,16 +1,23 @@
 import numpy as np
 from hypothesis import given
-from hypothesis import strategies as st
 from strategies import any_batch
 
+from paceline.data.sample_batch import SampleBatch, stored_step_type
+from paceline.data.sources import Source
 
-@given(any_batch(), st.integers(0, 9))
-def test_dropping_old_steps_leaves_the_unbroken_end_of_each_trajectory(batch, version):
-    expected = []
-    for stop, length in zip(batch.stops, batch.heads["lengths"], strict=True):
-        start = stop
-        while start > stop - length and batch.steps["versions"][start - 1] >= version:
-            start -= 1
-        expected += [batch.steps["rewards"][start:stop].tolist()] * bool(stop - start)
-    kept = batch.since(version)
-    assert [own.tolist() for own in np.split(kept.steps["rewards"], kept.stops)[:-1]] == expected
+
+@given(any_batch())
+def test_a_stored_batch_has_codes_for_its_sources_and_comes_back_whole(batch):
+    batch.steps["sources"] = np.resize(list(Source), len(batch))
+    stored = batch.to_stored()
+    codes = stored["steps"].view(stored_step_type(batch.steps.dtype))["versions"]
+    assert codes.tolist() == [
+        [version, -1, -2, -3][step % 4] for step, version in enumerate(batch.steps["versions"])
+    ]
+    loaded = SampleBatch.from_stored(batch.steps.dtype, **stored)
+    for name in set(batch.steps.dtype.names) - {"versions"}:
+        np.testing.assert_array_equal(loaded.steps[name], batch.steps[name])
+        np.testing.assert_array_equal(loaded.finals[name], batch.finals[name])
+    assert loaded.heads.tolist() == batch.heads.tolist()
+    sampled = batch.sampled
+    assert (loaded.steps["versions"][sampled] == batch.steps["versions"][sampled]).all()

@@ -206,7 +206,7 @@ def test_learners_on_ray_survive_a_lost_node_with_the_weights_of_an_unbroken_run
 def test_a_port_where_something_else_listens_is_refused():
     with TCPServer(("127.0.0.1", 0), BaseHTTPRequestHandler) as dashboard:
         threading.Thread(target=dashboard.handle_request, daemon=True).start()
-        with pytest.raises(paceline.PacelineError, match="something else is listening there"):
+        with pytest.raises(paceline.PacelineError, match="no gRPC server answers there"):
             train("CartPole-v1", ray_address=f"127.0.0.1:{dashboard.server_address[1]}", actors=1)
 
 

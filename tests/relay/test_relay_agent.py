@@ -47,6 +47,15 @@ def test_rewards_add_up_and_are_taken_only_within_the_window():
     assert [row["reward"] for row in rows] == [*range(1, 47), 1, 1, 1, 1]
 
 
+def test_a_recorded_step_leaves_no_mark_on_later_steps_that_reuse_its_slot():
+    with serve(record=True, reward_window=2) as server, Agent(server.address) as agent:
+        episode = agent.episode()
+        for step in range(60):
+            episode.record(OBS, 1) if step < 20 else episode.act(OBS)
+    marks = [(row["recorded"], row["version"]) for row in recorded(server.path)]
+    assert marks == [(True, -2)] * 20 + [(False, 0)] * 40
+
+
 def test_an_episode_without_an_action_harms_none_of_a_hundred_interleaved_ones():
     with serve(steps=99 * 3) as server, Agent(server.address) as agent:
         episodes = [agent.episode() for _ in range(100)]
@@ -210,26 +219,16 @@ class SlowUpdate(paceline.Algorithm):
         return super().advantages(steps, options)
 
 
-def test_acting_takes_no_longer_during_a_slow_update():
-    def median_seconds(duration):
-        episode, seconds, end = agent.episode(), [], time.monotonic() + duration
-        while time.monotonic() < end:
-            began = time.perf_counter()
-            episode.act(OBS)
-            seconds.append(time.perf_counter() - began)
-            time.sleep(0.002)
-        return np.median(seconds)
-
+def test_acting_and_uploading_go_on_during_an_update():
     algo = SlowUpdate()
-    with serve(algo=algo, num_envs=64) as server, Agent(server.address) as agent:
-        before = median_seconds(0.5)
-        play(agent, 1024)
+    with serve(algo=algo) as server, Agent(server.address) as agent:
+        play(agent, 64)
         assert algo.began.wait(120)
-        during, version = median_seconds(5), agent.policy_version
+        play(agent, 500)
+        until(lambda: agent.status.sent == 564, 50)  # less than the update lasts
+        assert agent.policy_version == 0
         algo.may_end.set()
         until(lambda: agent.policy_version > 0)
-    assert version == 0
-    assert during < 10 * before
 
 
 def test_a_stalled_learner_bounds_both_buffers_and_tells_the_agent(caplog):

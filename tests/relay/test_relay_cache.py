@@ -1,5 +1,6 @@
 """An agent that always answers: its cache, its fallback, and a server that starts afresh."""
 
+import socket
 import time
 from pathlib import Path
 
@@ -10,8 +11,6 @@ from relay_kit import (
     ACTIONS,
     OBS,
     OBSERVATIONS,
-    Client,
-    episode_message,
     free_port,
     play,
     recorded,
@@ -32,9 +31,8 @@ def teach(server, agent):
 
 
 def test_the_fallback_plays_until_there_is_a_policy_even_within_one_episode():
-    address, began = f"127.0.0.1:{free_port()}", time.monotonic()
+    address = f"127.0.0.1:{free_port()}"
     with Agent(address, fallback=lambda obs, mask: ("rule", mask), timeout=0) as agent:
-        assert time.monotonic() - began < 0.9
         episode = agent.episode()
         assert episode.act(OBS, [1, 0, 1]) == ("rule", [1, 0, 1])
         assert agent.act([episode], [OBS]) == [("rule", None)]
@@ -50,6 +48,17 @@ def test_the_fallback_plays_until_there_is_a_policy_even_within_one_episode():
             agent.close()
     assert [(row["step"], row["reward"]) for row in recorded(server.path)] == [(2, 7)]
     assert (agent.status.sent, agent.status.dropped) == (1, 2)
+
+
+def test_with_a_fallback_a_timeout_of_zero_does_not_wait_for_a_silent_server():
+    def seconds_to_make_an_agent():
+        began = time.monotonic()
+        with Agent(f"127.0.0.1:{silent.getsockname()[1]}", fallback=lambda obs: 0, timeout=0):
+            return time.monotonic() - began
+
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        # Any attempt to join would take a second. One quick try is proof, on a busy machine too.
+        assert any(seconds_to_make_an_agent() < 0.9 for _ in range(5))
 
 
 def test_a_cache_plays_the_last_release_without_a_server_and_its_steps_arrive_later():
@@ -103,12 +112,6 @@ def test_a_server_on_an_empty_folder_warns_and_deleting_a_cache_accepts_it(caplo
         Path("cache").unlink()
         until(lambda: careful.policy_version == 0)
         assert "Its policy replaces version 1" in caplog.text
-
-
-def test_a_fresh_server_warns_of_earlier_agents_by_the_versions_of_their_steps(capsys):
-    with serve() as server:
-        Client(server.address).send(episode_message(4, version=7))
-    assert "this run began from scratch" in capsys.readouterr().err
 
 
 def test_a_cached_policy_that_has_learned_nothing_gives_way(caplog):

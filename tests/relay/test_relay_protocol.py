@@ -1,5 +1,7 @@
 """The wire, as a client in another language meets it."""
 
+import json
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -143,3 +145,72 @@ def test_clients_share_batches_and_each_gets_its_own_actions():
     with serve() as server, ThreadPoolExecutor(12) as pool:
         assert list(pool.map(walk, range(12))) == [{number % 3} for number in range(12)]
         assert metric(server, "acting_batches_total") < metric(server, "steps_acted_total") == 600
+
+
+def test_nested_spaces_travel_as_one_tensor_for_each_leaf_and_are_recorded_by_name():
+    seen = spaces.Dict({"door": spaces.Discrete(2), "heat": spaces.Box(-9, 9, (2,))})
+    actions = spaces.Dict({"gear": spaces.MultiDiscrete([3, 2]), "turn": spaces.Box(0, 5, (2,))})
+    with serve(seen, actions, record=True, steps=1) as server:
+        client = Client(server.address)
+        leaves = [pack(np.array(1)), pack(np.array([3.0, 4.0]))]
+        reply = client.act(pb.Turn(episode=0, step=0, observation=leaves))
+        client.act(turn(0, 1, None, [(4.5, None)], ending=pb.TERMINATED))
+        assert server.wait().history[0]["AverageEpRet"] == 4.5
+    gear, angle = (unpack(leaf, "action") for leaf in reply.actions[0].leaves)
+    assert (gear.dtype, gear.shape, angle.dtype, angle.shape) == (np.int32, (2,), np.float32, (2,))
+    (row,) = recorded(server.path)
+    assert row["features"] == [0, 1, 3, 4]
+    assert (row["action.gear"], row["action.turn"]) == (gear.tolist(), angle.tolist())
+
+
+def join_to_act_locally(server):
+    """The reply to a client that runs the policy itself, and the arrays of its weights."""
+    joined = Client(server.address).call("Join", pb.JoinRequest(protocol=1, acts_locally=True))
+    names = ("parameters", "shift", "scale", "limit")
+    return joined, *(unpack(getattr(joined.weights, name), name) for name in names)
+
+
+def log_softmax(logits):
+    return logits - np.log(np.exp(logits).sum())
+
+
+def test_the_table_of_layers_gives_the_log_probabilities_of_an_agent():
+    """Follows "Acting in the client" in docs/protocol.md."""
+    with serve(record=True, hidden=(5, 4)) as server, Agent(server.address) as agent:
+        joined, parameters, shift, scale, limit = join_to_act_locally(server)
+        play(agent, 1, OBS + 3)
+    values = np.clip((OBS + 3 - shift) * scale, -limit, limit)
+    for layer in json.loads(joined.blueprint)["layers"]:
+        if layer["network"] == "actor":
+            (outputs, inputs), stored = layer["shape"], parameters[layer["offset"] :]
+            weights, biases = stored[: outputs * inputs], stored[outputs * inputs :][:outputs]
+            values = weights.reshape(outputs, inputs) @ values + biases
+            values = {"tanh": np.tanh, "linear": np.asarray}[layer["activation"]](values)
+    (row,) = recorded(server.path)
+    assert log_softmax(values)[row["action"]] == pytest.approx(row["log_prob"], abs=1e-6)
+
+
+def test_the_graph_gives_the_log_probabilities_of_an_agent():
+    """Follows "Acting in the client" in docs/protocol.md, for a model with images and memory."""
+    import onnxruntime  # after conftest.py has turned its telemetry off
+
+    seen = spaces.Dict(camera=spaces.Box(0, 255, (5, 5, 1), np.uint8), clock=spaces.Discrete(8))
+    seen.seed(0)
+    with serve(seen, model="lstm", record=True) as server, Agent(server.address) as agent:
+        joined, parameters, shift, scale, limit = join_to_act_locally(server)
+        episode = agent.episode()
+        for _ in range(4):
+            episode.act(seen.sample())
+    session = onnxruntime.InferenceSession(joined.graph)
+    feed = {"memory": np.zeros((1, json.loads(joined.blueprint)["memory_size"]), np.float32)}
+    for value in session.get_inputs():
+        if value.name.startswith("parameters_"):
+            start = int(value.name.removeprefix("parameters_"))
+            feed[value.name] = parameters[start:][: math.prod(value.shape)].reshape(value.shape)
+    rows = recorded(server.path)
+    assert len(rows) == 4
+    for row in rows:
+        feed["features"] = np.clip((np.float32([row["features"]]) - shift) * scale, -limit, limit)
+        feed["pixels"] = np.uint8([row["pixels"]])
+        (logits,), feed["memory"] = session.run(["outputs", "next_memory"], feed)
+        assert log_softmax(logits)[row["action"]] == pytest.approx(row["log_prob"], abs=1e-6)

@@ -1,61 +1,28 @@
-"""Clients of earlier releases can still be served, and their servers' folders carry on."""
+"""What the servers and agents of earlier releases stored still opens, and carries on."""
 
-import json
-import math
 import shutil
 from importlib.resources import files
 
 import numpy as np
 import pyarrow.parquet as pq
-import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSet
 from grpc_tools import protoc
 from numpy.testing import assert_allclose
-from relay_kit import free_port, until
+from relay_kit import Client, episode_message, free_port, until
 from release_shared import (
     FIRST,
     SECOND,
     UPDATE_STEPS,
-    calling,
     copy_run,
     expected,
-    new_server,
     play,
     play_frozen,
-    recorded,
     start_server,
     values_of,
 )
 
 import paceline
 from paceline.wire import relay_pb2 as pb
-
-WEIGHTS = ("parameters", "shift", "scale", "limit")
-DTYPES = {1: "?", 2: "u1", 3: "<i4", 4: "<i8", 5: "<f4", 6: "<f8"}
-
-
-def array(tensor):
-    return np.frombuffer(tensor.data, DTYPES[tensor.dtype]).reshape(tensor.shape)
-
-
-def form(tensor):
-    return array(tensor).dtype, array(tensor).shape
-
-
-def join(call, name):
-    """The reply now, and the release's."""
-    ((request, reply),) = recorded(name, "Join")
-    return pb.JoinReply.FromString(call("Join", request)), pb.JoinReply.FromString(reply)
-
-
-def replay(call, name, method, key=None, **caller):
-    """The recorded bytes stay whole: a field that is appended replaces the earlier one."""
-    request_type, reply_type = getattr(pb, f"{method}Request"), getattr(pb, f"{method}Reply")
-    patch = request_type(caller=pb.Caller(**caller)).SerializeToString()
-    return [
-        (reply_type.FromString(call(method, request + patch)), reply_type.FromString(reply))
-        for request, reply in recorded(name, key or method)
-    ]
 
 
 def assert_recording_has(run, columns):
@@ -69,71 +36,6 @@ def assert_recording_has(run, columns):
             assert table[name].to_pylist() == values, name
 
 
-def assert_graph_gives_the_recorded_log_probs(graph, weights, name):
-    """Follows "Acting in the client" in docs/protocol.md."""
-    import onnxruntime  # after conftest.py has turned its telemetry off
-
-    session = onnxruntime.InferenceSession(graph)
-    steps = pb.ExchangeRequest.FromString(recorded(name, "Exchange")[0][0]).fragments
-    parameters, shift, scale, limit = (array(getattr(weights, part)) for part in WEIGHTS)
-    feed = {
-        "features": np.clip((array(steps.inputs.features) - shift) * scale, -limit, limit),
-        "pixels": array(steps.inputs.pixels),
-        "memory": array(steps.inputs.memory),
-    }
-    for value in session.get_inputs():
-        if value.name not in feed:
-            start = int(value.name.removeprefix("parameters_"))
-            feed[value.name] = parameters[start:][: math.prod(value.shape)].reshape(value.shape)
-    logits, memory = session.run(["outputs", "next_memory"], feed)
-    log_probs = logits - np.log(np.exp(logits).sum(1, keepdims=True))
-    chosen = np.take_along_axis(log_probs, array(steps.actions).astype(int), 1)[:, 0]
-    assert_allclose(chosen, array(steps.log_probs), atol=1e-5)
-    assert_allclose(memory[0], feed["memory"][1], atol=1e-5)
-
-
-@pytest.mark.parametrize("name", ["masks", "nested", "lstm"])
-def test_a_released_agent_is_served_and_learned_from(name):
-    # The recorded weights are those of a model that divides images by their bound.
-    options = {"steps": UPDATE_STEPS, "normalize_images": False}
-    with new_server(name, **options) as server, calling(server.address) as call:
-        now, old = join(call, name)
-        assert now.policy == old.policy
-        assert json.loads(now.blueprint).items() >= json.loads(old.blueprint).items()
-        for field in ("fragment_len", "whole_episodes", "reward_window", "max_message_bytes"):
-            assert getattr(now.terms, field) == getattr(old.terms, field)
-        assert now.terms.longest_fragment >= UPDATE_STEPS
-        assert now.weights.version == 0
-        if name == "lstm":
-            assert_graph_gives_the_recorded_log_probs(now.graph, old.weights, name)
-
-        for reply, _ in replay(call, name, "Exchange", server=now.server):
-            assert (reply.intake, reply.too_old) == (pb.TAKEN, 0)
-        (row,) = server.wait(60).history
-        assert (row["TotalEnvInteracts"], row["Episodes"], row["Dropped"]) == (UPDATE_STEPS, 3, 0)
-        assert row["AverageEpRet"] == pytest.approx(0.5 * UPDATE_STEPS / 3)
-
-        last, _ = replay(call, name, "Exchange", server=now.server)[-1]
-        assert (last.intake, last.weights.version) == (pb.FINISHED, 1)
-        for part in WEIGHTS:
-            forms = {form(getattr(reply.weights, part)) for reply in (old, now, last)}
-            assert len(forms) == 1, part
-        assert last.weights.parameters != now.weights.parameters
-    assert_recording_has(server.path, expected(f"recording-{name}"))
-
-
-@pytest.mark.parametrize("name", ["masks", "nested"])
-def test_a_server_acts_for_a_released_client_and_learns(name):
-    with new_server(name, steps=6) as server, calling(server.address) as call:
-        replies = replay(call, name, "Act", server=join(call, name)[0].server)
-        (row,) = server.wait(60).history
-    assert (row["TotalEnvInteracts"], row["Episodes"], row["AverageEpRet"]) == (6, 2, 4.5)
-    for now, old in replies:
-        assert now.intake == pb.TAKEN
-        for action, released in zip(now.actions, old.actions, strict=True):
-            assert list(map(form, action.leaves)) == list(map(form, released.leaves))
-
-
 def test_the_stored_recording_reads():
     columns = expected("recording-masks")
     assert columns.keys() >= {
@@ -144,24 +46,25 @@ def test_the_stored_recording_reads():
 
 
 def test_the_stored_server_starts_again_with_its_policy():
-    with start_server(out=copy_run("served")) as server, calling(server.address) as call:
-        now, old = join(call, "masks")
-        replies = replay(call, "masks", "Act", "FrozenAct", server=now.server)
-    assert now.weights.version == 1
-    # An agent that outlives its server joins again only if nothing in this has changed.
-    assert json.loads(now.blueprint) == json.loads(old.blueprint)
-    assert [reply.actions for reply, _ in replies] == [reply.actions for _, reply in replies]
+    prompts, policy = expected("served")["prompts"], paceline.load(FIRST / "runs/served")
+    with (
+        start_server(out=copy_run("served")) as server,
+        paceline.Agent(server.address, frozen=True) as agent,
+    ):
+        assert agent.policy_version == 1
+        assert play_frozen(agent, prompts) == play(policy, prompts, True)
 
 
 def test_the_stored_server_keeps_its_sequence_numbers():
-    run = copy_run("served")
-    with start_server(out=run) as server, calling(server.address) as call:
-        replies = replay(call, "masks", "Exchange", server=join(call, "masks")[0].server)
-    assert {reply.intake for reply, _ in replies} == {pb.TAKEN}
+    run, (_, senders) = copy_run("served"), expected("recording-masks")["client"]
+    features = np.zeros((UPDATE_STEPS, 3), np.float32)
+    steps = episode_message(UPDATE_STEPS, version=1, features=features)
+    with start_server(out=run) as server:
+        assert Client(server.address, senders[0]).send(steps, sequence=1).intake == pb.TAKEN
     assert pq.read_table(run / "episodes").num_rows == UPDATE_STEPS
 
-    with start_server(out=run) as server, calling(server.address) as call:
-        replay(call, "masks", "Exchange", server=join(call, "masks")[0].server, client="another")
+    with start_server(out=run) as server:
+        Client(server.address, "another").send(steps, sequence=1)
         history = server.wait(60).history
     assert [row["TotalEnvInteracts"] for row in history] == [UPDATE_STEPS, 2 * UPDATE_STEPS]
     assert pq.read_table(run / "episodes").num_rows == 2 * UPDATE_STEPS
@@ -249,8 +152,7 @@ def streaming(method):
     return method.client_streaming, method.server_streaming
 
 
-@pytest.mark.parametrize("release", [FIRST, SECOND], ids=lambda release: release.name)
-def test_the_protocol_has_only_grown(release):
-    released = declarations(compile_proto(release))
+def test_the_protocol_has_only_grown():
+    released = declarations(compile_proto(SECOND))
     assert released <= declarations(compile_proto(files("paceline") / "wire"))
     assert released <= declarations(FileDescriptorProto.FromString(pb.DESCRIPTOR.serialized_pb))

@@ -12,9 +12,11 @@ from hypothesis import strategies as st
 from relay_kit import ROOT
 from strategies import BATCH_SPEC, any_batch
 
+from paceline.data.sources import Source
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.codec import decode_fragments, encode_fragments
 from paceline.wire.protocol import FragmentConfig, RelayError
+from paceline.wire.tensors import unpack
 
 CONFIG = FragmentConfig(8, 8, False, 8, 1 << 20)
 
@@ -47,6 +49,17 @@ def test_fragments_reach_the_learner_as_they_were_sent(sent):
     assert batch.bootstrapped.tolist() == (endings != pb.TERMINATED).tolist()
     _, lengths = batch.finished_episodes()
     assert lengths.tolist() == (3 + sent.heads["lengths"][endings > 0]).tolist()
+
+
+@given(any_batch())
+def test_the_source_of_a_step_travels_as_a_negative_version(sent):
+    count = len(sent)
+    sent.steps["sources"] = np.resize([Source.RECORDED, Source.EXPIRED, Source.POLICY], count)
+    sent.steps["versions"] = 7
+    message = encode_fragments(sent)
+    assert unpack(message.versions, "versions").tolist() == np.resize([-2, -3, 7], count).tolist()
+    batch = decode_fragments(message, BATCH_SPEC, CONFIG)
+    assert batch.steps["sources"].tolist() == sent.steps["sources"].tolist()
 
 
 @settings(max_examples=300)

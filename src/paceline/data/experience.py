@@ -54,7 +54,7 @@ class Experience:
     # Each game against a past snapshot: the snapshot's version, and the policy's score (1, 0.5, 0).
     games: list[tuple[int, float]] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)  # a server's extra history columns
-    # From a server: the recent steps that the policy sampled, which the history's returns are of.
+    # A server's recent on-policy steps. The history reports their returns, and not the batches'.
     current: dict[str, SampleBatch] | None = None
 
     @classmethod

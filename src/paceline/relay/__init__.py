@@ -1,1 +1,1 @@
-"""Training from inside other people's programs: their `client`, and the `server`."""
+"""Training from inside users' programs: the `client` acts there, and the `server` learns."""

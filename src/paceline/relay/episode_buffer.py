@@ -18,9 +18,9 @@ from paceline.wire.protocol import LARGEST_NUMBER, FragmentConfig, RelayError
 
 
 class Fragment(NamedTuple):
-    """One trajectory of a SampleBatch, as cheap to make as can be: episodes may have one step."""
+    """One trajectory, in a form that is cheap to make, since an episode may have a single step."""
 
-    records: bytes  # of its steps, then one more whose inputs are what followed them
+    records: bytes  # its step records, then one more that holds the final observation
     head: tuple[int, int, int, int, float]  # the fields of HEAD
 
     @property
@@ -29,9 +29,9 @@ class Fragment(NamedTuple):
 
 
 def join_fragments(fragments: Sequence[Fragment], spec: ModelSpec) -> SampleBatch:
-    step, heads = spec.step_type, np.array([own.head for own in fragments], HEAD)
-    steps = bytearray().join([own.records[: -step.itemsize] for own in fragments])
-    finals = b"".join([own.records[-step.itemsize :] for own in fragments])
+    step, heads = spec.step_type, np.array([fragment.head for fragment in fragments], HEAD)
+    steps = bytearray().join([fragment.records[: -step.itemsize] for fragment in fragments])
+    finals = b"".join([fragment.records[-step.itemsize :] for fragment in fragments])
     return SampleBatch(np.frombuffer(steps, step), heads, np.frombuffer(finals, step))
 
 
@@ -45,10 +45,10 @@ def read_reward(reward: Any) -> float:
 
 
 class EpisodeBuffer:
-    """One episode's latest steps, which it `emit`s as fragments. One thread at a time.
+    """Holds one episode's unsent steps, and passes them to `emit` in fragments. Not thread-safe.
 
-    Slot `held` is for the next step. What is staged there counts only once it has its action, so
-    a step that is refused leaves no trace.
+    The next step is staged in slot `held`, and counts only once it has its action. So a step that
+    is refused leaves no trace.
     """
 
     _first_bytes = 1 << 13
@@ -67,9 +67,10 @@ class EpisodeBuffer:
         self._random = np.array([seed], np.uint64)
         self._spec, self._config, self._episode, self._emit = spec, config, episode, emit
         self._return = 0.0
-        # How many of the latest steps can be rewarded, and when older ones leave. None: no limit.
+        # The latest `_window` steps can still be rewarded. Once `_cut_at` steps are held, the
+        # older ones are sent. Both are None where only whole episodes are sent.
         self._window = None if config.whole_episodes else config.reward_window
-        self._cut_at = self._window and self._window + config.fragment_len
+        self._cut_at = self._window + config.fragment_len if self._window else None
         self._allocate(self._first_bytes // spec.step_type.itemsize + 3)
 
     @property
@@ -77,12 +78,12 @@ class EpisodeBuffer:
         return self.sent + self.held
 
     def act(self, sampler: Sampler, obs: Any, mask: Any, mode: bool) -> Any:
-        """Record one step, and return its action: a sample, or the `mode`."""
+        """Record one step, and return its action: the likeliest if `mode`, and else a sample."""
         self._write(obs, mask)
         try:
             rnn_state = sampler.sample(self._table, ONE_ROW, self._random, mode, self.held)
         except UnusableStepError as error:
-            raise self._placed(error) from None
+            raise EnvError(f"Step {self.steps}: {error}") from None
         action = self._spec.actions.decode_row(self._table.actions, self.held)
         self._advance(rnn_state)
         return action
@@ -93,7 +94,7 @@ class EpisodeBuffer:
         self.stage(obs, mask)
         if not self._spec.actions.legal(flat[None], self._table.masks[slot, None]).all():
             raise EnvError(f"Step {self.steps}: the mask forbids the action {action!r}.")
-        # A recurrent policy has to see every observation.
+        # Run the policy all the same, since a recurrent one has to see every observation.
         rnn_state = sampler.sample(self._table, ONE_ROW, self._random.copy(), True, slot)
         step = self._table.records[slot]
         step["actions"], step["log_probs"], step["sources"] = flat, 0, Source.RECORDED
@@ -108,23 +109,19 @@ class EpisodeBuffer:
     def act_on_staged(
         buffers: Sequence["EpisodeBuffer"], samplers: Sequence[Sampler], mode: bool
     ) -> list[Any]:
-        """`act` for several episodes, each with its sampler, in one pass of each network."""
+        """Choose each buffer's staged action with its sampler, in one pass of each network."""
         actions: dict[EpisodeBuffer, Any] = {}
         for sampler in dict.fromkeys(samplers):
-            group = [own for own, its in zip(buffers, samplers, strict=True) if its is sampler]
-            actions |= zip(group, EpisodeBuffer._act_together(group, sampler, mode), strict=True)
-        return [actions[own] for own in buffers]
-
-    @staticmethod
-    def _act_together(buffers: list["EpisodeBuffer"], sampler: Sampler, mode: bool) -> list[Any]:
-        steps = StepTable(sampler.spec, len(buffers))
-        steps.bytes[:] = [own._table.bytes[own.held] for own in buffers]
-        random = np.concatenate([own._random for own in buffers])
-        rnn_state = sampler.sample(steps, np.ones(len(buffers), bool), random, mode)
-        for row, own in enumerate(buffers):
-            own._table.bytes[own.held], own._random[0] = steps.bytes[row], random[row]
-            own._advance(None if rnn_state is None else rnn_state[row])
-        return sampler.spec.actions.decode_each(steps.actions)
+            group = [b for b, player in zip(buffers, samplers, strict=True) if player is sampler]
+            steps = StepTable(sampler.spec, len(group))
+            steps.bytes[:] = [buffer._table.bytes[buffer.held] for buffer in group]
+            random = np.concatenate([buffer._random for buffer in group])
+            rnn_state = sampler.sample(steps, np.ones(len(group), bool), random, mode)
+            for row, buffer in enumerate(group):
+                buffer._table.bytes[buffer.held], buffer._random[0] = steps.bytes[row], random[row]
+                buffer._advance(None if rnn_state is None else rnn_state[row])
+            actions |= zip(group, sampler.spec.actions.decode_each(steps.actions), strict=True)
+        return [actions[buffer] for buffer in buffers]
 
     def stage_final(self, obs: Any, mask: Any) -> None:
         if obs is None:
@@ -144,7 +141,10 @@ class EpisodeBuffer:
         self._check_staged(final=True)
 
     def weigh(self, reward: Any, step: Any, pending: float = 0.0) -> tuple[int, float]:
-        """Check a reward, on top of `pending` ones. Returns its slot and value, for `credit`."""
+        """Check a reward without adding it, and return its slot and value for `credit`.
+
+        `pending` is the sum of checked rewards that will be added to the same step first.
+        """
         value = read_reward(reward)
         slot = self.held - 1 if step is None else self._slot_of(step)
         earlier = self._rewards.item(slot) if slot >= 0 else 0.0
@@ -162,7 +162,7 @@ class EpisodeBuffer:
             self._rewards[slot] = self._rewards.item(slot) + value
 
     def finish(self, ending: Ending) -> None:
-        """After `stage_final`, for a truncation."""
+        """Send the remaining steps with this ending. For a truncation, call `stage_final` first."""
         self._send(self.held, ending)
 
     def interrupt(self) -> None:
@@ -211,13 +211,10 @@ class EpisodeBuffer:
         try:
             self._table.check(ONE_ROW, self.held, final=final)
         except UnusableStepError as error:
-            raise self._placed(error) from None
-
-    def _placed(self, error: UnusableStepError) -> EnvError:
-        return EnvError(f"Step {self.steps}: {error}")
+            raise EnvError(f"Step {self.steps}: {error}") from None
 
     def _advance(self, rnn_state: Floats | None) -> None:
-        """The staged step has its action, and this is the state that follows it."""
+        """Count the staged step, which now has its action. `rnn_state` is for the next step."""
         self.held += 1
         if rnn_state is not None:
             self._table.inputs.rnn_state[self.held] = rnn_state

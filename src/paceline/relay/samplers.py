@@ -12,7 +12,7 @@ from paceline.errors import require
 def sampler_factory(
     spec: ModelSpec, graph: bytes, noise_exponent: float
 ) -> Callable[[Weights], Sampler]:
-    """Makes a Sampler for each new version, so that no thread ever acts with half of one."""
+    """Each version gets a new Sampler, so that no thread acts while its weights are replaced."""
     if spec.fusable:
         return lambda weights: Sampler(spec, make_network(spec, "fused"), weights, noise_exponent)
     require("onnxruntime", "onnx", "Acting with a PyTorch model")

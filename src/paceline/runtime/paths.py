@@ -9,7 +9,7 @@ from paceline.errors import FileError
 
 
 def user_path(name: Any) -> Path:
-    """Expand `~` in a path, which need not exist. Raise FileError if `exists()` would fail on it."""
+    """Expand `~` in a path, which need not exist. Raise FileError if `exists()` would fail."""
     try:
         path = Path(name).expanduser()
         with suppress(FileNotFoundError, NotADirectoryError):

@@ -1,4 +1,4 @@
-"""Acting inside somebody's own program, for a training server."""
+"""`Agent` and `Episode`, with which a user's program acts for a training server."""
 
 from paceline.relay.client.agent import Agent, AgentStatus
 from paceline.relay.client.episode import Episode

@@ -38,17 +38,16 @@ class AgentStatus:
     connected: bool
     overloaded: bool  # the server's queue was full at the last upload
     finished: bool  # the server has learned from all its steps, and takes no more
-    # Steps, apart from those that open episodes still hold.
-    buffered: int
+    buffered: int  # steps that wait to be sent, not counting those that open episodes still hold
     sent: int
     dropped: int
-    expired: int = 0  # steps whose reward never came; they are dropped too
+    expired: int = 0  # steps whose reward never came; these count as dropped too
 
 
 class Agent:
-    """Acts in this process with the server's released policy, and sends it the experience.
+    """Acts in this process with a server's released policy, and sends the server the experience.
 
-    Safe from many threads. No call waits for the network, except the first and `close`.
+    An agent is thread-safe. Only the constructor and `close` wait for the network.
     """
 
     def __init__(
@@ -71,17 +70,27 @@ class Agent:
         await_actions: int = 10_000,
         await_seconds: float = 3600.0,
     ) -> None:
-        """Wait up to `timeout` seconds for the server at HOST:PORT, and fetch a policy.
+        """Connect to a server, and fetch its policy.
 
-        `policy` names one of the server's, if it has several. Spaces, if given, must be the
-        server's. `tls` is a file of certificates to trust, or True for the public authorities.
-        A server beyond loopback needs it, unless `allow_no_tls` says that the network is trusted.
-        A `frozen` agent keeps that first policy, takes its likeliest actions and sends nothing.
-
-        Until a server answers with a policy that fits, the released policy that was last kept in
-        the file `cache` plays, or else the player `fallback`. With `await_rewards`, a step waits
-        for one call of `reward`, for up to `await_actions` more actions of this agent and
-        `await_seconds`.
+        Args:
+            address: The server's HOST:PORT.
+            policy: The name of the policy to play, if the server trains several.
+            observation_space: If given, a server with another observation space is refused.
+            action_space: If given, a server with another action space is refused.
+            token: The server's token. The default is the environment variable PACELINE_TOKEN.
+            tls: A PEM file of certificates to trust, or True for the public authorities.
+            allow_no_tls: Allow a server beyond loopback without TLS, on a trusted network.
+            frozen: Keep the first policy, take its likeliest actions, and send nothing.
+            seed: The seed for sampling actions. By default they are unpredictable.
+            buffer_steps: The most steps that wait to be sent. Past that, the oldest are dropped.
+            timeout: Seconds to wait for the server. After that the cache or the fallback plays,
+                or an error is raised if there is neither.
+            cache: A file that keeps the last released policy, to play while no server answers.
+            fallback: What plays while there is no policy: a function of `obs` (and `mask`, if it
+                has that parameter), a `Policy` or its path, or "random". Its steps are dropped.
+            await_rewards: Hold each step back until `Episode.reward` has been called for it.
+            await_actions: A held step expires after so many further actions of this agent.
+            await_seconds: A held step expires after so many seconds.
         """
         require_relay("An Agent")
         from paceline.relay.client.connection import Connection
@@ -93,13 +102,14 @@ class Agent:
         _check_number("timeout", timeout, Real)
         _check_number("await_actions", await_actions, Integral)
         _check_number("await_seconds", await_seconds, Real)
-        self._refusal = ""  # why it can no longer be used
+        self._refusal = ""  # the error message for any further use, once closed or forked
         self._numbers, self._seeds = itertools.count(), np.random.PCG64(seed)
         self._episodes: weakref.WeakSet[Episode] = weakref.WeakSet()
         self._lock = threading.Lock()
         spaces = (observation_space, action_space)
         connection = Connection(address, token, tls, policy, spaces, allow_no_tls=allow_no_tls)
-        # Without a fallback there is nothing else to play, and the server checks given spaces.
+        # The server checks any spaces that are given. If they are not, and a fallback could play
+        # instead, the policy must first show that it fits the program's observations.
         trusted = fallback is None or all(space is not None for space in spaces)
         try:
             self._shared = Shared(
@@ -120,13 +130,13 @@ class Agent:
 
     @property
     def policy_version(self) -> int:
-        """The version of the released policy that it has; -1 while the fallback plays."""
+        """The version of the released policy that the agent has, or -1 while the fallback plays."""
         source = self._shared.source
         return source.lineup.released.version if source.ready and not source.misfit else -1
 
     @property
     def status(self) -> AgentStatus:
-        """Whether its server is `connected`, `overloaded` or `finished`, and how many steps are
+        """Whether the server is `connected`, `overloaded` or `finished`, and how many steps are
         `buffered`, `sent`, `dropped` and `expired`."""
         uploader, send_buffer, waits = self._uploader, self._shared.send_buffer, self._shared.waits
         steps = (send_buffer.steps + uploader.in_flight, uploader.sent, send_buffer.dropped)
@@ -134,8 +144,8 @@ class Agent:
         return AgentStatus(*flags, *steps, waits.expired if waits else 0)
 
     def episode(self) -> Episode:
-        """Begin an episode. Any number may be open at once, and one that the program lets go of
-        ends there."""
+        """Begin an episode. Any number may be open at once. An episode that is garbage-collected
+        without an ending counts as terminated."""
         with self._lock:
             if self._refusal:
                 raise RelayError(self._refusal)
@@ -150,12 +160,25 @@ class Agent:
         observations: Sequence[Any],
         masks: Sequence[Any] | None = None,
     ) -> list[Any]:
-        """`Episode.act` for several episodes, in one pass of the network. All act, or none."""
+        """Act in several episodes, with one pass of the network. After an error, none has acted.
+
+        Args:
+            episodes: Open episodes of this agent, each at most once.
+            observations: One raw observation for each episode.
+            masks: One action mask, or None, for each episode. See `Episode.act`.
+
+        Returns:
+            One action for each episode, as a value of the action space.
+        """
         masks = [None] * len(observations) if masks is None else masks
         return act_together(self._shared, episodes, observations, masks)
 
     def close(self, timeout: float = 5.0) -> None:
-        """Send what is buffered, and the steps of open episodes, for up to `timeout` seconds."""
+        """Send all remaining steps, those of open episodes too, and disconnect.
+
+        Args:
+            timeout: Seconds to keep trying. Steps that are unsent by then are dropped and logged.
+        """
         _check_number("timeout", timeout, Real)
         with self._lock:
             if self._refusal:
@@ -180,7 +203,7 @@ class Agent:
         raise RelayError("An Agent cannot be copied or pickled. Make one in each process.")
 
     def _disown(self) -> None:
-        """gRPC promises nothing of a child that was forked during a call, as ours may be."""
+        """Make this agent refuse all use in a forked child, where its gRPC channel is unsafe."""
         self._lock, self._refusal, self._uploader.connected = threading.Lock(), FORKED, False
         if self._shared.waits:
             self._shared.waits.disown()
@@ -188,7 +211,7 @@ class Agent:
             disown(episode)
 
 
-_sending: set[Agent] = set()  # those that are open, and not frozen
+_sending: set[Agent] = set()  # the agents that are open and not frozen
 
 
 @atexit.register

@@ -16,17 +16,17 @@ from paceline.wire.protocol import RelayError
 
 log = logging.getLogger("paceline.agent")
 
-# So many expired steps, and such a share of those since the last warning, bring another.
+# Warn when at least this many steps have expired, and they are at least this share of recent steps.
 _MANY, _MANY_SHARE = 10, 0.01
 
 Waiting = OrderedDict[int, "AwaitingBuffer"]  # an episode's steps that have no reward yet
 
 
 class RewardWaits:
-    """An agent's latest steps, oldest first, and the bounds on their wait for a reward."""
+    """Tracks an agent's recent steps, and expires those that wait too long for a reward."""
 
     def __init__(self, actions: int, seconds: float) -> None:
-        self.expired, self.worst = 0, math.inf  # the lowest reward so far
+        self.expired, self.worst = 0, math.inf  # `worst` is the lowest reward so far
         self._actions, self._seconds = actions, seconds
         self._steps: deque[tuple[Waiting, int, float]] = deque()
         self._lately_due = self._lately_expired = 0
@@ -36,7 +36,7 @@ class RewardWaits:
         self._steps.append((waiting, step, time.monotonic() + self._seconds))
 
     def expire_overdue(self) -> None:
-        """The caller holds no episode's lock."""
+        """Expire steps past either limit. This takes episodes' locks, so hold none of them."""
         with self._lock:
             steps, now = self._steps, time.monotonic()
             while steps and (len(steps) - 1 > self._actions or steps[0][2] < now):
@@ -53,7 +53,7 @@ class RewardWaits:
                 self._expire_oldest()
 
     def disown(self) -> None:
-        """In the child of a fork, where the steps are the parent's and so may be the lock."""
+        """In a forked child: forget the parent's steps, and its lock, which may be held."""
         self._steps, self._lock = deque(), threading.Lock()
 
     def _expire_oldest(self) -> bool:
@@ -77,12 +77,12 @@ class RewardWaits:
 
 
 class AwaitingBuffer(EpisodeBuffer):
-    """An EpisodeBuffer whose steps leave once they, and all before them, are settled."""
+    """An EpisodeBuffer that sends a step once it and all earlier steps are rewarded or expired."""
 
     _first_bytes = 0  # thousands of short episodes may wait at once
 
     def __init__(self, waits: RewardWaits, lock: threading.Lock, *arguments: Any) -> None:
-        """`lock` is the one that guards every use of this buffer."""
+        """`lock` is the episode's lock, and `arguments` are those of an EpisodeBuffer."""
         super().__init__(*arguments)
         self.lock, self._waits = lock, waits
         self._window = self._cut_at = None
@@ -94,14 +94,15 @@ class AwaitingBuffer(EpisodeBuffer):
         if step in self._waiting:
             self._waits.worst = min(self._waits.worst, value)
             self._settle(step, value)
-        elif step >= self._expired_before:  # a reward that comes too late is no mistake
+        elif step >= self._expired_before:  # a reward for an expired step is ignored
             raise RelayError(
                 f"Step {step:,} has had its reward. With await_rewards, the first call of reward "
                 "settles a step, so add its parts up first."
             )
 
     def expire(self, step: int) -> None:
-        """It scores as the worst reward so far, lest a candidate gain by missing rewards."""
+        """Give up on a step's reward. A trial counts the worst reward so far in its place, so
+        that a candidate policy cannot gain from rewards that go missing."""
         self._table.records["sources"][step - self.sent] = Source.EXPIRED
         self._expired_before = step + 1
         self._settle(step, self._waits.worst if self._waits.worst < math.inf else 0.0)
@@ -129,7 +130,7 @@ class AwaitingBuffer(EpisodeBuffer):
         if self._ending is not Ending.OPEN and not self._waiting:
             self._send(self.held, self._ending)
         elif not self._config.whole_episodes:
-            # The latest step stays, as the observation that follows the others.
+            # Keep the latest step: its observation is the one that the fragment bootstraps from.
             settled = next(iter(self._waiting), self.steps - 1) - self.sent
             if settled >= self._config.fragment_len:
                 self._send(settled, Ending.OPEN)

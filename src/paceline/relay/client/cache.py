@@ -40,19 +40,19 @@ class PolicyCache:
         return joined
 
     def makes_way_for(self, run: str) -> bool:
-        """Whether the file has been deleted, or another agent has since kept `run` in it."""
+        """Whether the file has been deleted, or another agent has since stored `run` in it."""
         try:
             return not self.path.exists() or self.read().run == run
         except FileError:
             return False
 
     def reject(self, reason: object) -> None:
-        """The file is set aside at the next `write`, as it may be something of the user's."""
+        """Warn that the file is unusable. The next `write` renames it, in case it matters."""
         self._unusable = True
         log.warning("The cache %s is not used: %s", self.path, reason)
 
     def write(self, joined: pb.JoinReply, policy: PolicyState) -> None:
-        """`joined` has no weights."""
+        """Store the policy, with the server's JoinReply from which the weights were removed."""
         tree = {
             "policies": {joined.policy: policy.describe()},
             "max_episode_steps": None,

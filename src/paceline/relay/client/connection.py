@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import grpc
 from google.protobuf.message import Message
 
+from paceline.data.layers import KINDS
 from paceline.data.spaces.description import describe
 from paceline.data.spaces.tree import Space, leaves
 from paceline.engines.distributions import DISTRIBUTIONS
@@ -28,7 +29,7 @@ from paceline.wire.protocol import (
 Reply = TypeVar("Reply", bound=Message)
 
 CALL_SECONDS = 30.0
-# The server may be down, overloaded, or new: the same call may well succeed later.
+# The statuses of a server that is down, overloaded or restarted. A later call may succeed.
 PASSING = (
     grpc.StatusCode.UNAVAILABLE,
     grpc.StatusCode.DEADLINE_EXCEEDED,
@@ -37,24 +38,24 @@ PASSING = (
     grpc.StatusCode.ABORTED,
 )
 _CHANNEL_OPTIONS = (
-    ("grpc.max_receive_message_length", 1 << 30),  # weights
+    ("grpc.max_receive_message_length", 1 << 30),  # replies carry weights
     ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 2000),  # gRPC's own would grow to two minutes
-    ("grpc.use_local_subchannel_pool", 1),  # or agents would inherit each other's back-off
+    ("grpc.max_reconnect_backoff_ms", 2000),  # gRPC's default grows to two minutes
+    ("grpc.use_local_subchannel_pool", 1),  # so that agents do not share their back-off
     ("grpc.enable_http_proxy", 0),
-    # Or a connection that a NAT has forgotten is used until TCP gives up, a quarter of an hour on.
+    # Without pings, a connection that a NAT has dropped is used until TCP gives up, 15 minutes on.
     ("grpc.keepalive_time_ms", 5000),
     ("grpc.keepalive_timeout_ms", 15_000),
-    ("grpc.http2.ping_timeout_ms", 15_000),  # which some releases of gRPC use for the one above
+    ("grpc.http2.ping_timeout_ms", 15_000),  # some releases of gRPC read the timeout from here
 )
 
 
 class NoServerError(RelayError):
-    pass
+    """No server answered in time."""
 
 
 class WrongTokenError(RelayError):
-    pass
+    """The server refused the agent's token."""
 
 
 class Connection:
@@ -87,8 +88,9 @@ class Connection:
             action_space=_as_json(spaces[1]),
             acts_locally=True,
             distributions=DISTRIBUTIONS,
+            layer_kinds=KINDS,
         )
-        target = f"dns:///{self.address}"  # or a host named "unix" would be taken for a scheme
+        target = f"dns:///{self.address}"  # the scheme keeps a host named "unix" a host
         if tls:
             credentials = grpc.ssl_channel_credentials(None if tls is True else _read_roots(tls))
             self._channel = grpc.secure_channel(target, credentials, _CHANNEL_OPTIONS)
@@ -101,6 +103,19 @@ class Connection:
         stub: Any = self._channel.unary_unary(f"/{SERVICE}/{method}")
         return reply.FromString(stub(request.SerializeToString(), seconds, self._metadata))
 
+    def call_and_close(self, method: str, request: Message, reply: type[Reply]) -> Reply:
+        """Make an operator's call. It is never retried: a second rollback would go back further."""
+        try:
+            with self._channel:
+                return self.call(method, request, reply)
+        except grpc.RpcError as error:
+            if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
+                raise RelayError(
+                    f"No server answered at {self.address}. Check the address, and that both ends "
+                    f"or neither use TLS. ({error.details()})"
+                ) from None
+            raise RelayError(f"The server at {self.address} refused: {error.details()}") from None
+
     def join(self, run: str = "", seconds: float = CALL_SECONDS) -> pb.JoinReply:
         self.greeting.run = run
         reply = self.call("Join", self.greeting, pb.JoinReply, seconds)
@@ -108,7 +123,7 @@ class Connection:
         return reply
 
     def join_within(self, seconds: float, run: str) -> pb.JoinReply:
-        """The first handshake, which waits for a server that is still starting."""
+        """Join for the first time, retrying for `seconds` in case the server is still starting."""
         deadline = time.monotonic() + seconds
         while True:
             try:
@@ -128,12 +143,12 @@ class Connection:
             time.sleep(0.05)
 
     def close(self) -> None:
-        """Also cancels a call that is under way."""
+        """Close the channel, which cancels any call that is under way."""
         self._channel.close()
 
 
 def is_this_machine(host: str) -> bool:
-    """Other names than localhost are not looked up, since the answer may change at any time."""
+    """Whether `host` is a loopback address or localhost. DNS is not asked, as it may change."""
     try:
         address = ipaddress.ip_address(host)
     except ValueError:
@@ -148,7 +163,7 @@ def _as_json(space: Space | None) -> str | None:
     return json.dumps(describe(space))
 
 
-def _read_roots(path: Any) -> bytes:
+def _read_roots(path: str | os.PathLike[str]) -> bytes:
     file = user_path(path)
     if file.exists() and not file.is_file():  # reading a pipe or a device may never end
         raise FileError(f"tls must name a PEM file, and {file} is a folder, pipe or device.")

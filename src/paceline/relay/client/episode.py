@@ -18,7 +18,7 @@ from paceline.relay.client.send_buffer import SendBuffer
 from paceline.relay.episode_buffer import EpisodeBuffer, read_reward
 from paceline.wire.protocol import RelayError
 
-if TYPE_CHECKING:  # it needs the relay extra, which `import paceline` does not
+if TYPE_CHECKING:  # this module needs the relay extra, and `import paceline` must not
     from paceline.relay.client.policy_source import PolicySource
 
 FORKED = (
@@ -34,10 +34,10 @@ _ENDED = (
 
 
 class Orphans:
-    """The episodes that the program has let go of without an ending.
+    """The steps of episodes that were garbage-collected without an ending.
 
-    Python may free an episode in any thread, even in one that holds the send buffer's lock. So an
-    episode only leaves its steps here, and they are sent from a place that holds no such lock.
+    Python may collect an episode in any thread, even one that holds the send buffer's lock, where
+    sending would deadlock. So `Episode.__del__` leaves its steps here, and `end_all` sends them.
     """
 
     def __init__(self) -> None:
@@ -48,7 +48,7 @@ class Orphans:
         self._episodes.append((buffer, lock))
 
     def end_all(self) -> None:
-        """Nobody can reward them any more, which makes this a true ending."""
+        """End the episodes as terminated, since no reward can reach them any more."""
         while self._episodes:
             with self._ending:
                 if self._episodes:  # unless another thread has just taken the last
@@ -76,11 +76,11 @@ class Episode:
     def __init__(self, shared: Shared, number: int, seed: int) -> None:
         self._shared, self._number, self._seed = shared, number, seed
         self._lock = threading.Lock()
-        self._refusal = ""  # why it takes no more steps
-        # There is no buffer until there is a policy, nor once nothing is left to send.
+        self._refusal = ""  # the error message for any further step, once the episode is over
+        # The buffer is None until the agent has a policy, and again once all steps are sent.
         self._buffer: EpisodeBuffer | None = None
-        self._assignment: Assignment  # once there has been a buffer
-        self._steps = 0  # while there is no buffer
+        self._assignment: Assignment  # which policy plays; it is set along with the buffer
+        self._steps = 0  # the count of steps while there is no buffer
         self._open()
 
     def __del__(self) -> None:
@@ -89,25 +89,35 @@ class Episode:
 
     @property
     def steps(self) -> int:
-        """How many actions it has had, which is also the `step` of the next one."""
+        """The number of actions so far, which is also the `step` of the next action."""
         buffer = self._buffer
         return buffer.steps if buffer else self._steps
 
     @property
     def released(self) -> bool:
-        """Whether the released policy plays it, and not a canary or the fallback."""
+        """Whether the released policy plays this episode, and not a canary or the fallback."""
         has_policy = hasattr(self, "_assignment") and not self._shared.source.misfit
         return has_policy and self._assignment.side is Side.RELEASED
 
     def act(self, obs: Any, mask: Any = None) -> Any:
-        """The action for one raw observation, in the action space: a sample, or the likeliest
-        if the agent is frozen. `mask` wins over an `action_mask` key of `obs`."""
+        """Choose an action for an observation, and record the step.
+
+        Args:
+            obs: A raw value of the observation space.
+            mask: 1 for each legal choice and 0 for each illegal one, flat or nested like the
+                action space. It overrides an `action_mask` key of `obs`.
+
+        Returns:
+            A value of the action space: a sample, or the likeliest action if the agent is frozen.
+        """
         shared = self._shared
         if shared.waits:
             shared.waits.expire_overdue()
         with self._lock:
-            # `_open` and `_sampler` are written out, as every call shows in so short a path.
-            source, buffer = shared.source, (not self._refusal and self._buffer) or self._open()
+            # This path takes microseconds, so it skips the calls of `_open` and `_sampler`.
+            source, buffer = shared.source, self._buffer
+            if self._refusal or not buffer:
+                buffer = self._open()
             if buffer and (source.trusted or source.fits(obs, mask)):
                 sampler = self._assignment.sampler(source.lineup, buffer.sent + buffer.held)
                 return buffer.act(sampler, obs, mask, shared.frozen)
@@ -116,18 +126,32 @@ class Episode:
             return action
 
     def record(self, obs: Any, action: Any, mask: Any = None) -> None:
-        """In place of `act`, for an action that the program chose itself. sac and dqn learn from
-        the step. With other algorithms a server can only record it, for `imitate`."""
+        """Record a step whose action the program chose itself, in place of calling `act`.
+
+        sac and dqn learn from such steps. Other algorithms can only store them, for `imitate`.
+
+        Args:
+            obs: A raw value of the observation space.
+            action: The value of the action space that the program chose.
+            mask: The legal choices, as for `act`.
+        """
         if self._shared.waits:
             self._shared.waits.expire_overdue()
         with self._lock:
-            if (buffer := self._open()) and self._shared.source.fits(obs, mask):
+            buffer = self._open()
+            if buffer and self._shared.source.fits(obs, mask):
                 buffer.record(self._sampler(buffer), obs, action, mask)
             else:
                 self._skip()
 
     def reward(self, reward: float, step: int | None = None) -> None:
-        """Add to the reward of the last action, or of action number `step`, counting from 0."""
+        """Add to the reward of an action. With `await_rewards`, call this once for each action.
+
+        Args:
+            reward: A finite number.
+            step: The number of the action that earned it, counting from 0. The default is the
+                latest. Without `await_rewards`, it must be within the server's `reward_window`.
+        """
         with self._lock:
             if self._refusal and not (self._shared.waits and self._refusal is _ENDED):
                 raise RelayError(self._refusal)
@@ -137,16 +161,21 @@ class Episode:
                 read_reward(reward)
 
     def end(self) -> None:
-        """A true ending: no more reward could have followed."""
+        """End the episode as terminated: no more reward could have followed."""
         with self._lock:
             self._open()
             self._finish(Ending.TERMINATED)
 
     def truncate(self, final_obs: Any = None, mask: Any = None) -> None:
-        """A time limit. It needs `final_obs`, the observation that followed the last action, and
-        for dqn the `mask` that went with it, if there are masks."""
+        """End the episode at a time limit. The learner estimates the return that was cut off.
+
+        Args:
+            final_obs: The observation that followed the last action. It is required.
+            mask: The legal choices at `final_obs`. dqn needs it if the episode has masks.
+        """
         with self._lock:
-            if (buffer := self._open()) and not self._shared.source.misfit:
+            buffer = self._open()
+            if buffer and not self._shared.source.misfit:
                 buffer.stage_final(final_obs, mask)
             self._finish(Ending.TRUNCATED)
 
@@ -180,9 +209,10 @@ class Episode:
         return self._assignment.sampler(self._shared.source.lineup, buffer.sent + buffer.held)
 
     def _skip(self) -> None:
-        """Count a step that came before there was a policy that fits."""
+        """Count a step as dropped, because the agent has no policy that fits the program yet."""
         self._steps, self._buffer = self._steps + 1, None
-        self._shared.send_buffer.count_lost(not self._shared.frozen)
+        if not self._shared.frozen:
+            self._shared.send_buffer.count_lost(1)
 
     def _finish(self, ending: Ending) -> None:
         self._refusal = _ENDED
@@ -193,7 +223,7 @@ class Episode:
 
 
 def interrupt(episode: Episode) -> None:
-    """Its agent is closing, so send the steps that it still holds."""
+    """Send the steps that an episode still holds, because its agent is closing."""
     with episode._lock:
         buffer, episode._steps = episode._buffer, episode.steps
         episode._buffer, episode._refusal = None, CLOSED
@@ -202,7 +232,7 @@ def interrupt(episode: Episode) -> None:
 
 
 def disown(episode: Episode) -> None:
-    """In the child of a fork, where its lock may be held by a thread that is no more."""
+    """In a forked child: refuse the episode, and replace its lock, which may be held for ever."""
     episode._lock, episode._refusal = threading.Lock(), FORKED
 
 
@@ -214,19 +244,16 @@ def act_together(
             f"{len(episodes)} episodes need as many observations, and as many masks if any. "
             f"There are {len(observations)} and {len(masks)}."
         )
-    ours = {e for e in episodes if isinstance(e, Episode) and e._shared is shared}
-    if len(ours) != len(episodes):
+    distinct = {e for e in episodes if isinstance(e, Episode) and e._shared is shared}
+    if len(distinct) != len(episodes):
         raise RelayError("A batch takes episodes of this agent, and each only once.")
     if shared.waits:
         shared.waits.expire_overdue()
     with ExitStack() as locks:
-        for episode in sorted(ours, key=id):  # one order for all threads, so none waits forever
+        for episode in sorted(distinct, key=id):  # one order of locking rules out a deadlock
             locks.enter_context(episode._lock)
-        source = shared.source
-        if not (source.ready and all(map(source.fits, observations, masks))):
-            for episode in episodes:
-                if episode._refusal:
-                    raise RelayError(episode._refusal)
+        buffers = list(filter(None, map(Episode._open, episodes)))
+        if len(buffers) < len(episodes) or not all(map(shared.source.fits, observations, masks)):
             actions = [
                 episode._fallback(obs, mask)
                 for episode, obs, mask in zip(episodes, observations, masks, strict=True)
@@ -234,7 +261,6 @@ def act_together(
             for episode in episodes:
                 episode._skip()
             return actions
-        buffers = [buffer for episode in episodes if (buffer := episode._open())]
         for buffer, obs, mask in zip(buffers, observations, masks, strict=True):
             buffer.stage(obs, mask)
         samplers = list(map(Episode._sampler, episodes, buffers))

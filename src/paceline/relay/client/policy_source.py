@@ -10,6 +10,7 @@ from typing import Any
 
 from paceline.acting.policy_file import PolicyState
 from paceline.acting.sampler import Sampler
+from paceline.data.model_spec import ModelSpec
 from paceline.data.steps import StepTable
 from paceline.data.storage import PathLike
 from paceline.data.weights import Weights
@@ -26,14 +27,14 @@ from paceline.wire.protocol import FragmentConfig, RelayError
 log = logging.getLogger("paceline.agent")
 
 _SPACES = ("observation_space", "action_space")
-_SECONDS_BETWEEN_WRITES = 1.0  # of the cache, where every update is a release
+_SECONDS_BETWEEN_WRITES = 1.0  # limits writes of the cache when every update is released
 
 
 class PolicySource:
     """An agent's current policies, and their cache.
 
-    Only one thread gives it policies. Once it is `ready`, others read `lineup` and `config`, and
-    call `fits`.
+    Only the uploader's thread changes the policies. Once `ready` is true, other threads may read
+    `lineup` and `config`, and call `fits`.
     """
 
     lineup: Lineup
@@ -42,7 +43,7 @@ class PolicySource:
     def __init__(
         self, cache: PathLike | None, greeting: pb.JoinRequest, *, frozen: bool, trusted: bool
     ) -> None:
-        """Unless the policy is `trusted` to have the program's spaces, `fits` has to show that."""
+        """`trusted` says that the policy's spaces need no check against the program's steps."""
         self.ready, self._frozen = False, frozen
         self.trusted, self._refused_a_step = trusted, False
         self._cache = None if cache is None else PolicyCache(cache)
@@ -55,18 +56,21 @@ class PolicySource:
 
     @property
     def trained_run(self) -> str:
-        """The run that the released policy is of, unless that policy is still random."""
-        trained = self.ready and (self.lineup.released.version or not self._joined.from_scratch)
-        return self._joined.run if trained else ""
+        """The id of the run that trained the released policy, or "" if that is still random."""
+        if self.ready and (self.lineup.released.version > 0 or not self._joined.from_scratch):
+            return self._joined.run
+        return ""
 
     @property
     def misfit(self) -> bool:
-        """Whether the program's steps have so far all been of other spaces than the policy's."""
+        """Whether the program has given observations, and none has fitted the policy's spaces."""
         return self._refused_a_step and not self.trusted
 
     def fits(self, obs: Any, mask: Any) -> bool:
-        """Whether the policy is the one to take this step. Once a step has fitted its spaces, it
-        takes all of them, since one that does not fit is then the program's own mistake."""
+        """Whether the policy should take this step, and not the fallback.
+
+        Once one step has fitted, this is always true: a later misfit is a bug, and should raise.
+        """
         if not self.trusted:
             try:
                 StepTable(self._spec, 1).write(0, obs, mask)
@@ -80,12 +84,12 @@ class PolicySource:
         return self.trusted
 
     def join(self, reply: pb.JoinReply, *, in_use: bool) -> None:
-        """Take up a server's policies. If ours are `in_use`, the shape of a step must stay."""
-        with _understanding():
-            ours = self._spec.describe() if self.ready else None
-            theirs = (spec := read_spec(json.loads(reply.blueprint))).describe()
-        same_spaces = ours and all(ours[key] == theirs[key] for key in _SPACES)
-        if ours and in_use and not (same_spaces and spec.step_type == self._spec.step_type):
+        """Adopt a server's policies. If episodes are `in_use`, the layout of a step must stay."""
+        spec = _spec_of(reply)
+        same_spaces = self.ready and all(
+            self._spec.describe()[key] == spec.describe()[key] for key in _SPACES
+        )
+        if self.ready and in_use and not (same_spaces and spec.step_type == self._spec.step_type):
             raise RelayError("It now trains other spaces or another model. Make a new Agent.")
         if self.trained_run not in ("", reply.run):
             if same_spaces and reply.from_scratch:
@@ -105,8 +109,8 @@ class PolicySource:
             self._unsaved = True
             self.save(at_once=reply.HasField("canary"))
 
-    def go_alone(self) -> None:
-        """While no server watches over it, no new episode plays a canary."""
+    def stop_canary(self) -> None:
+        """Stop giving new episodes to canary policies, since no server is there to judge them."""
         if self.ready:
             self.lineup = self.lineup.without_canary()
 
@@ -121,7 +125,7 @@ class PolicySource:
                 self._warn("cache", f"The cache is out of date. {error}")
 
     def _object_to_fresh_start(self, run: str) -> None:
-        """A trained policy gives way to a random one only where the user has deleted its cache."""
+        """Refuse to swap a trained policy for a random one, unless the user deleted the cache."""
         news = "has started from scratch, on another folder than the one of this agent's policy."
         way_back = "To go on from that policy, start the server with its old folder as `out`"
         if not self._cache:
@@ -134,10 +138,7 @@ class PolicySource:
             )
 
     def _adopt(self, reply: pb.JoinReply) -> None:
-        with _understanding():
-            self._spec = read_spec(json.loads(reply.blueprint))
-            if not 0 <= reply.noise_exponent <= 2:
-                raise ValueError(f"its noise has the exponent {reply.noise_exponent}")
+        self._spec = _spec_of(reply)
         self._make_sampler = sampler_factory(self._spec, reply.graph, reply.noise_exponent)
         self._sampler_of(reply.weights).warm_up()
         self.config = FragmentConfig._make(getattr(reply.terms, n) for n in FragmentConfig._fields)
@@ -154,33 +155,41 @@ class PolicySource:
         if reply.HasField("weights"):
             self._released = self._checked_policy(reply.weights)
             samplers.append(self._make_sampler(self._released.weights))
-        with _understanding():
+        with _reading_policy():
             self.lineup = Lineup.of(self._released.weights.version, canary, samplers)
 
     def _sampler_of(self, message: pb.Weights) -> Sampler:
         return self._make_sampler(self._checked_policy(message).weights)
 
     def _checked_policy(self, message: pb.Weights) -> PolicyState:
-        with _understanding():
+        with _reading_policy():
             policy = PolicyState(self._spec, Weights.rebuild(decode_weights(message)), masked=False)
             policy.check()
         return policy
 
 
+def _spec_of(reply: pb.JoinReply) -> ModelSpec:
+    with _reading_policy():
+        if not 0 <= reply.noise_exponent <= 2:
+            raise ValueError(f"its noise has the exponent {reply.noise_exponent}")
+        return read_spec(json.loads(reply.blueprint))
+
+
 def _checked(cached: pb.JoinReply, greeting: pb.JoinRequest) -> pb.JoinReply:
-    """What a server would check of the greeting."""
-    with _understanding():
+    """Check that a cached policy has the name and spaces that the agent asks for."""
+    with _reading_policy():
         spec = json.loads(cached.blueprint)
         if greeting.policy not in ("", cached.policy, *spec["agents"]):
             raise RelayError(f"It holds the policy {cached.policy!r}, not {greeting.policy!r}.")
         for key in _SPACES:
-            if (given := getattr(greeting, key)) and json.loads(given) != spec[key]:
+            wanted = getattr(greeting, key)
+            if wanted and json.loads(wanted) != spec[key]:
                 raise RelayError(f"Its policy has another {key}.")
     return cached
 
 
 @contextmanager
-def _understanding() -> Iterator[None]:
+def _reading_policy() -> Iterator[None]:
     try:
         yield
     except MALFORMED as error:

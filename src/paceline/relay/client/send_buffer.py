@@ -10,7 +10,7 @@ _HEAD_BYTES = 64  # what a fragment adds to a message, beyond its records
 
 
 class SendBuffer:
-    """A bounded queue. When it is full the oldest steps make way, being of the least use."""
+    """A bounded queue. When it is full, it drops the oldest steps, which are the least useful."""
 
     def __init__(self, most_steps: int) -> None:
         self.steps = self.dropped = 0

@@ -21,8 +21,8 @@ from paceline.wire.protocol import ENVELOPE_BYTES
 
 log = logging.getLogger("paceline.agent")
 
-_GATHER_SECONDS = 0.01  # between uploads, so that short episodes share one
-_POLL_SECONDS = 1.0  # the longest between questions after new weights
+_GATHER_SECONDS = 0.01  # the pause between uploads, so that short episodes share an upload
+_POLL_SECONDS = 1.0  # an idle agent asks for new weights at least this often
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.05, 2.0
 _UPLOAD_BYTES, _SCORE_BYTES = 1 << 20, 24
 
@@ -30,13 +30,13 @@ _UPLOAD_BYTES, _SCORE_BYTES = 1 << 20, 24
 class Uploader:
     """An agent's side of the exchange with its server.
 
-    Only its thread writes to it. Other threads read single attributes, and need no lock.
+    Only the uploader's thread sets its attributes, so other threads read them without a lock.
     """
 
     def __init__(self, connection: Connection, shared: Shared) -> None:
         self.connected = self.overloaded = self.finished = False
         self.sent = self.in_flight = 0
-        self._connection, self._shared = connection, shared
+        self._connection, self._address, self._shared = connection, connection.address, shared
         self._source, self._send_buffer = shared.source, shared.send_buffer
         self._caller = pb.Caller(client=secrets.token_hex(16))
         self._upload: pb.Fragments | None = None  # kept until the server has answered for it
@@ -46,16 +46,16 @@ class Uploader:
         self._thread = threading.Thread(target=self._run, name="paceline-agent", daemon=True)
 
     def start(self, seconds: float) -> None:
-        """Wait so long for the server. Only an agent that has nothing else to play needs it."""
-        independent = self._source.ready or self._shared.fallback is not None
-        if seconds or not independent:
+        """Wait up to `seconds` for the server, then start the thread that talks to it."""
+        can_play_alone = self._source.ready or self._shared.fallback is not None
+        if seconds or not can_play_alone:
             try:
                 reply = self._connection.join_within(seconds, self._source.trained_run)
                 self._enter(reply, in_use=False)
             except PacelineError as error:
-                # A wrong token is the program's own mistake. The rest may be put right at the
-                # server, so the thread goes on asking.
-                if not independent or isinstance(error, WrongTokenError):
+                # A wrong token is the program's mistake. Other errors may be fixed at the server,
+                # so the thread keeps trying to join.
+                if not can_play_alone or isinstance(error, WrongTokenError):
                     raise
                 kind = "lost" if isinstance(error, NoServerError) else "unusable"
                 self._warn_of_outage(kind, error)
@@ -79,10 +79,6 @@ class Uploader:
         if lost := self._discard():
             log.warning("Closed with %d steps that %s has not taken.", lost, self._address)
 
-    @property
-    def _address(self) -> str:
-        return self._connection.address
-
     def _run(self) -> None:
         wait = pause = _SHORTEST_WAIT
         while not self._stopped.is_set():
@@ -93,7 +89,7 @@ class Uploader:
             self._send_buffer.has_news.clear()
             if self._closing.is_set() and (self.finished or not self._unsent()):
                 self._discard()
-                with suppress(grpc.RpcError, ValueError):  # which is a closed channel's refusal
+                with suppress(grpc.RpcError, ValueError):  # a closed channel raises ValueError
                     self._send_scores(closing=True)
                 return
             sequence = self._caller.sequence
@@ -106,17 +102,17 @@ class Uploader:
                 if not (self._unsent() or self._closing.is_set()):
                     self._send_buffer.has_news.wait(pause)
             else:
-                # Spread out, so that a server's agents do not all come back at once.
+                # Wait for a random time, so that a server's agents do not all come back at once.
                 self._stopped.wait(wait * random.uniform(0.5, 1))
                 wait = min(2 * wait, _POLL_SECONDS if self.connected else _LONGEST_WAIT)
 
     def _try_exchange(self) -> bool:
-        """Says whether the server is ready for more."""
+        """Join if need be, and make one exchange. Returns whether the server is ready for more."""
         try:
             if not self.connected:
                 self._enter(self._connection.join(self._source.trained_run), in_use=True)
                 log.info("Connected to %s.", self._address)
-            if self._shared.frozen:  # it has what it came for
+            if self._shared.frozen:  # a frozen agent needs only its first policy
                 self._stopped.set()
                 self.connected = False
                 return False
@@ -128,11 +124,11 @@ class Uploader:
                 self._warn("refusal", f"refused {self.in_flight} steps: {reason}")
                 self._settle(lost=self.in_flight)
                 return False
-        except Exception as error:  # nobody would see this thread end
+        except Exception as error:  # log it and retry, since nobody would see this thread die
             kind = "unusable"
             reason = str(error) if isinstance(error, PacelineError) else repr(error)
         self.connected = False
-        self._source.go_alone()
+        self._source.stop_canary()
         if not (self._stopped.is_set() or (self.finished and kind == "lost")):
             self._warn_of_outage(kind, reason)
         return False
@@ -150,7 +146,8 @@ class Uploader:
         lineup, limit = self._source.lineup, self._source.config.max_message_bytes
         if self.finished:
             self._discard()
-        elif self._upload is None and (fragments := self._send_buffer.take(self._room)):
+        elif self._upload is None and self._send_buffer.steps:
+            fragments = self._send_buffer.take(self._room)
             self.in_flight = sum(fragment.length for fragment in fragments)
             batch = join_fragments(fragments, lineup.released.spec)
             self._upload = encode_fragments(batch)
@@ -162,7 +159,7 @@ class Uploader:
             held=[sampler.version for sampler in lineup.samplers],
             fragments=self._upload,
         )
-        if request.ByteSize() > limit:  # made for an earlier server
+        if request.ByteSize() > limit:  # the server has restarted with a lower limit
             self._settle(lost=self.in_flight)
             return True
         reply = self._connection.call("Exchange", request, pb.ExchangeReply)
@@ -186,8 +183,8 @@ class Uploader:
 
     def _send_scores(self, *, closing: bool = False) -> None:
         due = closing or time.monotonic() - self._scored_at >= _SHORTEST_WAIT
-        if self.connected and due and (trial := self._source.lineup.trial):
-            request = pb.ScoreRequest(caller=self._caller, trial=trial)
+        if self.connected and due and self._source.lineup.trial:
+            request = pb.ScoreRequest(caller=self._caller, trial=self._source.lineup.trial)
             self._shared.scoreboard.fill(request, self._room // _SCORE_BYTES)
             if closing:
                 request.ClearField("open_age")
@@ -202,14 +199,16 @@ class Uploader:
         return self.in_flight + self._send_buffer.steps
 
     def _settle(self, lost: int) -> None:
+        """Forget the upload in flight. Count `lost` of its steps as dropped, and the rest sent."""
         self._send_buffer.count_lost(lost)
         self.sent += self.in_flight - lost
         self._upload, self.in_flight = None, 0
 
     def _discard(self) -> int:
-        lost = self.in_flight + sum(fragment.length for fragment in self._send_buffer.take(1 << 62))
-        self._send_buffer.count_lost(lost)
-        self._upload, self.in_flight = None, 0
+        """Drop all unsent steps, and return their number."""
+        self.in_flight += sum(fragment.length for fragment in self._send_buffer.take(1 << 62))
+        lost = self.in_flight
+        self._settle(lost)
         return lost
 
     def _warn(self, kind: str, news: str) -> None:
