@@ -88,6 +88,9 @@ class RolloutBuffer:
         is_open = self._latest != NONE
         cut, waiting = np.flatnonzero(is_open & acting), np.flatnonzero(is_open & ~acting)
         self.tables[1][self._latest[cut], cut] = next_steps.bytes.view(np.int64)[cut]
+        if not len(waiting):  # the usual case, which skips NumPy's slow indexing of records
+            batch, self._valid[0] = self._flatten(), False
+            return batch
         # A row that is waiting for its turn holds its last step back, and bootstraps from it.
         held = self._steps[self._latest[waiting], waiting]
         self._valid[self._latest[waiting], waiting] = False
@@ -95,8 +98,12 @@ class RolloutBuffer:
             earlier = np.flatnonzero(self._valid[:, row])
             if len(earlier) and self._endings[earlier[-1], row] == Ending.OPEN:
                 self._finals[earlier[-1], row] = step
-        steps, heads, finals = _flatten(self.tables[0], self.tables[1], self.tables[3])
+        batch = self._flatten()
         self._steps[0, waiting], self._valid[0] = held, is_open & ~acting
+        return batch
+
+    def _flatten(self) -> SampleBatch:
+        steps, heads, finals = _flatten(self.tables[0], self.tables[1], self.tables[3])
         kind = self._steps.dtype
         return SampleBatch(steps.ravel().view(kind), heads.view(HEAD), finals.ravel().view(kind))
 

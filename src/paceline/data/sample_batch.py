@@ -155,22 +155,6 @@ class SampleBatch:
         firsts = np.append(self.stops, np.arange(0, len(self), longest))
         return SampleBatch.of_episodes(self.steps, firsts)
 
-    def since(self, version: int) -> "SampleBatch":
-        """Keep only the end of each trajectory that follows its last step older than `version`."""
-        too_old = self.steps["versions"] < version
-        if not too_old.any():
-            return self
-        lengths, stops, places = self.heads["lengths"], self.stops, np.arange(len(self))
-        starts = stops - lengths
-        after_old = np.where(too_old, places + 1, 0)
-        kept_from = np.maximum(starts, np.maximum.reduceat(after_old, starts))
-        heads = self.heads.copy()
-        heads["lengths"] = stops - kept_from
-        heads["first_steps"] += kept_from - starts
-        left = heads["lengths"] > 0
-        steps = self.steps[places >= np.repeat(kept_from, lengths)]
-        return SampleBatch(steps, heads[left], self.finals[left])
-
     def without(self, fields: Collection[str]) -> "SampleBatch":
         """A smaller copy, in whose step records these fields have a width of 0."""
         step = self.steps.dtype

@@ -9,9 +9,6 @@ from paceline.errors import OptionError, PacelineError, require
 PROTOCOL = 1
 SERVICE = "paceline.relay.v1.Relay"
 TOKEN_VARIABLE, ADMIN_TOKEN_VARIABLE = "PACELINE_TOKEN", "PACELINE_ADMIN_TOKEN"
-# In place of a step's version: the program chose its action; its reward never came.
-# Not -1, which a client may well send by mistake, for "none".
-RECORDED, EXPIRED = -2, -3
 BLOCK_STEPS = 1000  # by default, a long episode draws its policy anew after so many actions
 # Observations, rewards and samples stay within this, so that float32 can hold their squares.
 LARGEST_NUMBER = 1e12
