@@ -32,24 +32,25 @@ Choice = Callable[[Any, Any], Any]  # gives an action, from an observation and i
 RANDOM = "random"
 
 
-def as_choice(
-    player: str | Callable[..., Any],
-    spec: ModelSpec,
-    get_generator: Callable[[], np.random.Generator] = np.random.default_rng,
-) -> Choice:
+def as_choice(player: str | Callable[..., Any], spec: ModelSpec) -> Choice:
     """Wrap RANDOM or a function. A function with a parameter `mask` is given the flat mask."""
     if callable(player) and not has_parameter(player, "mask"):
         return lambda obs, mask: player(obs)
+    generator = np.random.default_rng()
 
     def choose(obs: Any, mask: Any) -> Any:
         step = StepTable(spec, 1)
         step.write(0, obs, mask)
         if callable(player):
             return player(obs, mask=step.masks[0])
-        flat_actions = spec.actions.sample_uniformly(step.masks, get_generator())
-        return spec.actions.decode_row(flat_actions, 0)
+        return _random_action(spec.actions, step.masks[0], generator)
 
     return choose
+
+
+def _random_action(layout: ActionLayout, mask: Flags | None, generator: np.random.Generator) -> Any:
+    masks = np.ones((1, layout.logits), bool) if mask is None else mask[None]
+    return layout.decode_row(layout.sample_uniformly(masks, generator), 0)
 
 
 class UniformSampler(Sampler):
@@ -154,12 +155,14 @@ class PlayerRows:
             if deterministic:
                 return choose, policy.reset
             return choose, lambda: policy.reset(int(generator().integers(2**63)))
+        if not callable(player):
+            return lambda obs, mask: _random_action(self._spec.actions, mask, generator()), None
         if self._copy_objects and not self._single_row and hasattr(player, "reset"):
             player = copy.deepcopy(player)
         may_reset = self._single_row or self._copy_objects
         reset = getattr(player, "reset", None) if may_reset else None
         spec = spec_for_players(agent, self._spec.observations.space, self._spec.actions.space)
-        return as_choice(player, spec, generator), reset
+        return as_choice(player, spec), reset
 
 
 def spec_for_players(agent: str, observations: Space, actions: Space) -> ModelSpec:
