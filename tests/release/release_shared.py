@@ -3,15 +3,12 @@
 import json
 import shutil
 import tomllib
-from base64 import b64decode
-from contextlib import contextmanager
 from pathlib import Path
 
-import grpc
 import numpy as np
 import pyarrow.parquet as pq
 import safetensors
-from release_tasks import Corridor, Drift, Panel, Screen
+from release_tasks import Corridor
 
 import paceline
 
@@ -19,25 +16,8 @@ import paceline
 RELEASES = [Path(__file__).parent / commit for commit in ("9b841b5", "254ddbc", "090b500")]
 FIRST, SECOND, THIRD = RELEASES
 WITH_OBJECTS = ("dqn-array", "dqn-joint", "opponent")
-SERVICE = "paceline.relay.v1.Relay"
-UPDATE_STEPS = 64  # of a server below; each recorded agent sent exactly as many
-
-# The spaces and options of the servers whose calls were recorded.
-SERVERS = {
-    "masks": {
-        "observation_space": Corridor().observation_space,
-        "action_space": Corridor().action_space,
-    },
-    "nested": {
-        "observation_space": {"drift": Drift.observation_space, "panel": Panel.observation_space},
-        "action_space": {"drift": Drift.action_space, "panel": Panel.action_space},
-    },
-    "lstm": {
-        "observation_space": Screen.observation_space,
-        "action_space": Screen.action_space,
-        "model": "lstm",
-    },
-}
+UPDATE_STEPS = 64  # of the stored servers
+WAITING_STEPS = 40  # that the stored servers `stopped` and `killed` had not yet learned from
 
 
 def objects_of(name):
@@ -49,20 +29,26 @@ def objects_of(name):
     return {}
 
 
-def new_server(name, **options):
+def new_server(**options):
     sizes = {"hidden": [4], "num_envs": 8, "rollout_len": 8, "epochs": 2, "reward_window": 4}
-    return start_server(**SERVERS[name], **sizes, record=True, **options)
+    env = Corridor()
+    spaces = {"observation_space": env.observation_space, "action_space": env.action_space}
+    return start_server(**spaces, **sizes, record=True, **options)
 
 
 def start_server(**options):
     return paceline.Server(address="127.0.0.1:0", quiet=True, **options)
 
 
-@contextmanager
-def calling(address):
-    """Gives a function from a method's name and a request's bytes to the reply's bytes."""
-    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
-        yield lambda method, data: channel.unary_unary(f"/{SERVICE}/{method}")(data, 30)
+def send_episode(server, steps):
+    """One episode whose return is `steps`, after a first action that the program chose itself."""
+    with paceline.Agent(server.address, seed=1) as agent:
+        episode = agent.episode()
+        episode.record(np.zeros(3), 2)
+        for step in range(steps):
+            episode.act(np.full(3, step / 8))
+            episode.reward(1.0)
+        episode.end()
 
 
 def stored(path):
@@ -77,12 +63,6 @@ def copy_run(name):
 
 def expected(name):
     return json.loads(stored(f"expected/{name}.json").read_text())
-
-
-def recorded(name, method):
-    """The bytes of each request and its reply."""
-    calls = json.loads(stored(f"calls/{name}.json").read_text())[method]
-    return [(b64decode(request), b64decode(reply)) for request, reply in calls]
 
 
 def config_of(run):

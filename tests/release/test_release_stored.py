@@ -10,6 +10,8 @@ import pytest
 from numpy.testing import assert_allclose
 from release_shared import (
     FIRST,
+    UPDATE_STEPS,
+    WAITING_STEPS,
     WITH_OBJECTS,
     config_of,
     copy_run,
@@ -20,6 +22,8 @@ from release_shared import (
     onnx_interface,
     play,
     replayed,
+    send_episode,
+    start_server,
     stored,
     tree_of,
     values_of,
@@ -195,6 +199,15 @@ def test_a_new_run_starts_from_a_stored_policy(name, algo):
         actions = play(trainer.policy, old["prompts"], True)
         assert_allclose(actions, old["policy"]["likeliest"], **CLOSE)
         assert next(iter(trainer))["Epoch"] == 1
+
+
+@pytest.mark.parametrize("name", ["stopped", "killed"])
+def test_a_stored_server_learns_from_the_steps_that_were_waiting(name):
+    with start_server(out=copy_run(name)) as server:
+        send_episode(server, UPDATE_STEPS - WAITING_STEPS)
+        (row,) = server.wait(120).history
+    assert (row["TotalEnvInteracts"], row["Episodes"], row["Dropped"]) == (UPDATE_STEPS, 2, 0)
+    assert (row["MinEpRet"], row["MaxEpRet"]) == (UPDATE_STEPS - WAITING_STEPS, WAITING_STEPS)
 
 
 def test_a_stored_run_and_a_new_seed_of_it_are_one_setting():
