@@ -11,12 +11,13 @@ from statistics import median
 
 import numba
 import numpy as np
-from paceline.algorithms.ppo import Algorithm, PpoLoss
+from paceline.algorithms.ppo import Algorithm
+from paceline.algorithms.ppo_loss import PpoLoss
+from paceline.data.layers import ACTOR, CRITIC
 from paceline.data.model_spec import ModelSpec
 from paceline.data.sample_batch import HEAD, Ending, SampleBatch
 from paceline.data.spaces import ActionLayout, ObservationLayout
 from paceline.data.steps import StepTable
-from paceline.engines.base import ACTOR, CRITIC
 from paceline.engines.fused import FusedEngine
 from paceline.engines.kernels.target import TARGET
 from paceline.engines.kernels.vectors import Emitter, at, inlined
@@ -74,17 +75,16 @@ def epoch_timer(workload: Workload) -> Callable[[], float]:
     layouts = ObservationLayout(env.observation_space), ActionLayout(env.action_space)
     spec = with_layers(ModelSpec(("agent",), *layouts, hidden=workload.hidden))
     options = Options(threads=1)
-    engine = FusedEngine(spec, options, seed=0)
-    engine.load(random_episode(spec, steps, random))
-    log_probs = engine.predict([ACTOR])[ACTOR]
+    loaded = FusedEngine(spec, options, seed=0).load(random_episode(spec, steps, random))
+    log_probs = loaded.predict([ACTOR])[ACTOR]
     advantages, returns = random.normal(size=(2, steps)).astype(np.float32)
-    engine.set_targets(old_log_probs=log_probs, advantages=advantages, returns=returns)
+    loaded.set_targets(old_log_probs=log_probs, advantages=advantages, returns=returns)
     order, minibatches = random.permutation(steps), steps // workload.minibatch_size
 
     def epoch() -> None:
         for network in (ACTOR, CRITIC):  # in turn, and so on one core
             loss = PpoLoss(Algorithm(), options, (network,), ())
-            engine.epoch(loss, order, minibatches, {network: 1e-5})
+            loaded.epoch(loss, order, minibatches, {network: 1e-5})
 
     work = sum(multiply_adds_a_row(spec.layers.network(name).widths) for name in (ACTOR, CRITIC))
     return lambda: gigaflops(epoch, steps * work)

@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from paceline.algorithms.ppo import Algorithm, PpoLoss
+from paceline.algorithms.ppo import Algorithm
 from paceline.algorithms.ppo_fused import FusedPolicyLoss, FusedValueLoss
+from paceline.algorithms.ppo_loss import PpoLoss
+from paceline.data.layers import ACTOR, CRITIC
 from paceline.data.sample_batch import HEAD, Ending, SampleBatch
-from paceline.engines.base import ACTOR, CRITIC
 
 BOTH = (ACTOR, CRITIC)
 
@@ -23,6 +24,6 @@ def random_batch(spec, lengths, random, ending=Ending.TERMINATED):
 
 
 def ppo_loss(options, algorithm=Algorithm, networks=BOTH):
-    """With every metric that these networks have."""
+    """Return PPO's loss, with every metric that these networks have."""
     metrics = {ACTOR: FusedPolicyLoss.metrics(), CRITIC: FusedValueLoss.metrics()}
     return PpoLoss(algorithm(), options, networks, sum(map(metrics.get, networks), ()))

@@ -90,8 +90,7 @@ def test_both_engines_take_the_same_steps_and_move_their_targets_alike(algo):
     fused, torch = map(learner_state, runs)
     assert np.abs(fused["targets"] - fused["parameters"]).max() > 1e-3
     np.testing.assert_allclose(fused["parameters"], torch["parameters"], atol=2e-4)
-    tracked = slice(-500, None) if algo == "sac" else slice(500)
-    np.testing.assert_allclose(fused["targets"][tracked], torch["targets"][tracked], atol=2e-4)
+    np.testing.assert_allclose(fused["targets"], torch["targets"], atol=2e-4)
 
 
 @BOTH
@@ -164,6 +163,33 @@ def test_sac_finds_the_best_action_whatever_the_unit_of_reward(unit):
     assert [action["a"][0] / 5, action["b"][0]] == pytest.approx([1.4, -0.5], abs=0.15)
 
 
+class Corridor(Toy):
+    """Eight steps along a line, each with a cost for its effort. Only the last step pays, by how
+    near the walker is to 1. So without bootstrapping, the best early action is to stand still."""
+
+    observation_space, action_space = Box(-9, 9, (2,)), Box(-1, 1, (1,))
+
+    def __init__(self):
+        super().__init__(length=8)
+
+    def observe(self):
+        if not self.t:
+            self.position = 0.0
+        return np.float32([self.position, self.t / 8])
+
+    def pay(self, action):
+        self.position += float(action[0]) / 4
+        arrival = 1 - abs(self.position - 1) if self.t == 7 else 0.0
+        return arrival - 0.02 * float(action[0]) ** 2
+
+
+def test_sac_learns_a_task_of_many_steps_from_scratch():
+    """The best return is 0.96, and one that counts only each step's own reward is 0.23."""
+    policy = small("sac", Corridor, steps=3000, lr=3e-3, tau=0.05, gamma=1).policy
+    assert paceline.evaluate(policy, Corridor, 1).mean_return > 0.85
+    assert policy.value([0, 0]) == pytest.approx(0.96, abs=0.2)
+
+
 def test_dqn_learns_from_images():
     run = small("dqn", Spot, steps=800, lr=1e-3)
     assert paceline.evaluate(run.policy, Spot, 20).mean_return == 1
@@ -233,14 +259,22 @@ def test_what_does_not_apply_is_refused_before_anything_is_written(env, options,
 
 
 def test_the_trainer_can_change_how_often_it_learns():
-    sizes = {"num_envs": 4, "rollout_len": 16, "steps": 256, "quiet": True, "eval_every": 128}
-    with paceline.Trainer("Pendulum-v1", algo="sac", eval_episodes=1, **sizes | SMALL) as trainer:
+    sizes = {"num_envs": 4, "rollout_len": 16, "steps": 256, "quiet": True}
+    with paceline.Trainer("Pendulum-v1", algo="sac", **sizes | SMALL) as trainer:
         for row in trainer:
             trainer.set(updates_per_step=0.25 * row["Epoch"])
         with pytest.raises(PacelineError, match="cannot change clip"):
             trainer.set(clip=0.1)
     assert column(trainer.run, "GradSteps") == [0, 16, 48, 96]
-    assert trainer.run.history[-1]["AverageTestEpRet"] < 0
+
+
+def test_evaluation_during_training_plays_the_current_policy():
+    def make():
+        return Bandit(Box(-1, 1, (1,)), lambda action: -((action[0] - 0.3) ** 2), Box(0, 0, (1,)))
+
+    run = small("sac", make, eval_every=128, eval_episodes=20)
+    earlier, last = (run.history[row]["AverageTestEpRet"] for row in (1, -1))
+    assert earlier < last == pytest.approx(make().pay(run.policy.act([0])), rel=1e-4)
 
 
 @BOTH

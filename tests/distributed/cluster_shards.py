@@ -6,11 +6,11 @@ import numpy as np
 from batches import BOTH, ppo_loss, random_batch
 from gymnasium.spaces import Box, Dict, Discrete
 
+from paceline.data.layers import ACTOR
 from paceline.data.model_spec import DEFAULT_DISTRIBUTION, Critics
 from paceline.distributed.peers import Peers
 from paceline.distributed.shards import ShardedEngine
 from paceline.engines import make_engine
-from paceline.engines.base import ACTOR
 from paceline.engines.models import make_spec, with_layers
 from paceline.training.options import Options
 
@@ -51,12 +51,13 @@ def gradients_of(case, peers=None):
     batch.steps["actions"] = np.c_[random.integers(3, size=STEPS), normal(2)]
     engine = make_engine(spec, options, seed=0)
     if peers:
-        engine = ShardedEngine(engine, peers, options.sequence_len if spec.rnn_size else 1)
+        engine = ShardedEngine(engine, peers)
         engine.shard = batch.split(case.cut // EPISODE_STEPS)[peers.rank]
-    units = engine.load(batch)
-    old_log_probs = engine.predict(BOTH)[ACTOR] + normal() / 4
-    engine.set_targets(old_log_probs=old_log_probs, advantages=normal(), returns=normal())
+    loaded = engine.load(batch)
+    units = len(loaded.lengths)
+    old_log_probs = loaded.predict(BOTH)[ACTOR] + normal() / 4
+    loaded.set_targets(old_log_probs=old_log_probs, advantages=normal(), returns=normal())
     samples = (np.arange(units), random.permutation(units)[: units // 3])
-    gradients = [np.array(engine.gradient(ppo_loss(options), s)[0].tolist()) for s in samples]
+    gradients = [np.array(loaded.gradient(ppo_loss(options), s)[0].tolist()) for s in samples]
     engine.close()
     return gradients

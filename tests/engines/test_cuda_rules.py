@@ -28,14 +28,13 @@ def spec_of(model):
 
 
 def load_batch(engine, spec):
-    """Returns its units."""
     random = np.random.default_rng(0)
     batch = random_batch(spec, [STEPS], random)
     batch.steps["masks"][:, -1] = False
-    units = engine.load(batch)
+    loaded = engine.load(batch)
     old, advantages, returns = random.normal(-2, 0.1, (3, STEPS)).astype("f")
-    engine.set_targets(old_log_probs=old, advantages=advantages, returns=returns)
-    return np.arange(units)
+    loaded.set_targets(old_log_probs=old, advantages=advantages, returns=returns)
+    return loaded, np.arange(len(loaded.lengths))
 
 
 class Operations(TorchDispatchMode):
@@ -52,11 +51,11 @@ class Operations(TorchDispatchMode):
 def test_a_step_that_a_graph_records_moves_nothing_between_host_and_device(model):
     spec = spec_of(model)
     with closing(make_engine(spec, OPTIONS, 0)) as engine:
-        units = load_batch(engine, spec)
-        selection = engine._data.select(units)
+        loaded, units = load_batch(engine, spec)
+        selection = loaded._select(units)
         with Operations() as operations:
-            gradient, _ = engine._gradient(ppo_loss(OPTIONS), selection)
-            engine.optimizer.step(gradient, BOTH)
+            gradient, _ = loaded._gradient(ppo_loss(OPTIONS), selection)
+            engine.networks.apply(gradient, BOTH)
     assert "_fused_adam_" in operations.names
     # A tensor made from Python's numbers, a number read back, and shapes that depend on values.
     assert not operations.names & {"lift_fresh", "_local_scalar_dense", "nonzero", "masked_select"}
@@ -65,15 +64,21 @@ def test_a_step_that_a_graph_records_moves_nothing_between_host_and_device(model
 def test_the_encoder_gets_the_features_around_an_image_in_their_order():
     spec, seen = spec_of("cnn"), []
     with closing(make_engine(spec, OPTIONS, 0)) as engine:
-        engine.model.module.encoder.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
-        engine.model.encode(torch.arange(30.0)[None], torch.zeros(1, 25, dtype=torch.uint8))
+        engine.networks.model.module.encoder.register_forward_pre_hook(
+            lambda _, args: seen.append(args[0])
+        )
+        engine.networks.model.encode(
+            torch.arange(30.0)[None], torch.zeros(1, 25, dtype=torch.uint8)
+        )
     assert seen[0].tolist() == [[0, 1, 2, 28, 29]]
 
 
 @pytest.mark.parametrize("model", ["mlp", "cnn", "lstm"])
 def test_every_parameter_is_aligned(model):
     with closing(make_engine(spec_of(model), OPTIONS, 0)) as engine:
-        assert {parameter.data_ptr() % 16 for parameter in engine.model.parameters()} == {0}
+        assert {parameter.data_ptr() % 16 for parameter in engine.networks.model.parameters()} == {
+            0
+        }
 
 
 def test_an_lstm_learns_the_same_once_its_parameters_have_moved():
@@ -81,8 +86,9 @@ def test_an_lstm_learns_the_same_once_its_parameters_have_moved():
     for moves in (False, True):
         with closing(make_engine(spec, OPTIONS, 0)) as engine:
             if moves:  # as `flatten_parameters` does under cuDNN
-                for parameter in engine.model.module.lstm.parameters():
+                for parameter in engine.networks.model.module.lstm.parameters():
                     parameter.data = parameter.data.clone()
-            engine.epoch(ppo_loss(OPTIONS), load_batch(engine, spec), 1, RATES)
-            learned.append(engine.parameters())
+            loaded, units = load_batch(engine, spec)
+            loaded.epoch(ppo_loss(OPTIONS), units, 1, RATES)
+            learned.append(engine.networks.read("parameters"))
     np.testing.assert_array_equal(*learned)

@@ -6,7 +6,7 @@ import re
 import subprocess
 import sys
 import threading
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 
 import numba
@@ -23,6 +23,7 @@ from toys import Drift, saved_arrays, timeless, train
 from paceline.acting.sampler import Sampler
 from paceline.algorithms.ppo import Algorithm
 from paceline.algorithms.reinforce import Reinforce
+from paceline.data.layers import ACTOR, CRITIC
 from paceline.data.model_spec import ModelSpec
 from paceline.data.sample_batch import Ending
 from paceline.data.seeds import random_states
@@ -30,11 +31,11 @@ from paceline.data.spaces import ActionLayout, Inputs, ObservationLayout
 from paceline.data.steps import StepTable
 from paceline.data.weights import Weights
 from paceline.engines import make_engine, make_network
-from paceline.engines.base import ACTOR, CRITIC, split
+from paceline.engines.interface import split
 from paceline.engines.kernels import elementary
-from paceline.engines.kernels.descent import work_through
 from paceline.engines.kernels.layers import Net, forward, input_slopes, pitch_for
 from paceline.engines.kernels.network import infer
+from paceline.engines.kernels.scheduler import work_through
 from paceline.engines.kernels.target import BLOCK_ROWS, TARGET, target_for
 from paceline.engines.models import initial_parameters, with_layers
 from paceline.engines.normalizer import RunningMoments
@@ -80,17 +81,17 @@ def sample_actions(spec, engine, parameters, batch):
     return batch.column("actions"), batch.column("log_probs")
 
 
-def loaded_engines(spec, steps, max_grad_norm=0.5, threads=None):
-    """Both engines with the same weights, on a batch whose ratios stray past the clip. Also gives
-    the log-probabilities of acting, and the units in a random order."""
+@contextmanager
+def loaded_engines(spec, steps, max_grad_norm=0.5, threads=None, engines=("fused", "torch")):
+    """Give each engine the same weights, and a batch whose ratios stray past the clip.
+
+    Yields a LoadedBatch and the Networks of each engine, the log-probabilities of acting, and the
+    units in a random order.
+    """
     random, layout = np.random.default_rng(steps), spec.actions
     options = {"max_grad_norm": max_grad_norm, "sequence_len": (3, 32, 150)[steps % 3]}
-    engines = [
-        make_engine(spec, Options(engine=name, threads=threads, **options), 0)
-        for name in ("fused", "torch")
-    ]
-    state = engines[0].state()
-    state["parameters"] += random.normal(0, 0.05, len(state["parameters"])).astype("f")
+    parameters = initial_parameters(spec, 0)
+    parameters += random.normal(0, 0.05, len(parameters)).astype("f")
     lengths = np.diff(np.unique([0, 1, *random.integers(0, steps, 2), steps]))
     batch = random_batch(spec, lengths, random, Ending.TRUNCATED)
     for records in (batch.steps, batch.finals):
@@ -99,14 +100,22 @@ def loaded_engines(spec, steps, max_grad_norm=0.5, threads=None):
     kept = layout.argmax(random.random(masks.shape))[:, : len(layout.branches)].astype(int)
     np.put_along_axis(masks, kept + layout.branches.cumsum() - layout.branches, True, axis=1)
     batch.steps["masks"] = masks
-    _, log_probs = sample_actions(spec, "fused", state["parameters"], batch)
+    _, log_probs = sample_actions(spec, "fused", parameters, batch)
     old, advantages, returns = random.normal(0, [[0.3], [1], [1]], (3, steps)).astype("f")
     advantages[::7] *= 5  # large enough to widen their clip
-    for engine in engines:
-        engine.restore(state)
-        units = engine.load(batch)
-        engine.set_targets(old_log_probs=log_probs + old, advantages=advantages, returns=returns)
-    return engines, log_probs, random.permutation(units)
+    with ExitStack() as stack:
+        batches, networks = [], []
+        for name in engines:
+            engine = make_engine(spec, Options(engine=name, threads=threads, **options), 0)
+            stack.callback(engine.close)
+            engine.networks.write("parameters", parameters)
+            loaded = engine.load(batch)
+            loaded.set_targets(
+                old_log_probs=log_probs + old, advantages=advantages, returns=returns
+            )
+            batches.append(loaded)
+            networks.append(engine.networks)
+        yield batches, networks, log_probs, random.permutation(len(loaded.lengths))
 
 
 def assert_close(ours, reference, tolerance=2e-5):
@@ -123,8 +132,7 @@ def test_losses_and_gradients_agree(model, data, steps, algorithm):
     spec = data.draw(specs_of(model))
     algorithm = Algorithm if spec.rnn_size else algorithm  # which saves a compilation
     options = OPTIONS.model_copy(update={"kl_coef": data.draw(st.sampled_from([0.0, 0.7]))})
-    (fused, reference), acted_log_probs, units = loaded_engines(spec, steps)
-    with closing(fused), closing(reference):
+    with loaded_engines(spec, steps) as ((fused, reference), _, acted_log_probs, units):
         ours, theirs = fused.predict(BOTH), reference.predict(BOTH)
         for network in BOTH:
             assert_close(ours[network], theirs[network])
@@ -170,35 +178,35 @@ def test_gradients_of_the_inputs_agree(spec, steps):
 @each_model
 @given(st.data(), st.integers(3, 320), st.integers(1, 3), st.sampled_from([0.05, None]))
 def test_optimiser_steps_agree(model, data, steps, minibatches, max_grad_norm):
-    (fused, reference), _, units = loaded_engines(data.draw(specs_of(model)), steps, max_grad_norm)
-    minibatches, start = min(minibatches, len(units)), fused.state()
-    with closing(fused), closing(reference):
-        metrics = fused.epoch(LOSS, units, minibatches, RATES)
-        assert_close(metrics, reference.epoch(LOSS, units, minibatches, RATES), 1e-3)
-        ours, theirs = fused.state(), reference.state()
-        assert np.abs(ours["parameters"] - start["parameters"]).max() > 1e-4
-        for name in ours:
-            assert_close(ours[name], theirs[name])
+    with loaded_engines(data.draw(specs_of(model)), steps, max_grad_norm) as parts:
+        batches, both_networks, _, units = parts
+        minibatches, start = min(minibatches, len(units)), both_networks[0].state()
+        assert_close(*(loaded.epoch(LOSS, units, minibatches, RATES) for loaded in batches), 1e-3)
+        fused, reference = (networks.state() for networks in both_networks)
+        assert np.abs(fused["parameters"] - start["parameters"]).max() > 1e-4
+        for name in fused:
+            assert_close(fused[name], reference[name])
 
         # An epoch is no more than the two separate calls, on each minibatch in turn.
-        for engine, expected in ((fused, ours), (reference, theirs)):
-            engine.restore(start)
+        for loaded, networks in zip(batches, both_networks, strict=True):
+            expected = networks.read("parameters")
+            networks.restore(start)
             for part in split(units, minibatches):
-                engine.step(engine.gradient(LOSS, part)[0], RATES)
-            assert_close(engine.parameters(), expected["parameters"], 1e-7)
+                networks.step(loaded.gradient(LOSS, part)[0], RATES)
+            assert_close(networks.read("parameters"), expected, 1e-7)
 
 
 @each_model
 @given(st.data(), st.integers(1, 120))
 def test_acting_agrees_and_no_row_depends_on_its_neighbours(model, data, rows):
     spec = data.draw(specs_of(model))
-    (fused, reference), *_ = loaded_engines(spec, 3)
-    fused.close(), reference.close()
+    parameters = initial_parameters(spec, 0)
+    parameters += np.random.default_rng(3).normal(0, 0.05, len(parameters)).astype("f")
     inputs = spec.new_inputs(rows)
     for part in (inputs.features, inputs.rnn_state):
         part[:] = np.random.default_rng(rows).normal(size=part.shape)
     ours, theirs = (make_network(spec, engine) for engine in ("fused", "torch"))
-    ours.load(fused.parameters()), theirs.load(fused.parameters())
+    ours.load(parameters), theirs.load(parameters)
     outputs = ours.forward(inputs)[0]
     assert_close(np.hstack(ours.forward(inputs)[::2]), np.hstack(theirs.forward(inputs)[::2]))
     if not spec.state_size:
@@ -211,13 +219,13 @@ def test_acting_agrees_and_no_row_depends_on_its_neighbours(model, data, rows):
 def test_threads_never_change_a_bit(model, data, steps, minibatches, threads):
     spec, outcomes = data.draw(specs_of(model)), []
     for count in (1, threads):
-        (fused, reference), _, units = loaded_engines(spec, steps, threads=count)
-        with closing(fused), closing(reference):
+        with loaded_engines(spec, steps, threads=count, engines=["fused"]) as parts:
+            (fused,), (networks,), _, units = parts
             metrics = [
                 fused.epoch(LOSS, units, min(minibatches, len(units)), rates)
                 for rates in (RATES, {ACTOR: 1e-3}, {CRITIC: 1e-3})
             ]
-            arrays = [*fused.state().values(), *fused.predict(BOTH).values()]
+            arrays = [*networks.state().values(), *fused.predict(BOTH).values()]
             outcomes.append((repr(metrics), [array.tobytes() for array in arrays]))
     assert outcomes[0] == outcomes[1]
 
@@ -243,8 +251,7 @@ def test_every_shape_shares_one_compilation_for_each_loss():
     compilations = set()
     for hidden in ((), (5,), (70, 3, 9)):
         spec = make_spec(1, Box(0, 1), hidden, "tanh", 0, "mlp")
-        (fused, reference), *_ = loaded_engines(spec, 9)
-        with closing(fused), closing(reference):
+        with loaded_engines(spec, 9, engines=["fused"]) as ((fused,), *_):
             fused.predict(BOTH)
             fused.epoch(LOSS, np.arange(9), 2, RATES)
             fused.measure(LOSS, np.arange(9))
@@ -258,15 +265,15 @@ def test_samples_log_probabilities_and_entropy_are_those_of_torch_distributions(
     actions = ActionLayout(Tuple([Discrete(4), Box(-1, 1, (1,))]))
     spec, rows = make_spec(1, actions.space, (), "tanh", 0, "mlp"), 20_000
     with closing(make_engine(spec, Options(engine=engine), 0)) as learner:
-        state = learner.state()
+        state = learner.networks.state()
         state["parameters"][5:11] = [0.0, 5.0, 1.0, 2.0, 0.3, -1.0]  # the biases, then log std
-        learner.restore(state)
+        learner.networks.restore(state)
         batch = random_batch(spec, [rows], np.random.default_rng(0))
         batch.steps["features"], batch.steps["masks"] = 0, [True, False, True, True]
         taken, log_probs = sample_actions(spec, engine, state["parameters"], batch)
-        learner.load(batch)
-        learner.set_targets(old_log_probs=log_probs, advantages=log_probs, returns=log_probs)
-        entropy = learner.measure(LOSS, np.arange(50))["Entropy"]
+        loaded = learner.load(batch)
+        loaded.set_targets(old_log_probs=log_probs, advantages=log_probs, returns=log_probs)
+        entropy = loaded.measure(LOSS, np.arange(50))["Entropy"]
 
     choice = torch.distributions.Categorical(logits=torch.tensor([0, -torch.inf, 1, 2]))
     control = torch.distributions.Normal(0.3, np.exp(-1.0).item())

@@ -9,7 +9,8 @@ import torch
 from toys import Recall, Toy, saved_arrays, train
 
 import paceline
-from paceline.algorithms.ppo import PpoLoss, PpoOptions
+from paceline.algorithms.ppo_loss import PpoLoss
+from paceline.algorithms.ppo_options import PpoOptions
 
 
 def test_a_run_needs_no_gradient_mode_and_leaves_the_generator_alone():

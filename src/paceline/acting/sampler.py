@@ -38,7 +38,12 @@ class Sampler:
         self._scaling = np.zeros((3, spec.observations.features), np.float32)
         self._kind, self._fused = distribution_of(spec), None
         if isinstance(network, FusedNetwork):
-            self._fused = (spec.actions.branches, network.log_std, network.net[:], self._scaling)
+            self._fused = (
+                spec.actions.branches,
+                network.distribution_parameters,
+                network.net[:],
+                self._scaling,
+            )
         if weights:
             self.load(weights)
 

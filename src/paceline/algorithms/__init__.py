@@ -1,4 +1,5 @@
-"""The half that learns. Each algorithm has a file, and an entry in the table here."""
+"""The learning algorithms. Each algorithm has a file of its own, and two entries here: its name in
+ALGORITHMS, and its options among the bases of AlgorithmOptions."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -14,9 +15,10 @@ from paceline.data.model_spec import ModelSpec
 from paceline.data.seeds import Stream, derive_seed
 from paceline.data.weights import Weights
 from paceline.engines import make_engine
-from paceline.engines.base import Engine
+from paceline.engines.distributions import DISTRIBUTIONS, distribution_of
+from paceline.engines.interface import Engine
 from paceline.errors import OptionError, did_you_mean
-from paceline.options import EngineOptions, OptionGroup, option
+from paceline.options import CommonOptions, option
 from paceline.runtime.imports import Reference
 
 ALGORITHMS: dict[str, type[BaseAlgorithm]] = {
@@ -30,7 +32,7 @@ ALGORITHMS: dict[str, type[BaseAlgorithm]] = {
 }
 
 
-class AlgorithmChoice(OptionGroup):
+class AlgorithmChoice(CommonOptions):
     """The algorithm"""
 
     algo: Any = option("ppo", f"{', '.join(ALGORITHMS)}, or your own as module:name", chosen=True)
@@ -41,58 +43,60 @@ class AlgorithmOptions(DqnOptions, SacOptions, PpoOptions, AlgorithmChoice):
 
 
 def unused_options(algorithm: BaseAlgorithm | type[BaseAlgorithm]) -> set[str]:
-    """Those that mean nothing to it: the other algorithms', and its own `unused`."""
+    """Return the options that this algorithm refuses: other algorithms', and its `unused`."""
     used = {*algorithm.options.model_fields, *AlgorithmChoice.model_fields}
     return (AlgorithmOptions.model_fields.keys() - used) | set(algorithm.unused)
 
 
 def family_of(spec: ModelSpec) -> str:
-    """The first algorithm that trains policies like this one."""
-    kinds = ALGORITHMS.items()
-    return next((name for name, own in kinds if own.action_distribution == spec.family), "")
+    """Return the name of the first algorithm that trains policies with this distribution."""
+    for name, algorithm in ALGORITHMS.items():
+        if issubclass(distribution_of(spec), DISTRIBUTIONS[algorithm.action_distribution]):
+            return name
+    return ""
 
 
 def find_algorithm(algo: object) -> BaseAlgorithm:
-    found = look_up_algorithm(algo)
-    return found() if isinstance(found, type) else found
+    algorithm = look_up_algorithm(algo)
+    return algorithm() if isinstance(algorithm, type) else algorithm
 
 
 def look_up_algorithm(algo: object) -> BaseAlgorithm | type[BaseAlgorithm]:
-    """From a built-in name, `module:name`, a class or an instance."""
-    found = algo
+    """Resolve a built-in name or `module:name`. A class or an instance is returned as it is."""
+    algorithm = algo
     if isinstance(algo, str):
-        found = Reference.parse(algo).load() if ":" in algo else ALGORITHMS.get(algo.lower())
-        if found is None:
+        algorithm = Reference.parse(algo).load() if ":" in algo else ALGORITHMS.get(algo.lower())
+        if algorithm is None:
             raise OptionError(
                 f"There is no algo {algo!r}.{did_you_mean(algo, ALGORITHMS)} Choose from "
                 f"{', '.join(ALGORITHMS)}, or name your own as module:name."
             )
-    if isinstance(found, type) and issubclass(found, BaseAlgorithm):
-        return found
-    if not isinstance(found, BaseAlgorithm):
+    if isinstance(algorithm, type) and issubclass(algorithm, BaseAlgorithm):
+        return algorithm
+    if not isinstance(algorithm, BaseAlgorithm):
         raise OptionError(f"The algo {algo!r} does not derive from paceline.Algorithm.")
-    return found
+    return algorithm
 
 
 @contextmanager
 def open_learners(
     specs: Mapping[str, ModelSpec],
     algorithm: BaseAlgorithm,
-    options: EngineOptions,
+    options: CommonOptions,
     seed: int,
     initial: Mapping[str, Weights] | None = None,
     wrap: Callable[[str, Engine], Engine] = lambda policy, engine: engine,
 ) -> Iterator[dict[str, Learner]]:
-    """A new learner for each policy, on an engine of its own."""
+    """Make a learner for each policy, each on a new engine, which `wrap` may replace."""
     with ExitStack() as engines:
         learners = {}
         for index, (name, spec) in enumerate(specs.items()):
-            own_seed = derive_seed(seed, Stream.WEIGHTS, index)
-            engine = engines.enter_context(closing(make_engine(spec, options, own_seed)))
+            policy_seed = derive_seed(seed, Stream.WEIGHTS, index)
+            engine = engines.enter_context(closing(make_engine(spec, options, policy_seed)))
             start = initial[name] if initial else None
             learners[name] = algorithm.make_learner(
-                spec, options, wrap(name, engine), own_seed, start
+                spec, options, wrap(name, engine), policy_seed, start
             )
             if options.log_std_init is not None:
-                engine.clip_log_std(options.log_std_init, options.log_std_init)
+                engine.networks.write("log_std", options.log_std_init)
         yield learners

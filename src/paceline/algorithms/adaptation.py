@@ -13,7 +13,7 @@ from paceline.algorithms.exploration import Search
 from paceline.algorithms.freaks import FreakRewards
 from paceline.algorithms.horizon import Horizon
 from paceline.algorithms.late_rewards import WHOLE_RETURNS, PaybackTest, WaitingSteps
-from paceline.algorithms.ppo_options import PpoRunOptions
+from paceline.algorithms.ppo_options import PpoOptions
 from paceline.algorithms.rare_events import AdvantageScale, RewardSpacing, options_for_rare_events
 from paceline.data.model_spec import ModelSpec
 from paceline.data.sample_batch import SampleBatch
@@ -27,7 +27,7 @@ class Adaptation:
     in that order.
     """
 
-    def __init__(self, spec: ModelSpec, options: PpoRunOptions, *, whole_episodes: bool) -> None:
+    def __init__(self, spec: ModelSpec, options: PpoOptions, *, whole_episodes: bool) -> None:
         self._spec, self._options, self._whole_episodes = spec, options, whole_episodes
         self._adaptive = options.adaptive()
         # Steps can wait for their episode's end only where one learner holds them all. On a server
@@ -73,12 +73,6 @@ class Adaptation:
         if self.advantage_scale.whole_run:
             return self._unless_given(limits)
         return {name: getattr(self._options, name) for name in limits}
-
-    follow_rewards = choose_horizon  # TRANSITION
-
-    def follow_surprises(self, batch: Any, steps: Any, gamma: float, lam: float) -> Any:
-        self.look_for_late_rewards(batch, steps, gamma, lam)
-        return self.choose_step_limits(batch)  # TRANSITION
 
     def columns(self, gamma: float, lam: float) -> Metrics:
         """The history's columns Gamma and Lam, or neither while both are as the options say."""

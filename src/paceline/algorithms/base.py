@@ -2,23 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol
+
+from typing_extensions import TypeVar
 
 from paceline.data.model_spec import DEFAULT_DISTRIBUTION, Critics, ModelSpec
 from paceline.data.sample_batch import SampleBatch
 from paceline.data.weights import Weights
-from paceline.engines.base import Engine, Metrics
+from paceline.engines.base import Metrics
+from paceline.engines.interface import Engine
 from paceline.envs.task import Kind
-from paceline.options import (
-    EngineOptions,
-    OptionGroup,
-    RolloutOptions,
-    RunOptions,
-    WorkerOptions,
-    option,
-)
+from paceline.options import CommonOptions, option
 
-Changes = Mapping[str, Any]  # options that have been set anew since the run began
+Changes = Mapping[str, Any]  # the options that the user has changed since the run began
 
 
 class UpdateLostError(Exception):
@@ -26,21 +22,22 @@ class UpdateLostError(Exception):
 
 
 class Learner(Protocol):
-    """What turns one policy's experience into new weights, wherever the experience came from."""
+    """Turns one policy's experience into new weights, wherever the experience came from."""
 
     def update(self, batch: SampleBatch, progress: float, changes: Changes) -> Metrics:
-        """Learn from `batch`, with `progress` of the run done, and move to the next version."""
+        """Learn from `batch`, and move to the next version. `progress` is the share of the run
+        that is done, from 0 to 1."""
 
     def weights(self) -> Weights:
-        """What actors need of the current version."""
+        """Return what actors need of the current version."""
 
     def state(self) -> dict[str, Any]:
-        """All that a checkpoint must hold, as nested dicts of arrays and JSON values."""
+        """Return all that a checkpoint must hold, as nested dicts of arrays and JSON values."""
 
     def restore(self, state: dict[str, Any]) -> None: ...
 
 
-class LearningOptions(OptionGroup):
+class LearningOptions(CommonOptions):
     """Learning"""
 
     lr: float = option(1e-3, "learning rate of the policy", chosen=True, ge=0)
@@ -53,69 +50,80 @@ class LearningOptions(OptionGroup):
     normalize_returns: bool = option(True, "standardise the critic's targets")
 
 
-class CommonOptions(WorkerOptions, EngineOptions, LearningOptions, RolloutOptions, RunOptions):
-    """The options of a run that any algorithm may read, beside those of its own group."""
+OptionsT = TypeVar("OptionsT", bound=LearningOptions, default=Any)
 
 
 class TaskTraits(NamedTuple):
-    """What defaults may depend on. The environment's name is never among them."""
+    """The facts about a task that defaults may depend on. The environment's name is not one."""
 
     kind: Kind
-    gaussians: int  # the most numbers of an action that are in a Box
+    gaussians: int  # the largest number of continuous values in any policy's action
     model: object
     steps: int
     episodes_per_update: int
-    inputs: int  # the most numbers in an observation and its action
-    slot_bytes: int  # of a step of every policy in a replay buffer
+    inputs: int  # the largest number of values in any policy's observation and action together
+    slot_bytes: int  # the memory that one step of all policies takes in replay buffers
 
 
-class BaseAlgorithm(ABC):
-    """What an algorithm needs of a run, and how it makes its learners."""
+class BaseAlgorithm(ABC, Generic[OptionsT]):
+    """Declares what an algorithm needs of a run, and makes the algorithm's learners."""
 
-    critic: ClassVar[bool] = True  # whether there is a value function
-    central_critic: ClassVar[bool] = False  # whether it also reads the global state
-    whole_episodes: ClassVar[bool] = False  # `episodes_per_update` in place of `rollout_len`
-    defaults: ClassVar[Mapping[str, Any]] = {}  # for options that the user leaves out
+    critic: ClassVar[bool] = True  # whether it trains a value function
+    central_critic: ClassVar[bool] = False  # whether the critic also reads the global state
+    whole_episodes: ClassVar[bool] = False  # whether an update waits for `episodes_per_update`
+    defaults: ClassVar[Mapping[str, Any]] = {}  # values for options that the user leaves out
     own_options: ClassVar[Mapping[str, Any]] = {}  # further options, and their defaults
-    changeable: ClassVar[tuple[str, ...]] = ()  # options that an update reads anew
-    data_parallel: ClassVar[bool] = False  # whether its engine is given only the batch at hand
-    replays: ClassVar[bool] = False  # whether it learns from any steps, however old
-    columns: ClassVar[tuple[str, ...]] = ()  # of the history, beyond the standard ones
-    options: ClassVar[type[OptionGroup]] = LearningOptions  # other algorithms' are refused
-    unused: tuple[str, ...] = ()  # further options that are refused
-    action_distribution: str = DEFAULT_DISTRIBUTION
+    changeable: ClassVar[tuple[str, ...]] = ()  # the options that may change during a run
+    data_parallel: ClassVar[bool] = False  # whether several learners can share each batch
+    replays: ClassVar[bool] = False  # whether it can learn from steps of any age
+    columns: ClassVar[tuple[str, ...]] = ()  # the columns that it adds to the history
+    options: ClassVar[type[LearningOptions]] = LearningOptions  # any other option is refused
+    unused: tuple[str, ...] = ()  # fields of `options` that are refused too
+    action_distribution: str = DEFAULT_DISTRIBUTION  # a name in engines/distributions.py
     critics: Critics = Critics()  # how many critics the model has, and what they read
 
     @abstractmethod
     def make_learner(
-        self, spec: ModelSpec, options: Any, engine: Engine, seed: int, initial: Weights | None
+        self, spec: ModelSpec, options: OptionsT, engine: Engine, seed: int, initial: Weights | None
     ) -> Learner:
-        """One policy's, perhaps from another run's weights. `options` has the algorithm's group."""
+        """Return one policy's learner. `initial` is another run's weights to start from."""
 
     @abstractmethod
-    def task_defaults(self, options: Any, task: TaskTraits) -> dict[str, Any]:
-        """For options that neither the user nor `defaults` has set."""
+    def task_defaults(self, options: OptionsT, task: TaskTraits) -> dict[str, Any]:
+        """Return values for the options that neither the user nor `defaults` has set."""
 
-    @abstractmethod
     def has_fused_loss(self) -> bool:
-        """Whether it can run on the fused engine."""
+        """Return whether the algorithm can run on the fused engine."""
+        return True
 
-    def check_options(self, options: Any) -> None:  # noqa: B027
-        """Refuse values that it cannot learn with."""
+    def check_options(self, options: OptionsT) -> None:
+        """Raise OptionError for values that the algorithm cannot learn with."""
 
-    def check_model(self, spec: ModelSpec) -> None:  # noqa: B027
-        """Refuse spaces or a model that it cannot learn with."""
+    def check_model(self, spec: ModelSpec) -> None:
+        """Raise OptionError for spaces or a model that the algorithm cannot learn with."""
 
     def engine_only_fields(self) -> tuple[str, ...]:
-        """The fields of a step that only the engine reads, which learners need not exchange."""
+        """Return the fields of a step that only the engine reads. Learners do not exchange them."""
         return ()
 
-    def after_update(self, row: Mapping[str, float]) -> None:  # noqa: B027 - an optional hook
-        """Called with each new row of the history."""
+    def after_update(self, row: Mapping[str, float]) -> None:
+        """Called after each update. By default it does nothing.
+
+        Args:
+            row: The update's row of the history, from column name to value.
+        """
 
     def save_state(self) -> Any:
-        """What a checkpoint should hold of this object."""
+        """Say what a checkpoint should hold of this object. By default that is nothing.
+
+        Returns:
+            Numbers, text, arrays and tensors, in lists, tuples, sets and dicts; or None.
+        """
         return None
 
-    def load_state(self, state: Any) -> None:  # noqa: B027
-        """Take back what `save_state` gave."""
+    def load_state(self, state: Any) -> None:
+        """Restore this object when a run resumes.
+
+        Args:
+            state: What `save_state` returned for the checkpoint.
+        """

@@ -28,17 +28,21 @@ from paceline.algorithms.off_policy import (
     budget_of,
     fitting_algorithms,
 )
-from paceline.data.model_spec import EPSILON_GREEDY, MOST_COMBINATIONS, ModelSpec
+from paceline.data.layers import ACTOR
+from paceline.data.model_spec import EPSILON_GREEDY, ModelSpec
 from paceline.data.steps import Flags
-from paceline.engines.base import ACTOR, Floats, Indices, Metrics, Rates
+from paceline.engines.base import Floats, Indices, Metrics, Rates
 from paceline.engines.epsilon_greedy import (
+    MOST_COMBINATIONS,
     add_to_parts,
+    adds_up_branches,
     best_actions,
     choose_best,
     places_in_tables,
     value_of,
     value_tables,
 )
+from paceline.engines.interface import Transitions
 from paceline.engines.kernels.layers import (
     NOT_TO_INPUTS,
     ZERO,
@@ -48,10 +52,9 @@ from paceline.engines.kernels.layers import (
     pitch_for,
     propagate,
 )
-from paceline.engines.kernels.replay import Replayed, copy_inputs, gather
+from paceline.engines.kernels.replay import Nets, Replayed, copy_inputs, gather
 from paceline.engines.kernels.target import BLOCK_ROWS
 from paceline.engines.kernels.vectors import at
-from paceline.engines.replay import Nets, Transitions
 from paceline.errors import OptionError
 from paceline.options import option
 
@@ -60,8 +63,8 @@ if TYPE_CHECKING:
 
     from paceline.engines.torch.model import Model
 
-# For rewards of REWARD_SIZE: the lead that a trained policy's action keeps over the others, and the
-# weight of that loss under a hold at full strength.
+# The large-margin loss keeps the initial policy's action _MARGIN above all others, for rewards that
+# are scaled to REWARD_SIZE. _CAUTION is the weight of that loss when the hold is at full strength.
 _MARGIN, _CAUTION = 2.0, 5.0
 
 log = logging.getLogger(__name__)
@@ -79,7 +82,7 @@ class DqnOptions(OffPolicyOptions):
     )
 
 
-class Dqn(OffPolicy):
+class Dqn(OffPolicy[DqnOptions]):
     """DQN, for discrete actions. The model's actor is the Q-function."""
 
     options = DqnOptions
@@ -87,7 +90,8 @@ class Dqn(OffPolicy):
     changeable = (*OffPolicy.changeable, "epsilon", "exploration_steps")
     unused = (*OffPolicy.unused, "vf_lr", "noise_exponent")
     columns = ("Epsilon", "GradSteps", "ReplaySize")
-    copied_parameter = 0.02
+    exploration_parameter = "epsilon"
+    imitated_exploration = 0.02
     greedy = True
 
     def check_model(self, spec: ModelSpec) -> None:
@@ -96,7 +100,7 @@ class Dqn(OffPolicy):
             raise OptionError(
                 f"dqn needs discrete actions, without a Box. {fitting_algorithms(spec.actions)}"
             )
-        if spec.adds_up_branches:
+        if adds_up_branches(spec):
             log.warning(
                 f"This dqn policy takes an action of {spec.actions.space} to be worth the sum of "
                 "its choices, so it cannot learn choices that depend on each other. A new policy "
@@ -104,7 +108,7 @@ class Dqn(OffPolicy):
                 "ppo."
             )
 
-    def task_defaults(self, options: Any, task: TaskTraits) -> dict[str, Any]:
+    def task_defaults(self, options: DqnOptions, task: TaskTraits) -> dict[str, Any]:
         images, warm = task.model == "cnn", options.init_from is not None
         return super().task_defaults(options, task) | {
             "hidden": (512,) if images else (128, 128),
@@ -119,32 +123,35 @@ class Dqn(OffPolicy):
         return best_actions(outputs, masks, spec.actions.branches)
 
     def loss(
-        self, spec: ModelSpec, options: Any, tally: Tally, hold: Hold, random: np.random.Generator
+        self,
+        spec: ModelSpec,
+        options: DqnOptions,
+        tally: Tally,
+        hold: Hold,
+        random: np.random.Generator,
     ) -> "DqnLoss":
         return DqnLoss(spec.actions.branches, hold.actions, _CAUTION * hold.strength, _MARGIN)
 
-    def rates(self, options: Any, tally: Tally) -> Rates:
+    def rates(self, options: DqnOptions, tally: Tally) -> Rates:
         return {ACTOR: options.lr}
 
-    def own_parameter(self, options: Any, tally: Tally, learned: float | None) -> float:
-        """Epsilon. A new policy has nothing to be greedy about until it has begun to learn."""
+    def exploration(self, options: DqnOptions, tally: Tally, current: float | None) -> float:
+        """Return epsilon, which is 1 until a new policy has taken its first gradient step."""
         if not (tally.warm or tally.gradient_steps):
             return 1.0
         span = options.exploration_steps
-        if options.init_from is not None and not tally.warm:  # it has since left that policy's task
+        if options.init_from is not None and not tally.warm:  # the task has changed since then
             span = span or _usual_exploration(options)
         left = 1 - tally.steps / span if span else 0
         return float(options.epsilon + (1 - options.epsilon) * max(left, 0))
 
     def report(
-        self, metrics: Metrics, options: Any, tally: Tally, own_parameter: float, reward_unit: float
+        self, options: DqnOptions, tally: Tally, exploration: float, reward_unit: float
     ) -> Metrics:
-        units = {"LossV": reward_unit**2, "AverageVVals": reward_unit}
-        columns = {name: value * units.get(name, 1) for name, value in metrics.items()}
-        return columns | {"Epsilon": own_parameter}
+        return {"Epsilon": exploration}
 
 
-def _usual_exploration(options: Any) -> int:
+def _usual_exploration(options: DqnOptions) -> int:
     return min(budget_of(options) // 5, 250_000)
 
 
@@ -152,17 +159,13 @@ class DqnLoss(NamedTuple):
     """The squared error of the Q-function, and `caution` times the large-margin loss."""
 
     branches: Indices
-    held_to: Floats  # [draw]: the action that keeps a lead
+    held_to: Floats  # for each draw, the action whose value must lead by `margin`
     caution: float
     margin: float
 
     @property
     def metrics(self) -> tuple[str, ...]:
         return ("LossV", "AverageVVals", SURPRISE)
-
-    @property
-    def tracked(self) -> str:
-        return ACTOR
 
     def torch(
         self, model: "Model", target: "Model", batch: Transitions
@@ -199,12 +202,12 @@ class DqnLoss(NamedTuple):
         return loss.mean(), (errors, values, targets - values)
 
     def fused(self, nets: Nets, replayed: Replayed) -> "FusedDqn":
-        room = aligned(BLOCK_ROWS), aligned(len(self.branches))
-        return FusedDqn(nets.actor, nets.target_actor, replayed, *self, *room)
+        memory = aligned(BLOCK_ROWS), aligned(len(self.branches))
+        return FusedDqn(nets.actor, nets.target_actor, replayed, *self, *memory)
 
 
 class FusedDqn(NamedTuple):
-    """The same, with its gradient written out. Arrays of a block are [output, row]."""
+    """DqnLoss for the fused engine, with a hand-written gradient. A block is [output, row]."""
 
     online: Net
     target: Net
@@ -213,22 +216,22 @@ class FusedDqn(NamedTuple):
     held_to: Floats
     caution: float
     margin: float
-    targets: Floats  # room for each row's
-    best: Floats  # room for one action
+    targets: Floats  # working memory for each row's target
+    best: Floats  # working memory for one action
 
     def differentiate_draws(
-        self, group: int, first: int, count: int, share: Any, gradient: Floats, totals: Floats
+        self, network: int, first: int, count: int, share: Any, gradient: Floats, totals: Floats
     ) -> None:
         online, replayed, branches, best = self.online, self.replayed, self.branches, self.best
         width, pitch, targets = online.widths[-1], pitch_for(count), self.targets
-        slots = replayed.followers[first : first + count]
+        slots = replayed.next_slots[first : first + count]
         gather(online, replayed, slots, pitch)
         copy_inputs(online, self.target, pitch)
-        outputs, later = propagate(online, pitch), propagate(self.target, pitch)
+        outputs, target_outputs = propagate(online, pitch), propagate(self.target, pitch)
         for r in range(count):
             mask = replayed.bytes[slots[r], replayed.masks_at :]
             choose_best(at(outputs, r), width, pitch, mask, branches, best)
-            next_q = value_of(at(later, r), width, pitch, branches, best)
+            next_q = value_of(at(target_outputs, r), width, pitch, branches, best)
             targets[r] = replayed.returns[first + r] + replayed.discounts[first + r] * next_q
 
         slots = replayed.slots[first : first + count]
@@ -245,7 +248,7 @@ class FusedDqn(NamedTuple):
             squares, total, surprise = squares + error * error, total + value, surprise - error
             add_to_parts(delta, width, pitch, branches, action, share * error)
             if caution:
-                # The margin counts once for each branch in which a rival differs.
+                # Another action gets the margin once for each branch in which it differs.
                 held, mask = self.held_to[first + r], replayed.bytes[slots[r], replayed.masks_at :]
                 add_to_parts(row, 0, pitch, branches, held, -np.float32(self.margin))
                 choose_best(row, width, pitch, mask, branches, best)

@@ -1,4 +1,4 @@
-"""Behaviour cloning (Pomerleau, 1989): the likelihood of a teacher's actions, on all steps so far.
+"""Behaviour cloning (Pomerleau, 1989), which maximises the likelihood of a teacher's actions.
 
 Given the student's own steps with the teacher's labels, this is DAgger (Ross, Gordon and Bagnell,
 2011). Its loss is REINFORCE's with every advantage at 1.
@@ -10,42 +10,47 @@ from typing import Any
 import numpy as np
 
 from paceline.algorithms.base import BaseAlgorithm, Changes, Learner, TaskTraits
+from paceline.algorithms.learner import BaseLearner
 from paceline.algorithms.off_policy import OffPolicy
-from paceline.algorithms.ppo import PpoLoss
 from paceline.algorithms.ppo_defaults import ONE_AGENT, choose_defaults
+from paceline.algorithms.ppo_loss import PpoLoss
 from paceline.algorithms.ppo_options import PpoOptions
 from paceline.algorithms.reinforce import Reinforce
+from paceline.data.layers import ACTOR
 from paceline.data.model_spec import EPSILON_GREEDY, SQUASHED_GAUSSIAN, ModelSpec
 from paceline.data.sample_batch import SampleBatch
 from paceline.data.seeds import Stream, derive_seed
 from paceline.data.weights import Weights
-from paceline.engines.base import ACTOR, GRAD_NORM, Engine, Floats, Metrics
+from paceline.engines.base import Floats, Metrics
+from paceline.engines.interface import Engine, LoadedBatch
 
 IMITATION = "imitation"  # the `algo` in the config.toml of a run of `imitate`
-HELD_OUT_EVERY = 10  # trajectories
-# Of the run. Then the held-out steps are trained on too, since any of them may be the only one of
-# its kind.
+HELD_OUT_EVERY = 10  # one trajectory in this many is held out, to measure overfitting
+# After this share of the run the held-out steps are trained on too, since one of them may be the
+# only example of its situation.
 _HELD_OUT_SHARE = 0.5
-# Noise on the Gaussian labels. A teacher that never varies would otherwise leave a policy with no
-# width, which could not explore afterwards.
+# The standard deviation of the noise that is added to continuous labels. Without it, a
+# deterministic teacher would give a policy with no variance, which could not explore afterwards.
 LABEL_NOISE = 0.15
-# DQN reads the logits as values, and would take thousands of steps to forget large ones. An entropy
-# bonus keeps the gap between two of them near its inverse.
+# DQN reads the copy's logits as Q-values, and would take thousands of steps to unlearn large ones.
+# An entropy bonus keeps the gap between two logits near 1 / ent_coef.
 _DQN_ENT_COEF = 0.3
-_NEAR_BOUND = 0.995  # a squashed action reaches its bound only from an infinite sample
-# Of the run. Later, a falling rate could no longer make up for a change of the inputs' scale.
+_NEAR_BOUND = 0.995  # labels are clipped to this before arctanh, which is infinite at 1
+# The normaliser is frozen after this share of the run. Later, the annealed learning rate could not
+# make up for a change in the scale of the inputs.
 _NORMALIZER_SHARE = 0.5
-_LONGEST_TRAJECTORY = 64  # without a recurrent state; shorter ones hold out a fairer sample
+# Without a recurrent state, trajectories are cut to this length, for a fairer held-out sample.
+_LONGEST_TRAJECTORY = 64
 
 
-class Imitation(BaseAlgorithm):
+class Imitation(BaseAlgorithm[PpoOptions]):
     """The algorithm of `imitate`."""
 
     critic = False
     options = PpoOptions
 
     def __init__(self, family: OffPolicy | None = None) -> None:
-        """The policy is one that `family` can go on from, or else PPO."""
+        """`family` is the algorithm that must be able to train the copy further; None is PPO."""
         self._family = family
         if family:
             self.action_distribution = family.action_distribution
@@ -56,50 +61,64 @@ class Imitation(BaseAlgorithm):
         if self._family:
             self._family.check_model(spec)
 
-    def task_defaults(self, options: Any, task: TaskTraits) -> dict[str, Any]:
-        """The model is the one that its family would choose, which may well go on from it."""
+    def task_defaults(self, options: PpoOptions, task: TaskTraits) -> dict[str, Any]:
+        """Choose the same model as the algorithm that may later train the copy further."""
         if self._family:
-            theirs = self._family.task_defaults(options, task)
+            later = self._family.task_defaults(options, task)
         else:
-            theirs = choose_defaults(task, whole_episodes=False, remote=False, lr=None)
-        model = {name: theirs[name] for name in ("hidden", "activation") if name in theirs}
-        rate = 1e-3 if task.model == "cnn" else 3e-3
-        bonus = _DQN_ENT_COEF * (self.action_distribution == EPSILON_GREEDY)
-        own = {"lr": rate, "ent_coef": bonus, "minibatch_size": 128, "sequence_len": 256}
-        return model | ONE_AGENT | own
-
-    def has_fused_loss(self) -> bool:
-        return True
+            later = choose_defaults(task, whole_episodes=False, remote=False, lr=None)
+        model = {name: later[name] for name in ("hidden", "activation") if name in later}
+        learning = {
+            "lr": 1e-3 if task.model == "cnn" else 3e-3,
+            "ent_coef": _DQN_ENT_COEF if self.action_distribution == EPSILON_GREEDY else 0.0,
+            "minibatch_size": 128,
+            "sequence_len": 256,
+        }
+        return model | ONE_AGENT | learning
 
     def make_learner(
-        self, spec: ModelSpec, options: Any, engine: Engine, seed: int, initial: Weights | None
+        self,
+        spec: ModelSpec,
+        options: PpoOptions,
+        engine: Engine,
+        seed: int,
+        initial: Weights | None,
     ) -> Learner:
-        if initial:
-            engine.start_from(initial)
-        if self._family:
-            engine.clip_log_std(*[self._family.copied_parameter] * 2)
-        return CloningLearner(spec, options, engine, seed)
+        learner = CloningLearner(spec, options, engine, seed, initial)
+        if family := self._family:
+            engine.networks.write(family.exploration_parameter, family.imitated_exploration)
+        return learner
 
 
-class CloningLearner:
-    """Keeps every step that it is given. An update trains on `epochs` rollouts' worth of them."""
+class CloningLearner(BaseLearner):
+    """Keeps every step that it is given, and trains on `epochs` rollouts' worth in each update.
 
-    def __init__(self, spec: ModelSpec, options: Any, engine: Engine, seed: int) -> None:
-        self._spec, self._options, self._engine = spec, options, engine
+    Its state leaves those steps out, so an imitation cannot be resumed.
+    """
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        options: PpoOptions,
+        engine: Engine,
+        seed: int,
+        initial: Weights | None,
+    ) -> None:
+        super().__init__(engine, seed, initial)
+        self._spec, self._options = spec, options
         self._random = np.random.default_rng(derive_seed(seed, Stream.MINIBATCHES))
-        self._version = self._trajectories = 0
+        self._trajectories = 0
         self._training: list[SampleBatch] = []
         self._held_out: list[SampleBatch] = []
-        self._held_out_loss = math.nan  # when it was last measured
+        self._held_out_loss = math.nan  # the latest measurement
         self._loss = PpoLoss(Reinforce(), options, (ACTOR,), ("LossPi", "Entropy"))
 
-    def update(self, batch: SampleBatch, progress: float, changes: Changes) -> Metrics:
-        self._version += 1
+    def _update(self, batch: SampleBatch, progress: float, changes: Changes) -> Metrics:
         if len(batch):
             self._keep(batch)
             if progress < _NORMALIZER_SHARE:
                 self._engine.update_normalizer(batch)
-        options, engine = self._options, self._engine
+        options = self._options
         rollout = options.rollout_len * options.num_envs
         wanted = options.epochs * rollout
         if self._held_out and progress + rollout / options.steps > _HELD_OUT_SHARE:
@@ -109,37 +128,24 @@ class CloningLearner:
             return {}
         training = self._sample(self._training, wanted)
         self._add_noise(training.steps["actions"][:, len(self._spec.actions.branches) :])
-        units = self._load(training)
+        loaded = self._load(training)
+        units = len(loaded.lengths)
         minibatches = min(units, math.ceil(len(training) / (options.minibatch_size or wanted)))
         rate = options.lr * (1 - progress if options.anneal_lr else 1)
         for _ in range(max(1, round(wanted / len(training)))):
-            metrics = engine.epoch(
-                self._loss, self._random.permutation(units), minibatches, {ACTOR: rate}
-            )
-        metrics = {name: metrics[name] for name in ("LossPi", "Entropy", GRAD_NORM)}
+            order = self._random.permutation(units)
+            metrics = loaded.epoch(self._loss, order, minibatches, {ACTOR: rate})
         if self._held_out:
             self._measure_held_out(wanted)
         return metrics | {"HeldOutLoss": self._held_out_loss}
 
-    def weights(self) -> Weights:
-        scaling = self._engine.normalizer.moments["features"].scaling()
-        return Weights(self._version, self._engine.parameters(), scaling)
-
-    def state(self) -> dict[str, Any]:
-        """Without the steps, so an imitation cannot be resumed."""
-        return {"version": self._version, "engine": self._engine.state()}
-
-    def restore(self, state: dict[str, Any]) -> None:
-        self._version = int(state["version"])
-        self._engine.restore(state["engine"])
-
     def _measure_held_out(self, steps: int) -> None:
-        units = self._load(self._sample(self._held_out, steps))
-        self._held_out_loss = self._engine.measure(self._loss, np.arange(units))["LossPi"]
+        loaded = self._load(self._sample(self._held_out, steps))
+        self._held_out_loss = loaded.measure(self._loss, np.arange(len(loaded.lengths)))["LossPi"]
 
     def _add_noise(self, labels: Floats) -> None:
         noise = self._random.normal(0, LABEL_NOISE, labels.shape)
-        if self._spec.distribution == SQUASHED_GAUSSIAN:  # before the tanh, or it would bias them
+        if self._spec.distribution == SQUASHED_GAUSSIAN:  # noise after the tanh would add bias
             labels[:] = np.tanh(np.arctanh(labels.clip(-_NEAR_BOUND, _NEAR_BOUND)) + noise)
         else:
             labels += noise
@@ -149,20 +155,20 @@ class CloningLearner:
             batch = batch.cut(min(_LONGEST_TRAJECTORY, math.ceil(len(batch) / 100)))
         numbers = self._trajectories + np.arange(len(batch.heads))
         self._trajectories += len(numbers)
-        # Multiples of the golden ratio spread evenly, and fall in with no period of the data.
+        # Multiples of the golden ratio spread evenly, and never line up with a period in the data.
         held = (numbers * 0.618033988749895 + 0.5) % 1 < 1 / HELD_OUT_EVERY
         for parts, chosen in ((self._training, ~held), (self._held_out, held)):
             if chosen.any():
                 parts[:] = [SampleBatch.join([*parts, batch.select(np.flatnonzero(chosen))])]
 
     def _sample(self, parts: list[SampleBatch], steps: int) -> SampleBatch:
-        """A copy of whole trajectories with about this many steps, or of all if there are fewer."""
+        """Copy random whole trajectories with about this many steps in all, or all there are."""
         (batch,) = parts
         order = self._random.permutation(len(batch.heads))
         count = np.searchsorted(np.cumsum(batch.heads["lengths"][order]), steps) + 1
         return batch.select(order[:count])
 
-    def _load(self, batch: SampleBatch) -> int:
-        units, ones = self._engine.load(batch), np.ones(len(batch), np.float32)
-        self._engine.set_targets(old_log_probs=0 * ones, advantages=ones, returns=0 * ones)
-        return units
+    def _load(self, batch: SampleBatch) -> LoadedBatch:
+        loaded, zeros = self._engine.load(batch), np.zeros(len(batch), np.float32)
+        loaded.set_targets(old_log_probs=zeros, advantages=zeros + 1, returns=zeros)
+        return loaded

@@ -1,4 +1,5 @@
-"""What SAC and DQN share: their options, their replay, and how often they learn from it."""
+"""What algorithms with a replay buffer share: their options, and a learner that feeds the buffer
+and takes gradient steps on it."""
 
 import math
 from abc import abstractmethod
@@ -8,39 +9,42 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+from typing_extensions import TypeVar
 
 from paceline.algorithms.base import BaseAlgorithm, Changes, Learner, LearningOptions, TaskTraits
 from paceline.algorithms.freaks import FreakRewards
 from paceline.algorithms.hold import Easing, Hold
+from paceline.algorithms.learner import BaseLearner
 from paceline.algorithms.policy_copy import PolicyCopy
 from paceline.data.model_spec import ModelSpec
 from paceline.data.replay_buffer import Draws, ReplayBuffer, Slots
 from paceline.data.sample_batch import SampleBatch
-from paceline.data.seeds import Stream, derive_seed
 from paceline.data.spaces import ActionLayout
 from paceline.data.steps import Flags
 from paceline.data.weights import Weights
-from paceline.engines import make_replay_networks
-from paceline.engines.base import Engine, Floats, Metrics, Rates
-from paceline.engines.replay import ReplayLoss
-from paceline.errors import OptionError, TrainingError
+from paceline.engines.base import Floats, Metrics, Rates
+from paceline.engines.interface import Engine, ReplayLoss
+from paceline.errors import OptionError
 from paceline.options import option
 
 # Rewards are scaled to this root mean square, so that no setting depends on their units.
 REWARD_SIZE = 0.1
-_INHERITED_REWARDS = 100_000  # that the scale of `init_from` counts for, if it still holds
-# Before a policy from `init_from` may change, its values are fitted for so many gradient steps.
+# If the reward scale of `init_from` still fits, it counts as much as this many new rewards.
+_INHERITED_REWARDS = 100_000
+# Before a policy from `init_from` may change, its values are fitted for this many gradient steps.
 FITTING_STEPS = 2000
-# The hold on that policy is eased over half of the run, within these numbers of gradient steps.
+# The hold on such a policy is eased over half of the run, within these numbers of gradient steps.
 _SHORTEST_EASING, _LONGEST_EASING = 10_000, 200_000
-# Gradient steps that are owed are made up at so many times the usual rate. A server does at most
-# those of _LONGEST_TURN steps at once, so that new versions keep coming however far it is behind.
+# A learner that is behind with its gradient steps takes them at up to this multiple of the usual
+# rate. On a server, one update takes at most the gradient steps for _LONGEST_TURN new steps, so
+# that new versions keep coming however far behind the learner is.
 _CATCHING_UP, _LONGEST_TURN = 4, 1000
-SURPRISE = "Surprise"  # a metric of every loss: the mean of its targets less their values
-_PROBING_STEPS = 8  # gradient steps that only measure the values that the policy came with
-_MOST_DRAWS = 1 << 16  # at a time
-_USUAL_SLOTS, _USUAL_BYTES = 1_000_000, 2 << 30
-# A server's `steps` is often just "long", and its steps are dear, so it starts as a short run does.
+SURPRISE = "Surprise"  # a metric that every ReplayLoss reports: the mean of target minus value
+_PROBING_STEPS = 8  # gradient steps at a rate of 0, which measure how well inherited values fit
+_MOST_DRAWS = 1 << 16  # the most steps that are drawn for one call to the engine
+_USUAL_SLOTS, _USUAL_BYTES = 1_000_000, 2 << 30  # the default buffer is within both limits
+# A server's `steps` is often just a large number, and its data is costly. So its schedules are
+# those of a run with at most this many steps.
 _SERVED_BUDGET = 50_000
 
 
@@ -63,24 +67,33 @@ class OffPolicyOptions(LearningOptions):
 
 @dataclass
 class Tally:
-    """How far a ReplayLearner has come on the task at hand."""
+    """How far a ReplayLearner has come on its current task."""
 
     steps: int = 0
     gradient_steps: int = 0
-    owed: float = 0.0  # gradient steps
+    owed: float = 0.0  # gradient steps that are due but not yet taken
     rewards: int = 0
-    reward_squares: float = 0.0  # their sum, but for the largest rewards, which may be freaks
-    warm: bool = False  # whether it began with a trained policy
-    earlier_gradient_steps: int = 0  # on the tasks that the run has left
-    progress: float = 0.0  # of the whole run
+    # The sum of the squared rewards, without the largest few, which FreakRewards may still cap.
+    reward_squares: float = 0.0
+    warm: bool = False  # whether the learner began with a trained policy
+    earlier_gradient_steps: int = 0  # those that it took on the run's earlier tasks
+    progress: float = 0.0  # the share of the whole run that is done
 
     @property
     def fitting(self) -> bool:
+        """Whether the learner is still fitting the values of the policy that it began with."""
         return self.warm and self.gradient_steps < FITTING_STEPS
 
 
-class OffPolicy(BaseAlgorithm):
-    """An algorithm that learns from a replay buffer, with target networks."""
+OptionsT = TypeVar("OptionsT", bound=OffPolicyOptions, default=Any)
+
+
+class OffPolicy(BaseAlgorithm[OptionsT]):
+    """An algorithm that learns from a replay buffer, with target networks.
+
+    A subclass declares its `options`, `critics` and `action_distribution`, and gives its loss. The
+    buffer, the learner and the target networks need no change. sac.py and dqn.py are examples.
+    """
 
     replays = True
     changeable: ClassVar[tuple[str, ...]] = (
@@ -88,40 +101,49 @@ class OffPolicy(BaseAlgorithm):
         *("updates_per_step", "tau", "n_step"),
     )
     unused: tuple[str, ...] = ("episodes_per_update", "log_std_init", "sequence_len")
-    # The distribution's own parameter in a policy that `imitate` gives.
-    copied_parameter: ClassVar[float]
-    # Whether its values are those of always taking the `preferred` action. A return of several
-    # steps then stops before any other.
+    # The name of the distribution's parameter that controls exploration, and the value that it has
+    # in a policy from `imitate`.
+    exploration_parameter: ClassVar[str]
+    imitated_exploration: ClassVar[float]
+    # Whether the values are those of always taking the `preferred` action. If so, an n-step return
+    # stops before any other action.
     greedy: ClassVar[bool] = False
 
     @abstractmethod
     def preferred(self, spec: ModelSpec, outputs: Floats, masks: Flags) -> Floats:
-        """From the actor's outputs: the actions without exploration, as the loss reads them."""
+        """Turn the actor's outputs into actions without exploration, in the form of a Hold."""
 
     @abstractmethod
     def loss(
-        self, spec: ModelSpec, options: Any, tally: Tally, hold: Hold, random: np.random.Generator
+        self,
+        spec: ModelSpec,
+        options: OptionsT,
+        tally: Tally,
+        hold: Hold,
+        random: np.random.Generator,
     ) -> ReplayLoss:
-        """The loss over as many draws as `hold` has actions."""
+        """Return the loss for the next gradient steps. `hold` has an action for each draw."""
 
     @abstractmethod
-    def rates(self, options: Any, tally: Tally) -> Rates:
-        """The learning rates, before annealing."""
+    def rates(self, options: OptionsT, tally: Tally) -> Rates:
+        """Return the networks that the next gradient steps train, and their unannealed rates."""
 
     @abstractmethod
-    def own_parameter(self, options: Any, tally: Tally, learned: float | None) -> float:
-        """The temperature or epsilon of the next version. A new policy has not `learned` one."""
+    def exploration(self, options: OptionsT, tally: Tally, current: float | None) -> float:
+        """Return the next value of the `exploration_parameter`. A new policy has no `current`."""
 
     @abstractmethod
     def report(
-        self, metrics: Metrics, options: Any, tally: Tally, own_parameter: float, reward_unit: float
+        self, options: OptionsT, tally: Tally, exploration: float, reward_unit: float
     ) -> Metrics:
-        """The loss's `metrics`, if there are any yet, as columns in the rewards' units."""
+        """Return the history's column for this value of the `exploration_parameter`."""
 
-    def has_fused_loss(self) -> bool:
-        return True
+    def steps_per_call(self, options: OptionsT) -> int:
+        """Return how many gradient steps may share one result of `loss` and `rates`. An algorithm
+        that trains its actor only at every second step would return 1."""
+        return max(1, _MOST_DRAWS // (options.minibatch_size or 1))
 
-    def check_options(self, options: Any) -> None:
+    def check_options(self, options: OptionsT) -> None:
         if options.minibatch_size is None:
             raise OptionError(
                 "minibatch_size cannot be none here: it is the number of steps that each gradient "
@@ -135,14 +157,16 @@ class OffPolicy(BaseAlgorithm):
                 "recurrent model. Stack the last few observations with a wrapper, or use ppo."
             )
 
-    def task_defaults(self, options: Any, task: TaskTraits) -> dict[str, Any]:
-        given, budget = options.model_fields_set, budget_of(options)
-        envs = options.num_envs if "num_envs" in given else max(4, options.actors)
-        update = min(max(budget // 500, 64), 512)
+    def task_defaults(self, options: OptionsT, task: TaskTraits) -> dict[str, Any]:
+        budget = budget_of(options)
+        envs = (
+            options.num_envs if "num_envs" in options.model_fields_set else max(4, options.actors)
+        )
+        update_steps = min(max(budget // 500, 64), 512)
         return {
             "num_envs": envs,
-            # A return stops where its rollout does, so many environments still get a few steps.
-            "rollout_len": max(update // envs, min(8, _LONGEST_TURN // envs), 1),
+            # An n-step return ends with its rollout, so rollouts stay a few steps long.
+            "rollout_len": max(update_steps // envs, min(8, _LONGEST_TURN // envs), 1),
             "buffer_size": max(2, min(_USUAL_SLOTS, _USUAL_BYTES // task.slot_bytes)),
             "learning_starts": min(max(budget // 50, min(budget // 4, 256)), 5000),
             "activation": "relu",
@@ -152,56 +176,55 @@ class OffPolicy(BaseAlgorithm):
         }
 
     def make_learner(
-        self, spec: ModelSpec, options: Any, engine: Engine, seed: int, initial: Weights | None
+        self, spec: ModelSpec, options: OptionsT, engine: Engine, seed: int, initial: Weights | None
     ) -> Learner:
         return ReplayLearner(self, spec, options, engine, seed, initial)
 
 
-def budget_of(options: Any) -> int:
-    """The number of steps that schedules are fitted to."""
-    return int(min(options.steps, _SERVED_BUDGET) if options.remote else options.steps)
+def budget_of(options: OffPolicyOptions) -> int:
+    """Return the number of steps that the default schedules are fitted to."""
+    return min(options.steps, _SERVED_BUDGET) if options.remote else options.steps
 
 
 def fitting_algorithms(actions: ActionLayout) -> str:
-    """A sentence that names those that can learn these actions."""
-    own = "dqn, " * (not actions.gaussians) + "sac, " * (not actions.logits and actions.bounded)
-    return f"For {actions.space}, choose from {own}ppo, reinforce and vpg."
+    """Return a sentence that names the algorithms which can learn these actions."""
+    fits = {"dqn": not actions.gaussians, "sac": not actions.logits and actions.bounded}
+    names = "".join(f"{name}, " for name in fits if fits[name])
+    return f"For {actions.space}, choose from {names}ppo, reinforce and vpg."
 
 
-class ReplayLearner:
+class ReplayLearner(BaseLearner):
     """The Learner of an OffPolicy algorithm.
 
-    Its `state`, which a server copies at every update and may go back to, says only how far its
-    `replay` had filled. Checkpoints hold the steps in files of their own.
+    Its `state` holds only the number of slots in the `replay` buffer, because a server copies that
+    state at every update. Checkpoints store the buffer's contents in files of their own.
     """
 
     def __init__(
         self,
         algorithm: OffPolicy,
         spec: ModelSpec,
-        options: Any,
+        options: OffPolicyOptions,
         engine: Engine,
         seed: int,
         initial: Weights | None,
     ) -> None:
-        if initial:
-            engine.start_from(initial)
+        super().__init__(engine, seed, initial)
+        self._networks.add_targets()
         self._algorithm, self._spec, self._options = algorithm, spec, options
-        self._engine, self._seed, self._version = engine, seed, 0
-        self._networks = networks = make_replay_networks(engine, spec, options)
         self.replay = ReplayBuffer(spec, options.buffer_size)
         self._tally = Tally(warm=initial is not None)
         self._freaks = FreakRewards(len(spec.agents))
-        self._copy_policy = partial(PolicyCopy, spec, options, algorithm.preferred)
-        self._present: PolicyCopy | None = None
         self._value_scale = initial.value_scale if initial else (0.0, 0.0)
-        learned = networks.own_parameter if initial else None
-        networks.own_parameter = algorithm.own_parameter(options, self._tally, learned)
-        self._origin = self._copy_policy(self.weights()) if initial else None  # while it holds
+        self._set_exploration(is_new=initial is None)
+        self._copy_policy = partial(PolicyCopy, spec, options, algorithm.preferred)
+        self._current_policy: PolicyCopy | None = None
+        # The policy that the run began with, for as long as the run is held near it.
+        self._origin = self._copy_policy(self.weights()) if initial else None
         self._easing = Easing()
 
     def remember(self, batch: SampleBatch) -> None:
-        """Put steps in the buffer, and owe them their gradient steps."""
+        """Put steps in the buffer, and count the gradient steps that become due for them."""
         options, tally = self._options, self._tally
         self.replay.add(batch)
         self._engine.update_normalizer(batch)
@@ -215,25 +238,23 @@ class ReplayLearner:
         tally.owed += options.updates_per_step * due
 
     def leave_task(self) -> None:
-        """Keep the networks, and begin the rest anew: the steps, the scale of their rewards, the
-        wait before learning, and exploration."""
+        """Start a new task with the same networks. The buffer, the scale of rewards, the wait for
+        `learning_starts` and exploration all begin anew."""
         self.replay.keep_latest(0)
         done = self._tally.earlier_gradient_steps + self._tally.gradient_steps
-        self._tally = tally = Tally(earlier_gradient_steps=done)
+        self._tally = Tally(earlier_gradient_steps=done)
         self._freaks, self._origin = FreakRewards(len(self._spec.agents)), None
-        self._networks.own_parameter = self._algorithm.own_parameter(self._options, tally, None)
+        self._set_exploration(is_new=True)
 
     def forget_steps_after(self, state: dict[str, Any]) -> None:
         """Drop the steps that came after `state`, which is an earlier result of `state()`."""
-        # Where a state has no count of slots, that of its steps is a little lower, and so is safe.
+        # Older states have no count of slots. Their count of steps is a little lower, and safe.
         self.replay.rewind(int(state.get("slots", state["tally"]["steps"])))
 
-    def update(self, batch: SampleBatch, progress: float, changes: Changes) -> Metrics:
+    def _update(self, batch: SampleBatch, progress: float, changes: Changes) -> Metrics:
         if changes:
             self._options = self._options.model_copy(update=changes)
-        if "max_grad_norm" in changes:
-            self._networks.set_max_grad_norm(changes["max_grad_norm"])
-        algorithm, networks, tally = self._algorithm, self._networks, self._tally
+        self._networks.max_grad_norm, tally = self._options.max_grad_norm, self._tally
         metrics: Metrics = {}
         tally.progress = progress
         if len(batch):
@@ -241,45 +262,47 @@ class ReplayLearner:
             count = self._count_gradient_steps(len(batch))
             self._ease(batch, count)
             metrics = self._learn(count, progress)
-        own = algorithm.own_parameter(self._options, tally, networks.own_parameter)
-        networks.own_parameter = own
-        metrics = algorithm.report(metrics, self._options, tally, own, self._reward_unit)
-        if len(versions := batch.steps["versions"][batch.steps["versions"] >= 0]):
+        exploration, unit = self._set_exploration(is_new=False), self._reward_unit
+        units = {"LossV": unit**2, "AverageVVals": unit, "LossPi": unit}
+        metrics = {name: value * units.get(name, 1) for name, value in metrics.items()}
+        metrics |= self._algorithm.report(self._options, tally, exploration, unit)
+        if batch.sampled.any():
+            versions = batch.steps["versions"][batch.sampled]
             metrics["PolicyLag"] = float(self._version - versions.mean())
-        self._version += 1
         gradient_steps = tally.earlier_gradient_steps + tally.gradient_steps
         return metrics | {"GradSteps": gradient_steps, "ReplaySize": len(self.replay)}
 
-    def weights(self) -> Weights:
-        scaling = self._engine.normalizer.moments["features"].scaling()
-        return Weights(self._version, self._networks.flat_parameters(), scaling, self._value_scale)
+    def _extra_weights(self) -> dict[str, Any]:
+        return {"value_scale": self._value_scale}
 
-    def state(self) -> dict[str, Any]:
+    def _extra_state(self) -> dict[str, Any]:
         return {
-            "version": self._version,
-            "engine": self._networks.state(),
-            "moments": {name: own.state() for name, own in self._engine.normalizer.moments.items()},
             "tally": asdict(self._tally),
             "largest_rewards": self._freaks.state(),
-            "origin": self._origin and self._origin.weights.describe(),
+            "origin": self._origin.weights.describe() if self._origin else None,
             "easing": asdict(self._easing),
             "slots": self.replay.added,
             "value_scale": self._value_scale,
         }
 
-    def restore(self, state: dict[str, Any]) -> None:
-        self._version, self._tally = int(state["version"]), Tally(**state["tally"])
-        self._networks.restore(state["engine"])
-        for name, moments in self._engine.normalizer.moments.items():
-            moments.restore(state["moments"][name])
-        self._value_scale = state["value_scale"] and tuple(state["value_scale"])
+    def _restore_extra(self, state: dict[str, Any]) -> None:
+        self._tally, self._easing = Tally(**state["tally"]), Easing(**state.get("easing", {}))
+        self._value_scale = tuple(state["value_scale"]) if state["value_scale"] else None
         self._freaks.restore(state.get("largest_rewards"))
-        origin, self._easing = state.get("origin"), Easing(**state.get("easing", {}))
+        origin = state.get("origin")
         self._origin = self._copy_policy(Weights.rebuild(origin)) if origin else None
+
+    def _set_exploration(self, *, is_new: bool) -> float:
+        """Give the exploration parameter its value for the next version, and return that value."""
+        name = self._algorithm.exploration_parameter
+        current = None if is_new else self._networks.read(name).item()
+        value = self._algorithm.exploration(self._options, self._tally, current)
+        self._networks.write(name, value)
+        return value
 
     @property
     def _measured_unit(self) -> float:
-        """The reward that the networks should count as 1. It is 0 until there has been a reward."""
+        """The size of reward that the networks should see as 1, or 0 while all rewards are 0."""
         largest = self._freaks.cap(np.array(self._freaks.state(), np.float32))
         squares = self._tally.reward_squares + float(np.square(largest, dtype=float).sum())
         return math.sqrt(squares / max(1, self._tally.rewards)) / REWARD_SIZE
@@ -292,7 +315,7 @@ class ReplayLearner:
         options, tally, turn = self._options, self._tally, _CATCHING_UP * new_steps
         if options.remote:
             turn = min(turn, max(_LONGEST_TURN, 2 * options.num_envs * options.rollout_len))
-        # Sums of fractions such as 0.1 fall a hair short.
+        # The 1e-6 allows for rounding: ten times 0.1 adds up to slightly less than 1.
         count = min(math.floor(tally.owed + 1e-6), math.ceil(options.updates_per_step * turn))
         tally.owed -= count
         return count
@@ -301,57 +324,57 @@ class ReplayLearner:
         """Take `count` gradient steps, and return their mean metrics."""
         if not count:
             return {}
-        random = np.random.default_rng(derive_seed(self._seed, Stream.MINIBATCHES, self._version))
+        random = self._update_generator()
         if self._tally.fitting:
             self._try_inherited_values(random)
             self._descend(FITTING_STEPS - self._tally.gradient_steps, 1.0, random)
         metrics = self._descend(count, 1 - progress if self._options.anneal_lr else 1.0, random)
         del metrics[SURPRISE]
-        if not np.isfinite(self._networks.flat_parameters()).all():
-            raise TrainingError(
-                f"Update {self._version + 1} left weights that are not finite. Lower lr, or scale "
-                "the rewards down."
-            )
+        self._check_finite("Lower lr, or scale the rewards down.")
         self._value_scale = (0.0, self._reward_unit if self._measured_unit else 0.0)
         return metrics
 
     def _try_inherited_values(self, random: np.random.Generator) -> None:
-        """Let go of a policy that earns clearly less than its own values expect, since its task
-        has changed. Keep the units of those values, unless the rewards now have others."""
+        """Check the values from `init_from` against the new rewards.
+
+        If the policy earns clearly less than its values expect, the task has changed, and the hold
+        ends. The inherited reward scale is kept unless the new rewards differ from it tenfold.
+        """
         tally, unit = self._tally, self._value_scale[1] if self._value_scale else 0.0
         if not unit:
             return
-        measured, own = self._measured_unit, (tally.rewards, tally.reward_squares)
+        measured, new_rewards = self._measured_unit, (tally.rewards, tally.reward_squares)
         tally.rewards = _INHERITED_REWARDS
         tally.reward_squares = _INHERITED_REWARDS * (unit * REWARD_SIZE) ** 2
         surprise = self._descend(_PROBING_STEPS, 0.0, random)[SURPRISE] * self._reward_unit
         if surprise < -0.5 * REWARD_SIZE * max(unit, measured):
             self._origin = None
         if measured and not unit / 10 < measured < 10 * unit:
-            tally.rewards, tally.reward_squares = own
+            tally.rewards, tally.reward_squares = new_rewards
 
     def _descend(self, count: int, rate_share: float, random: np.random.Generator) -> Metrics:
         algorithm, options, tally = self._algorithm, self._options, self._tally
-        size, means = options.minibatch_size, dict[str, float]()
-        at_once = max(1, _MOST_DRAWS // size)
+        assert options.minibatch_size is not None  # `check_options` has refused None
+        size, at_once = options.minibatch_size, algorithm.steps_per_call(options)
+        means: Metrics = {}
         for done in range(0, count, at_once):
             steps = min(at_once, count - done)
             draws = self._draw(steps * size, random)
             loss = algorithm.loss(self._spec, options, tally, self._hold(draws.slots), random)
             rates = {n: rate * rate_share for n, rate in algorithm.rates(options, tally).items()}
-            metrics = self._networks.descend(loss, self.replay, draws, steps, rates, options.tau)
+            metrics = self._engine.replay(loss, self.replay, draws, steps, rates, options.tau)
             tally.gradient_steps += steps
-            means = {n: means.get(n, 0.0) + own * steps / count for n, own in metrics.items()}
+            means = {n: means.get(n, 0.0) + mean * steps / count for n, mean in metrics.items()}
         return means
 
     def _draw(self, count: int, random: np.random.Generator) -> Draws:
-        """Steps whose returns are in the networks' units."""
+        """Draw steps from the buffer, with their returns scaled to the networks' units."""
         options, agrees = self._options, None
         if self._algorithm.greedy and options.n_step > 1:
             weights = self.weights()
-            self._present = self._present or self._copy_policy(weights)
-            self._present.load(weights)
-            agrees = partial(self._present.agrees, self.replay)
+            self._current_policy = self._current_policy or self._copy_policy(weights)
+            self._current_policy.load(weights)
+            agrees = partial(self._current_policy.agrees, self.replay)
         draws = self.replay.draw(
             count, options.n_step, options.gamma, random, cap=self._freaks.cap, on_policy=agrees
         )

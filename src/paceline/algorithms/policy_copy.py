@@ -13,12 +13,12 @@ from paceline.engines.base import Floats
 from paceline.engines.normalizer import standardize
 from paceline.options import EngineOptions
 
-_MOST_BYTES = 1 << 22  # of slots at a time, so that images take little memory
-_MOST_ROWS = 4096
+# The most that the network runs on at a time, so that images take little memory.
+_MOST_BYTES, _MOST_ROWS = 1 << 22, 4096
 
 
 class PolicyCopy:
-    """One version of a policy, which stays as it is while the learner's networks move."""
+    """One version of a policy, which stays unchanged while the learner's networks are trained."""
 
     def __init__(
         self,
@@ -37,14 +37,14 @@ class PolicyCopy:
         self._network.load(weights.parameters)
 
     def actions(self, buffer: ReplayBuffer, slots: Slots) -> Floats:
-        """What it prefers at each of those slots."""
+        """Return the policy's preferred action for the observation in each slot."""
         distinct, places = np.unique(slots, return_inverse=True)
         rows = min(_MOST_ROWS, 1 + _MOST_BYTES // buffer.bytes.shape[1])
         parts = np.split(distinct, range(rows, len(distinct), rows))
         return np.concatenate([self._actions(buffer, part) for part in parts])[places]
 
     def agrees(self, buffer: ReplayBuffer, slots: Slots) -> Flags:
-        """Whether it prefers the action that was taken, at each of those slots."""
+        """Return, for each slot, whether the stored action is the one that the policy prefers."""
         same = self.actions(buffer, slots) == buffer.records["actions"][slots]
         return np.asarray(same.all(axis=1))
 

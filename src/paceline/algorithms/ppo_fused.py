@@ -1,4 +1,4 @@
-"""PPO's losses for the fused engine: compiled, with their gradients written out."""
+"""PPO's losses for the fused engine: compiled, with hand-written gradients."""
 
 from typing import Any, NamedTuple, Protocol
 
@@ -13,15 +13,15 @@ from paceline.engines.kernels.target import BLOCK_ROWS
 from paceline.engines.kernels.vectors import Pointer, at
 from paceline.runtime.jit import compiled_method
 
-# A ratio is capped at e to this power, as an infinite one times an advantage of 0 would be NaN.
+# The log of a probability ratio is capped here: an infinite ratio times an advantage of 0 is NaN.
 MAX_LOG_RATIO = 20.0
-# With a KL penalty to hold the policy back, a step's clip widens with its advantage beyond this
-# size. Otherwise a rare disaster would stop pulling as soon as the smallest everyday loss does.
+# Under a KL penalty, a step whose advantage is larger than this gets a proportionally wider clip
+# range. Otherwise a rare, very large advantage would be clipped as early as an ordinary one.
 LARGE_ADVANTAGE = 3.0
 
 
 class Objective(Protocol):
-    """The fused engine's form of what a `policy_loss` gains by one step."""
+    """One step's term of a policy objective, which is maximised, for the fused engine."""
 
     def __init__(self, clip: float, kl_coef: float) -> None: ...
 
@@ -29,11 +29,11 @@ class Objective(Protocol):
     def surrogate(
         self, log_prob: Any, log_ratio: Any, ratio: Any, advantage: Any
     ) -> tuple[Any, Any]:
-        """The gain, and its slope at the log-probability. A ratio at its cap has no slope."""
+        """Return the objective, and its derivative with respect to the log-probability."""
 
 
 class ClippedObjective(NamedTuple):
-    """min(ratio * advantage, clip(ratio) * advantage): the paper's equation 7, less a KL term."""
+    """PPO's objective, min(ratio * advantage, clip(ratio) * advantage), minus a KL penalty."""
 
     clip: float
     kl_coef: float
@@ -43,15 +43,15 @@ class ClippedObjective(NamedTuple):
     ) -> tuple[Any, Any]:
         widening = np.float32(1 / LARGE_ADVANTAGE if self.kl_coef else 0.0)
         reach = np.float32(self.clip) * max(ONE, widening * abs(advantage))
-        free, held = ratio * advantage, min(max(ratio, ONE - reach), ONE + reach) * advantage
+        plain, clipped = ratio * advantage, min(max(ratio, ONE - reach), ONE + reach) * advantage
         kl_coef = np.float32(self.kl_coef)
-        gain = min(free, held) - kl_coef * (ratio - ONE - log_ratio)
-        slope = free * np.float32(free <= held) - kl_coef * (ratio - ONE)
+        gain = min(plain, clipped) - kl_coef * (ratio - ONE - log_ratio)
+        slope = plain * np.float32(plain <= clipped) - kl_coef * (ratio - ONE)
         return gain, slope * np.float32(log_ratio < np.float32(MAX_LOG_RATIO))
 
 
 class FusedPolicyLoss(NamedTuple):
-    """-(objective + ent_coef * entropy), with its gradient written out."""
+    """The policy loss, -(objective + ent_coef * entropy), with a hand-written gradient."""
 
     objective: Objective
     distribution: Distribution
@@ -104,7 +104,7 @@ class FusedPolicyLoss(NamedTuple):
 
 
 class FusedValueLoss(NamedTuple):
-    """vf_coef * (value - return)^2, with its gradient written out."""
+    """The value loss, vf_coef * (value - return)^2, with a hand-written gradient."""
 
     vf_coef: float
     returns: Floats

@@ -1,6 +1,6 @@
 """The options of PPO and of the algorithms that derive from it."""
 
-from paceline.algorithms.base import CommonOptions, LearningOptions
+from paceline.algorithms.base import LearningOptions
 from paceline.options import option
 
 # The options that follow the run unless the user gives them. See adaptation.py.
@@ -28,7 +28,3 @@ class PpoOptions(LearningOptions):
 
     def adaptive(self) -> set[str]:
         return ADAPTIVE - self.model_fields_set
-
-
-class PpoRunOptions(PpoOptions, CommonOptions):
-    """The type of the options that PPO is given: its own group and the common ones."""

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from paceline.algorithms.advantages import Trajectories
 from paceline.algorithms.base import TaskTraits
-from paceline.algorithms.ppo import Algorithm, Minibatch, entropy_bonus
+from paceline.algorithms.ppo import Algorithm, entropy_bonus
 from paceline.algorithms.ppo_defaults import CHOICES
+from paceline.algorithms.ppo_loss import Minibatch
 from paceline.algorithms.ppo_options import PpoOptions
 from paceline.engines.base import Floats
 
@@ -19,9 +20,9 @@ if TYPE_CHECKING:
 
 
 class PlainObjective(NamedTuple):
-    """log-probability * advantage"""
+    """REINFORCE's objective: log-probability * advantage."""
 
-    clip: float  # neither of these is used
+    clip: float  # every Objective takes these two settings, but this one ignores them
     kl_coef: float
 
     def surrogate(
@@ -47,15 +48,15 @@ class Reinforce(Algorithm):
 
 
 class Vpg(Reinforce):
-    """The plain policy gradient on returns-to-go. Even their mean would be a baseline."""
+    """The plain policy gradient on returns-to-go, with no baseline: not even their mean."""
 
     critic = False
-    # A centre that follows the observations moves the policy with them: a cart that drifts comes to
-    # take its drift for the middle. This gradient is too noisy to correct that in time.
+    # If the normaliser's mean followed the observations, a cart that drifts would come to see its
+    # position as the centre. This algorithm's gradient is too noisy to correct that in time.
     anchors_features = True
 
     def task_defaults(self, options: PpoOptions, task: TaskTraits) -> dict[str, Any]:
-        """With no critic to carry a late failure back, the discount itself has to reach it."""
+        """Raise gamma, because there is no critic to pass a late failure back to early steps."""
         longer = {} if task.gaussians or task.kind.many_agents else {"gamma": CHOICES["gamma"]}
         return super().task_defaults(options, task) | longer
 

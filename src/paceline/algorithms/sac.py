@@ -5,12 +5,12 @@
     temperature  -log alpha (log pi(a|s) + target entropy)
 
 Those are the paper's equations 5, 9 and 18. We depart from it in learning log alpha, and in taking
-all three gradients at the same weights, so that they can be worked out side by side. An encoder
+all three gradients at the same weights, so that threads can compute them side by side. An encoder
 learns from the critics alone (Yarats et al., 2021).
 
-Entropy is here only to explore, and must not decide which policy is best. So y leaves it out, where
-the paper's would pay a policy for keeping an episode going. And late in a run alpha is cooled,
-because the best policy with noise keeps further from any edge than the best without.
+Here entropy serves only exploration, and must not decide which policy is best. So the target y has
+no entropy term, which would pay a policy for keeping an episode going. And alpha is lowered late in
+a run, because the best noisy policy keeps further from danger than the best noiseless one.
 """
 
 import math
@@ -29,11 +29,13 @@ from paceline.algorithms.off_policy import (
     Tally,
     fitting_algorithms,
 )
+from paceline.data.layers import ACTOR, CRITIC
 from paceline.data.model_spec import SQUASHED_GAUSSIAN, Critics, ModelSpec
 from paceline.data.steps import Flags
-from paceline.engines.base import ACTOR, CRITIC, Floats, Metrics, Rates
+from paceline.engines.base import Floats, Metrics, Rates
 from paceline.engines.categorical_gaussian import LOG_ROOT_TWO_PI
 from paceline.engines.distributions import HIGHEST_LOG_STD, LOWEST_LOG_STD
+from paceline.engines.interface import Transitions
 from paceline.engines.kernels.elementary import exp, log
 from paceline.engines.kernels.layers import (
     NOT_TO_INPUTS,
@@ -46,10 +48,9 @@ from paceline.engines.kernels.layers import (
     pitch_for,
     propagate,
 )
-from paceline.engines.kernels.replay import Replayed, copy_inputs, gather
+from paceline.engines.kernels.replay import Nets, Replayed, copy_inputs, gather
 from paceline.engines.kernels.target import BLOCK_ROWS
 from paceline.engines.kernels.vectors import Pointer, at
-from paceline.engines.replay import Nets, Transitions
 from paceline.errors import OptionError
 from paceline.options import option
 from paceline.runtime.jit import inner
@@ -59,13 +60,13 @@ if TYPE_CHECKING:
 
     from paceline.engines.torch.model import Model
 
-FIRST_TEMPERATURE = 0.02  # for rewards of REWARD_SIZE
-# After the critics are fitted, a trained policy's rate rises over so many gradient steps.
+FIRST_TEMPERATURE = 0.02  # the initial alpha, for rewards that are scaled to REWARD_SIZE
+# In a run from `init_from`, the actor's rate rises over this many steps after the critics' fitting.
 _WARM_UP_STEPS = 5000
-_PULL = 60.0  # of a hold at full strength, for rewards of REWARD_SIZE
+_PULL = 60.0  # the weight of the pull towards the initial policy, when the hold is at full strength
 # Between these shares of the run, the temperature falls to _COOLEST of the one that was learned.
 _COOLING_STARTS, _COOLING_ENDS, _COOLEST = 0.6, 0.9, 0.03
-_NOW, _NEXT = range(2)  # the two actions that each draw needs noise for
+_NOW, _NEXT = range(2)  # each draw samples an action at its observation and at the next one
 _TWO, _HALF, _OFFSET = map(np.float32, (2, 0.5, LOG_ROOT_TWO_PI + math.log(4)))
 _LOWEST, _HIGHEST = np.float32(LOWEST_LOG_STD), np.float32(HIGHEST_LOG_STD)
 
@@ -80,7 +81,7 @@ class SacOptions(OffPolicyOptions):
     )
 
 
-class Sac(OffPolicy):
+class Sac(OffPolicy[SacOptions]):
     """SAC, for bounded continuous actions."""
 
     options = SacOptions
@@ -88,7 +89,8 @@ class Sac(OffPolicy):
     critics = Critics(2, reads_action=True)
     changeable = (*OffPolicy.changeable, "vf_lr", "target_entropy")
     columns = ("Alpha", "GradSteps", "ReplaySize")
-    copied_parameter = math.log(FIRST_TEMPERATURE / 4)
+    exploration_parameter = "log_temperature"
+    imitated_exploration = math.log(FIRST_TEMPERATURE / 4)
 
     def check_model(self, spec: ModelSpec) -> None:
         super().check_model(spec)
@@ -98,8 +100,10 @@ class Sac(OffPolicy):
                 + fitting_algorithms(spec.actions)
             )
 
-    def task_defaults(self, options: Any, task: TaskTraits) -> dict[str, Any]:
-        width = 64 if task.inputs <= 12 else 128 if task.inputs <= 64 else 256
+    def task_defaults(self, options: SacOptions, task: TaskTraits) -> dict[str, Any]:
+        width = 256
+        if task.inputs <= 64:
+            width = 64 if task.inputs <= 12 else 128
         usual = 1e-3 if width < 256 and task.model != "cnn" else 3e-4
         rate = options.lr if "lr" in options.model_fields_set else usual
         return super().task_defaults(options, task) | {
@@ -111,36 +115,40 @@ class Sac(OffPolicy):
         }
 
     def preferred(self, spec: ModelSpec, outputs: Floats, masks: Flags) -> Floats:
-        """The means before the tanh."""
+        """Return the Gaussians' means, before the tanh."""
         return outputs[:, : spec.actions.width]
 
     def loss(
-        self, spec: ModelSpec, options: Any, tally: Tally, hold: Hold, random: np.random.Generator
+        self,
+        spec: ModelSpec,
+        options: SacOptions,
+        tally: Tally,
+        hold: Hold,
+        random: np.random.Generator,
     ) -> "SacLoss":
         width, target = spec.actions.width, options.target_entropy
         noise = random.standard_normal((2, width, len(hold.actions)), np.float32)
         target, pull = float(-width if target is None else target), _PULL * hold.strength
         return SacLoss(noise, target, hold.actions, pull, _cooling(options, tally))
 
-    def rates(self, options: Any, tally: Tally) -> Rates:
+    def rates(self, options: SacOptions, tally: Tally) -> Rates:
         if tally.fitting:
             return {CRITIC: options.vf_lr}
         warmed = (tally.gradient_steps - FITTING_STEPS) / _WARM_UP_STEPS if tally.warm else 1
         return {ACTOR: options.lr * min(max(warmed, 0.02), 1), CRITIC: options.vf_lr}
 
-    def own_parameter(self, options: Any, tally: Tally, learned: float | None) -> float:
-        return math.log(FIRST_TEMPERATURE) if learned is None else learned
+    def exploration(self, options: SacOptions, tally: Tally, current: float | None) -> float:
+        """The loss learns the temperature, so only a new policy needs one to be set."""
+        return math.log(FIRST_TEMPERATURE) if current is None else current
 
     def report(
-        self, metrics: Metrics, options: Any, tally: Tally, own_parameter: float, reward_unit: float
+        self, options: SacOptions, tally: Tally, exploration: float, reward_unit: float
     ) -> Metrics:
-        units = {"LossV": reward_unit**2, "AverageVVals": reward_unit, "LossPi": reward_unit}
-        columns = {name: value * units.get(name, 1) for name, value in metrics.items()}
-        return columns | {"Alpha": math.exp(own_parameter) * _cooling(options, tally) * reward_unit}
+        return {"Alpha": math.exp(exploration) * _cooling(options, tally) * reward_unit}
 
 
-def _cooling(options: Any, tally: Tally) -> float:
-    """The share of the learned temperature that counts. A given `target_entropy` is held to."""
+def _cooling(options: SacOptions, tally: Tally) -> float:
+    """Return the factor on the learned temperature. It stays 1 if the user set a target entropy."""
     if options.target_entropy is not None:
         return 1.0
     late = (tally.progress - _COOLING_STARTS) / (_COOLING_ENDS - _COOLING_STARTS)
@@ -150,19 +158,15 @@ def _cooling(options: Any, tally: Tally) -> float:
 class SacLoss(NamedTuple):
     """The sum of the three losses, each of which moves only its own parameters."""
 
-    noise: Floats  # [_NOW or _NEXT, number of the action, draw]
+    noise: Floats  # standard normal, of shape [_NOW or _NEXT, action dimension, draw]
     target_entropy: float
-    held_to: Floats  # [draw]: the means that the policy began with
-    pull: float  # the weight of half the squared distance from those
-    cooling: float  # the share of alpha that counts. Below 1, alpha is no longer learned
+    held_to: Floats  # the initial policy's means, of shape [draw, action dimension]
+    pull: float  # the weight of half the squared distance from `held_to`
+    cooling: float  # the factor on alpha. Below 1, alpha is no longer learned
 
     @property
     def metrics(self) -> tuple[str, ...]:
         return ("LossV", "AverageVVals", "LossPi", "Entropy", SURPRISE)
-
-    @property
-    def tracked(self) -> str:
-        return CRITIC
 
     def torch(
         self, model: "Model", target: "Model", batch: Transitions
@@ -179,20 +183,20 @@ class SacLoss(NamedTuple):
             log_probs = -noise.square() / 2 - log_std - LOG_ROOT_TWO_PI - log_slope
             return u.tanh(), log_probs.sum(dim=1)
 
-        log_alpha = model.log_std[0]
+        log_alpha = model.distribution_parameters[0]
         alpha = log_alpha.detach().exp() * self.cooling
         with torch.no_grad():
             actions, _ = sample(model.encode(*batch.next_inputs), _NEXT)
-            following = target.values(target.encode(*batch.next_inputs), actions).amin(dim=0)
-            targets = batch.returns + batch.discounts * following
+            next_q = target.values(target.encode(*batch.next_inputs), actions).amin(dim=0)
+            targets = batch.returns + batch.discounts * next_q
         hidden = model.encode(*batch.inputs)
         values = model.values(hidden, batch.actions)
         errors = (values - targets).square()
 
         actions, log_probs = sample(hidden.detach(), _NOW)
         tried = actions.detach().requires_grad_()
-        worth = model.values(hidden.detach(), tried).min(dim=0).values
-        (slopes,) = torch.autograd.grad(worth.sum(), tried)  # so the critics get no gradient here
+        min_q = model.values(hidden.detach(), tried).min(dim=0).values
+        (slopes,) = torch.autograd.grad(min_q.sum(), tried)  # gives the critics no gradient
         actor_loss = alpha * log_probs - (slopes * actions).sum(dim=1)
         if self.pull:
             held = torch.as_tensor(self.held_to[batch.draws], device=hidden.device)
@@ -201,32 +205,34 @@ class SacLoss(NamedTuple):
         loss = errors.sum(dim=0) / 2 + actor_loss
         if self.cooling == 1:
             loss = loss - log_alpha * (log_probs.detach() + self.target_entropy)
-        metrics = (errors, values, alpha * log_probs - worth, -log_probs, targets - values)
+        metrics = (errors, values, alpha * log_probs - min_q, -log_probs, targets - values)
         return loss.mean(), metrics
 
     def fused(self, nets: Nets, replayed: Replayed) -> "FusedSac":
-        lines = aligned(2, BLOCK_ROWS)
-        return FusedSac(nets.actor, nets.critics, nets.target_critics, replayed, *self, lines)
+        networks = (nets.actor, nets.critics, nets.target_critics)
+        log_alpha, lines = nets.parameters["log_temperature"], aligned(2, BLOCK_ROWS)
+        return FusedSac(*networks, log_alpha, replayed, *self, lines)
 
 
 class FusedSac(NamedTuple):
-    """The same, with its gradients written out. Arrays of a block are [number, row]."""
+    """SacLoss for the fused engine, with hand-written gradients. A block is [feature, row]."""
 
-    actor: Net  # its last parameter is log alpha
+    actor: Net
     critics: tuple[Net, ...]
     targets: tuple[Net, ...]
+    log_alpha: Floats
     replayed: Replayed
     noise: Floats
     target_entropy: float
     held_to: Floats
     pull: float
     cooling: float
-    lines: Floats  # room for each row's log-probability, and its target
+    lines: Floats  # working memory for each row's log-probability and its target
 
     def differentiate_draws(
-        self, group: int, first: int, count: int, share: Any, gradient: Floats, totals: Floats
+        self, network: int, first: int, count: int, share: Any, gradient: Floats, totals: Floats
     ) -> None:
-        if group:
+        if network:  # 0 is the actor, and 1 the critics
             _differentiate_critics(self, first, count, share, gradient, totals)
         else:
             _differentiate_actor(self, first, count, share, gradient, totals)
@@ -238,14 +244,12 @@ def _differentiate_critics(
 ) -> None:
     replayed, pitch = sac.replayed, pitch_for(count)
     log_probs, targets = at(sac.lines, 0), at(sac.lines, BLOCK_ROWS)
-    gather(sac.actor, replayed, replayed.followers[first : first + count], pitch)
+    gather(sac.actor, replayed, replayed.next_slots[first : first + count], pitch)
     noise = at(sac.noise, _NEXT * sac.noise[0].size + first)
-    _, one, other = _try_actions(
-        sac.actor, sac.targets, noise, sac.noise.shape[2], count, log_probs
-    )
+    _, q1, q2 = _try_actions(sac.actor, sac.targets, noise, sac.noise.shape[2], count, log_probs)
     for r in range(count):
-        following = min(one[r], other[r])
-        targets[r] = replayed.returns[first + r] + replayed.discounts[first + r] * following
+        next_q = min(q1[r], q2[r])
+        targets[r] = replayed.returns[first + r] + replayed.discounts[first + r] * next_q
 
     slots = replayed.slots[first : first + count]
     actions, features = gather(sac.critics[0], replayed, slots, pitch), len(replayed.float_columns)
@@ -253,7 +257,7 @@ def _differentiate_critics(
         for j in range(sac.noise.shape[1]):
             actions[j * pitch + r] = replayed.floats[slots[r], features + j]
     copy_inputs(sac.critics[0], sac.critics[1], pitch)
-    start, squares, total = len(sac.actor.parameters), ZERO, ZERO
+    start, squares, total = 0, ZERO, ZERO
     for critic in sac.critics:
         values, delta = propagate(critic, pitch), at(critic.deltas, 0)
         for r in range(pitch):
@@ -275,43 +279,40 @@ def _differentiate_actor(
     sac: FusedSac, first: int, count: int, share: Any, gradient: Floats, totals: Floats
 ) -> None:
     actor, critics, pitch = sac.actor, sac.critics, pitch_for(count)
-    alpha, log_probs = exp(actor.parameters[-1]) * np.float32(sac.cooling), at(sac.lines, 0)
+    alpha, log_probs = exp(sac.log_alpha[0]) * np.float32(sac.cooling), at(sac.lines, 0)
     _, width, draws = sac.noise.shape
     gather(actor, sac.replayed, sac.replayed.slots[first : first + count], pitch)
     noise = at(sac.noise, first)
-    outputs, one, other = _try_actions(actor, critics, noise, draws, count, log_probs)
-    worth, entropy = ZERO, ZERO
+    outputs, q1, q2 = _try_actions(actor, critics, noise, draws, count, log_probs)
+    min_q, entropy = ZERO, ZERO
     for r in range(count):
-        worth += min(one[r], other[r])
+        min_q += min(q1[r], q2[r])
         entropy -= log_probs[r]
-    totals[2] -= alpha * entropy + worth
+    totals[2] -= alpha * entropy + min_q
     totals[3] += entropy
-    if sac.cooling == 1:
-        gradient[len(actor.parameters) - 1] += share * (entropy - count * sac.target_entropy)
+    if sac.cooling == 1:  # log alpha follows the actor's layers in the flat parameters
+        gradient[len(actor.parameters)] += share * (entropy - count * sac.target_entropy)
 
-    # The lower critic's slope at the action. The other's is 0.
-    lower, higher = at(critics[0].deltas, 0), at(critics[1].deltas, 0)
+    # In each row, only the critic with the lower value passes a gradient to the action.
+    delta1, delta2 = at(critics[0].deltas, 0), at(critics[1].deltas, 0)
     for r in range(pitch):
-        lower[r] = ONE if one[r] <= other[r] else ZERO
-        higher[r] = ONE - lower[r]
+        delta1[r] = ONE if q1[r] <= q2[r] else ZERO
+        delta2[r] = ONE - delta1[r]
     features = actor.widths[0] * pitch
-    slopes = at(input_slopes(critics[0], one, pitch), features)
-    more = at(input_slopes(critics[1], other, pitch), features)
+    slopes1 = at(input_slopes(critics[0], q1, pitch), features)
+    slopes2 = at(input_slopes(critics[1], q2, pitch), features)
     actions = at(critics[0].activations, features)
     for j in range(width):
-        log_std, own_noise = at(outputs, (width + j) * pitch), at(noise, j * draws)
+        log_std, z = at(outputs, (width + j) * pitch), at(noise, j * draws)
         at_mean, at_log_std = at(actor.deltas, j * pitch), at(actor.deltas, (width + j) * pitch)
-        action, slope, other_slope = (
-            at(actions, j * pitch),
-            at(slopes, j * pitch),
-            at(more, j * pitch),
-        )
+        action = at(actions, j * pitch)
+        slope1, slope2 = at(slopes1, j * pitch), at(slopes2, j * pitch)
         for r in range(count):
             # d log pi / du = 2 tanh(u), and d tanh(u) / du = 1 - tanh(u)^2
             a = action[r]
-            at_mean[r] = share * (_TWO * alpha * a - (slope[r] + other_slope[r]) * (ONE - a * a))
+            at_mean[r] = share * (_TWO * alpha * a - (slope1[r] + slope2[r]) * (ONE - a * a))
         for r in range(count):
-            widening = at_mean[r] * exp(log_std[r]) * own_noise[r] - share * alpha
+            widening = at_mean[r] * exp(log_std[r]) * z[r] - share * alpha
             at_log_std[r] = widening if (log_std[r] >= _LOWEST) & (log_std[r] <= _HIGHEST) else ZERO
         mean, pull = at(outputs, j * pitch), share * np.float32(sac.pull)
         for r in range(count):
@@ -333,19 +334,17 @@ def _try_actions(
     for r in range(count):
         log_probs[r] = ZERO
     for j in range(width):
-        mean, given = at(outputs, j * pitch), at(outputs, (width + j) * pitch)
-        action, own = (
-            at(critics[0].activations, (actor.widths[0] + j) * pitch),
-            at(noise, j * draws),
-        )
+        mean, raw_log_std = at(outputs, j * pitch), at(outputs, (width + j) * pitch)
+        action = at(critics[0].activations, (actor.widths[0] + j) * pitch)
+        z = at(noise, j * draws)
         for r in range(count):
-            log_std = min(max(given[r], _LOWEST), _HIGHEST)
-            u = mean[r] + exp(log_std) * own[r]
+            log_std = min(max(raw_log_std[r], _LOWEST), _HIGHEST)
+            u = mean[r] + exp(log_std) * z[r]
             # With e = exp(-2 |u|): |tanh(u)| = (1 - e) / (1 + e), and its slope is 4 e / (1 + e)^2.
             e = exp(-_TWO * abs(u))
             size = (ONE - e) / (ONE + e)
             action[r] = size if u > ZERO else -size
-            gaussian = _HALF * own[r] * own[r] + log_std
+            gaussian = _HALF * z[r] * z[r] + log_std
             log_probs[r] += _TWO * (abs(u) + log(ONE + e)) - gaussian - _OFFSET
     copy_inputs(critics[0], critics[1], pitch)
     return outputs, propagate(critics[0], pitch), propagate(critics[1], pitch)

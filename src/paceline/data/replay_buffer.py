@@ -1,4 +1,4 @@
-"""Experience as it is kept to be learned from again."""
+"""The replay buffer, which keeps past steps for off-policy learning."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,20 +13,23 @@ from paceline.data.spaces.observations import has_image_shape
 from paceline.data.steps import Flags, Records
 
 Bytes = NDArray[np.uint8]
-Slots = NDArray[np.int64]  # places in the ring
+Slots = NDArray[np.int64]  # indices into the ring of slots
 Rewards = NDArray[np.float32]
 
-# A slot's link: it holds an observation only; its step ended the episode; its return is
-# bootstrapped from the next slot; its return may go on through the next slot's step.
+# A slot's link says what follows its step:
+#   _NO_STEP  the slot holds only a final observation
+#   _ENDS     the step terminated its episode
+#   _STOPS    a return must be bootstrapped from the next slot's observation
+#   _GOES_ON  an n-step return may go on through the next slot's step
 _NO_STEP, _ENDS, _STOPS, _GOES_ON = range(4)
 
 
 class Draws(NamedTuple):
     """Steps drawn from a ReplayBuffer. The target of each is `returns + discounts * value`, with
-    the value of the observation in its `followers` slot."""
+    the value of the observation in its entry of `next_slots`."""
 
     slots: Slots
-    followers: Slots
+    next_slots: Slots
     returns: NDArray[np.float32]
     discounts: NDArray[np.float32]
 
@@ -40,12 +43,12 @@ class ReplayBuffer:
     """
 
     def __init__(self, spec: ModelSpec, capacity: int) -> None:
-        """Memory is taken only as the slots fill."""
+        """The operating system commits the memory only as the slots fill."""
         self._spec, self.capacity = spec, capacity
-        self.added = 0  # slots, ever, which are numbered in that order
+        self.added = 0  # how many slots were ever added; a slot's number is its place in that order
         self._held = 0  # how many of the latest slots are still in the ring
         self._origin = 0  # the place in the ring of slot number 0
-        self.rewinds = 0  # how often slot numbers have been given to other steps
+        self.rewinds = 0  # how often `rewind` has freed slot numbers for other steps
         images = _image_columns(spec.observations)
         # Which features are kept as floats, and which as bytes.
         self.float_columns, self.byte_columns = np.flatnonzero(~images), np.flatnonzero(images)
@@ -57,10 +60,9 @@ class ReplayBuffer:
         return self._held
 
     def add(self, batch: SampleBatch) -> None:
-        """A step with a negative version was chosen by a rule. What the rule did next says nothing
-        of the policy, so no return of several steps begins at such a step or runs through one."""
-        followed, lasts = batch.bootstrapped, batch.stops - 1
-        sampled = batch.steps["versions"] >= 0
+        """Store a batch. A rule's actions say nothing about the policy's return, so no n-step
+        return begins at a step that the policy did not sample, or runs through one."""
+        followed, lasts, sampled = batch.bootstrapped, batch.stops - 1, batch.sampled
         links = np.where(sampled & np.roll(sampled, -1), _GOES_ON, _STOPS)
         links[lasts] = np.where(followed, _STOPS, _ENDS)
         earlier_finals = np.repeat(followed.cumsum() - followed, batch.heads["lengths"])
@@ -84,7 +86,7 @@ class ReplayBuffer:
         cap: Callable[[Rewards], Rewards] = np.asarray,
         on_policy: Callable[[Slots], Flags] | None = None,
     ) -> Draws:
-        """Uniformly and with replacement. A return has `n_step` rewards, or as many as it may.
+        """Draw steps uniformly and with replacement, each with a return of up to `n_step` rewards.
 
         Rewards pass through `cap`. A return stops before a step that is not `on_policy`.
         """
@@ -101,7 +103,7 @@ class ReplayBuffer:
             link = links[at]
             draws.returns[going] += draws.discounts[going] * cap(self.records["rewards"][at])
             draws.discounts[going] *= np.where(link == _ENDS, 0, gamma)
-            draws.followers[going] = at = (at + (link != _ENDS)) % self.capacity
+            draws.next_slots[going] = at = (at + (link != _ENDS)) % self.capacity
             if length == n_step or not len(at):
                 break
             goes_on = (link == _GOES_ON) & (links[at] != _NO_STEP)
@@ -111,24 +113,24 @@ class ReplayBuffer:
         return draws
 
     def inputs(self, slots: Slots) -> Inputs:
-        """The raw observations in those slots."""
+        """Return the raw observations in these slots."""
         inputs, records = self._spec.new_inputs(len(slots)), self.records
         inputs.features[:, self.float_columns] = records["floats"][slots]
         inputs.features[:, self.byte_columns] = records["bytes"][slots]
         return inputs._replace(pixels=records["pixels"][slots])
 
     def copy_out(self, start: int, stop: int) -> Bytes:
-        """The slots with those numbers, which must still be held."""
+        """Copy the slots numbered from `start` to before `stop`, which must still be held."""
         return np.asarray(self.bytes[self._places(np.arange(start, stop))])
 
     def append(self, table: Bytes) -> None:
-        """Take in slots, such as `copy_out` gives."""
+        """Add slots that are given as rows of bytes, as `copy_out` returns them."""
         kept, stop = table[-self.capacity :], self.added + len(table)
         self.bytes[self._places(np.arange(stop - len(kept), stop))] = kept
         self.added, self._held = stop, min(self._held + len(table), self.capacity)
 
     def break_off(self) -> None:
-        """The slots that followed the latest are lost, so it can only be bootstrapped from."""
+        """Keep only the latest slot's observation, because the slot after its step is lost."""
         links, latest = self.records["links"], self._places(self.added - 1)
         if self._held and links[latest] != _ENDS:
             links[latest] = _NO_STEP
@@ -146,7 +148,7 @@ class ReplayBuffer:
         self.rewinds += 1
 
     def renumber(self, added: int) -> None:
-        """Count as if so many slots had been added."""
+        """Number the slots as if `added` of them had been added, without moving any."""
         self._origin, self.added = self._origin + self.added - added, added
 
     def _places(self, numbers: Any) -> Any:
@@ -161,7 +163,7 @@ class ReplayBuffer:
 
 
 def slot_type(observations: ObservationLayout, actions: ActionLayout) -> np.dtype[Any]:
-    """One slot as one record. `bytes` are the features of images that an MLP reads."""
+    """Return the record type of a slot. Its `bytes` hold images that an MLP reads as features."""
     images = int(_image_columns(observations).sum())
     fields: list[Any] = [
         ("floats", np.float32, (observations.features - images,)),

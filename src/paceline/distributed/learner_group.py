@@ -29,14 +29,14 @@ from paceline.distributed.learner_worker import LearnerStart, LearnerWorker, Upd
 from paceline.distributed.placement import Placement
 from paceline.engines.base import Metrics
 from paceline.envs.calls import EnvCall
-from paceline.options import EngineOptions
+from paceline.options import CommonOptions
 from paceline.runs.console import Console
 from paceline.runs.progress import Row
 from paceline.runtime.imports import Reference
 
-# A learner's signs of life come from a thread, which loading a library can hold up for a while.
+# A learner's heartbeat comes from a thread, which an import can block for some seconds.
 _LEAST_TIMEOUT_SECONDS = 5.0
-# After one learner has lost touch, the one at fault has this long to come to light.
+# When a learner reports a lost peer, the pool waits this long for the failed peer to show itself.
 _FAULT_SECONDS = 3.0
 
 
@@ -48,7 +48,8 @@ class _LearnerFailedError(Exception):
 class LearnerGroup:
     """One policy's Learner, whose updates the processes of a LearnerPool make together.
 
-    A local copy takes their state after each update, for checkpoints and for restarting them.
+    A local copy of the learner takes their state after each update, for checkpoints and
+    for restarting them.
     """
 
     def __init__(self, pool: "LearnerPool", name: str, copy: Learner) -> None:
@@ -72,8 +73,9 @@ class LearnerGroup:
 class LearnerPool:
     """The learner processes of a run, which are restarted together when one fails.
 
-    It is their Collector too: each has actors of its own, so observations travel no further.
-    The trainer takes no part in their exchanges, so none of them can hang it.
+    The pool is also the run's Collector: each learner has its own actors, so that observations
+    never leave that learner. The trainer takes no part in the learners' exchanges, so a learner
+    that hangs cannot hang the trainer.
     """
 
     def __init__(
@@ -81,7 +83,7 @@ class LearnerPool:
         placement: Placement,
         algorithm: BaseAlgorithm,
         algorithm_source: Reference | None,
-        options: EngineOptions,
+        options: CommonOptions,
         copies: Mapping[str, Learner],
         console: Console,
     ) -> None:
@@ -89,15 +91,17 @@ class LearnerPool:
         self._placement, self._options, self._console = placement, options, console
         self._algorithm, self._algorithm_source = algorithm, algorithm_source
         self._workers: list[Worker] = []
-        self._requests: deque[dict[str, Weights]] = deque()  # that have not been learned from
-        self._last_row: Row | None = None  # that their copies of the algorithm have yet to see
+        self._requests: deque[dict[str, Weights]] = (
+            deque()
+        )  # weights whose rollouts await an update
+        self._last_row: Row | None = None  # still to be passed to the learners' `after_update`
         self._failure: _LearnerFailedError | None = None
         self._failures = self._dropped = 0  # since the last update
         self._restarts = self._updates = self._checksum = 0
         self._disagreements: set[int] = set()  # the updates after which their weights differed
 
     def open(self, start: ActorStart, step: int) -> "LearnerPool":
-        """Begin all the environments at `start`, which is at this `step` of the run."""
+        """Set where the environments begin: at `start`, which is at this `step` of the run."""
         self._start, self._step = start, step
         return self
 
@@ -132,11 +136,11 @@ class LearnerPool:
         except _LearnerFailedError as failure:
             self._stop(failure)
             self._dropped += self._shards.steps
-            for policy, state in self._states.items():  # others may have had their update
+            for policy, state in self._states.items():  # undo the other policies' updates too
                 self.learners[policy].restore(state)
             raise UpdateLostError from None
         self._compare([result.checksum for result in results])
-        if name == next(reversed(self.learners)):  # every policy has had it, so it is for good
+        if name == next(reversed(self.learners)):  # the last policy's update completes the rollout
             self._requests.popleft()
             self._start = replace(
                 self._start, state=self._shards.state, update=self._start.update + 1, reseeds=0
@@ -156,7 +160,7 @@ class LearnerPool:
             )
 
     def _ask_with_restarts(self, method: str, *arguments: Any) -> list[Any]:
-        """`_ask`, starting the learners as often as that takes and is allowed."""
+        """Call every learner, and restart all of them after a failure, up to `max_restarts`."""
         while True:
             try:
                 if not self._workers:
@@ -175,7 +179,7 @@ class LearnerPool:
                 f"({self._restarts} of {allowed}). {failure.who} {failure.cause}"
             )
         algorithm, self._last_row = cloudpickle.dumps(self._algorithm), None
-        # The first time, open episodes are replayed. That may be what fails.
+        # The first restart replays the open episodes. Later ones do not, in case the replay fails.
         actors = replace(self._start, restarts=max(0, self._failures - 1))
         for rank in range(placement.options.learners):
             device = self._device_of(rank)
@@ -198,7 +202,7 @@ class LearnerPool:
         kind, _, first = self._options.device.partition(":")
         if kind != "cuda":
             return kind
-        on_ray = self._placement.options.ray_address is not None  # which shows each its own GPU
+        on_ray = self._placement.options.ray_address is not None  # Ray shows a worker only its GPU
         return f"cuda:{0 if on_ray else int(first or 0) + rank}"
 
     def _ask(self, method: str, *arguments: Any) -> list[Any]:

@@ -16,10 +16,11 @@ from paceline.data.experience import Experience
 from paceline.data.sample_batch import SampleBatch
 from paceline.data.weights import Weights
 from paceline.distributed.placement import Placement
-from paceline.engines.base import Engine, Metrics
+from paceline.engines.base import Metrics
+from paceline.engines.interface import Engine
 from paceline.envs import Heartbeat
 from paceline.envs.calls import EnvCall
-from paceline.options import EngineOptions
+from paceline.options import CommonOptions
 from paceline.runs.progress import Row
 from paceline.runtime.imports import Reference
 
@@ -29,23 +30,23 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class LearnerStart:
-    """How one learner of a group begins."""
+    """All that one learner process needs in order to start."""
 
     rank: int
-    placement: Placement  # this and `options` have the learner's own device
-    options: EngineOptions
+    placement: Placement  # this and `options` name the learner's device
+    options: CommonOptions
     algorithm: bytes  # pickled, since `algorithm_source` may have to be imported first
     algorithm_source: Reference | None
-    states: dict[str, Any]  # of each policy's Learner
+    states: dict[str, Any]  # the state of each policy's Learner
     actors: ActorStart
 
 
 class UpdateResult(NamedTuple):
-    """One learner's account of one policy's update."""
+    """What one learner process reports after one policy's update."""
 
-    metrics: Metrics  # of all shards
-    checksum: int  # of its weights
-    state: dict[str, Any] | None  # of the policy's Learner, from learner 0 only
+    metrics: Metrics  # the means over all shards
+    checksum: int  # a checksum of the new weights
+    state: dict[str, Any] | None  # the Learner's new state, which only learner 0 sends
 
 
 class LearnerWorker:
@@ -64,8 +65,7 @@ class LearnerWorker:
         self._peers, self._engines = keep(closing(peers)), dict[str, ShardedEngine]()
 
         def shard(name: str, engine: Engine) -> Engine:
-            sequence_len = options.sequence_len if config.specs[name].rnn_size else 1
-            return self._engines.setdefault(name, ShardedEngine(engine, peers, sequence_len))
+            return self._engines.setdefault(name, ShardedEngine(engine, peers))
 
         self._learners = keep(
             open_learners(config.specs, self._algorithm, options, config.seed, wrap=shard)
@@ -77,13 +77,13 @@ class LearnerWorker:
         self._is_stepping, self._closed = False, threading.Event()
 
     def invite(self) -> "Rendezvous | bool":
-        """Learner 0 says where to meet, and the others that they are ready to."""
+        """Return the rendezvous on learner 0. The other learners return True once they are up."""
         if self._peers.rank:
             return True
         return self._peers.invite(self._start.placement.backend.own_address())
 
     def join(self, rendezvous: "Rendezvous") -> bool:
-        """Meet the others, and open the actors."""
+        """Connect to the other learners, and start this learner's actors."""
         start = self._start
         self._peers.join(rendezvous)
         self._collector = start.placement.open_actors(
@@ -98,7 +98,7 @@ class LearnerWorker:
         return True
 
     def receive(self) -> Experience:
-        """Keep this learner's shard, and return it without what the update does not read."""
+        """Keep this learner's shard, and return it without the fields that only engines read."""
         with self._stepping():
             shard = self._collector.receive()
         for name, engine in self._engines.items():
@@ -118,7 +118,7 @@ class LearnerWorker:
     def update(
         self, name: str, batch: SampleBatch, progress: float, changes: Changes, last_row: Row | None
     ) -> UpdateResult:
-        """Learn from all shards, which `batch` joins as `receive` gave them."""
+        """Update one policy. `batch` joins the shards that all the learners' `receive` returned."""
         learner, peers = self._learners[name], self._peers
         if last_row:
             self._algorithm.after_update(last_row)
@@ -142,8 +142,8 @@ class LearnerWorker:
             self._is_stepping = False
 
     def _show_life(self) -> None:
-        """A learner may wait long for its actors or its peers. But while it steps environments
-        itself, their steps are its signs of life, so that one that hangs is noticed."""
+        """Send heartbeats, since a learner may wait long for its actors or its peers. While the
+        learner steps environments itself, only their steps count, so that a hang is noticed."""
         while not self._closed.wait(POLL_SECONDS):
             if not self._is_stepping:
                 self._heartbeat(0)

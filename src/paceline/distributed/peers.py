@@ -1,4 +1,4 @@
-"""The learners of a run, as one of them sees the others: torch.distributed."""
+"""The connection between the learners of a run, over torch.distributed."""
 
 import ipaddress
 import os
@@ -18,8 +18,8 @@ from paceline.distributed import PeerLostError
 Value = TypeVar("Value")
 Rendezvous = str | tuple[str, int]  # a file, or a host and a port
 
-# A last resort, for a cut between learners that all still answer their trainer. It is long
-# because one may be compiling kernels while the others wait.
+# This timeout catches a broken connection between learners that all still answer the trainer. It is
+# long because one learner may be compiling kernels while the others wait.
 _EXCHANGE_TIMEOUT = timedelta(minutes=5)
 
 
@@ -32,13 +32,14 @@ class Peers:
         self._folder: tempfile.TemporaryDirectory[str] | None = None
 
     def invite(self, host: str) -> Rendezvous:
-        """Open the place where all will meet. Learner 0 does this, given its own address."""
+        """Open the store at which all learners meet. Learner 0 calls this with its address."""
         if ipaddress.ip_address(host).is_loopback:
-            # On one machine it is a file: a TCPStore would ask a name server about loopback.
+            # On one machine the store is a file: a TCPStore would look loopback up in DNS.
             self._folder = tempfile.TemporaryDirectory(prefix="paceline-")
             return os.path.join(self._folder.name, "rendezvous")
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, 0), family=family)  # PyTorch's would be on all
+        # Given no socket, PyTorch would listen on all interfaces.
+        listener = socket.create_server((host, 0), family=family)
         port = listener.getsockname()[1]
         self._store = TCPStore(
             host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
@@ -65,23 +66,23 @@ class Peers:
                 timeout=_EXCHANGE_TIMEOUT,
             )
         self.gather(None)
-        if self._folder and not on_gpu:  # NCCL goes on using it, so there it goes at exit
+        if self._folder and not on_gpu:  # NCCL still needs the file, until the process exits
             self._folder.cleanup()
 
     def gather(self, value: Value) -> list[Value]:
-        """Every learner's value, in order of rank."""
+        """Return every learner's value, in order of rank."""
         values: list[Any] = [None] * self.count
         with _exchange():
             dist.all_gather_object(values, value)
         return values
 
     def add_up(self, tensor: torch.Tensor) -> None:
-        """Replace `tensor` with its sum over all learners, which each gets to the bit."""
+        """Replace `tensor` with its sum over all learners, which is identical on each."""
         with _exchange():
             dist.all_reduce(tensor)
 
     def close(self) -> None:
-        """Without this, gloo's threads may abort the process as it exits."""
+        """Leave the group. Without this, gloo's threads may abort the process as it exits."""
         if dist.is_initialized():
             dist.destroy_process_group()
 

@@ -2,125 +2,106 @@
 
 import math
 from collections.abc import Collection
-from typing import Any
+from typing import NoReturn, cast
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from torch import Tensor
 
 from paceline.data.sample_batch import SampleBatch
 from paceline.distributed.peers import Peers
-from paceline.engines.base import (
-    GRAD_NORM,
-    Engine,
-    Floats,
-    Indices,
-    Loss,
-    Metrics,
-    Rates,
-    split,
-)
+from paceline.engines.base import GRAD_NORM, Floats, Indices, Metrics, Rates
+from paceline.engines.interface import Engine, LocalBatch, Loss, split
+from paceline.engines.networks import Networks
 
 
 class ShardedEngine(Engine):
-    """An Engine that holds one `shard`, and answers as if it held all, joined in order of rank.
+    """An Engine that holds one learner's `shard` of a batch, but answers as if it held all shards,
+    joined in order of rank.
 
-    Every learner runs the same update on the whole batch, less its inputs. So they draw the
-    same minibatches, of which each works on the units that it holds, and under any algorithm they
-    agree on the advantages' statistics, the scale of returns and when to stop.
+    Every learner runs the same update on the whole batch without its observations. So all learners
+    draw the same minibatches, and each works on the units that it holds. Under any algorithm they
+    agree on the advantages' statistics, on the scale of returns, and on when to stop.
     """
 
-    shard: SampleBatch  # with its observations, which never leave this learner; may be empty
+    shard: SampleBatch  # has the observations, which never leave this learner; may be empty
 
-    def __init__(self, engine: Engine, peers: Peers, sequence_len: int) -> None:
-        self._engine, self._peers, self._sequence_len = engine, peers, sequence_len
-        self.normalizer = engine.normalizer
-        self._trained = len(engine.state()["first_moments"])
+    def __init__(self, engine: Engine, peers: Peers) -> None:
+        self._engine, self._peers, self.networks = engine, peers, engine.networks
 
-    def load(self, batch: SampleBatch) -> int:
-        steps = len(self.shard)
-        units = self._engine.load(self.shard) if steps else 0
-        firsts = self.shard.sequence_starts(self._sequence_len)
-        self._unit_steps = np.diff(firsts, append=steps)
-        sizes = np.array(self._peers.gather((steps, units)))
-        first_step, self._first_unit = sizes[: self._peers.rank].sum(axis=0)
-        self._steps = range(first_step, first_step + steps)
-        return int(sizes[:, 1].sum())
+    def load(self, batch: SampleBatch) -> "ShardedBatch":
+        local = cast(LocalBatch, self._engine.load(self.shard)) if len(self.shard) else None
+        return ShardedBatch(local, self.networks, self._peers)
 
-    def set_targets(self, **targets: Floats) -> None:
-        if own := self._steps:
-            self._engine.set_targets(**{n: a[own.start : own.stop] for n, a in targets.items()})
-
-    def predict(self, networks: Collection[str]) -> dict[str, Floats]:
-        own = self._engine.predict(networks) if self._steps else {}
-        # What is predicted for final observations comes after that of all the steps.
-        halves = {name: np.split(array, [len(self._steps)]) for name, array in own.items()}
-        shards = [shard for shard in self._peers.gather(halves) if shard]
-        return {
-            n: np.concatenate([s[n][half] for half in (0, 1) for s in shards]) for n in networks
-        }
-
-    def measure(self, loss: Loss, units: Indices) -> Metrics:
-        own, steps = self._own(units)
-        shards = self._peers.gather((steps, self._engine.measure(loss, own) if steps else {}))
-        counts, metrics = zip(*((n, list(m.values())) for n, m in shards if n), strict=True)
-        return dict(zip(loss.metrics, np.average(metrics, 0, counts).tolist(), strict=True))
-
-    def gradient(self, loss: Loss, units: Indices) -> tuple[Any, Any]:
-        """One exchange carries the gradient, the metrics and their number of steps."""
-        (own, steps), trained = self._own(units), self._trained
-        sums = torch.zeros(trained + len(loss.metrics) + 1, device=self._peers.device)
-        if steps:
-            sums[:trained], sums[trained:-1] = map(
-                torch.as_tensor, self._engine.gradient(loss, own)
-            )
-            sums[-1] = 1
-            sums *= steps
-        self._peers.add_up(sums)
-        self._latest_steps = float(sums[-1])
-        means = sums / sums[-1]
-        return means[:trained] if means.is_cuda else means[:trained].numpy(), means[trained:-1]
-
-    def step(self, gradient: Any, rates: Rates) -> float:
-        return self._engine.step(gradient, rates)
-
-    def epoch(self, loss: Loss, units: Indices, minibatches: int, rates: Rates) -> Metrics:
-        metrics, steps, norms = [], [], []
-        for minibatch in split(units, minibatches):
-            gradient, own = self.gradient(loss, minibatch)
-            norms.append(self.step(gradient, rates))
-            metrics.append(own.tolist())
-            steps.append(self._latest_steps)
-        means = (np.dot(steps, metrics) / sum(steps)).tolist()
-        return {
-            **dict(zip(loss.metrics, means, strict=True)),
-            GRAD_NORM: math.fsum(norms) / len(norms),
-        }
+    def replay(self, *arguments: object, **keywords: object) -> NoReturn:
+        raise NotImplementedError("Several learners do not share a replay buffer.")
 
     def update_normalizer(self, batch: SampleBatch) -> None:
-        for moments in self._peers.gather(self.normalizer.measure(self.shard)):
-            self.normalizer.merge(moments)
-
-    def parameters(self) -> Floats:
-        return self._engine.parameters()
-
-    def state(self) -> dict[str, NDArray[Any]]:
-        return self._engine.state()
-
-    def restore(self, state: dict[str, NDArray[Any]]) -> None:
-        self._engine.restore(state)
-
-    def clip_log_std(self, low: float, high: float) -> None:
-        self._engine.clip_log_std(low, high)
-
-    def set_max_grad_norm(self, limit: float | None) -> None:
-        self._engine.set_max_grad_norm(limit)
+        for moments in self._peers.gather(self.networks.normalizer.measure(self.shard)):
+            self.networks.normalizer.merge(moments)
 
     def close(self) -> None:
         self._engine.close()
 
-    def _own(self, units: Indices) -> tuple[Indices, int]:
-        """Those of `units` that are in this shard, by their numbers here, and their steps."""
-        own = units - self._first_unit
-        own = own[(own >= 0) & (own < len(self._unit_steps))]
-        return own, int(self._unit_steps[own].sum())
+
+class ShardedBatch:
+    """The LoadedBatch of all shards. `local` is this learner's shard, or None if that is empty."""
+
+    def __init__(self, local: LocalBatch | None, networks: Networks, peers: Peers) -> None:
+        self._local, self._networks, self._peers = local, networks, peers
+        self._gradient_size = len(networks.read("first_moments"))
+        lengths = peers.gather(local.lengths if local else np.zeros(0, np.int64))
+        self.lengths: Indices = np.concatenate(lengths)
+        # The units and the steps of the whole batch that this learner holds.
+        first_unit = sum(map(len, lengths[: peers.rank]))
+        self._units = slice(first_unit, first_unit + len(lengths[peers.rank]))
+        self._steps = slice(self.lengths[:first_unit].sum(), self.lengths[: self._units.stop].sum())
+
+    def set_targets(self, **targets: Floats) -> None:
+        if self._local:
+            self._local.set_targets(**{name: array[self._steps] for name, array in targets.items()})
+
+    def predict(self, networks: Collection[str]) -> dict[str, Floats]:
+        predicted = self._local.predict(networks) if self._local else {}
+        # The predictions for all shards' steps must come before those for final observations.
+        steps = self._steps.stop - self._steps.start
+        halves = {name: np.split(array, [steps]) for name, array in predicted.items()}
+        shards = [shard for shard in self._peers.gather(halves) if shard]
+        return {
+            name: np.concatenate([shard[name][half] for half in (0, 1) for shard in shards])
+            for name in networks
+        }
+
+    def measure(self, loss: Loss, units: Indices) -> Metrics:
+        local_units, steps = self._held(units)
+        local_means = self._local.measure(loss, local_units) if self._local and steps else {}
+        shards = self._peers.gather((steps, list(local_means.values())))
+        counts, means = zip(*(shard for shard in shards if shard[0]), strict=True)
+        return dict(zip(loss.metrics, np.average(means, 0, counts).tolist(), strict=True))
+
+    def gradient(self, loss: Loss, units: Indices) -> tuple[Floats | Tensor, Tensor]:
+        """Average all learners' gradients and metrics, weighted by their steps, in one exchange."""
+        (local_units, steps), size = self._held(units), self._gradient_size
+        sums = torch.zeros(size + len(loss.metrics) + 1, device=self._peers.device)
+        if self._local and steps:
+            gradient, metrics = map(torch.as_tensor, self._local.gradient(loss, local_units))
+            sums[:size], sums[size:-1], sums[-1] = gradient, metrics, 1
+            sums *= steps
+        self._peers.add_up(sums)
+        means = sums / sums[-1]
+        return means[:size] if means.is_cuda else means[:size].numpy(), means[size:-1]
+
+    def epoch(self, loss: Loss, units: Indices, minibatches: int, rates: Rates) -> Metrics:
+        metrics, steps, norms = [], [], []
+        for minibatch in split(units, minibatches):
+            gradient, minibatch_metrics = self.gradient(loss, minibatch)
+            norms.append(self._networks.step(gradient, rates))
+            metrics.append(minibatch_metrics.tolist())
+            steps.append(float(self.lengths[minibatch].sum()))
+        means = dict(zip(loss.metrics, (np.dot(steps, metrics) / sum(steps)).tolist(), strict=True))
+        return means | {GRAD_NORM: math.fsum(norms) / len(norms)}
+
+    def _held(self, units: Indices) -> tuple[Indices, int]:
+        """Return the local indices of the `units` in this shard, and their number of steps."""
+        held = units[(units >= self._units.start) & (units < self._units.stop)]
+        return held - self._units.start, int(self.lengths[held].sum())

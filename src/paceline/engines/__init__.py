@@ -1,4 +1,4 @@
-"""Arithmetic that knows no algorithm, in two engines with one interface.
+"""Arithmetic that knows no algorithm, in two engines with one interface (see interface.py).
 
 PyTorch is imported only if it is used.
 """
@@ -6,10 +6,8 @@ PyTorch is imported only if it is used.
 from typing import TYPE_CHECKING
 
 from paceline.data.model_spec import ModelSpec
-from paceline.engines.base import Engine
 from paceline.engines.fused import FusedEngine, FusedLstmNetwork, FusedNetwork
-from paceline.engines.fused.replay import FusedReplay
-from paceline.engines.replay import ReplayNetworks
+from paceline.engines.interface import Engine
 from paceline.errors import require
 from paceline.options import EngineOptions
 
@@ -23,17 +21,6 @@ def make_engine(spec: ModelSpec, options: EngineOptions, seed: int) -> Engine:
     from paceline.engines.torch.engine import TorchEngine
 
     return TorchEngine(spec, options, seed)
-
-
-def make_replay_networks(engine: Engine, spec: ModelSpec, options: EngineOptions) -> ReplayNetworks:
-    """They begin with the engine's parameters, and use its normaliser."""
-    if isinstance(engine, FusedEngine):
-        return FusedReplay(engine, spec, options)
-    from paceline.engines.torch.engine import TorchEngine
-    from paceline.engines.torch.replay import TorchReplay
-
-    assert isinstance(engine, TorchEngine)
-    return TorchReplay(engine)
 
 
 def make_network(

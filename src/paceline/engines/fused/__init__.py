@@ -2,6 +2,6 @@
 
 from paceline.engines.fused.engine import FusedEngine
 from paceline.engines.fused.lstm import FusedLstmNetwork
-from paceline.engines.fused.mlp import FusedMlp, FusedNetwork
+from paceline.engines.fused.mlp import FusedNetwork
 
-__all__ = ["FusedEngine", "FusedLstmNetwork", "FusedMlp", "FusedNetwork"]
+__all__ = ["FusedEngine", "FusedLstmNetwork", "FusedNetwork"]

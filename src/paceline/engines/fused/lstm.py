@@ -1,25 +1,22 @@
 """The built-in recurrent model, without images, on the fused engine."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
-from paceline.data.layers import ENCODER
+from paceline.data.layers import ACTOR, CRITIC, ENCODER
 from paceline.data.model_spec import ModelSpec
 from paceline.data.spaces import Inputs
-from paceline.engines.base import ACTOR, CRITIC, Floats, Indices
-from paceline.engines.fused.passes import Trainable
+from paceline.engines.base import Floats, Indices
+from paceline.engines.fused.batch import FusedBatch, LossOf
 from paceline.engines.kernels.layers import Net, aligned
 from paceline.engines.kernels.lstm import Lstm, transpose_weights
-from paceline.engines.kernels.network import FusedLoss
 from paceline.engines.kernels.recurrent import Head, RecurrentModel, infer_step
-
-# A block turns the weights anew and has a gradient of its own, which costs as much as ten steps.
-_BLOCK_STEPS = 128
 
 
 def _networks(spec: ModelSpec, parameters: Floats, rows: int) -> tuple[Lstm, Net, Net, Net]:
-    """The Lstm, the encoder, the actor and the critic, with working memory for so many rows."""
+    """Return the Lstm, the encoder, the actor and the critic, with working memory for `rows`."""
     table = spec.layers
     encoder, actor, critic = (
         Net.over(parameters, table.network(name)) for name in (ENCODER, ACTOR, CRITIC)
@@ -34,7 +31,7 @@ class FusedLstmNetwork:
         self._parameters = aligned(spec.layers.size)
         self._lstm, encoder, self._actor, self._critic = _networks(spec, self._parameters, rows=32)
         self._shared = (self._lstm[:], encoder[:])
-        self._log_std = self._parameters[spec.layers.distribution]
+        self._distribution_parameters = self._parameters[spec.layers.distribution]
 
     def load(self, parameters: Floats) -> None:
         self._parameters[: len(parameters)] = parameters
@@ -48,44 +45,29 @@ class FusedLstmNetwork:
         outputs, state = infer_step(
             *self._shared, self._actor[:], inputs.features, inputs.rnn_state
         )
-        return outputs, self._log_std, state
+        return outputs, self._distribution_parameters, state
 
 
-class FusedLstm(Trainable):
-    """The recurrent model under any two FusedLosses. Its groups are the actor and the critic."""
+class LstmBatch(FusedBatch):
+    """Epochs of the recurrent model, whose actor and critic read the same LSTM."""
 
-    block_steps, adds_in_place = _BLOCK_STEPS, False
+    # Each block transposes the weights and has its own gradient, which costs as much as ten steps.
+    block_steps, joint = 128, True
+    _rows = np.arange(0)  # counts up to the most steps that a block has had
 
-    def __init__(self, spec: ModelSpec, initial: Floats, max_norm: float | None) -> None:
-        self._spec, self._layout = spec, spec.layers
-        super().__init__(initial, (self._layout.actor.stop, self._layout.size), max_norm)
-        self._rows = np.arange(0)
-        self._networks: list[tuple[Lstm, Net, Net, Net]] = []
-
-    def load(self, inputs: Inputs, bounds: Indices) -> None:
-        """Take the steps that `models` read. Sequence `s` begins at `bounds[s]`."""
+    def _take_inputs(self, inputs: Inputs, bounds: Indices) -> None:
         self._data = (inputs.features, inputs.states, inputs.rnn_state, bounds)
-        if (longest := max(self.block_steps, np.diff(bounds).max())) > len(self._rows):
-            self._rows, self._networks = np.arange(longest), []
+        rows = max(self.block_steps, np.diff(bounds).max())
+        if rows > len(self._rows):
+            spec, flat, self._rows = self._spec, self._parameters, np.arange(rows)
+            self._networks_of = cache(lambda thread: _networks(spec, flat, rows))
 
-    def models(
-        self, losses: Mapping[str, FusedLoss], running: Collection[str], threads: int
-    ) -> list[RecurrentModel]:
-        """The metrics of the `running` networks come one after another."""
-        while len(self._networks) < threads:
-            self._networks.append(_networks(self._spec, self.parameters, len(self._rows)))
-        layout, before = self._layout, len(losses[ACTOR].metrics()) * (ACTOR in running)
-        actor = (
-            losses[ACTOR],
-            ACTOR in running,
-            layout.network(ACTOR).span.start,
-            layout.actor.stop,
-            0,
-        )
-        critic = (losses[CRITIC], CRITIC in running, layout.critic.start, layout.size, before)
-        return [
-            RecurrentModel(
-                lstm, encoder, Head(own, *actor), Head(other, *critic), *self._data, self._rows
-            )
-            for lstm, encoder, own, other in self._networks[:threads]
-        ]
+    def _model(self, networks: Sequence[str], loss_of: LossOf, thread: int) -> RecurrentModel:
+        lstm, encoder, actor_net, critic_net = self._networks_of(thread)
+        table, actor_loss = self._spec.layers, loss_of(ACTOR)
+        actor_span = (table.network(ACTOR).span.start, table.actor.stop)
+        actor = Head(actor_net, actor_loss, ACTOR in networks, *actor_span, 0)
+        first_metric = len(actor_loss.metrics()) if actor.runs else 0
+        critic_span = (table.critic.start, table.size)
+        critic = Head(critic_net, loss_of(CRITIC), CRITIC in networks, *critic_span, first_metric)
+        return RecurrentModel(lstm, encoder, actor, critic, *self._data, self._rows)

@@ -1,16 +1,18 @@
 """The built-in MLP on the fused engine."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
-from paceline.data.layers import ACTOR, CRITIC, LayerTable
+from paceline.data.layers import ACTOR, CRITIC
 from paceline.data.model_spec import ModelSpec
 from paceline.data.spaces import Inputs
-from paceline.engines.base import Floats
-from paceline.engines.fused.passes import Trainable
+from paceline.engines.base import Floats, Indices
+from paceline.engines.fused.batch import FusedBatch, LossOf
+from paceline.engines.fused.scheduler import Scheduler
 from paceline.engines.kernels.layers import Net, aligned
-from paceline.engines.kernels.network import FusedLoss, MlpModel, infer
+from paceline.engines.kernels.network import MlpModel, infer
 from paceline.engines.kernels.target import BLOCK_ROWS
 
 
@@ -20,7 +22,7 @@ class FusedNetwork:
     def __init__(self, spec: ModelSpec) -> None:
         self._table, self._parameters = spec.layers, aligned(spec.layers.actor.stop)
         self.net = Net.over(self._parameters, self._table.network(ACTOR))
-        self.log_std = self._parameters[self._table.distribution]
+        self.distribution_parameters = self._parameters[self._table.distribution]
 
     def load(self, parameters: Floats) -> None:
         self._parameters[:], self._loaded = parameters[: len(self._parameters)], parameters
@@ -30,28 +32,24 @@ class FusedNetwork:
         return infer(critic[:], np.concatenate([inputs.features, inputs.states], axis=1))[:, 0]
 
     def forward(self, inputs: Inputs) -> tuple[Floats, Floats, Floats]:
-        return infer(self.net[:], inputs.features), self.log_std, inputs.rnn_state
+        return infer(self.net[:], inputs.features), self.distribution_parameters, inputs.rnn_state
 
 
-class FusedMlp(Trainable):
-    """One MLP on compiled kernels, under any FusedLoss."""
+class MlpBatch(FusedBatch):
+    """Epochs of the MLP. Its actor and critic share nothing, so each is a Job of its own."""
 
-    block_steps, adds_in_place = BLOCK_ROWS, True
+    block_steps, joint = BLOCK_ROWS, False
 
-    def __init__(self, initial: Floats, network: LayerTable, max_norm: float | None) -> None:
-        super().__init__(initial, (len(initial),), max_norm)
-        rows = (row._replace(offset=row.offset - network.span.start) for row in network.rows)
-        self._network, self._nets = LayerTable(tuple(rows)), list[Net]()
+    def __init__(self, spec: ModelSpec, scheduler: Scheduler, sequence_len: int) -> None:
+        super().__init__(spec, scheduler, sequence_len)
+        flat = self._parameters
+        self._net_of = cache(lambda name, thread: Net.over(flat, spec.layers.network(name)))
 
-    def load(self, inputs: Floats) -> None:
-        """Take the rows that `models` read."""
-        self._inputs = inputs
+    def _take_inputs(self, inputs: Inputs, bounds: Indices) -> None:
+        self._inputs = {ACTOR: inputs.features, CRITIC: inputs.features}
+        if inputs.states.size:
+            self._inputs[CRITIC] = np.concatenate([inputs.features, inputs.states], axis=1)
 
-    def models(
-        self, losses: Mapping[str, FusedLoss], running: Collection[str], threads: int
-    ) -> list[MlpModel]:
-        """The network, with working memory for each thread."""
-        while len(self._nets) < threads:
-            self._nets.append(Net.over(self.parameters, self._network))
-        (loss,) = losses.values()
-        return [MlpModel(net, loss, self._inputs) for net in self._nets[:threads]]
+    def _model(self, networks: Sequence[str], loss_of: LossOf, thread: int) -> MlpModel:
+        (name,) = networks
+        return MlpModel(self._net_of(name, thread), loss_of(name), self._inputs[name])

@@ -1,10 +1,10 @@
 """Summing gradients, clipping them and stepping Adam, in segments that threads can share.
 
-The segments depend on the sizes alone, so every sum has one order, whoever works it out.
+The segments depend only on the networks' sizes, so a sum has the same order on any thread.
 """
 
 import math
-from itertools import pairwise
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,44 +16,43 @@ from paceline.engines.kernels.target import TARGET
 from paceline.engines.kernels.vectors import at
 from paceline.runtime.jit import inner, kernel
 
-_SEGMENT = 4096  # parameters
+_SEGMENT_SIZE = 4096  # parameters
 _BETA1, _BETA2 = ADAM_BETAS
-# Moments of unused weights decay towards denormal numbers, which some processors crawl on.
+# The moments of unused weights decay towards denormal numbers, which are very slow on some
+# processors. So a moment below this size is set to 0.
 _NEGLIGIBLE = np.float32(1e-30)
 
 
 class Adam(NamedTuple):
-    """Parameters, their gradient, and the state of Adam (Kingma and Ba, 2015).
-
-    The parameters come in groups, each of which is clipped and stepped apart.
-    """
+    """Flat parameters with their targets, their gradient and the state of Adam (Kingma and Ba,
+    2015). Each network is clipped and stepped separately."""
 
     parameters: Floats
+    targets: Floats
     gradient: Floats
     first_moments: Floats
     second_moments: Floats
-    steps: Indices  # of each group
-    max_norm: float
-    segments: Indices  # [segment]: its start, its stop and its group
-    squares: NDArray[np.float64]  # the sum of the gradient's, in each segment
+    steps: Indices  # how many Adam steps each network has taken
+    segments: Indices  # a row for each segment: its start, its stop and its network's number
+    squares: NDArray[np.float64]  # the sum of the squared gradient in each segment
 
     @classmethod
-    def over(cls, initial: Floats, group_stops: tuple[int, ...], max_norm: float | None) -> "Adam":
-        parameters, gradient, first, second = (aligned(len(initial)) for _ in range(4))
+    def over(cls, initial: Floats, network_spans: Sequence[slice]) -> "Adam":
+        parameters, targets, gradient, first, second = (aligned(len(initial)) for _ in range(5))
         parameters[:] = initial
         segments = [
-            (begin, min(begin + _SEGMENT, stop), group)
-            for group, (start, stop) in enumerate(pairwise((0, *group_stops)))
-            for begin in range(start, stop, _SEGMENT)
+            (start, min(start + _SEGMENT_SIZE, span.stop), network)
+            for network, span in enumerate(network_spans)
+            for start in range(span.start, span.stop, _SEGMENT_SIZE)
         ]
-        steps, limit = np.zeros(len(group_stops), np.int64), max_norm or math.inf
-        table = np.array(segments, np.int64)
-        return cls(parameters, gradient, first, second, steps, limit, table, np.zeros(len(table)))
+        steps, table = np.zeros(len(network_spans), np.int64), np.array(segments, np.int64)
+        return cls(parameters, targets, gradient, first, second, steps, table, np.zeros(len(table)))
 
 
 @kernel(nogil=True, variant=TARGET.name, reorder_sums=True)
 def sum_segment(adam: Adam, segment: int, partials: Floats, count: int) -> None:
-    """Add the first `count` rows of `partials` to the gradient, in order, and note its squares."""
+    """Add the first `count` rows of `partials` to one segment of the gradient, in order. Then
+    store the segment's sum of squares, which clipping needs."""
     start, size = adam.segments[segment, 0], adam.segments[segment, 1] - adam.segments[segment, 0]
     gradient = at(adam.gradient, start)
     for row in range(count):
@@ -67,16 +66,19 @@ def sum_segment(adam: Adam, segment: int, partials: Floats, count: int) -> None:
 
 
 @inner
-def step_segment(adam: Adam, segment: int, rate: float, step: int) -> float:
-    """After `sum_segment` on its whole group: clip, and take the group's step of that number,
-    counted from 1. Returns the group's norm before clipping. The caller moves `adam.steps`."""
+def step_segment(adam: Adam, segment: int, rate: float, max_norm: float, step: int) -> float:
+    """Clip one segment's gradient, and take the Adam step of number `step`, counted from 1.
+
+    `sum_segment` must have run on all segments of the same network. Returns that network's
+    gradient norm before clipping. The caller advances `adam.steps`.
+    """
     start, size = adam.segments[segment, 0], adam.segments[segment, 1] - adam.segments[segment, 0]
     squares = 0.0
-    for other in range(len(adam.segments)):
-        if adam.segments[other, 2] == adam.segments[segment, 2]:
-            squares += adam.squares[other]
+    for sibling in range(len(adam.segments)):
+        if adam.segments[sibling, 2] == adam.segments[segment, 2]:
+            squares += adam.squares[sibling]
     norm = math.sqrt(squares)
-    shrink = np.float32(min(1.0, adam.max_norm / (norm + 1e-6)))
+    shrink = np.float32(min(1.0, max_norm / (norm + 1e-6)))
 
     step_size = np.float32(rate / (1 - _BETA1 ** float(step)))
     correction = np.float32(1 / math.sqrt(1 - _BETA2 ** float(step)))
@@ -92,14 +94,23 @@ def step_segment(adam: Adam, segment: int, rate: float, step: int) -> float:
     return norm
 
 
+@inner
+def move_targets(adam: Adam, segment: int, tau: float) -> None:
+    """Move one segment of the target networks `tau` of the way to the parameters."""
+    start, stop = adam.segments[segment, 0], adam.segments[segment, 1]
+    targets, parameters = at(adam.targets, start), at(adam.parameters, start)
+    for n in range(stop - start):
+        targets[n] += np.float32(tau) * (parameters[n] - targets[n])
+
+
 @kernel(nogil=True, variant=TARGET.name)
-def step_group(adam: Adam, group: int, rate: float, no_partials: Floats) -> float:
-    """One whole step on one thread. Returns the norm before clipping."""
-    adam.steps[group] += 1
-    norm = 0.0
+def step_network(adam: Adam, network: int, rate: float, max_norm: float) -> float:
+    """Take one network's whole Adam step on this thread. Returns the norm before clipping."""
+    adam.steps[network] += 1
+    norm, no_partials = 0.0, np.zeros((0, 0), np.float32)
     for segment in range(len(adam.segments)):
         sum_segment(adam, segment, no_partials, len(no_partials))
     for segment in range(len(adam.segments)):
-        if adam.segments[segment, 2] == group:
-            norm = step_segment(adam, segment, rate, adam.steps[group])
+        if adam.segments[segment, 2] == network:
+            norm = step_segment(adam, segment, rate, max_norm, adam.steps[network])
     return norm

@@ -1,4 +1,4 @@
-"""The MLP under a loss, and for acting."""
+"""The kernels that run the built-in MLP, for training and for acting."""
 
 from typing import Any, NamedTuple, Protocol
 
@@ -16,7 +16,7 @@ class FusedLoss(Protocol):
 
     @staticmethod
     def metrics() -> tuple[str, ...]:
-        """The names of `totals`."""
+        """Return the names of the metrics, in the order in which `totals` holds them."""
 
     @compiled_method
     def differentiate(
@@ -28,13 +28,16 @@ class FusedLoss(Protocol):
         gradient: Floats,
         totals: Floats,
     ) -> None:
-        """Add one block's metrics to `totals`, and put in `net.deltas[0]` the gradient at its
-        `outputs`, 0 in the padding. Each row counts for `share` of the mean loss. It may add one
-        float32 to each of the distribution's own parameters, at the end of `gradient`."""
+        """Add one block's metrics to `totals`, and write the loss's gradient with respect to the
+        `outputs` to `net.deltas[0]`, with 0 for the padding rows.
+
+        Each row is weighted by `share`. The loss may also add once to the gradient of each of the
+        distribution's parameters, which are the last in `gradient`.
+        """
 
 
 class MlpModel(NamedTuple):
-    """One MLP as a Model. Its units are rows of `inputs`, at most BLOCK_ROWS to a block.
+    """One MLP as the scheduler's Model. A block is at most BLOCK_ROWS rows of `inputs`.
 
     A block adds to each element of the gradient once, so blocks may add in place.
     """
@@ -44,7 +47,13 @@ class MlpModel(NamedTuple):
     inputs: Floats
 
     def differentiate_block(
-        self, units: Indices, share: float, backpropagate: bool, gradient: Floats, totals: Floats
+        self,
+        network: int,
+        units: Indices,
+        share: float,
+        backpropagate: bool,
+        gradient: Floats,
+        totals: Floats,
     ) -> None:
         net, pitch = self.net, pitch_for(len(units))
         outputs = forward(net, self.inputs, units, pitch)
@@ -53,12 +62,12 @@ class MlpModel(NamedTuple):
             backward(net, gradient, outputs, pitch, NOT_TO_INPUTS)
 
 
-# Holds the GIL: for the few rows of an acting step, threads lose more by passing it around.
+# This kernel keeps the GIL: for the few rows of an acting step, handing it over costs too much.
 @kernel(variant=TARGET.name)
 def infer(fields: tuple[Any, ...], inputs: Floats) -> Floats:
-    """The outputs of the Net with these `fields`, which Numba takes much faster as a plain tuple.
+    """Return the outputs of the Net with these `fields`. No row affects another row's result.
 
-    A row's result does not depend on the others.
+    Numba accepts a plain tuple from Python much faster than the NamedTuple itself.
     """
     net, rows = Net(*fields), np.arange(len(inputs))
     outputs = np.empty((len(inputs), net.widths[-1]), np.float32)

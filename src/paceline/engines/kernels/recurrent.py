@@ -1,4 +1,4 @@
-"""The built-in recurrent model under its losses, and for acting."""
+"""The kernels that run the built-in recurrent model, for training and for acting."""
 
 from typing import Any, NamedTuple
 
@@ -25,17 +25,17 @@ class Head(NamedTuple):
 
     net: Net
     loss: FusedLoss
-    runs: bool
-    # In the flat parameters: where its layers begin, and where its group ends.
+    runs: bool  # False for a network that this call leaves out
+    # The head's span of the flat gradient. The actor's ends with the distribution's parameters.
     start: int
     stop: int
-    first_metric: int
+    first_metric: int  # where the head's metrics begin in `totals`
 
 
 class RecurrentModel(NamedTuple):
-    """An Lstm and two heads as a Model. Its units are sequences of steps.
+    """An Lstm and two heads, as the scheduler's Model. Its units are sequences of steps.
 
-    The Lstm counts as the actor's, so no gradient reaches it while the critic runs alone.
+    The Lstm belongs to the actor, so no gradient reaches it while the critic runs alone.
     """
 
     lstm: Lstm
@@ -45,13 +45,19 @@ class RecurrentModel(NamedTuple):
     features: Floats
     states: Floats
     rnn_state: Floats
-    bounds: Indices  # each sequence's first step, and then the end
-    rows: Indices  # counts from 0
+    bounds: Indices  # the first step of each sequence, and last the total number of steps
+    rows: Indices  # 0, 1, 2 and so on, from which blocks take slices
 
     def differentiate_block(
-        self, units: Indices, share: float, backpropagate: bool, gradient: Floats, totals: Floats
+        self,
+        network: int,
+        units: Indices,
+        share: float,
+        backpropagate: bool,
+        gradient: Floats,
+        totals: Floats,
     ) -> None:
-        lstm, deep = self.lstm, backpropagate and self.actor.runs
+        lstm, to_lstm = self.lstm, backpropagate and self.actor.runs
         transpose_weights(lstm)
         count = unroll(lstm, self.encoder, self.features, self.rnn_state, self.bounds, units)
         for row in range(count):
@@ -62,9 +68,9 @@ class RecurrentModel(NamedTuple):
             slopes[n] = 0
         for first in range(0, count, BLOCK_ROWS):
             rows = self.rows[first : min(first + BLOCK_ROWS, count)]
-            _run_head(self.actor, lstm, rows, share, backpropagate, deep, gradient, totals)
-            _run_head(self.critic, lstm, rows, share, backpropagate, deep, gradient, totals)
-        if deep:
+            _run_head(self.actor, lstm, rows, share, backpropagate, to_lstm, gradient, totals)
+            _run_head(self.critic, lstm, rows, share, backpropagate, to_lstm, gradient, totals)
+        if to_lstm:
             backpropagate_through_time(lstm, self.encoder, self.features, count, gradient)
 
 
@@ -75,7 +81,7 @@ def _run_head(
     rows: Indices,
     share: float,
     backpropagate: bool,
-    deep: bool,
+    to_lstm: bool,
     gradient: Floats,
     totals: Floats,
 ) -> None:
@@ -83,11 +89,14 @@ def _run_head(
         return
     net, pitch, steps = head.net, pitch_for(len(rows)), lstm.steps[rows[0] : rows[-1] + 1]
     outputs = forward(net, lstm.outputs, rows, pitch)
-    own = gradient[head.start : head.stop]
-    head.loss.differentiate(net, steps, outputs, share, own, totals[head.first_metric :])
+    head_gradient = gradient[head.start : head.stop]
+    head.loss.differentiate(net, steps, outputs, share, head_gradient, totals[head.first_metric :])
     if backpropagate:
-        at_inputs, lines = backward(net, own, outputs, pitch, deep), lstm.lines[AT_OUTPUT]
-        for r in range(len(rows) * deep):
+        at_inputs, lines = (
+            backward(net, head_gradient, outputs, pitch, to_lstm),
+            lstm.lines[AT_OUTPUT],
+        )
+        for r in range(len(rows) if to_lstm else 0):
             slopes = at(lines, rows[r] * lines.shape[1])
             for j in range(lstm.width):
                 slopes[j] += at_inputs[j * pitch + r]

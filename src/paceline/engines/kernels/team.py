@@ -6,8 +6,8 @@
         finish(counters)
         task = claim(counters, after)
 
-Tasks begin in order, and each once `after[task]` others have finished. No thread waits for another
-that holds no task, so the work gets done by however many threads have a core, be it one.
+Tasks begin in order, and a task begins only when `after[task]` tasks have finished. A thread never
+waits for a thread that holds no task, so the work gets done even if only one thread has a core.
 """
 
 import sys
@@ -28,7 +28,7 @@ _YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
 
 
 def new_counters() -> Indices:
-    """What the threads of one call share."""
+    """Return the numbers of claimed and finished tasks, which the threads of one call share."""
     return np.zeros(2, np.int64)
 
 
@@ -64,7 +64,7 @@ def _atomic_load(_: Any, counters: Any, index: Any) -> Any:
 
 
 def _atomic_advance(_: Any, counters: Any, index: Any, value: Any) -> Any:
-    """Add 1 to a counter if it still has this `value`, and say whether it had."""
+    """Add 1 to a counter if the counter still equals `value`. Returns whether it did."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         address, old = _address(context, builder, signature, arguments), arguments[2]
@@ -75,7 +75,7 @@ def _atomic_advance(_: Any, counters: Any, index: Any, value: Any) -> Any:
 
 
 def _system_yield(_: Any) -> Any:
-    """Offer the core to another thread, which may be the one that is waited for."""
+    """Offer the core to another thread, which may hold the task that this thread waits for."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         kind = ir.FunctionType(ir.IntType(32), [])

@@ -38,7 +38,8 @@ def open_graph(spec: ModelSpec) -> onnx.ModelProto:
     features, pixels, _, rnn_state = spec.new_inputs(2)
     example: dict[str, Any] = {"features": features, "pixels": pixels, "memory": rnn_state}
     names = [name for name, part in example.items() if part.size]
-    wanted = {"outputs": 1, "next_memory": model.rnn_size, "log_std": len(model.log_std)}
+    distribution_size = len(model.distribution_parameters)
+    wanted = {"outputs": 1, "next_memory": model.rnn_size, "log_std": distribution_size}
 
     class Opened(torch.nn.Module):
         def forward(
@@ -48,7 +49,8 @@ def open_graph(spec: ModelSpec) -> onnx.ModelProto:
             parts = tuple(fed.get(name, empty) for name in example)
             state = {paths[t]: new.to(t.dtype) for t, new in zip(tensors, weights, strict=True)}
             outputs = torch.func.functional_call(model, state, parts)
-            results = zip((*outputs, state.get("log_std", empty)), wanted.values(), strict=True)
+            distribution = state.get("distribution_parameters", empty)
+            results = zip((*outputs, distribution), wanted.values(), strict=True)
             return [result.clone() for result, width in results if width]
 
     # The exporter warns of its own internals, and of optional packages that it lacks.

@@ -12,9 +12,11 @@ _MOST_GRAPHS = 64
 
 
 class StepGraphs:
-    """One graph for each kind of step. After a failed capture, new kinds run as they are.
+    """One CUDA graph for each kind of step. After a failed capture, new kinds run without a graph.
 
-    A replay runs no Python, so it is not for a user's model or loss, which may read any value."""
+    A replay runs no Python. So graphs are not for a user's model or loss, which may read Python
+    values that change.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -22,19 +24,19 @@ class StepGraphs:
         self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         self._seen: Counter[Hashable] = Counter()
         self._capturable = True
-        self._pool = torch.cuda.graph_pool_handle()  # steps leave nothing in it, so all can share
-        self._generation = -1
+        self.clear()
 
     def __len__(self) -> int:
         return len(self._graphs)
 
-    def run(
-        self, step: Callable[[Tensor], None], steps: Tensor, kind: Hashable, generation: int
-    ) -> None:
-        """Do `step(steps)`. Calls of one `kind`, size and `generation` must do the same work."""
-        if generation != self._generation:
-            self._graphs.clear()
-            self._pool, self._generation = torch.cuda.graph_pool_handle(), generation
+    def clear(self) -> None:
+        """Drop all graphs, because a buffer that they read has moved."""
+        self._graphs.clear()
+        # A step leaves no tensor in the memory pool, so all graphs can share one pool.
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def run(self, step: Callable[[Tensor], None], steps: Tensor, kind: Hashable) -> None:
+        """Do `step(steps)`. All calls of the same `kind` and size must do the same work."""
         key = (kind, len(steps))
         with torch.cuda.device(self._device):
             if key not in self._graphs and self._capturable and len(self._graphs) < _MOST_GRAPHS:
@@ -56,7 +58,7 @@ class StepGraphs:
 
     def _capture(self, step: Callable[[Tensor], None], steps: Tensor, key: Hashable) -> None:
         graph, usual_stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
-        # By default a capture fails if any thread uses CUDA meanwhile, as a server's do to act.
+        # By default a capture fails if any other thread uses CUDA meanwhile, as a server's do.
         capture = torch.cuda.graph(
             graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"
         )
@@ -65,7 +67,7 @@ class StepGraphs:
                 step(steps)
         except RuntimeError as error:
             self._capturable = False
-            torch.cuda.set_stream(usual_stream)  # a failed capture does not switch back
+            torch.cuda.set_stream(usual_stream)  # a failed capture leaves its own stream current
             # Ending a broken capture raises too, and that error only refers to the first.
             warnings.warn(
                 "The training step could not be recorded as a CUDA graph, so it will run more "

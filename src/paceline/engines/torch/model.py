@@ -32,8 +32,8 @@ class ModelShape(NamedTuple):
 class Model(nn.Module):
     """A policy's networks: encoder (optional) -> lstm (optional) -> actor, and critic.
 
-    The flat layout is: the trained parameters outside the critic, the log standard deviations,
-    the critics' own, and last whatever is not trained (frozen parameters and buffers).
+    The flat layout is: the trained parameters outside the critic, the distribution's parameters,
+    the critics' parameters, and last whatever is not trained (frozen parameters and buffers).
     """
 
     def __init__(self, module: Any, spec: ModelSpec, twins: Iterable[nn.Module] = ()) -> None:
@@ -41,7 +41,9 @@ class Model(nn.Module):
         super().__init__()
         self.module, self.twins = module, nn.ModuleList(twins)
         initial = distribution_of(spec).parameters(spec.actions).values()
-        self.log_std = nn.Parameter(torch.cat([torch.tensor(values) for values in initial]))
+        self.distribution_parameters = nn.Parameter(
+            torch.cat([torch.tensor(values) for values in initial])
+        )
         self._images, self._normalizes = spec.images, spec.normalize_images
         # Each image's shift and scale, by channel. As buffers, they travel with the weights.
         self.image_scalings = nn.Module()
@@ -121,7 +123,9 @@ class Model(nn.Module):
         critic = [p for p in critics if p.requires_grad and p not in shared]
         everything = (*self.module.parameters(), *self.twins.parameters())
         rest = [p for p in everything if p not in set(critic)]
-        actor = [p for p in rest if p.requires_grad] + [self.log_std] * bool(len(self.log_std))
+        actor = [p for p in rest if p.requires_grad]
+        if len(self.distribution_parameters):
+            actor.append(self.distribution_parameters)
         untrained = [p for p in rest if not p.requires_grad] + list(self.buffers())
         return actor, critic, untrained
 
@@ -137,7 +141,7 @@ class Model(nn.Module):
                 f"The model has {sum(sizes):,} parameters, and the saved weights have "
                 f"{parameters.size:,}. Name the model that they were trained with."
             )
-        flat = torch.as_tensor(parameters, device=self.log_std.device)
+        flat = torch.as_tensor(parameters, device=self.distribution_parameters.device)
         for tensor, values in zip(tensors, flat.split(sizes), strict=True):
             tensor.copy_(values.view(tensor.shape))
 

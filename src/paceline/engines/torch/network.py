@@ -14,11 +14,11 @@ class TorchNetwork:
     def __init__(self, spec: ModelSpec, device: str) -> None:
         self._device = find_device(device)
         self.model = build_model(spec, seed=0).to(self._device)
-        self._log_std: Floats = self.model.log_std.numpy(force=True).copy()
+        self._distribution: Floats = self.model.distribution_parameters.numpy(force=True).copy()
 
     def load(self, parameters: Floats) -> None:
         self.model.load_flat(parameters)
-        self._log_std = self.model.log_std.numpy(force=True).copy()
+        self._distribution = self.model.distribution_parameters.numpy(force=True).copy()
 
     @torch.inference_mode()
     def value(self, inputs: Inputs) -> Floats:
@@ -30,4 +30,4 @@ class TorchNetwork:
     def forward(self, inputs: Inputs) -> tuple[Floats, Floats, Floats]:
         arrays = (inputs.features, inputs.pixels, inputs.rnn_state)
         outputs, rnn_state = self.model(*(torch.from_numpy(a).to(self._device) for a in arrays))
-        return outputs.contiguous().cpu().numpy(), self._log_std, rnn_state.cpu().numpy()
+        return outputs.contiguous().cpu().numpy(), self._distribution, rnn_state.cpu().numpy()

@@ -1,0 +1,270 @@
+"""PPO's update: from a batch to advantages, and from those to epochs of gradient steps."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+
+from paceline.algorithms.adaptation import Adaptation
+from paceline.algorithms.advantages import Trajectories
+from paceline.algorithms.base import Changes
+from paceline.algorithms.learner import BaseLearner
+from paceline.algorithms.ppo_fused import FusedPolicyLoss, FusedValueLoss
+from paceline.algorithms.ppo_loss import Losses, PpoLoss
+from paceline.algorithms.ppo_options import PpoOptions
+from paceline.algorithms.return_scale import ReturnScale
+from paceline.algorithms.warm_start import (
+    EXPLORING_LOG_STD,
+    NEW_CRITIC_UPDATES,
+    OLD_CRITIC_UPDATES,
+    WarmStart,
+    falls_short,
+)
+from paceline.data.layers import ACTOR, CRITIC
+from paceline.data.model_spec import ModelSpec
+from paceline.data.sample_batch import SampleBatch
+from paceline.data.values import decode, encode
+from paceline.data.weights import Weights
+from paceline.engines.base import GRAD_NORM, Floats, Indices, Metrics
+from paceline.engines.interface import Engine, LoadedBatch
+from paceline.errors import TrainingError
+
+# The cap on a stale step's importance weight. With a cap of 1, an action that has become likelier
+# since it was taken counts too little, and the policy overshoots and swings back.
+LARGEST_WEIGHT = 2.0
+# The metrics from before and after an update come from one random sample of the update's steps.
+SAMPLE_STEPS, SAMPLE_SHARE = 256, 1 / 16
+# An update on whole episodes with fewer steps than this gets a lower learning rate. Otherwise the
+# policy would settle within a few hundred short episodes, before their rare outcomes had shown.
+FULL_RATE_STEPS = 128
+_MOST_UNITS = 1 << 20  # the most shuffled units in the epochs of one call to the engine
+
+
+class PpoVariant(Losses, Protocol):
+    """The members of `paceline.Algorithm` that its learner uses."""
+
+    critic: ClassVar[bool]
+    whole_episodes: ClassVar[bool]
+    anchors_features: ClassVar[bool]
+
+    def advantages(self, steps: Trajectories, options: PpoOptions) -> tuple[Floats, Floats]: ...
+    def metrics(self, steps: Trajectories, options: PpoOptions) -> Mapping[str, float]: ...
+    def save_state(self) -> Any: ...
+    def load_state(self, state: Any) -> None: ...
+
+
+class PpoLearner(BaseLearner):
+    """The Learner of PPO and of every algorithm that derives from it."""
+
+    def __init__(
+        self,
+        algorithm: PpoVariant,
+        spec: ModelSpec,
+        options: PpoOptions,
+        engine: Engine,
+        seed: int,
+        initial: Weights | None,
+    ) -> None:
+        super().__init__(engine, seed, initial)
+        self._algorithm, self._options = algorithm, options
+        self._adaptation = Adaptation(spec, options, whole_episodes=algorithm.whole_episodes)
+        self._returns = ReturnScale(options.normalize_returns and algorithm.critic)
+        self._moments["returns"] = self._returns
+        self._moments["features"].anchored = algorithm.anchors_features
+        self._warm_start: WarmStart | None = None
+        if initial:
+            self._warm_start = WarmStart(NEW_CRITIC_UPDATES if algorithm.critic else 0)
+            self._returns.inherit(initial.value_scale)
+
+    def _update(self, batch: SampleBatch, progress: float, changes: Changes) -> Metrics:
+        batch, rewards = self._adaptation.admit(batch)
+        metrics = self._learn(batch, rewards, progress, changes) if len(batch) else {}
+        return self._adaptation.columns(self._options.gamma, self._options.lam) | metrics
+
+    def _extra_weights(self) -> dict[str, Any]:
+        return {
+            "value_scale": self._returns.value_scale() if self._algorithm.critic else None,
+            "noise_exponent": self._adaptation.search.noise_exponent,
+        }
+
+    def _extra_state(self) -> dict[str, Any]:
+        return {
+            "warm_start": asdict(self._warm_start) if self._warm_start else None,
+            "adaptation": self._adaptation.state(),
+            "algorithm": encode(self._algorithm.save_state(), "What save_state() returns"),
+        }
+
+    def _restore_extra(self, state: dict[str, Any]) -> None:
+        self._warm_start = WarmStart(**state["warm_start"]) if state.get("warm_start") else None
+        self._adaptation.restore(state.get("adaptation"))
+        if state.get("algorithm") is not None:
+            self._algorithm.load_state(decode(state["algorithm"]))
+
+    def _adopt(self, adapted: Mapping[str, float], changes: Changes) -> PpoOptions:
+        """Update the options with adapted values. The user's `changes` take precedence."""
+        self._options = self._options.model_copy(update={**adapted, **changes})
+        return self._options
+
+    def _learn(
+        self, batch: SampleBatch, rewards: Floats, progress: float, changes: Changes
+    ) -> Metrics:
+        algorithm, adaptation, warm_start = self._algorithm, self._adaptation, self._warm_start
+        options = self._adopt(adaptation.choose_horizon(batch, rewards), changes)
+        lag = self._version - batch.steps["versions"]
+
+        # A run's first batch sets the normaliser. That changes the policy a little, so the batch
+        # counts as stale.
+        is_first = self._networks.normalizer.blank
+        if is_first:
+            self._engine.update_normalizer(batch)
+        has_trained_critic = self._returns.prime(batch, rewards, options.gamma)
+        if warm_start and has_trained_critic:
+            warm_start.critic_updates = min(warm_start.critic_updates, OLD_CRITIC_UPDATES)
+        loaded = self._engine.load(batch)
+        is_stale = is_first or options.remote or bool(lag.any())
+        steps, old_log_probs = self._evaluate(loaded, batch, rewards, is_stale=is_stale)
+        adaptation.look_for_late_rewards(batch, steps, options.gamma, options.lam)
+        options = self._adopt(adaptation.choose_step_limits(batch), changes)
+        self._networks.max_grad_norm = options.max_grad_norm
+        advantages, returns = self._estimate(steps)
+        if adaptation.advantage_scale.has_jumped:
+            # The unit of advantages has grown, so Adam's moments are far too large for it.
+            self._networks.restart_optimizer()
+        loaded.set_targets(
+            old_log_probs=old_log_probs,
+            advantages=advantages * steps.weights,
+            returns=self._returns.targets(returns),
+        )
+
+        metrics = self._train(loaded, progress) | {"PolicyLag": float(lag.mean())}
+        if warm_start and metrics["StopIter"]:
+            warm_start.follow(metrics["KL"])
+        if warm_start and has_trained_critic and falls_short(steps.values, returns):
+            warm_start.gentle = False
+            if options.log_std_init is None:
+                widened = np.maximum(self._networks.read("log_std"), EXPLORING_LOG_STD)
+                self._networks.write("log_std", widened)
+        if not is_first:  # only now, because training had to see the observations as actors did
+            self._engine.update_normalizer(batch)
+
+        if algorithm.critic:
+            metrics |= _value_metrics(steps.values, returns)
+        extra = algorithm.metrics(steps, options)
+        if taken := sorted(metrics.keys() & extra.keys()):
+            raise TrainingError(f"metrics() returned {taken}, which Paceline logs. Rename them.")
+        return metrics | {str(name): float(value) for name, value in extra.items()}
+
+    def _evaluate(
+        self, loaded: LoadedBatch, batch: SampleBatch, rewards: Floats, *, is_stale: bool
+    ) -> tuple[Trajectories, Floats]:
+        """Return the steps with their values, and the actions' current log-probabilities."""
+        predicted = loaded.predict(_chosen(actor=is_stale, critic=self._algorithm.critic))
+        acted = batch.column("log_probs")
+        log_probs = predicted.get(ACTOR, acted)
+        values, next_values = np.zeros((2, len(batch)), np.float32)
+        if CRITIC in predicted:
+            values, final_values = np.split(self._returns.values(predicted[CRITIC]), [len(batch)])
+            lasts = batch.stops - 1
+            next_values[:-1] = values[1:]
+            next_values[lasts] = 0
+            next_values[lasts[batch.bootstrapped]] = final_values
+        weights = np.exp(np.minimum(log_probs - acted, math.log(LARGEST_WEIGHT)))
+        features, actions, ends = batch.column("features"), batch.column("actions"), batch.ends()
+        scale = self._adaptation.advantage_scale
+        steps = Trajectories(features, actions, rewards, values, next_values, ends, weights, scale)
+        return steps, log_probs
+
+    def _estimate(self, steps: Trajectories) -> list[Floats]:
+        estimates = self._algorithm.advantages(steps, self._options)
+        arrays = [np.array(part, np.float32) for part in estimates]
+        if [array.shape for array in arrays] != [steps.rewards.shape] * 2:
+            raise TrainingError(
+                "advantages() must return two arrays, the advantages and the returns, each with "
+                f"one number for each of the {len(steps.rewards)} steps."
+            )
+        return arrays
+
+    def _train(self, loaded: LoadedBatch, progress: float) -> Metrics:
+        """Run the epochs, and report how they changed the losses on a sample of the steps."""
+        has_critic, units = self._algorithm.critic, len(loaded.lengths)
+        random, share = self._update_generator(), SAMPLE_STEPS / int(loaded.lengths.sum())
+        sample_size = min(units, math.ceil(units * max(SAMPLE_SHARE, share)))
+        sample = random.choice(units, sample_size, replace=False)
+        names = FusedPolicyLoss.metrics() + (FusedValueLoss.metrics() if has_critic else ())
+        loss = PpoLoss(
+            self._algorithm, self._options, _chosen(actor=True, critic=has_critic), names
+        )
+        before = loaded.measure(loss, sample)
+        norms = self._run_epochs(loaded, sample, progress, random)
+        after = loaded.measure(loss, sample)
+        self._check_finite("Lower lr, scale the rewards down, or check your own loss.")
+        metrics = {
+            "LossPi": before["LossPi"],
+            "DeltaLossPi": after["LossPi"] - before["LossPi"],
+            "KL": after["KL"],
+            "Entropy": before["Entropy"],
+            "ClipFrac": after["ClipFrac"],
+            "StopIter": len(norms),
+            GRAD_NORM: sum(norms) / len(norms) if norms else math.nan,
+        }
+        if has_critic:
+            to_reward_units = float(self._returns.scaling().scale[0]) ** -2
+            metrics["LossV"] = before["LossV"] * to_reward_units
+            metrics["DeltaLossV"] = (after["LossV"] - before["LossV"]) * to_reward_units
+        return metrics
+
+    def _run_epochs(
+        self, loaded: LoadedBatch, sample: Indices, progress: float, random: np.random.Generator
+    ) -> list[float]:
+        """Returns the actor's mean gradient norm in each epoch that trained the actor."""
+        algorithm, options = self._algorithm, self._options
+        steps, units = int(loaded.lengths.sum()), len(loaded.lengths)
+        annealing = 1 - progress if options.anneal_lr else 1.0
+        actor_share = self._warm_start.advance(progress) if self._warm_start else 1.0
+        if algorithm.whole_episodes:
+            actor_share *= min(1.0, steps / FULL_RATE_STEPS)
+        rates = {ACTOR: options.lr * annealing * actor_share, CRITIC: options.vf_lr * annealing}
+        minibatches = min(units, math.ceil(steps / (options.minibatch_size or steps)))
+        epochs = {ACTOR: options.epochs if actor_share else 0}
+        if algorithm.critic:
+            epochs[CRITIC] = options.vf_iters if algorithm.whole_episodes else options.epochs
+        norms: list[float] = []
+        done = 0
+        while networks := tuple(name for name in epochs if done < epochs[name]):
+            may_stop = ACTOR in networks and options.target_kl is not None
+            # Epochs with no KL check between them go to the engine as one, so no thread waits.
+            remaining = min(epochs[name] for name in networks) - done
+            count = 1 if may_stop else min(remaining, max(1, _MOST_UNITS // units))
+            orders = np.tile(np.arange(units), (count, 1))
+            if minibatches > 1:
+                for order in orders:
+                    random.shuffle(order)
+            loss = PpoLoss(algorithm, options, networks, ("KL",) if may_stop else ())
+            epoch_rates = {name: rates[name] for name in networks}
+            metrics = loaded.epoch(loss, orders.ravel(), count * minibatches, epoch_rates)
+            done += count
+            if ACTOR in networks:
+                norms += [metrics[GRAD_NORM]] * count
+            if may_stop and done < epochs[ACTOR]:
+                if minibatches == 1:  # the epoch's KL was then measured before its only step
+                    metrics = loaded.measure(loss._replace(networks=(ACTOR,)), sample)
+                if metrics["KL"] > (options.target_kl or 0):
+                    epochs[ACTOR] = done
+        return norms
+
+
+def _chosen(*, actor: bool, critic: bool) -> tuple[str, ...]:
+    return tuple(name for name, is_chosen in ((ACTOR, actor), (CRITIC, critic)) if is_chosen)
+
+
+def _value_metrics(values: Floats, returns: Floats) -> Metrics:
+    spread, unexplained = (float(x.var(dtype=np.float64)) for x in (returns, returns - values))
+    return {
+        "AverageVVals": float(values.mean()),
+        "StdVVals": float(values.std(dtype=np.float64)),
+        "MaxVVals": float(values.max()),
+        "MinVVals": float(values.min()),
+        "ExplainedVar": 1 - unexplained / spread if spread else math.nan,
+    }

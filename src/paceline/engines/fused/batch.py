@@ -1,0 +1,182 @@
+"""The fused engine's LoadedBatch: what is common to epochs of the MLP and of the LSTM."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from paceline.data.layers import ACTOR, CRITIC
+from paceline.data.model_spec import ModelSpec
+from paceline.data.sample_batch import SampleBatch
+from paceline.data.spaces import Inputs
+from paceline.data.steps import Flags
+from paceline.engines.base import GRAD_NORM, NETWORKS, Floats, Indices, Metrics, Rates
+from paceline.engines.distributions import Distribution, distribution_of
+from paceline.engines.fused.scheduler import Job, Scheduler
+from paceline.engines.interface import Loss, unit_bounds
+from paceline.engines.kernels.layers import ZERO, Net
+from paceline.engines.kernels.network import FusedLoss
+from paceline.engines.kernels.scheduler import GRADIENT, MEASURE, STEP, Model, cut_blocks
+from paceline.engines.kernels.vectors import Pointer
+
+# Work is measured in steps times parameters. A thread is worth waking for this much work in a call,
+# and worth waiting for if it gets this much work in each minibatch.
+_WORTH_WAKING, _WORTH_SHARING = 3_000_000, 500_000
+_PARTIALS_PER_THREAD = 4
+
+LossOf = Callable[[str], FusedLoss]  # gives the loss of the named network
+
+
+class FusedBatch(ABC):
+    """A LocalBatch that an engine refills for every update. A subclass supplies the Models."""
+
+    block_steps: int  # the most steps in a block, unless a single unit has more
+    joint: bool  # whether the actor and the critic share layers, and so are one Job
+
+    def __init__(self, spec: ModelSpec, scheduler: Scheduler, sequence_len: int) -> None:
+        self._spec, self._scheduler, self._networks = spec, scheduler, scheduler.networks
+        self._parameters = scheduler.networks.adam.parameters
+        self._sequence_len = sequence_len if spec.rnn_size else 1
+        distribution_parameters = self._parameters[spec.layers.distribution]
+        self._distribution = distribution_of(spec)(spec.actions.branches, distribution_parameters)
+
+    @abstractmethod
+    def _take_inputs(self, inputs: Inputs, bounds: Indices) -> None:
+        """Keep the standardised inputs for the Models. Unit `u` begins at row `bounds[u]`."""
+
+    @abstractmethod
+    def _model(self, networks: Sequence[str], loss_of: LossOf, thread: int) -> Model:
+        """Return one thread's Model for a Job that runs these networks."""
+
+    def refill(self, batch: SampleBatch) -> None:
+        bounds, units = unit_bounds(batch, self._sequence_len)
+        self._all_lengths = np.diff(bounds)  # with the final observations
+        self.lengths: Indices = self._all_lengths[:units]
+        self._take_inputs(self._networks.normalizer.standardize(batch.inputs()), bounds)
+        self._columns = {name: batch.column(name) for name in ("masks", "actions")}
+
+    def set_targets(self, **targets: Floats) -> None:
+        self._columns |= targets
+
+    def predict(self, networks: Collection[str]) -> dict[str, Floats]:
+        masks, actions = self._columns["masks"], self._columns["actions"]
+        steps, rows = len(actions), int(self._all_lengths.sum())
+        if ACTOR in networks:  # the final observations run too, so they need some mask and action
+            masks, actions = (
+                np.resize(array, (rows, array.shape[1])) for array in (masks, actions)
+            )
+        log_probs, values = np.empty(rows, np.float32), np.empty(rows, np.float32)
+        losses: dict[str, FusedLoss] = {
+            ACTOR: LogProbs(self._distribution, masks, actions, log_probs),
+            CRITIC: Values(values),
+        }
+        if networks:
+            self._run(losses.__getitem__, networks, np.arange(len(self._all_lengths)), MEASURE)
+        return {name: log_probs[:steps] if name == ACTOR else values for name in networks}
+
+    def measure(self, loss: Loss, units: Indices) -> Metrics:
+        metrics = self._run(self._fuse(loss), loss.networks, units, MEASURE)
+        return {name: metrics[name] for name in loss.metrics}
+
+    def gradient(self, loss: Loss, units: Indices) -> tuple[Floats, Floats]:
+        metrics = self._run(self._fuse(loss), loss.networks, units, GRADIENT)
+        gradient = np.zeros_like(self._parameters)
+        for span in (self._networks.spans[name] for name in loss.networks):
+            gradient[span] = self._networks.adam.gradient[span]
+        return gradient, np.array([metrics[name] for name in loss.metrics], np.float32)
+
+    def epoch(self, loss: Loss, units: Indices, minibatches: int, rates: Rates) -> Metrics:
+        metrics = self._run(self._fuse(loss), rates, units, STEP, minibatches, rates)
+        return {name: metrics.get(name, math.nan) for name in (*loss.metrics, GRAD_NORM)}
+
+    def _fuse(self, loss: Loss) -> LossOf:
+        return lambda network: loss.fused(network, self._columns, self._distribution)
+
+    def _run(
+        self,
+        loss_of: LossOf,
+        networks: Collection[str],
+        units: Indices,
+        goal: int,
+        minibatches: int = 1,
+        rates: Rates | None = None,
+    ) -> Metrics:
+        running = [name for name in NETWORKS if name in networks]
+        groups = [running] if self.joint else [[name] for name in running]
+        lengths, jobs = self._all_lengths[units], []
+        worthwhile = self._worthwhile_threads(groups, int(lengths.sum()), minibatches, goal)
+        threads = self._scheduler.count_threads(worthwhile, len(groups))
+        bounds = cut_blocks(lengths, minibatches, self.block_steps)
+        for index, group in enumerate(groups):
+            job_threads = max(1, len(range(index, threads, len(groups))))
+            models = [self._model(group, loss_of, thread) for thread in range(job_threads)]
+            metrics = [metric for name in group for metric in loss_of(name).metrics()]
+            # A joint model adds to an element of the gradient several times in a block. Adding
+            # those in place would round differently than adding the block's sum.
+            in_place = job_threads == 1 and not self.joint
+            partials = 0 if in_place else _PARTIALS_PER_THREAD * job_threads
+            jobs.append(Job(models, group, metrics, bounds, partials, self.joint))
+        return self._scheduler.run(jobs, threads, units, lengths, goal, minibatches, rates or {})
+
+    def _worthwhile_threads(
+        self, groups: list[list[str]], steps: int, minibatches: int, goal: int
+    ) -> int:
+        if goal == GRADIENT:  # only groups of learners ask for this, and each has one core
+            return 1
+        running = NETWORKS if self.joint else [name for (name,) in groups]
+        size = sum(len(self._parameters[self._networks.spans[name]]) for name in running)
+        minibatch = steps // minibatches
+        blocks = len(groups) * math.ceil(minibatch / self.block_steps)
+        sharing = max(len(groups), min(blocks, minibatch * size // _WORTH_SHARING))
+        passes = 3 if goal == STEP else 1  # a backward pass costs two forward passes
+        return min(sharing, passes * steps * size // _WORTH_WAKING)
+
+
+class LogProbs(NamedTuple):
+    """A FusedLoss with no gradient, which stores the log-probabilities of the `actions`."""
+
+    distribution: Distribution
+    masks: Flags
+    actions: Floats
+    log_probs: Floats
+
+    @staticmethod
+    def metrics() -> tuple[str, ...]:
+        return ()
+
+    def differentiate(
+        self,
+        net: Net,
+        rows: Indices,
+        outputs: Pointer,
+        share: float,
+        gradient: Floats,
+        totals: Floats,
+    ) -> None:
+        log_prob, _ = self.distribution.evaluate(net, self.masks, self.actions, rows, outputs, ZERO)
+        for r in range(len(rows)):
+            self.log_probs[rows[r]] = log_prob[r]
+
+
+class Values(NamedTuple):
+    """A FusedLoss with no gradient, which stores the critic's outputs in `values`."""
+
+    values: Floats
+
+    @staticmethod
+    def metrics() -> tuple[str, ...]:
+        return ()
+
+    def differentiate(
+        self,
+        net: Net,
+        rows: Indices,
+        outputs: Pointer,
+        share: float,
+        gradient: Floats,
+        totals: Floats,
+    ) -> None:
+        for r in range(len(rows)):
+            self.values[rows[r]] = outputs[r]

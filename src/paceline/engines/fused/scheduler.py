@@ -1,0 +1,145 @@
+"""The fused engine's Networks, and the Scheduler through which all gradient steps reach them."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline.data.model_spec import ModelSpec
+from paceline.engines.base import GRAD_NORM, NETWORKS, Floats, Indices, Metrics, Rates
+from paceline.engines.kernels.adam import Adam, step_network
+from paceline.engines.kernels.layers import aligned
+from paceline.engines.kernels.scheduler import (
+    MEASURE,
+    STEP,
+    Model,
+    Schedule,
+    Tasks,
+    plan_tasks,
+    work_through,
+)
+from paceline.engines.kernels.team import new_counters
+from paceline.engines.models import initial_parameters
+from paceline.engines.networks import Networks
+from paceline.options import EngineOptions
+from paceline.runtime.machine import usable_cores
+from paceline.runtime.threads import ThreadTeam
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class FusedNetworks(Networks):
+    """Networks whose arrays the kernels change in place."""
+
+    def __init__(self, spec: ModelSpec, options: EngineOptions, seed: int) -> None:
+        super().__init__(spec, options)
+        self.spans = dict(zip(NETWORKS, (spec.layers.actor, spec.layers.critic), strict=True))
+        self.adam = adam = Adam.over(initial_parameters(spec, seed), list(self.spans.values()))
+        self.arrays: dict[str, NDArray[Any]] = adam._asdict() | {"adam_steps": adam.steps}
+        self.arrays |= {name: adam.parameters[at] for name, at in spec.layers.parameters.items()}
+
+    def read(self, name: str) -> NDArray[Any]:
+        return self.arrays[name].copy()
+
+    def write(self, name: str, values: NDArray[Any] | float) -> None:
+        self.arrays[name][:] = values
+
+    def step(self, gradient: "Floats | Tensor", rates: Rates) -> float:
+        self.adam.gradient[:] = gradient
+        norms = [
+            step_network(self.adam, number, rates[name], self.max_grad_norm or math.inf)
+            for number, name in enumerate(NETWORKS)
+            if name in rates
+        ]
+        return norms[0]
+
+
+class Job(NamedTuple):
+    """Work on some networks that move in step. Two jobs never wait for each other."""
+
+    models: Sequence[Model]  # one for each thread
+    networks: Sequence[str]  # in the order in which their blocks begin
+    metrics: Sequence[str]  # the names of the totals that the models add up
+    bounds: Indices  # of the blocks, as indices of the units
+    partials: int  # how many blocks may have a gradient of their own at a time
+    joint: bool = False  # whether a model differentiates all networks in one call
+
+
+class Scheduler:
+    """Plans Jobs as tasks, and runs them on a team of threads."""
+
+    def __init__(self, networks: FusedNetworks, threads: int | None) -> None:
+        self.networks, self._fixed_threads, self._cores = networks, threads, usable_cores()
+        self.team = ThreadTeam("paceline-learner")
+        self._partials = np.zeros((0, 0), np.float32)
+
+    def count_threads(self, worthwhile: int, jobs: int = 1) -> int:
+        """Return the user's number of threads, or else as many as the work and the cores allow."""
+        threads = max(1, min(self._cores, worthwhile))
+        # A job with fewer threads than another job would keep that job waiting.
+        return self._fixed_threads or threads - threads % jobs or 1
+
+    def run(
+        self,
+        jobs: Sequence[Job],
+        threads: int,
+        units: Indices,
+        lengths: Indices,
+        goal: int,
+        minibatches: int,
+        rates: Rates,
+        tau: float = 0.0,
+    ) -> Metrics:
+        """Take each job to `goal` on each minibatch of `units`, which have these `lengths`.
+
+        Returns the means of the jobs' metrics and, if the goal is STEP, the first job's GRAD_NORM.
+        """
+        adam, calls, all_totals = self.networks.adam, [], []
+        step_rates = np.array([rates.get(name, 0.0) for name in NETWORKS], float)
+        settings = (
+            goal != MEASURE,
+            step_rates,
+            self.networks.max_grad_norm or math.inf,
+            float(tau),
+        )
+        partials = self._partial_gradients(max(job.partials for job in jobs))
+        for job in jobs:
+            tasks, spans = self._plan(job, lengths, minibatches, goal)
+            totals = np.zeros((len(tasks.after), len(job.metrics) + 1), np.float32)
+            schedule = Schedule(tasks, new_counters(), units, spans, *settings, partials, totals)
+            calls += [partial(work_through, model, schedule, adam) for model in job.models]
+            all_totals.append(totals)
+        for first in range(0, len(calls), threads):
+            self.team.run(calls[first : first + threads])
+
+        metrics, steps = dict[str, float](), int(lengths.sum())
+        for job, totals in zip(jobs, all_totals, strict=True):
+            *sums, norms = totals.sum(axis=0, dtype=float).tolist()
+            metrics |= {name: total / steps for name, total in zip(job.metrics, sums, strict=True)}
+            if goal == STEP:
+                metrics.setdefault(GRAD_NORM, norms / minibatches)
+                adam.steps[[NETWORKS.index(name) for name in job.networks]] += minibatches
+        return metrics
+
+    def _plan(
+        self, job: Job, lengths: Indices, minibatches: int, goal: int
+    ) -> tuple[Tasks, Indices]:
+        """Return the job's tasks, and the span of the gradient that each network's blocks write."""
+        adam, numbers = self.networks.adam, np.array([NETWORKS.index(n) for n in job.networks])
+        segments = np.flatnonzero((adam.segments[:, 2:] == numbers).any(axis=1))
+        spans = [(span.start, span.stop) for span in self.networks.spans.values()]
+        if job.joint:
+            numbers, spans = np.array([0]), [(0, len(adam.gradient))]
+        fields = plan_tasks(lengths, job.bounds, minibatches, numbers, segments, job.partials, goal)
+        return Tasks(*fields), np.array(spans)
+
+    def _partial_gradients(self, count: int) -> Floats:
+        """Jobs share these rows, since each job writes only its own networks' columns."""
+        if len(self._partials) < count:
+            # The LSTM's tiles may reach past the end of a row, and must not reach the next row.
+            self._partials = aligned(count, len(self.networks.adam.gradient) // 64 * 64 + 128)
+        return self._partials

@@ -1,0 +1,164 @@
+"""What an engine offers a learner, and the two kinds of loss that a learner gives it.
+
+An Engine trains its Networks in two ways: by epochs over a LoadedBatch under a Loss, or by steps
+drawn from a ReplayBuffer under a ReplayLoss. Either way one call takes many gradient steps, because
+a call from Python costs as much as a small step.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline.data.replay_buffer import Draws, ReplayBuffer
+from paceline.data.sample_batch import SampleBatch
+from paceline.engines.base import Floats, Indices, Metrics, Rates
+from paceline.engines.distributions import Distribution
+from paceline.engines.kernels.network import FusedLoss
+from paceline.engines.kernels.replay import FusedReplayLoss, Nets, Replayed
+from paceline.engines.networks import Networks
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from paceline.engines.torch.model import Model
+
+Columns = Mapping[str, NDArray[Any]]  # `masks`, `actions` and the targets, with a row for each step
+
+
+class Loss(Protocol):
+    """What to minimise on the minibatches of a LoadedBatch, in a form for each engine."""
+
+    @property
+    def networks(self) -> Collection[str]:
+        """The networks that the loss trains."""
+
+    @property
+    def metrics(self) -> Sequence[str]:
+        """The names of the metrics whose means the engine reports."""
+
+    def constants(self) -> tuple[float, ...] | None:
+        """Return every Python value that `torch` reads, since a CUDA graph records them as
+        constants. Return None if the loss is a user's code, which may read anything."""
+
+    def fused(self, network: str, columns: Columns, distribution: Distribution) -> FusedLoss:
+        """Return one network's loss for the fused engine. A recurrent model asks for both
+        networks' losses, but runs only those of `networks`."""
+
+    def torch(self, forward: Mapping[str, "Tensor"]) -> "Tensor":
+        """Return the loss of a minibatch. `forward` holds the minibatch's `log_probs`, `entropy`,
+        `outputs`, `values`, `features`, `actions` and targets."""
+
+    def torch_metric(self, name: str, forward: Mapping[str, "Tensor"]) -> "Tensor":
+        """Return one of `metrics`, either for each step or as a mean."""
+
+
+class Transitions(NamedTuple):
+    """One replayed minibatch, as PyTorch tensors of shape [step, ...]."""
+
+    draws: slice  # the place of the minibatch among all the Draws of the call
+    inputs: tuple["Tensor", "Tensor"]  # standardised features, and pixels
+    masks: "Tensor"
+    actions: "Tensor"
+    returns: "Tensor"
+    discounts: "Tensor"
+    next_inputs: tuple["Tensor", "Tensor"]
+    next_masks: "Tensor"
+
+
+class ReplayLoss(Protocol):
+    """What to minimise on steps drawn from a replay buffer, in a form for each engine."""
+
+    @property
+    def metrics(self) -> Sequence[str]:
+        """The names of the metrics whose means the engine reports."""
+
+    def fused(self, nets: Nets, replayed: Replayed) -> FusedReplayLoss:
+        """Return the loss for one thread of the fused engine."""
+
+    def torch(
+        self, model: "Model", target: "Model", batch: Transitions
+    ) -> tuple["Tensor", Sequence["Tensor"]]:
+        """Return the loss of a minibatch, and each of `metrics` for each step or as a mean."""
+
+
+class LoadedBatch(Protocol):
+    """A standardised batch inside an engine. It is valid until the engine loads the next one.
+
+    The batch is shuffled in units, which are single steps, or sequences for a recurrent model.
+    Arguments named `units` are indices of such units.
+    """
+
+    lengths: Indices  # the number of steps in each unit
+
+    def set_targets(self, **targets: Floats) -> None:
+        """Add columns for the loss to read, each with a row for every step."""
+
+    def predict(self, networks: Collection[str]) -> dict[str, Floats]:
+        """Return the ACTOR's log-probability of each action, and the CRITIC's value of each step
+        followed by its value of each final observation."""
+
+    def measure(self, loss: Loss, units: Indices) -> Metrics:
+        """Return the means of the loss's metrics, without training."""
+
+    def epoch(self, loss: Loss, units: Indices, minibatches: int, rates: Rates) -> Metrics:
+        """Take an Adam step on each part of `split(units, minibatches)`. Returns the means of the
+        loss's metrics, and GRAD_NORM of the first network in `rates`."""
+
+
+class LocalBatch(LoadedBatch, Protocol):
+    """A LoadedBatch that lies in one process, and can be one shard of a group of learners."""
+
+    def gradient(self, loss: Loss, units: Indices) -> "tuple[Floats | Tensor, Floats | Tensor]":
+        """Return the flat gradient of the mean loss and the means of the loss's metrics, as
+        arrays on the engine's device."""
+
+
+class Engine(ABC):
+    """Computes the gradients of a loss, and applies them to its `networks`."""
+
+    networks: Networks
+
+    @abstractmethod
+    def load(self, batch: SampleBatch) -> LoadedBatch:
+        """Standardise a batch, and make it ready for epochs."""
+
+    @abstractmethod
+    def replay(
+        self,
+        loss: ReplayLoss,
+        buffer: ReplayBuffer,
+        draws: Draws,
+        steps: int,
+        rates: Rates,
+        tau: float,
+    ) -> Metrics:
+        """Split `draws` into `steps` equal minibatches, and take an Adam step on each.
+
+        After each step, the target networks move `tau` of the way to the networks that were
+        stepped. Returns the same metrics as `LoadedBatch.epoch`.
+        """
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def update_normalizer(self, batch: SampleBatch) -> None:
+        normalizer = self.networks.normalizer
+        normalizer.merge(normalizer.measure(batch))
+
+
+def split(units: Indices, count: int) -> Sequence[Indices]:
+    """Near-equal minibatches: a tiny last one would take a full-sized step on noise."""
+    return [units[i * len(units) // count : (i + 1) * len(units) // count] for i in range(count)]
+
+
+def unit_bounds(batch: SampleBatch, sequence_len: int) -> tuple[Indices, int]:
+    """Return the bounds of the units in `batch.inputs()`, and how many of the units are trained on.
+
+    The other units come last. Each is a final observation, which is only bootstrapped from.
+    """
+    starts = batch.sequence_starts(sequence_len)
+    finals = len(batch) + np.arange(np.count_nonzero(batch.bootstrapped) + 1)
+    return np.concatenate([starts, finals]), len(starts)

@@ -1,0 +1,176 @@
+"""Minibatch gradient descent as a list of tasks, which any number of threads work through.
+
+A minibatch is cut into blocks, and its gradient is the sum of the blocks' gradients in order. The
+first block writes the gradient itself. Later blocks write partial gradients, which further tasks
+add to it segment by segment. A single thread may instead add each block in place. Both ways make
+the same additions, so the result does not depend on the number of threads.
+"""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline.engines.base import Floats, Indices
+from paceline.engines.kernels.adam import Adam, move_targets, step_segment, sum_segment
+from paceline.engines.kernels.layers import ZERO
+from paceline.engines.kernels.target import TARGET
+from paceline.engines.kernels.team import NO_TASK, claim, finish
+from paceline.engines.kernels.vectors import at
+from paceline.runtime.jit import compiled_method, inner, kernel
+
+# The goal for each minibatch: only its metrics, also its gradient, or also an Adam step.
+MEASURE, GRADIENT, STEP = range(3)
+# The kinds of task. A goal needs the kind with the same number, and all kinds before that.
+_BLOCK, _SUM, _STEP = MEASURE, GRADIENT, STEP
+# A block's gradient goes to a row of the partial gradients, or else to the gradient itself.
+_NEW_GRADIENT, _IN_PLACE = -2, -1
+
+
+class Model(Protocol):
+    """A NamedTuple of networks, their losses, their inputs, and one thread's working memory."""
+
+    @compiled_method
+    def differentiate_block(
+        self,
+        network: int,
+        units: Indices,
+        share: float,
+        backpropagate: bool,
+        gradient: Floats,
+        totals: Floats,
+    ) -> None:
+        """Add the block's metrics to `totals`. With `backpropagate`, also add the gradient of its
+        loss to `gradient`, with each step weighted by `share`.
+
+        `network` is the number of the network to differentiate, and `gradient` is that network's
+        span of the flat gradient. A model with only one way to run ignores `network`.
+        """
+
+
+class Tasks(NamedTuple):
+    """A list of tasks, stored as one array for each field."""
+
+    after: Indices  # how many tasks must have finished before this task begins
+    kinds: Indices
+    minibatches: Indices
+    networks: Indices  # the network that a block differentiates
+    firsts: Indices  # a block's first unit, or the segment of a sum or an Adam step
+    stops: Indices  # the unit after a block's last, or how many partial gradients a sum adds
+    destinations: Indices  # where a block's gradient goes
+    steps: Indices  # the number of steps in the minibatch
+
+
+class Schedule(NamedTuple):
+    """Tasks, with everything that the threads which work on them share."""
+
+    tasks: Tasks
+    counters: Indices  # see team.py
+    units: Indices
+    spans: Indices  # for each network, the start and stop of the gradient that its blocks write
+    needs_gradient: bool
+    rates: NDArray[np.float64]  # the learning rate of each network
+    max_norm: float
+    tau: float  # how far the target networks move after an Adam step
+    partials: Floats
+    totals: Floats  # a row for each task: a block's metrics, and last an Adam step's gradient norm
+
+
+@kernel()
+def cut_blocks(lengths: Indices, minibatches: int, block_steps: int) -> Indices:
+    """Return the bounds of the blocks, for units of these lengths in near-equal minibatches.
+
+    A block has at most `block_steps` steps, unless it is a single longer unit.
+    """
+    bounds, count, units = np.empty(len(lengths) + 1, np.int64), 0, len(lengths)
+    for minibatch in range(minibatches):
+        steps = block_steps  # so that the minibatch begins with a new block
+        for unit in range(minibatch * units // minibatches, (minibatch + 1) * units // minibatches):
+            if steps + lengths[unit] > block_steps:
+                bounds[count], count, steps = unit, count + 1, 0
+            steps += lengths[unit]
+    bounds[count] = units
+    return bounds[: count + 1]
+
+
+@kernel()
+def plan_tasks(
+    lengths: Indices,
+    bounds: Indices,
+    minibatches: int,
+    networks: Indices,
+    segments: Indices,
+    partials: int,
+    goal: int,
+) -> Indices:
+    """Return the fields of the Tasks for the blocks with these `bounds`.
+
+    Each block is one task for each of `networks`, and only `segments` are summed and stepped.
+    Blocks are planned in rounds, each of which fills up to `partials` partial gradients. With no
+    partial gradients the blocks add in place, so a network's blocks must not run side by side.
+    """
+    blocks = len(bounds) - 1
+    most_rounds = minibatches + (blocks // partials if partials else 0)
+    most_tasks = blocks * len(networks) + (most_rounds + minibatches) * len(segments)
+    tasks = np.empty((8, most_tasks), np.int64)
+    count = after = block = 0
+    for minibatch in range(minibatches):
+        start, stop = bounds[block], (minibatch + 1) * len(lengths) // minibatches
+        steps, last = lengths[start:stop].sum(), np.searchsorted(bounds, stop)
+        first_partial = block + 1  # the minibatch's first block needs no partial gradient
+        while block < last:
+            round_stop = min(last, first_partial + partials) if partials else last
+            for network in networks:
+                for b in range(block, round_stop):
+                    row = b - first_partial if partials else _IN_PLACE
+                    destination = _NEW_GRADIENT if b < first_partial else row
+                    place = (network, bounds[b], bounds[b + 1], destination, steps)
+                    count = _add(tasks, count, (after, _BLOCK, minibatch, *place))
+            filled = round_stop - first_partial if partials else 0
+            for kind in range(_SUM, (goal if round_stop == last else min(goal, _SUM)) + 1):
+                after = count
+                for segment in segments:
+                    count = _add(tasks, count, (after, kind, minibatch, 0, segment, filled, 0, 0))
+                after = count
+            block = first_partial = round_stop
+    return tasks[:, :count].copy()
+
+
+@inner
+def _add(tasks: Indices, count: int, task: tuple[int, ...]) -> int:
+    for field in range(len(task)):
+        tasks[field, count] = task[field]
+    return count + 1
+
+
+@kernel(nogil=True, variant=TARGET.name)
+def work_through(model: Model, schedule: Schedule, adam: Adam) -> None:
+    """Claim and do tasks on this thread, until the schedule has none left."""
+    tasks, totals = schedule.tasks, schedule.totals
+    task = claim(schedule.counters, tasks.after)
+    while task != NO_TASK:
+        kind, first, stop = tasks.kinds[task], tasks.firsts[task], tasks.stops[task]
+        if kind == _BLOCK:
+            network, destination = tasks.networks[task], tasks.destinations[task]
+            whole = adam.gradient if destination < 0 else schedule.partials[destination]
+            gradient = whole[schedule.spans[network, 0] : schedule.spans[network, 1]]
+            if schedule.needs_gradient and destination != _IN_PLACE:
+                zeros = at(gradient, 0)
+                for n in range(len(gradient)):
+                    zeros[n] = ZERO
+            units, share = schedule.units[first:stop], 1 / tasks.steps[task]
+            model.differentiate_block(
+                network, units, share, schedule.needs_gradient, gradient, totals[task]
+            )
+        elif kind == _SUM:
+            sum_segment(adam, first, schedule.partials, stop)
+        else:
+            network = adam.segments[first, 2]
+            step = adam.steps[network] + tasks.minibatches[task] + 1
+            norm = step_segment(adam, first, schedule.rates[network], schedule.max_norm, step)
+            if tasks.kinds[task - 1] == _SUM:  # the first segment reports its network's norm
+                totals[task, -1] = norm
+            if schedule.tau:
+                move_targets(adam, first, schedule.tau)
+        finish(schedule.counters)
+        task = claim(schedule.counters, tasks.after)
