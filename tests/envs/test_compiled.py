@@ -8,6 +8,7 @@ import runpy
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import compiled_toys
 import gymnasium
@@ -65,20 +66,21 @@ def test_rng_gives_the_numbers_of_np_random():
     def reset_state(s, p, rng):
         s.x[0], s.x[1], s.x[2] = rng.random(), rng.uniform(2, 3), rng.normal()
         s.x[3], s.x[4], s.x[5] = rng.integers(4, 9), rng.poisson(5), rng.exponential(2)
+        s.x[6], s.x[7], s.x[8] = rng.integers(7), rng.normal(scale=3), rng.random(size=2)[1]
 
     def nothing(s, p, obs):
         pass
 
     env = variant(
-        state=np.dtype([("x", "f8", 6)]),
+        state=np.dtype([("x", "f8", 9)]),
         reset_state=reset_state,
         step_state=lambda s, p, action, rng: (0, False),
         observe=nothing,
     )()
     env.reset(seed=3)
-    own = np.random.default_rng(3)
-    expected = [own.random(), own.uniform(2, 3), own.normal(), own.integers(4, 9)]
-    assert env.current_state["x"].tolist() == [*expected, own.poisson(5), own.exponential(2)]
+    expected = SimpleNamespace(x=np.zeros(9))
+    reset_state(expected, None, np.random.default_rng(3))
+    assert env.current_state["x"].tolist() == expected.x.tolist()
 
 
 def test_params_are_keywords_and_the_mask_is_in_info():

@@ -123,8 +123,8 @@ def test_teams_with_different_spaces_train_side_by_side(name, policies, algo, ca
 
     env = max(key for key in pettingzoo.parallel_registry if name in key)
     run = train(f"mpe2:{env}", algo=algo, rollout_len=25, steps=200)
-    last, agents = run.history[-1], [a for spec in run.policy._specs.values() for a in spec.agents]
-    of_agent = [last[f"AverageEpRet/{run.policy._name_for(agent)}"] for agent in agents]
+    last, agents = run.history[-1], [a for spec in run.policy._file.specs.values() for a in spec.agents]
+    of_agent = [last[f"AverageEpRet/{run.policy._file.name_for(agent)}"] for agent in agents]
     assert [key.partition("/")[2] for key in last if "/" in key] == policies
     assert last["AverageEpRet"] == pytest.approx(np.mean(of_agent), rel=1e-5)
     assert last["TotalEnvInteracts"] == 200

@@ -1,31 +1,85 @@
-"""Calling a method of the user's environment, through its wrappers."""
+"""`call_envs`: calling a method of the user's environment, and telling whether that changed it."""
 
+import zlib
+from pickle import PickleBuffer
 from typing import Any, NamedTuple
 
+import cloudpickle
+
 from paceline.data.values import decode
+from paceline.envs.api import layers_of, unwrapped
 from paceline.errors import EnvError, did_you_mean
+
+_SAMPLED_BYTES = 1 << 20  # a larger array is only sampled, so that it does not slow every call
 
 
 class EnvCall(NamedTuple):
-    """One `Trainer.call_envs`, as a checkpoint holds it."""
+    """One `Trainer.call_envs`, as a checkpoint stores it."""
 
-    rollout: int  # the number of the first that it affects
+    rollout: int  # the number of the first rollout that the call affects
     name: str
-    arguments: Any  # the positional ones and the keywords, encoded
+    arguments: Any  # the pair (positional arguments, keywords), encoded for storage
 
     def make(self, env: Any) -> Any:
-        """On the outermost layer that has the name. An attribute is only read."""
-        layer = env
-        while not hasattr(layer, self.name):
-            base = getattr(env, "unwrapped", env)
-            if layer is base:
-                hint = did_you_mean(self.name, (n for n in dir(base) if not n.startswith("_")))
-                raise EnvError(
-                    f"Neither {type(base).__name__} nor its wrappers have {self.name!r}.{hint}"
-                )
-            layer = getattr(layer, "env", base)
-        found = getattr(layer, self.name)
+        """Call the method on the outermost wrapper that has it. A plain attribute is just read."""
         positional, keywords = decode(self.arguments)
-        return (
-            found(*positional, **keywords) if callable(found) or positional or keywords else found
-        )
+        for layer in layers_of(env):
+            if hasattr(layer, self.name):
+                member = getattr(layer, self.name)
+                is_call = callable(member) or positional or keywords
+                return member(*positional, **keywords) if is_call else member
+        base = unwrapped(env)
+        hint = did_you_mean(self.name, (name for name in dir(base) if not name.startswith("_")))
+        raise EnvError(f"Neither {type(base).__name__} nor its wrappers have {self.name!r}.{hint}")
+
+
+class Answer(NamedTuple):
+    """What one copy returned from a call, and whether the call changed that copy."""
+
+    value: Any
+    changed: bool | None  # None if no change was seen, but some attributes could not be compared
+
+
+class WatchedCall(EnvCall):
+    """A call that compares the environment's attributes before and after, and gives an Answer."""
+
+    def make(self, env: Any) -> Answer:
+        before = _checksums(env)
+        value = super().make(env)
+        if _checksums(env) != before:
+            return Answer(value, True)
+        return Answer(value, None if None in before.values() else False)
+
+
+def _checksums(env: Any) -> dict[tuple[int, str], int | None]:
+    """A checksum of each attribute of each wrapper, and of any `env` that an adapter holds.
+    Pickling the whole environment would not do: some pickle only their constructor's arguments."""
+    layers = [env]
+    for layer in layers:
+        for inner in (getattr(layer, "__dict__", {}).get("env"), unwrapped(layer)):
+            if inner is not None and all(inner is not known for known in layers):
+                layers.append(inner)
+    checksums = {}
+    for number, layer in enumerate(layers):
+        class_attributes = {
+            name: value
+            for name, value in vars(type(layer)).items()
+            if not (name.startswith("_") or hasattr(value, "__get__"))
+        }
+        for name, value in (class_attributes | getattr(layer, "__dict__", {})).items():
+            if all(value is not known for known in layers):
+                checksums[number, name] = _checksum(value)
+    return checksums
+
+
+def _checksum(value: object) -> int | None:
+    buffers: list[PickleBuffer] = []
+    try:
+        checksum = zlib.crc32(cloudpickle.dumps(value, 5, buffers.append))
+    except Exception:  # the value cannot be pickled, as a connection to a simulator cannot
+        return None
+    for content in (buffer.raw() for buffer in buffers):
+        # An odd stride samples every byte position within the array's numbers.
+        stride = len(content) // _SAMPLED_BYTES | 1
+        checksum = zlib.crc32(content[::stride].tobytes(), checksum)
+    return checksum

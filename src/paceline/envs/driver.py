@@ -1,10 +1,9 @@
 """The part of stepping one copy of an environment that depends on its API."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from paceline.data.seeds import Stream, derive_seed
 from paceline.data.spaces import MASK_KEY
@@ -12,11 +11,23 @@ from paceline.envs.api import read_numbers
 from paceline.envs.global_random import GlobalStreams
 from paceline.envs.rows import Rows
 
-Origin = dict[str, Any]  # how an episode began, as JSON values
+
+class Origin(NamedTuple):
+    """How an episode began, which is enough to begin it again. Checkpoints store these fields."""
+
+    seed: int
+    episode: int = 0  # the number of episodes that came before it under the same seed
+    random: dict[str, Any] | None = None  # the state of `np_random` before an unseeded reset
+    seed_bits: int = 31  # PettingZoo gets only these bits of the seed: games in C take no more
+
+    @classmethod
+    def load(cls, stored: dict[str, Any]) -> "Origin":
+        """Release 0.1 stored no episode number, and gave PettingZoo 32 bits of the seed."""
+        return cls(**stored) if "episode" in stored else cls(**stored, seed_bits=32)
 
 
 class AgentSlot:
-    """One agent's row."""
+    """Writes one agent's observations, rewards and endings into its row."""
 
     def __init__(self, policy: str, rows: Rows, row: int) -> None:
         self.policy, self.rows, self.row = policy, rows, row
@@ -25,20 +36,16 @@ class AgentSlot:
         self._rewards: Any = rows.rewards.data
         self._acting: Any = rows.acting.data
         self._has_mask = rows.spec.observations.has_mask
-        self._sums = bool(rows.infos.sum_keys)
+        self._sums_infos = bool(rows.infos.sum_keys)
         self._takes_mask = bool(rows.spec.actions.logits)
 
-    def show(self, observation: Any, info: Any, first: bool = False) -> None:
-        """It is this agent's turn. The observation's own mask wins over any other."""
-        if self._sums:
-            self.rows.infos.add(self.row, None if first else info)
-        mask = self._mask_beside(observation, info) if self._takes_mask else None
+    def show(self, observation: Any, info: Any, after_reset: bool = False) -> None:
+        """Give the agent an observation to act on. The info of a reset is not summed."""
+        if self._sums_infos and not after_reset:
+            self.rows.infos.add(self.row, info)
+        mask = self._separate_mask(observation, info) if self._takes_mask else None
         self.rows.steps.write(self.row, observation, mask)
         self._acting[self.row], self.rows.raw[self.row] = True, observation
-
-    def forget_sums(self) -> None:
-        if self._sums:
-            self.rows.infos.forget(self.row)
 
     def pay(self, reward: Any) -> None:
         try:
@@ -53,67 +60,64 @@ class AgentSlot:
     def truncate(self, final_observation: Any, info: Any) -> None:
         self.rows.infos.finish(self.row, info)
         self.rows.truncated[self.row] = True
-        needed = self.rows.spec.reads_final_masks
-        mask = self._mask_beside(final_observation, info) if needed else None
+        needs_mask = self.rows.spec.reads_final_masks
+        mask = self._separate_mask(final_observation, info) if needs_mask else None
         self.rows.finals.write_final(self.row, final_observation, mask)
 
-    def _mask_beside(self, observation: Any, info: Any) -> Any:
-        if self._has_mask and _has_key(observation):
+    def _separate_mask(self, observation: Any, info: Any) -> Any:
+        """The mask from `info` or `action_masks()`, or None if the observation holds the mask."""
+        if self._has_mask and isinstance(observation, Mapping) and MASK_KEY in observation:
             return None
         mask = info.get(MASK_KEY) if info and isinstance(info, Mapping) else None
         return self.ask_for_mask() if mask is None and self.ask_for_mask else mask
 
 
-def _has_key(observation: Any) -> bool:
-    return isinstance(observation, Mapping) and MASK_KEY in observation
-
-
-def read_flag(value: Any, name: str) -> bool:
-    return value is True or (
-        value is not False
-        and value is not None
-        and value is not np.False_
-        and bool(read_numbers(value, name)[0])
-    )
-
-
 class Driver(ABC):
-    """Steps one copy. An origin's "episode" counts its episodes; older checkpoints have none."""
+    """Steps one copy of an environment, and writes what it returns into its agents' slots."""
 
-    def __init__(
-        self, env: Any, slots: dict[str, AgentSlot], limit: int | None, state: Any
-    ) -> None:
-        self.env = env
-        self.streams: GlobalStreams | None = None  # while the environment may draw from them
-        self.origin: Origin = {}
-        self.steps = 0  # of this episode
-        self.call_steps: list[int] = []  # the step of each EnvCall within this episode
-        self._slots = slots
-        self._limit = limit or -1
-        self._state = state
+    def __init__(self, env: Any, slots: dict[str, AgentSlot], time_limit: int | None) -> None:
+        self.env, self._slots, self._time_limit = env, slots, time_limit or -1
+        self.streams: GlobalStreams | None = None  # None if it draws from no global generator
+        self.episodes_left = math.inf
+        self.origin, self.steps = Origin(0), 0  # the current episode's start, and its length so far
+        self.call_steps: list[int] = []  # the step of each `call_envs` in the current episode
+        self._paused: list[AgentSlot] = []  # the agents that will act first after a wait
 
     @abstractmethod
     def begin(self, origin: Origin) -> None:
-        """Start the episode that `origin` stands for. `{"seed": n, "episode": 0}` is always one."""
-
-    @abstractmethod
-    def begin_next(self) -> None:
-        """Start the episode that follows this one."""
+        """Reset the environment to the start of the episode that `origin` describes."""
 
     @abstractmethod
     def act(self, actions: dict[str, list[Any]]) -> Any:
-        """Step the environment with each policy's actions, by row, and return what it gave."""
+        """Step the environment, and return what it gave. `actions` are by policy, then by row."""
 
     @abstractmethod
     def read(self, outcome: Any) -> bool:
-        """Write what `act` returned into the rows, and say whether the episode is over."""
+        """Write what `act` returned into the rows. Returns whether the episode is over."""
 
-    def _enter(self, origin: Origin) -> None:
-        """Just before a reset. The global generators start anew, so that a replay can too."""
+    def finish_episode(self) -> None:
+        """Begin the next episode, and wait at its start if no more are allowed."""
+        self._begin_next()
+        self.episodes_left -= 1
+        if not self.episodes_left:
+            self.allow(0)
+
+    def allow(self, episodes: int) -> None:
+        """Play this many more episodes. With none, no agent acts until the next `allow`."""
+        movers = self.next_movers()
+        for slot in movers:
+            slot.rows.acting[slot.row] = episodes > 0
+        self.episodes_left, self._paused = episodes, [] if episodes else movers
+
+    def next_movers(self) -> list[AgentSlot]:
+        return self._paused or [slot for slot in self._slots.values() if slot.rows.acting[slot.row]]
+
+    @abstractmethod
+    def _begin_next(self) -> None: ...
+
+    def _prepare_reset(self, origin: Origin) -> None:
+        """Note the new episode, and seed the global generators so that a replay can repeat it."""
         self.origin, self.steps = origin, 0
         self.call_steps.clear()
-        for slot in self._slots.values():
-            slot.forget_sums()
         if self.streams:
-            episode = origin.get("episode", 0)
-            self.streams.reseed(derive_seed(origin["seed"], Stream.GLOBAL_GENERATORS, episode))
+            self.streams.reseed(derive_seed(origin.seed, Stream.GLOBAL_GENERATORS, origin.episode))

@@ -1,37 +1,28 @@
-"""One Gymnasium environment."""
+"""Stepping one Gymnasium environment."""
 
 from typing import Any
 
-from paceline.envs.api import call_reset, read_reset, read_step
-from paceline.envs.driver import AgentSlot, Driver, Origin, read_flag
+from paceline.envs.api import call_reset, read_flag, read_reset, read_step
+from paceline.envs.driver import AgentSlot, Driver, Origin
 
 
 class GymDriver(Driver):
-    """A Driver that seeds only its first episode, as Gymnasium expects: some are slow to seed.
+    """Seeds only the first episode, as Gymnasium expects: some environments are slow to seed.
 
-    A later episode's origin is the state of `np_random` just before its reset.
+    To begin a later episode again, it restores the state that `np_random` had before that reset.
     """
 
-    def __init__(
-        self, env: Any, slots: dict[str, AgentSlot], limit: int | None, state: Any
-    ) -> None:
-        super().__init__(env, slots, limit, state)
+    def __init__(self, env: Any, slots: dict[str, AgentSlot], time_limit: int | None) -> None:
+        super().__init__(env, slots, time_limit)
         (self._slot,) = slots.values()
         if env.has_wrapper_attr("action_masks"):
             self._slot.ask_for_mask = env.get_wrapper_attr("action_masks")
 
     def begin(self, origin: Origin) -> None:
-        self._enter(origin)
-        self._slot.show(*read_reset(call_reset(self.env, seed=origin["seed"])), first=True)
-        if origin.get("random"):
-            self._generator().state = origin["random"]
-            self._reset_unseeded(origin)
-
-    def begin_next(self) -> None:
-        random, episode = getattr(self._generator(), "state", None), self.origin.get("episode", 0)
-        self._reset_unseeded(
-            {"seed": self.origin["seed"], "episode": episode + 1, "random": random}
-        )
+        self._reset(origin, seed=origin.seed)
+        if origin.random:
+            self.env.unwrapped.np_random.bit_generator.state = origin.random
+            self._reset(origin)
 
     def act(self, actions: dict[str, list[Any]]) -> Any:
         return self.env.step(actions[self._slot.policy][self._slot.row])
@@ -44,20 +35,22 @@ class GymDriver(Driver):
             observation, reward, terminated, truncated, info = read_step(outcome)
         slot.pay(reward)
         self.steps += 1
+        out_of_time = self.steps == self._time_limit
+        # Testing for False first saves two calls in nearly every step.
         if terminated is not False and read_flag(terminated, "terminated"):
             slot.terminate(info)
-        elif (
-            truncated is not False and read_flag(truncated, "truncated")
-        ) or self.steps == self._limit:
+        elif (truncated is not False and read_flag(truncated, "truncated")) or out_of_time:
             slot.truncate(observation, info)
         else:
             slot.show(observation, info)
             return False
         return True
 
-    def _reset_unseeded(self, origin: Origin) -> None:
-        self._enter(origin)
-        self._slot.show(*read_reset(self.env.reset()), first=True)
+    def _begin_next(self) -> None:
+        bit_generator = getattr(self.env.unwrapped.np_random, "bit_generator", None)
+        random = getattr(bit_generator, "state", None)
+        self._reset(Origin(self.origin.seed, self.origin.episode + 1, random))
 
-    def _generator(self) -> Any:
-        return getattr(self.env.unwrapped.np_random, "bit_generator", None)
+    def _reset(self, origin: Origin, **arguments: int) -> None:
+        self._prepare_reset(origin)
+        self._slot.show(*read_reset(call_reset(self.env, **arguments)), after_reset=True)

@@ -1,14 +1,16 @@
-"""The simulators that this process has open. Two episodes in one would corrupt each other."""
+"""Refusing a simulator that is already in use: two episodes in it would corrupt each other."""
 
 import gc
 import inspect
 import weakref
 from typing import Any
 
+from paceline.envs.api import unwrapped
 from paceline.errors import EnvError
 
-_SIMULATORS: set[int] = set()  # their ids
-_RELEASES: dict[int, "weakref.finalize[Any, Any]"] = {}  # by the id of the outermost wrapper
+_SIMULATORS: set[int] = set()  # the ids of the simulators that this process has in use
+# What releases each claimed environment's simulators, by the id of its outermost wrapper.
+_RELEASES: dict[int, "weakref.finalize[Any, Any]"] = {}
 
 
 class InUseError(EnvError):
@@ -16,14 +18,14 @@ class InUseError(EnvError):
 
 
 def claim(env: Any, owner: object, name: str) -> None:
-    """Keep the environment's simulators for it, until `release` or until the `owner` is gone."""
-    base = getattr(env, "unwrapped", env)
+    """Mark the simulators inside `env` as in use, until `release` or until `owner` is freed."""
+    base = unwrapped(env)
     copies = getattr(base, "envs", ()) if hasattr(base, "num_envs") else ()
-    simulators = [part for own in (env, *copies) for part in _parts(own)]
+    simulators = [part for outer in (env, *copies) for part in _parts(outer)]
     if not _SIMULATORS.isdisjoint(map(id, simulators)):
         gc.collect()  # the owner may belong to a Trainer that was dropped without being closed
     seen: set[int] = set()
-    for simulator in reversed(simulators):  # the innermost has the most telling name
+    for simulator in reversed(simulators):  # innermost first, so that an error names no wrapper
         if id(simulator) in seen or id(simulator) in _SIMULATORS:
             raise InUseError(
                 f"{name} gave the same object twice, wrapped or not, or one that is in use, so "
@@ -47,7 +49,7 @@ def _forget(env: Any, simulators: list[Any]) -> None:
 
 
 def _parts(env: Any) -> list[Any]:
-    """The environment, and all that it wraps. An adapter may keep its simulator under any name."""
+    """The environment and all simulators inside it, under whatever attribute they are held."""
     parts = [env]
     for part in parts:
         for held in getattr(part, "__dict__", {}).values():
@@ -57,8 +59,8 @@ def _parts(env: Any) -> list[Any]:
 
 
 def _plays_one_episode(kind: Any) -> bool:
-    """Whether it has `step(action)` and `reset()`. A client that serves many episodes at once,
-    and so may be shared, has to be told which of them to reset."""
+    """Whether a class has `step(action)` and a `reset()` without arguments. A `reset` that needs
+    an argument suggests a client of many episodes, which copies may safely share."""
     if not (hasattr(kind, "step") and hasattr(kind, "reset")):
         return False
     try:

@@ -9,9 +9,9 @@ import numpy as np
 from paceline.data.experience import EpisodeInfo
 from paceline.errors import did_you_mean
 
-# Of one info. What lies beyond is not looked at.
+# At most this many numbers are taken from one info, from at most this many levels of dicts.
 MOST_KEYS, MOST_DEPTH = 256, 8
-# Dicts that refer to each other, as a graph's nodes may, lead to billions of entries in 8 levels.
+# Dicts that refer to each other hold billions of entries in 8 levels, so the search stops early.
 MOST_ENTRIES = 10_000
 
 
@@ -21,18 +21,19 @@ class InfoRecorder:
     def __init__(self, sum_keys: Sequence[str], rows: int) -> None:
         self.sum_keys, self.finished = sum_keys, list[EpisodeInfo]()
         self._sums = np.zeros((rows, len(sum_keys)))
-        self._unseen, self._others = set(sum_keys), set[str]()
+        # These serve to warn of a key that no info has had, and to suggest a similar one.
+        self._unseen, self._recent_keys = set(sum_keys), set[str]()
 
     def add(self, row: int, info: Any) -> None:
-        """Count one step's. Needed only where there are `sum_keys`."""
-        found = numbers_in(info)
-        self._sums[row] += [found.get(key, 0.0) for key in self.sum_keys]
+        """Add one step's info to the episode's sums. Without `sum_keys` this can be skipped."""
+        numbers = numbers_in(info)
+        self._sums[row] += [numbers.get(key, 0.0) for key in self.sum_keys]
         if self._unseen:
-            self._unseen -= found.keys()
-            self._others = set(found) or self._others
+            self._unseen -= numbers.keys()
+            self._recent_keys = set(numbers) or self._recent_keys
 
     def finish(self, row: int, info: Any) -> None:
-        """Count an episode's last."""
+        """Record the episode that ends with this info."""
         if self.sum_keys:
             self.add(row, info)
         elif not info:
@@ -41,29 +42,30 @@ class InfoRecorder:
         self.finished.append(EpisodeInfo(row, numbers_in(info), sums))
         self.forget(row)
 
-    def forget(self, rows: Any) -> None:
+    def forget(self, rows: int | slice) -> None:
         self._sums[rows] = 0
 
     def take(self, notices: list[str]) -> list[EpisodeInfo]:
+        """Hand over the finished episodes, and add a notice for each sum key not yet seen."""
         finished, self.finished = self.finished, []
         while finished and self._unseen:
             key = self._unseen.pop()
             notices.append(
                 f"info_sums names {key!r}, and no info has had such a number yet."
-                + did_you_mean(key, self._others)
+                + did_you_mean(key, self._recent_keys)
             )
         return finished
 
 
 def numbers_in(info: Any) -> dict[str, float]:
-    """Finite numbers and booleans, under their keys joined with dots."""
+    """The finite numbers and booleans of an info. The keys of nested dicts are joined by dots."""
     if not isinstance(info, Mapping):
         return {}
     numbers = {}
     for prefix, key, value in islice(_walk(info, "", MOST_DEPTH), MOST_ENTRIES):
         if isinstance(value, np.ndarray | np.generic) and value.size == 1:
             value = value.item()
-        if isinstance(value, int | float) and abs(value) < 1e300:  # which leaves out NaN too
+        if isinstance(value, int | float) and abs(value) < 1e300:  # false for NaN too
             numbers[f"{prefix}{key}"] = float(value)
             if len(numbers) == MOST_KEYS:
                 break
@@ -71,7 +73,7 @@ def numbers_in(info: Any) -> dict[str, float]:
 
 
 def _walk(info: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[tuple[str, Any, Any]]:
-    """Every entry, with the keys that lead to its dict."""
+    """Each entry of nested dicts, as (the dotted path of its dict, its key, its value)."""
     for key, value in info.items():
         yield prefix, key, value
         if depth > 1 and isinstance(value, Mapping):

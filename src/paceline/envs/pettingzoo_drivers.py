@@ -1,7 +1,7 @@
-"""One PettingZoo environment, parallel or turn-based."""
+"""Stepping one PettingZoo environment, parallel or turn-based."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,95 +15,95 @@ from paceline.errors import EnvError
 
 
 class GlobalState:
-    """What a central critic reads: `env.state()`, or else all agents' observations joined,
-    followed by a one-hot of the agent that it is valuing."""
+    """The input of a central critic: `env.state()`, or else all agents' observations joined.
+    A one-hot of the agent whose value is estimated follows."""
 
     def __init__(self, env: Any) -> None:
         self._agents = {agent: index for index, agent in enumerate(env.possible_agents)}
         call_reset(env, seed=0)
-        self._own: ObservationLayout | None = None
         try:
             state = env.state()
-        except (NotImplementedError, TypeError):  # in some games, `state` is not the method
+        except (NotImplementedError, TypeError):  # some games use `state` as a plain attribute
             state = None
-        if state is None:
-            self._observations = [ObservationLayout(env.observation_space(a)) for a in self._agents]
-        else:
+        self._env_has_state = state is not None
+        if self._env_has_state:
             space = getattr(env, "state_space", None)
             if space is None or (isinstance(space, spaces.Box) and space.shape != np.shape(state)):
                 space = spaces.Box(-np.inf, np.inf, np.shape(state))
-            self._own = ObservationLayout(space)
-        layouts = [self._own] if self._own else self._observations
-        self._starts = np.cumsum([0] + [layout.features for layout in layouts]).tolist()
+            self._layouts = [ObservationLayout(space)]
+        else:
+            self._layouts = [ObservationLayout(env.observation_space(a)) for a in self._agents]
+        self._starts = np.cumsum([0] + [layout.features for layout in self._layouts]).tolist()
         self.size: int = self._starts[-1] + len(self._agents)
 
     def read(self, env: Any, observe: Callable[[Any], Any]) -> np.typing.NDArray[np.float32]:
-        """The state, with no agent marked. `observe` gives None for an absent agent."""
+        """The flat state, with a one-hot of zeros. `observe(agent)` is None for an absent agent."""
         state = np.zeros((1, self.size), np.float32)
-        if self._own:
-            parts = [(self._own, env.state())]
-        else:
-            parts = list(zip(self._observations, map(observe, self._agents), strict=True))
-        for start, (layout, value) in zip(self._starts, parts, strict=False):
+        values = [env.state()] if self._env_has_state else map(observe, self._agents)
+        for start, layout, value in zip(self._starts, self._layouts, values, strict=False):
             if value is not None:
                 columns: Any = state[:, start : start + layout.features]
                 layout.write(value, Inputs(*[columns] * 4), 0)
         return state.ravel()
 
-    def mark_of(self, agent: Any) -> int:
+    def one_hot_column(self, agent: Any) -> int:
         return int(self._starts[-1] + self._agents[agent])
 
 
-class _ManyAgents(Driver):
-    """Seeds every episode, each from the last: PettingZoo has no standard generator to save."""
+class _PettingZooDriver(Driver):
+    """Seeds every episode from the previous seed: PettingZoo has no standard generator to save."""
 
     def __init__(
-        self, env: Any, slots: dict[str, AgentSlot], limit: int | None, state: Any
+        self,
+        global_state: GlobalState | None,
+        env: Any,
+        slots: dict[str, AgentSlot],
+        time_limit: int | None,
     ) -> None:
-        super().__init__(env, slots, limit, state)
+        super().__init__(env, slots, time_limit)
+        self._global_state = global_state
         self._slot_of = {agent: slots[str(agent)] for agent in env.possible_agents}
         self._alive: dict[Any, AgentSlot] = {}
 
     def begin(self, origin: Origin) -> None:
-        self._enter(origin)
+        self._prepare_reset(origin)
         self._alive = {}
         self._clear_acting()
-        # Games in C take 31 bits. An origin with no "episode" was begun with 32.
-        if not self._reset(origin["seed"] % 2 ** (31 if "episode" in origin else 32)):
+        if not self._reset(origin.seed % 2**origin.seed_bits):
             raise EnvError("No agent can act after reset().")
 
-    def begin_next(self) -> None:
-        self.begin(self.origin | {"seed": derive_seed(self.origin["seed"], Stream.ENVIRONMENT)})
+    def _begin_next(self) -> None:
+        self.begin(self.origin._replace(seed=derive_seed(self.origin.seed, Stream.ENVIRONMENT)))
 
     @abstractmethod
     def _reset(self, seed: int) -> bool:
-        """Returns whether some agent can act."""
+        """Reset the environment. Returns whether some agent can act."""
 
     def _clear_acting(self) -> None:
         for slot in self._slot_of.values():
             slot.rows.acting[slot.row] = False
 
-    def _join(self, agents: Iterable[Any]) -> None:
+    def _mark_alive(self, agents: Iterable[Any]) -> None:
         for agent in agents:
             if agent not in self._slot_of:
                 raise EnvError(f"The agent {agent!r} is not among the possible_agents.")
             self._alive[agent] = self._slot_of[agent]
 
-    def _share_state(
+    def _write_global_state(
         self, observe: Callable[[Any], Any], acting: Iterable[Any], truncated: Iterable[Any]
     ) -> None:
-        if self._state is None:
+        if self._global_state is None:
             return
         targets = [(agent, self._slot_of[agent].rows.steps.inputs) for agent in acting]
         targets += [(agent, self._slot_of[agent].rows.finals.inputs) for agent in truncated]
-        state = self._state.read(self.env, observe) if targets else None
+        state = self._global_state.read(self.env, observe) if targets else None
         for agent, inputs in targets:
             row = self._slot_of[agent].row
             inputs.states[row] = state
-            inputs.states[row, self._state.mark_of(agent)] = 1
+            inputs.states[row, self._global_state.one_hot_column(agent)] = 1
 
 
-def _by_agent(parts: Any) -> list[Mapping[Any, Any]]:
+def _by_agent(parts: Sequence[Any]) -> list[Mapping[Any, Any]]:
     for part in parts:
         if not (part is None or isinstance(part, Mapping)):
             raise EnvError(
@@ -113,12 +113,12 @@ def _by_agent(parts: Any) -> list[Mapping[Any, Any]]:
     return [part or {} for part in parts]
 
 
-class ParallelDriver(_ManyAgents):
-    """A Driver whose step is one action of every agent that can act."""
+class ParallelDriver(_PettingZooDriver):
+    """Steps a ParallelEnv, in which every live agent that has an observation acts at once."""
 
     def _reset(self, seed: int) -> bool:
         observations, infos = read_reset(call_reset(self.env, seed=seed))
-        self._join(self.env.agents)
+        self._mark_alive(self.env.agents)
         observations, infos = _by_agent((observations, infos))
         return self._show(observations, infos, [])
 
@@ -133,33 +133,33 @@ class ParallelDriver(_ManyAgents):
         for agent, slot in self._alive.items():
             slot.pay(rewards.get(agent, 0))
         self._clear_acting()
-        out_of_time, present = self.steps == self._limit, self.env.agents
-        cut_short = []
+        out_of_time, present = self.steps == self._time_limit, self.env.agents
+        just_truncated = []
         for agent, slot in list(self._alive.items()):
             if not terminated.get(agent) and (truncated.get(agent) or out_of_time):
                 if agent not in observations:
                     raise EnvError(f"{agent!r} was truncated without a final observation.")
                 self._alive.pop(agent).truncate(observations[agent], infos.get(agent))
-                cut_short.append(agent)
+                just_truncated.append(agent)
             elif terminated.get(agent) or agent not in present:
                 slot.terminate(infos.get(agent))
                 del self._alive[agent]
         if not out_of_time:
-            self._join(a for a in present if not (terminated.get(a) or truncated.get(a)))
-        return not self._show(observations, infos, cut_short)
+            self._mark_alive(a for a in present if not (terminated.get(a) or truncated.get(a)))
+        return not self._show(observations, infos, just_truncated)
 
-    def _show(self, observations: Any, infos: Any, cut_short: list[Any]) -> bool:
+    def _show(self, observations: Any, infos: Any, just_truncated: list[Any]) -> bool:
         self._acting = {agent: slot for agent, slot in self._alive.items() if agent in observations}
         if self._alive and not self._acting:
             raise EnvError(f"None of the live agents {list(self._alive)} has an observation.")
         for agent, slot in self._acting.items():
-            slot.show(observations[agent], infos.get(agent), first=not self.steps)
-        self._share_state(observations.get, self._acting, cut_short)
+            slot.show(observations[agent], infos.get(agent), after_reset=not self.steps)
+        self._write_global_state(observations.get, self._acting, just_truncated)
         return bool(self._acting)
 
 
-class TurnDriver(_ManyAgents):
-    """One step is one move. An agent's reward is what `last` gives at its next turn."""
+class TurnDriver(_PettingZooDriver):
+    """Steps an AECEnv one move at a time. A move's reward arrives at that agent's next turn."""
 
     def _reset(self, seed: int) -> bool:
         call_reset(self.env, seed=seed)
@@ -172,13 +172,14 @@ class TurnDriver(_ManyAgents):
 
     def read(self, outcome: None) -> bool:
         self.steps += 1
-        if self.steps == self._limit:
+        if self.steps == self._time_limit:
             for agent in list(self._alive):
                 self._end_agent(agent)
             return True
         return not self._find_next_turn()
 
     def _find_next_turn(self) -> bool:
+        """Retire finished agents, and prepare the next move. Returns False if there is none."""
         env = self.env
         while env.agents:
             agent = env.agent_selection
@@ -191,12 +192,12 @@ class TurnDriver(_ManyAgents):
             self._end_agent(gone)
         if not env.agents:
             return False
-        self._join(a for a in env.agents if not (env.terminations[a] or env.truncations[a]))
+        self._mark_alive(a for a in env.agents if not (env.terminations[a] or env.truncations[a]))
         observation, reward, _, _, info = env.last()
-        if self.steps:  # else the row may still hold the last episode's final reward
+        if self.steps:  # after a reset, the row still holds the previous episode's last reward
             self._alive[agent].pay(reward)
-        self._alive[agent].show(observation, info, first=not self.steps)
-        self._share_state(self._observe, [agent], [])
+        self._alive[agent].show(observation, info, after_reset=not self.steps)
+        self._write_global_state(self._observe, [agent], [])
         return True
 
     def _end_agent(self, agent: Any) -> None:
@@ -206,7 +207,7 @@ class TurnDriver(_ManyAgents):
             slot.terminate(self.env.infos.get(agent))
         else:
             slot.truncate(self.env.observe(agent), self.env.infos.get(agent))
-            self._share_state(self._observe, [], [agent])
+            self._write_global_state(self._observe, [], [agent])
 
     def _observe(self, agent: Any) -> Any:
         return self.env.observe(agent) if agent in self.env.agents else None

@@ -11,7 +11,7 @@ Grouping = str | Mapping[str, str] | Callable[[str], str]
 
 
 class PolicySpaces(NamedTuple):
-    """Whom one policy acts for."""
+    """The agents that share one policy, and their common spaces."""
 
     agents: tuple[str, ...]
     observations: Space
@@ -21,19 +21,18 @@ class PolicySpaces(NamedTuple):
 def map_policies(
     spaces: Mapping[str, tuple[Space, Space]], grouping: Grouping, without: Collection[str] = ()
 ) -> dict[str, PolicySpaces]:
-    """The policies by name, from each agent's observation and action spaces. Agents
-    that it is `without` get none."""
+    """Group agents into named policies, given each agent's observation and action spaces.
+    `grouping` is the option `policies`. The agents in `without` get no policy."""
     if isinstance(grouping, Mapping):
         _check_covers(grouping, list(spaces), without)
-    spaces = {agent: own for agent, own in spaces.items() if agent not in without}
+    spaces = {agent: pair for agent, pair in spaces.items() if agent not in without}
     agents_of: dict[str, list[str]] = {}
     for agent in spaces:
         if grouping == "role":
             name = _role_of(agent)
-            # Agents of one role whose spaces differ go by the first of their own kind.
+            # If spaces differ within a role, a further policy is named after its first agent.
             if name in agents_of and spaces[agents_of[name][0]] != spaces[agent]:
-                kin = (a for a in spaces if _role_of(a) == name and spaces[a] == spaces[agent])
-                name = next(kin)
+                name = next(a for a in spaces if _role_of(a) == name and spaces[a] == spaces[agent])
         elif isinstance(grouping, str):
             name = agent
         else:
@@ -45,7 +44,7 @@ def map_policies(
                 f"differ: {spaces[sharing[0]]} and {spaces[agent]}. Give them a policy each."
             )
         sharing.append(agent)
-    return {name: PolicySpaces(tuple(own), *spaces[own[0]]) for name, own in agents_of.items()}
+    return {name: PolicySpaces(tuple(team), *spaces[team[0]]) for name, team in agents_of.items()}
 
 
 def _role_of(agent: str) -> str:

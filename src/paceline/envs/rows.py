@@ -1,7 +1,9 @@
-"""The interface between environments and actors."""
+"""The interface between environments and actors. A row is one agent in one copy."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,34 +12,35 @@ from numpy.typing import NDArray
 from paceline.data.model_spec import ModelSpec
 from paceline.data.steps import StepTable
 from paceline.envs.calls import EnvCall
+from paceline.envs.compiled.env import CompiledFaultError
 from paceline.envs.infos import InfoRecorder
 from paceline.envs.source import EnvSource
 
-Actions = dict[str, NDArray[np.float32]]  # flat, by policy
-Episode = dict[str, Any]  # how to replay an open one
-# A sign of life, with the number of environment steps since the last one.
+Actions = dict[str, NDArray[np.float32]]  # each policy's flat actions, as [step, row, width]
+Episode = dict[str, Any]  # what a checkpoint stores to restore an unfinished episode
+# Tells a supervisor that the actor is alive. It takes the environment steps since its last call.
 Heartbeat = Callable[[int], None]
 
 
 def no_heartbeat(steps: int) -> None:
-    """The Heartbeat of environments that nobody watches."""
+    """The Heartbeat of an actor that has no supervisor."""
 
 
 class Rows:
-    """What the environments show one policy right now. Row `copy * agents + i` is agent i."""
+    """The current step of all of one policy's agents. Row `copy * agents + i` is agent i."""
 
     def __init__(self, spec: ModelSpec, copies: int, info_sums: Sequence[str]) -> None:
         count = copies * len(spec.agents)
         self.spec = spec
-        # Before a step. The actor fills in the actions, and keeps up the recurrent state.
+        # The environments write the observations, and the actor the actions and recurrent state.
         self.steps = StepTable(spec, count)
-        self.acting = np.zeros(count, bool)
-        self.raw: list[Any] = [None] * count  # the observations as they came, for players
-        # After a step: what came of each row's latest action. The actor clears what it has read.
+        self.acting = np.zeros(count, bool)  # the rows that must choose an action now
+        self.raw: list[Any] = [None] * count  # the observations before they were flattened
+        # The outcome of each row's latest action. The actor clears these once it has read them.
         self.rewards = np.zeros(count)
         self.terminated = np.zeros(count, bool)
         self.truncated = np.zeros(count, bool)
-        self.finals = StepTable(spec, count)  # what followed a truncated episode's last action
+        self.finals = StepTable(spec, count)  # the final observations of truncated episodes
         self.infos = InfoRecorder(info_sums, count)
 
     def of_copy(self, copy: int) -> slice:
@@ -45,62 +48,64 @@ class Rows:
         return slice(copy * agents, (copy + 1) * agents)
 
 
+@dataclass(eq=False)
 class Envs(ABC):
-    """Some copies of an environment. Each starts a new episode as soon as one ends."""
+    """One actor's copies of an environment. Each starts a new episode as soon as one ends."""
 
-    why_anew = "Exact resuming needs a deterministic scalar environment."  # if `start` could not
+    envs: list[Any]  # the user's objects: one for each copy, or one vector environment for all
+    source: EnvSource
+    specs: dict[str, ModelSpec]  # by policy
+    copies: range  # the numbers of these copies among those of the whole run
+    heartbeat: Heartbeat
 
-    def __init__(
-        self,
-        source: EnvSource,
-        specs: dict[str, ModelSpec],
-        copies: range,
-        heartbeat: Heartbeat,
-    ) -> None:
-        self.source = source
-        self.copies = copies
-        self.rows = {
-            name: Rows(spec, len(copies), source.info_sums) for name, spec in specs.items()
-        }
-        self.notices: list[str] = []  # for the user; the actor takes them
-        self._heartbeat = heartbeat
+    # The reason that the user is given when `start` cannot restore an episode.
+    why_anew = "Exact resuming needs a deterministic scalar environment."
+
+    def __post_init__(self) -> None:
+        count, info_sums = len(self.copies), self.source.info_sums
+        self.rows = {name: Rows(spec, count, info_sums) for name, spec in self.specs.items()}
+        self.notices: list[str] = []  # messages for the user, which the actor passes on
 
     @abstractmethod
     def step(self) -> int:
-        """Take the actions of the `acting` rows, and say how many environment steps that made."""
+        """Take the actions of the `acting` rows. Returns the number of environment steps."""
 
     @abstractmethod
     def allow(self, episodes: Sequence[int]) -> None:
-        """Let each copy play this many episodes and then wait."""
+        """Let each copy play its entry of `episodes`, and then wait for the next `allow`."""
 
-    @abstractmethod
     def open_episodes(self, taken: Actions) -> list[Episode | None]:
-        """What `start` needs to bring each copy back to where it is now, given the actions
-        `taken` since the last call, as [step, row, ...]."""
+        """What `start` needs to restore each copy's unfinished episode, or None if it cannot.
+        `taken` holds the actions since this method was last called."""
+        return [None] * len(self.copies)
 
     @abstractmethod
     def start(
         self, seeds: Sequence[int], episodes: Sequence[Episode | None], calls: Sequence[EnvCall]
     ) -> list[int]:
-        """Replay each copy's open episode, and the `calls` so far, each at its own moment.
-        Returns the copies that begin a new episode instead, from their `seeds`."""
+        """Restore each copy's unfinished episode, and repeat the run's earlier `calls` on it.
+        Returns the copies that begin a new episode from their `seeds` instead."""
 
-    @abstractmethod
     def call(self, call: EnvCall) -> list[Any]:
-        """What `call.make` gives for each copy."""
+        """Make the call on each copy, and return the results."""
+        results = []
+        for copy, env in enumerate(self.envs):
+            with self._using(copy):
+                results.append(call.make(env))
+        return results
 
-    @abstractmethod
     def first_env(self) -> Any:
-        """The object that the first copy lives in."""
+        return self.envs[0]
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        for env in self.envs:
+            self.source.close(env)
 
     def raw_observation(self, policy: str, row: int) -> Any:
         return self.rows[policy].raw[row]
 
     def at_start(self) -> NDArray[np.bool_]:
-        """Of many agents: whether each copy's episode has yet to take a step."""
+        """Whether each copy's episode has yet to take a step. Only multi-agent runs ask."""
         raise NotImplementedError
 
     @property
@@ -109,3 +114,12 @@ class Envs(ABC):
 
     def place(self, copy: int) -> str:
         return f"{self.source.name} (copy {self.copies[copy]})"
+
+    @contextmanager
+    def _using(self, copy: int) -> Iterator[None]:
+        """Run the user's code for one copy. A fault in compiled code then names that copy."""
+        try:
+            yield
+        except CompiledFaultError as error:
+            raise error.at(self.place(copy)) from None
+        self.heartbeat(0)

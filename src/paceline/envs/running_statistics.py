@@ -4,7 +4,9 @@ from typing import Any
 
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-# Each wrapper, scalar or vector, is known by the attribute that has its statistics.
+from paceline.envs.api import layers_of
+
+# Each wrapper, scalar or vector, is recognised by the attribute that holds its statistics.
 _WRAPPERS = {"obs_rms": "NormalizeObservation", "return_rms": "NormalizeReward"}
 _RUNNING = "update_running_mean"
 _HARM = {
@@ -14,20 +16,17 @@ _HARM = {
 
 
 def running_normalizers(env: Any) -> tuple[str, ...]:
-    """Their names, from any layer. A frozen one is a fixed function, and does not count."""
-    found: list[str] = []
-    while isinstance(getattr(env, "__dict__", None), dict):
-        if getattr(type(env), _RUNNING, None) and getattr(env, _RUNNING):
-            found += [name for key, name in _WRAPPERS.items() if key in vars(env)]
-        if isinstance(env, SyncVectorEnv):
-            found += [name for own in env.envs for name in running_normalizers(own)]
-        if isinstance(env, AsyncVectorEnv) and _all_have(env, _RUNNING):
-            running = any(env.get_attr(_RUNNING))
-            found += [name for key, name in _WRAPPERS.items() if running and _all_have(env, key)]
-        if getattr(env, "unwrapped", env) is env:
-            break
-        env = vars(env).get("env")
-    return tuple(dict.fromkeys(found))
+    """The names of the environment's wrappers that still update running statistics."""
+    names: list[str] = []
+    for layer in layers_of(env):
+        if getattr(type(layer), _RUNNING, None) and getattr(layer, _RUNNING):
+            names += [name for key, name in _WRAPPERS.items() if key in vars(layer)]
+        if isinstance(layer, SyncVectorEnv):
+            names += [name for scalar_env in layer.envs for name in running_normalizers(scalar_env)]
+        if isinstance(layer, AsyncVectorEnv) and _all_have(layer, _RUNNING):
+            running = any(layer.get_attr(_RUNNING))
+            names += [name for key, name in _WRAPPERS.items() if running and _all_have(layer, key)]
+    return tuple(dict.fromkeys(names))
 
 
 def explain_normalizers(env_name: str, wrappers: tuple[str, ...]) -> str:

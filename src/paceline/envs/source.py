@@ -1,8 +1,8 @@
-"""From what the user calls an environment to something that makes one, in any process."""
+"""Turning an id, a path, a factory or an instance into a way to make the environment."""
 
 import importlib.util
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,6 +11,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from paceline.data.values import copy_data
+from paceline.envs.api import unwrapped
 from paceline.envs.compiled.env import CompiledEnv
 from paceline.envs.in_use import claim, release
 from paceline.errors import EnvError, did_you_mean
@@ -19,16 +20,16 @@ from paceline.runtime.imports import Reference, has_parameter
 
 @dataclass(frozen=True)
 class EnvSource:
-    """The way to make the user's environment, with its arguments."""
+    """How to make the user's environment, with its arguments, in this process or another."""
 
     name: str
-    # A registry's entry or a callable. Where it has to be imported, each process finds its own.
+    # A registry entry, a factory, or a Reference to either that each process imports for itself.
     origin: EnvSpec | Callable[..., Any] | Reference
-    text: str | None  # finds the environment again, in a later process; None for a callable
+    text: str | None  # the id or path that a later run can look up; None for a Python object
     kwargs: dict[str, Any] = field(default_factory=dict)
     max_episode_steps: int | None = None
     info_sums: tuple[str, ...] = ()
-    instance: Any = None  # the one environment there is, which stays its owner's to close
+    instance: Any = None  # an environment that the user made, and that the user must close
 
     @classmethod
     def of(cls, env: object, kwargs: dict[str, Any], max_episode_steps: int | None) -> "EnvSource":
@@ -40,7 +41,7 @@ class EnvSource:
         if hasattr(env, "step") and not isinstance(env, type):
             if kwargs:
                 raise EnvError("An environment that is already made cannot take env_kwargs.")
-            name = type(getattr(env, "unwrapped", env)).__name__
+            name = type(unwrapped(env)).__name__
             return cls(name, lambda: env, None, {}, max_episode_steps, instance=env)
         if not callable(env):
             raise EnvError(
@@ -51,19 +52,19 @@ class EnvSource:
         return cls("env" if name == "<lambda>" else name, env, None, kwargs, max_episode_steps)
 
     def has_vector_entry(self, *, only: bool = False) -> bool:
-        """Whether a vector form is registered; or whether it is the `only` form."""
+        """Whether a vector entry point is registered; with `only`, and no scalar one beside it."""
         entry = self._entry()
         if not isinstance(entry, EnvSpec) or entry.vector_entry_point is None:
             return False
         return entry.entry_point is None or not only
 
     def suits_vector_form(self) -> bool:
-        """That takes a time limit for each copy only if it was registered with one."""
+        """A vector entry point accepts `max_episode_steps` only if it was registered with one."""
         limited = getattr(self._entry(), "max_episode_steps", None) is not None
         return limited or self.max_episode_steps is None
 
     def rendering(self) -> "EnvSource":
-        """The same, drawn to arrays, if it takes a render mode at all."""
+        """This source with `render_mode="rgb_array"`, unless the factory has no such parameter."""
         entry = self._entry()
         if not isinstance(entry, EnvSpec):
             try:
@@ -73,22 +74,22 @@ class EnvSource:
         return replace(self, kwargs=self.kwargs | {"render_mode": "rgb_array"})
 
     def make(self, copy: int = 0) -> Any:
-        """A factory with a parameter `env_index` is told which copy it makes.
+        """Make one copy. A factory with a parameter `env_index` is given the copy's number.
 
-        Each copy gets its own lists, dicts and small arrays, as it would in a process of its own.
+        The lists, dicts and small arrays in `kwargs` are copied, so that no two copies share them.
         """
         entry = self._entry()
         with self._explaining_failures():
             if isinstance(entry, EnvSpec):
-                entry = replace(entry, order_enforce=False)  # a call less in every step
-                env = gymnasium.make(entry, **{"disable_env_checker": True, **self._limited()})
+                entry = replace(entry, order_enforce=False)  # one wrapper less in every step
+                env = gymnasium.make(entry, **{"disable_env_checker": True} | self._make_kwargs())
             else:
-                indexed = has_parameter(entry, "env_index")
-                env = entry(**({"env_index": copy} if indexed else {}) | copy_data(self.kwargs))
+                index = {"env_index": copy} if has_parameter(entry, "env_index") else {}
+                env = entry(**index | copy_data(self.kwargs))
         claim(env, self, self.name)
-        base = getattr(env, "unwrapped", None)
+        base = unwrapped(env)
         if self.max_episode_steps and isinstance(base, CompiledEnv) and env is not self.instance:
-            base.max_episode_steps = None  # replaced, as a registered limit is
+            base.max_episode_steps = None  # the option replaces the class's time limit
         return env
 
     def close(self, env: Any) -> None:
@@ -100,10 +101,10 @@ class EnvSource:
         entry = self._entry()
         assert isinstance(entry, EnvSpec)
         with self._explaining_failures():
-            kwargs = self._limited() if entry.max_episode_steps else copy_data(self.kwargs)
+            kwargs = self._make_kwargs() if entry.max_episode_steps else copy_data(self.kwargs)
             return gymnasium.make_vec(entry, copies, "vector_entry_point", **kwargs)
 
-    def _limited(self) -> dict[str, Any]:
+    def _make_kwargs(self) -> dict[str, Any]:
         limit = {"max_episode_steps": self.max_episode_steps} if self.max_episode_steps else {}
         return {**copy_data(self.kwargs), **limit}
 
@@ -111,8 +112,8 @@ class EnvSource:
         if not isinstance(self.origin, Reference):
             return self.origin
         module = self.origin.import_module()
-        found = getattr(module, self.origin.name, None)
-        return found if callable(found) else _look_up(self.origin.name, dir(module))
+        factory = getattr(module, self.origin.name, None)
+        return factory if callable(factory) else _look_up(self.origin.name, dir(module))
 
     @contextmanager
     def _explaining_failures(self) -> Iterator[None]:
@@ -126,17 +127,17 @@ class EnvSource:
             raise EnvError(f"{self.name} does not take these env_kwargs: {error}") from None
 
 
-def _look_up(env_id: str, other_names: list[str] | None = None) -> EnvSpec | Callable[..., Any]:
+def _look_up(env_id: str, module_names: Iterable[str] = ()) -> EnvSpec | Callable[..., Any]:
     if spec := gymnasium.registry.get(env_id):
         if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
-            # An actor process does not run the script, so the class itself has to travel.
+            # An actor process does not run the script, so it is sent the class and not its name.
             creator: Any = load_env_creator(spec.entry_point)
             return replace(spec, entry_point=creator)
         return spec
     multi_agent = _pettingzoo_registry()
     if env_id in multi_agent:
         return multi_agent[env_id]
-    hint = did_you_mean(env_id, [*gymnasium.registry, *multi_agent, *(other_names or [])])
+    hint = did_you_mean(env_id, [*gymnasium.registry, *multi_agent, *module_names])
     extra = "" if multi_agent else " PettingZoo's ids need the 'multiagent' extra."
     raise EnvError(
         f"There is no environment {env_id!r}.{hint} For one that a package registers on import, "
@@ -145,7 +146,7 @@ def _look_up(env_id: str, other_names: list[str] | None = None) -> EnvSpec | Cal
 
 
 def _pettingzoo_registry() -> dict[str, Callable[..., Any]]:
-    """Makers by id. The parallel form wins where there are both: it takes fewer steps."""
+    """PettingZoo's factories by id. The parallel form is preferred, as it needs fewer steps."""
     if importlib.util.find_spec("pettingzoo") is None:
         return {}
     import pettingzoo

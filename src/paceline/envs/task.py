@@ -1,9 +1,11 @@
-"""What one look at an environment tells: its kind, its agents and their spaces."""
+"""Inspecting an environment for its API, agents and spaces, and opening copies of it."""
 
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import partial
 from typing import Any
 
 import gymnasium
@@ -13,8 +15,7 @@ from paceline.data.seeds import Stream, derive_seed
 from paceline.data.spaces.fit import actions_differ, observations_differ
 from paceline.data.spaces.tree import Space
 from paceline.envs.api import unknown_api
-from paceline.envs.compiled_batch import CompiledEnvs, is_bare
-from paceline.envs.driver import Driver
+from paceline.envs.compiled_batch import CompiledEnvs, steps_without_python
 from paceline.envs.global_random import GlobalStreams, callers_state_kept
 from paceline.envs.gym_driver import GymDriver
 from paceline.envs.pettingzoo_drivers import GlobalState, ParallelDriver, TurnDriver
@@ -39,26 +40,19 @@ class Kind(Enum):
         return self in (Kind.PARALLEL, Kind.TURNS)
 
 
-_DRIVERS: dict[Kind, type[Driver]] = {
-    Kind.SCALAR: GymDriver,
-    Kind.PARALLEL: ParallelDriver,
-    Kind.TURNS: TurnDriver,
-}
-
-
 @dataclass(frozen=True)
 class Task:
     """An environment's kind and spaces, and the way to open copies of it in any process."""
 
     source: EnvSource
     kind: Kind
-    spaces: dict[str, tuple[Space, Space]]  # each agent's observations and actions
-    seed: int = 0  # of the global generators while copies are made
-    fixed_copies: int | None = None  # in the vector environment that the user's function makes
-    global_state: GlobalState | None = None
+    spaces: dict[str, tuple[Space, Space]]  # each agent's observation space and action space
+    seed: int = 0  # seeds the global random generators while copies are made
+    fixed_copies: int | None = None  # `num_envs`, if the user's factory makes a vector environment
+    global_state: GlobalState | None = None  # the input of a central critic, if one is needed
     compiled: bool = False  # whether the first copy steps without Python
-    normalizers: tuple[str, ...] = ()  # its wrappers that keep running statistics
-    # The environment that was inspected, if it is kept to be copy 0. It never travels.
+    normalizers: tuple[str, ...] = ()  # the names of its wrappers that keep running statistics
+    # The inspected environment, if it is kept to become copy 0. It is left out of pickles.
     _kept: list[Any] = field(default_factory=list, compare=False)
 
     @classmethod
@@ -71,8 +65,11 @@ class Task:
         needs_state: bool = False,
         keep: bool = False,
     ) -> "Task":
-        """To `keep` the environment is for one that may be opened only once: `open` then uses it,
-        or `release` closes it. `vector` asks for a registered vector form, if there is one."""
+        """Make the environment once, and read its spaces.
+
+        `vector` prefers a registered vector entry point. `needs_state` is for a central critic.
+        `keep` leaves the environment open, for `open` to use as copy 0 or `release` to close.
+        """
         registered_vector = source.has_vector_entry(only=not vector)
         with callers_state_kept(), _streams(seed, 0):
             env = source.make_vector(1) if registered_vector else source.make()
@@ -86,7 +83,7 @@ class Task:
                     seed,
                     env.num_envs if kind is Kind.VECTOR and not registered_vector else None,
                     GlobalState(env) if needs_state and kind.many_agents else None,
-                    is_bare(env),
+                    steps_without_python(env),
                     running_normalizers(env),
                 )
                 if keep and not registered_vector:
@@ -96,25 +93,18 @@ class Task:
 
     def open(self, specs: dict[str, ModelSpec], copies: range, heartbeat: Heartbeat) -> Envs:
         """Make the copies with these numbers. Use them only within `callers_state_kept`."""
-        source, is_vector = self.source, self.kind is Kind.VECTOR
-        made: list[tuple[Any, GlobalStreams]] = []
+        envs, streams = [], []
         with ExitStack() as cleanup:
-            for copy in copies[:1] if is_vector else copies:
-                with (streams := _streams(self.seed, copy)):
-                    made.append((env := self._make(copy, len(copies)), streams))
-                cleanup.callback(source.close, env)
-                self._check_spaces(env, copy)
-                if not self.compiled:  # compiling is still to come, and counts as starting
+            for copy in copies[:1] if self.kind is Kind.VECTOR else copies:
+                streams.append(_streams(self.seed, copy))
+                with streams[-1]:
+                    envs.append(self._make(copy, len(copies)))
+                cleanup.callback(self.source.close, envs[-1])
+                self._check_spaces(envs[-1], copy)
+                # The first heartbeat ends an actor's start-up, which must include any compiling.
+                if not self.compiled:
                     heartbeat(0)
-            envs = [env for env, _ in made]
-            opened: Envs
-            if all(map(is_bare, envs)):
-                opened = CompiledEnvs(envs, source, specs, copies, heartbeat)
-            elif is_vector:
-                opened = VectorEnvs(envs[0], source, specs, copies, heartbeat)
-            else:
-                driver, state = _DRIVERS[self.kind], self.global_state
-                opened = ScalarEnvs(driver, made, source, specs, copies, heartbeat, state)
+            opened = self._envs_class(envs, streams)(envs, self.source, specs, copies, heartbeat)
             cleanup.pop_all()
         return opened
 
@@ -125,6 +115,16 @@ class Task:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_kept": []}
+
+    def _envs_class(self, envs: list[Any], streams: list[GlobalStreams]) -> Callable[..., Envs]:
+        if self.kind is Kind.VECTOR:
+            return VectorEnvs
+        if all(map(steps_without_python, envs)):
+            return CompiledEnvs
+        if self.kind is Kind.SCALAR:
+            return partial(ScalarEnvs, streams=streams, make_driver=GymDriver)
+        driver = ParallelDriver if self.kind is Kind.PARALLEL else TurnDriver
+        return partial(ScalarEnvs, streams=streams, make_driver=partial(driver, self.global_state))
 
     def _make(self, copy: int, count: int) -> Any:
         if self._kept and not copy:
@@ -140,20 +140,16 @@ class Task:
             raise
 
     def _check_spaces(self, env: Any, copy: int) -> None:
-        theirs = _spaces_of(env, self.kind, self.source.name)
-        for agent in {**self.spaces, **theirs}:
-            mine, other = self.spaces.get(agent), theirs.get(agent)
-            how = f"only one has the agent {agent!r}"
-            if mine and other:
-                how = (
-                    observations_differ(mine[0], other[0])
-                    or actions_differ(mine[1], other[1])
-                    or ""
-                )
-            if how:
+        spaces = _spaces_of(env, self.kind, self.source.name)
+        for agent in self.spaces | spaces:
+            first, new = self.spaces.get(agent), spaces.get(agent)
+            reason: str | None = f"only one has the agent {agent!r}"
+            if first and new:
+                reason = observations_differ(first[0], new[0]) or actions_differ(first[1], new[1])
+            if reason:
                 raise EnvError(
-                    f"Copy {copy} of {self.source.name} has the spaces {other}, and the first had "
-                    f"{mine}: {how}. Give all copies the same."
+                    f"Copy {copy} of {self.source.name} has the spaces {new}, and the first had "
+                    f"{first}: {reason}. Give all copies the same."
                 )
 
 

@@ -1,7 +1,6 @@
 """A Gymnasium vector environment, in any of its three autoreset modes."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -9,96 +8,84 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import TimeLimit
 from numpy.typing import NDArray
 
-from paceline.data.model_spec import ModelSpec
 from paceline.data.spaces import MASK_KEY
 from paceline.data.steps import Flags
 from paceline.data.values import decode
-from paceline.envs.answers import Answer
-from paceline.envs.api import call_reset, read_numbers, read_reset, read_step
-from paceline.envs.autoresets import cancel_autoresets, keeps_autoresets
-from paceline.envs.calls import EnvCall
-from paceline.envs.envpool import is_pool, reseeded
-from paceline.envs.rows import Actions, Envs, Episode, Heartbeat
-from paceline.envs.source import EnvSource
+from paceline.envs.api import call_reset, read_numbers, read_reset, read_step, unwrapped
+from paceline.envs.calls import Answer, EnvCall
+from paceline.envs.rows import Envs, Episode
+from paceline.envs.vector_workarounds import (
+    cancel_autoresets,
+    is_envpool,
+    keeps_autoresets,
+    reseed_envpool,
+)
 from paceline.errors import EnvError
 from paceline.runtime.jit import kernel
 
 _ALL = slice(None)
 _MODE = "autoreset_mode"
 _DECLARE = f'Set metadata["{_MODE}"] to the gymnasium.vector.AutoresetMode that it follows.'
-_FINAL_KEYS = {"final_obs", "final_observation", "terminal_observation"}  # now, and in older APIs
+# The keys of `info` under which environments that reset in the same step put final observations.
+_FINAL_KEYS = {"final_obs", "final_observation", "terminal_observation"}
 
 
 class VectorEnvs(Envs):
-    """One vector environment. A row that is resetting, or has played its share, is not `acting`."""
+    """One vector environment. A row is not `acting` while it resets or has no episodes left."""
 
-    def __init__(
-        self,
-        env: Any,
-        source: EnvSource,
-        specs: dict[str, ModelSpec],
-        copies: range,
-        heartbeat: Heartbeat,
-    ) -> None:
-        super().__init__(source, specs, copies, heartbeat)
-        self._env = env
-        (self._rows,) = self.rows.values()
-        self._observations = self._rows.spec.observations
-        self._actions = self._rows.spec.actions
-        base = getattr(env, "unwrapped", env)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        (self._env,), (self._rows,) = self.envs, self.rows.values()
+        self._observations, self._actions = self._rows.spec.observations, self._rows.spec.actions
+        env, base, name = self._env, unwrapped(self._env), self.source.name
         holds_scalars = isinstance(base, SyncVectorEnv | AsyncVectorEnv)
-        # Those two write their mode into metadata that other environments of the class share.
+        # These two classes write their mode into a metadata dict that other instances share.
         declared = base.autoreset_mode if holds_scalars else getattr(env, "metadata", {}).get(_MODE)
         try:
             self._mode = AutoresetMode(declared or AutoresetMode.NEXT_STEP)
         except ValueError:
-            raise EnvError(f"{source.name} declares the mode {declared!r}. {_DECLARE}") from None
-        self._guessing = not declared
+            raise EnvError(f"{name} declares the mode {declared!r}. {_DECLARE}") from None
+        self._mode_is_guessed, self._warned = not declared, False
         self._resets_singly = holds_scalars or self._mode is AutoresetMode.DISABLED
-        self._limit, self._cleanup = source.max_episode_steps, ExitStack()
-        self._cleanup.callback(lambda: source.close(self._env))
-        if self._limit and base is not env and isinstance(base, SyncVectorEnv):
-            # Some wrappers refuse to reset one copy alone, so the limit goes beneath them.
-            self._cleanup.callback(setattr, base, "envs", base.envs)
-            base.envs, self._limit = [TimeLimit(own, self._limit) for own in base.envs], None
-        elif self._limit and base is not env and holds_scalars and len(copies) > 1:
-            self._resets_singly = _resets_one_copy(env)
+        self._time_limit, self._unlimited_copies = self.source.max_episode_steps, None
+        if self._time_limit and base is not env and isinstance(base, SyncVectorEnv):
+            # Some vector wrappers refuse to reset one copy alone, so the limit goes inside them.
+            self._unlimited_copies = base.envs
+            base.envs = [TimeLimit(scalar_env, self._time_limit) for scalar_env in base.envs]
+            self._time_limit = None
+        elif self._time_limit and base is not env and holds_scalars and len(self.copies) > 1:
+            self._resets_singly = _can_reset_one_copy(env)
         self._ask_for_masks = _mask_method(env, holds_scalars)
-        self._steps = np.zeros(len(copies), np.int64)
-        self._finished = np.zeros(len(copies), bool)
-        self._warned = False
+        self._lengths = np.zeros(len(self.copies), np.int64)  # the steps of each episode so far
+        self._finished = np.zeros(len(self.copies), bool)  # the last step ended the copy's episode
         self._episodes_left: NDArray[np.int64] | None = None
 
     def step(self) -> int:
-        rows = self._rows
+        rows, count = self._rows, len(self.copies)
         outcome = self._env.step(self._actions.decode_batch(rows.steps.actions))
         try:
             observations, rewards, terminated, truncated, info = read_step(outcome)
-            if not (
-                type(rewards) is type(terminated) is type(truncated) is np.ndarray
-                and rewards.shape == terminated.shape == truncated.shape == rows.acting.shape
-            ):
-                rewards = read_numbers(rewards, "the reward", len(rows.acting))
-                terminated = read_numbers(terminated, "terminated", len(rows.acting))
-                truncated = read_numbers(truncated, "truncated", len(rows.acting))
-            rows.rewards[...], rows.terminated[...], rows.truncated[...] = (
-                rewards,
-                terminated,
-                truncated,
-            )
-            info = info if type(info) is dict else _as_dict(info)
-            if self._guessing:
-                self._check_guess(info)
+            rows.rewards[...] = read_numbers(rewards, "the reward", count)
+            rows.terminated[...] = read_numbers(terminated, "terminated", count)
+            rows.truncated[...] = read_numbers(truncated, "truncated", count)
+            info = _as_dict(info)
+            if self._mode_is_guessed:
+                self._check_guessed_mode(info)
         except EnvError as error:
             raise EnvError(f"{self.source.name}: {error}") from None
-        steps, truncations = _settle(
-            rows.acting, rows.rewards, rows.terminated, rows.truncated, self._finished, self._steps
+        steps, truncations = _count_steps(
+            rows.acting,
+            rows.rewards,
+            rows.terminated,
+            rows.truncated,
+            self._finished,
+            self._lengths,
         )
-        self._heartbeat(steps)
+        self.heartbeat(steps)
         self._show(observations, info)
         if truncations:
             self._keep_final_observations(info)
-        restart = self._truncate_overdue() if self._limit else None
+        restart = self._truncate_overdue(self._time_limit) if self._time_limit else None
         if info or rows.infos.sum_keys:
             self._record_infos(info)
         if self._mode is AutoresetMode.NEXT_STEP:
@@ -116,7 +103,7 @@ class VectorEnvs(Envs):
 
     def allow(self, episodes: Sequence[int]) -> None:
         if self._episodes_left is not None:
-            self._reset_all()  # copies cannot pause, so those that were done have wandered on
+            self._reset_all()  # copies cannot pause, so those with no episodes left kept stepping
         self._episodes_left = np.array(episodes, np.int64)
         self._rows.acting &= self._episodes_left > 0
 
@@ -124,25 +111,20 @@ class VectorEnvs(Envs):
     def playing(self) -> bool:
         return self._episodes_left is None or bool(self._episodes_left.any())
 
-    def open_episodes(self, taken: Actions) -> list[Episode | None]:
-        return [None] * len(self.copies)
-
     def start(
         self, seeds: Sequence[int], episodes: Sequence[Episode | None], calls: Sequence[EnvCall]
     ) -> list[int]:
         seed: int | None = seeds[0]
-        if is_pool(getattr(self._env, "unwrapped", None)) and self.source.instance is None:
-            self._env, seed = reseeded(self._env, seeds[0]), None
+        if is_envpool(unwrapped(self._env)) and self.source.instance is None:
+            self._env = self.envs[0] = reseed_envpool(self._env, seeds[0])
+            seed = None
         if self.source.instance is not None and keeps_autoresets(self._env):
-            # Its owner may have left any copy with an autoreset to come. One step uses those up.
+            # The user may have left some copies about to autoreset. One step uses those resets up.
             self._reset_all(seed)
-            steps = self._rows.steps
-            steps.actions[:] = self._actions.argmax(steps.masks)
-            _, _, terminated, truncated, _ = self._env.step(
-                self._actions.decode_batch(steps.actions)
-            )
+            actions = self._actions.argmax(self._rows.steps.masks)
+            _, _, terminated, truncated, _ = self._env.step(self._actions.decode_batch(actions))
             self._finished[:] = terminated | truncated
-        if calls:  # they always came after some reset
+        if calls:  # the user made each call after a reset, which the method may rely on
             self._reset_all(seed)
         for call in calls:
             self.call(call)
@@ -150,20 +132,19 @@ class VectorEnvs(Envs):
         return list(range(len(self.copies)))
 
     def call(self, call: EnvCall) -> list[Any]:
-        """A vector environment with no copies inside is called once."""
-        base = getattr(self._env, "unwrapped", self._env)
+        """A vector environment that holds no scalar environments is called once, as a whole."""
+        base = unwrapped(self._env)
         if isinstance(base, SyncVectorEnv):
-            return [call.make(own) for own in base.envs]
+            return [call.make(scalar_env) for scalar_env in base.envs]
         if isinstance(base, AsyncVectorEnv) and all(base.call("has_wrapper_attr", call.name)):
             positional, keywords = decode(call.arguments)
-            return [Answer(own, None) for own in base.call(call.name, *positional, **keywords)]
+            return [Answer(value, None) for value in base.call(call.name, *positional, **keywords)]
         return [call.make(self._env)]
 
-    def first_env(self) -> Any:
-        return self._env
-
     def close(self) -> None:
-        self._cleanup.close()
+        if self._unlimited_copies:
+            self._env.unwrapped.envs = self._unlimited_copies
+        super().close()
 
     def raw_observation(self, policy: str, row: int) -> Any:
         return _of_row(self._raw, row, by_leaf=True)
@@ -172,18 +153,18 @@ class VectorEnvs(Envs):
         rows = self._rows
         ended = rows.terminated | rows.truncated
         for row in np.flatnonzero(rows.acting if rows.infos.sum_keys else ended).tolist():
-            own = _info_of_row(info, row, len(ended))
+            row_info = _info_of_row(info, row, len(ended))
             if ended[row]:
-                rows.infos.finish(row, own.get("final_info", own))
+                rows.infos.finish(row, row_info.get("final_info", row_info))
             else:
-                rows.infos.add(row, own)
+                rows.infos.add(row, row_info)
 
-    def _check_guess(self, info: dict[str, Any]) -> None:
-        """With no mode declared, the next step resets, unless an outcome says otherwise."""
+    def _check_guessed_mode(self, info: dict[str, Any]) -> None:
+        """With no declared mode, NEXT_STEP is assumed until a step's outcome contradicts it."""
         rows = self._rows
         ended = rows.terminated | rows.truncated
         if (ended & rows.acting).any() and _FINAL_KEYS & info.keys():
-            self._mode, self._guessing = AutoresetMode.SAME_STEP, False
+            self._mode, self._mode_is_guessed = AutoresetMode.SAME_STEP, False
         elif ((ended | (rows.rewards != 0)) & self._finished).any():
             raise EnvError(
                 "step() gave a reward or an ending just after an episode had ended, so it does not "
@@ -205,37 +186,40 @@ class VectorEnvs(Envs):
             raise EnvError(f"{self.source.name}: {error}") from None
         self._show(observations, _as_dict(info))
         self._rows.acting.fill(True)
-        self._steps.fill(0)
+        self._lengths.fill(0)
         self._rows.infos.forget(_ALL)
-        self._heartbeat(0)
+        self.heartbeat(0)
 
     def _reset_some(self, which: Flags) -> None:
         if not self._resets_singly:
             return self._reset_all()
         rows = self._rows
-        # The reset's info speaks only of the copies that it resets.
-        others = rows.steps.bytes[~which]
+        # The reset's info has no masks for the remaining copies, so their rows are restored.
+        remaining = rows.steps.bytes[~which]
         observations, info = self._env.reset(options={"reset_mask": which})
         self._show(observations, _as_dict(info))
-        rows.steps.bytes[~which] = others
+        rows.steps.bytes[~which] = remaining
         rows.acting[which] = True
-        self._steps[which] = 0
+        self._lengths[which] = 0
 
-    def _truncate_overdue(self) -> Flags:
+    def _truncate_overdue(self, time_limit: int) -> Flags:
+        """Truncate the episodes that have reached the limit, and return their copies. If copies
+        cannot be reset singly, every running episode is truncated with them."""
         rows = self._rows
         running = rows.acting & ~self._finished
-        overdue: Flags = running & (self._steps >= (self._limit or 0))
+        overdue: Flags = running & (self._lengths >= time_limit)
         if overdue.any():
             if not self._resets_singly:
                 overdue = running
             rows.truncated |= overdue
-            self._copy_to_finals(overdue)
+            rows.finals.bytes[overdue] = rows.steps.bytes[overdue]
         return overdue
 
     def _keep_final_observations(self, info: dict[str, Any]) -> None:
         rows = self._rows
         if self._mode is not AutoresetMode.SAME_STEP:
-            return self._copy_to_finals(rows.truncated)
+            rows.finals.bytes[rows.truncated] = rows.steps.bytes[rows.truncated]
+            return
         if not (keys := _FINAL_KEYS & info.keys()):
             raise EnvError(
                 f"{self.source.name} resets in the same step, but truncated an episode without "
@@ -244,9 +228,6 @@ class VectorEnvs(Envs):
         for row in np.flatnonzero(rows.truncated).tolist():
             last_info = _info_of_row(info, row, len(self.copies)).get("final_info") or {}
             rows.finals.write_final(row, _of_row(info[min(keys)], row), last_info.get(MASK_KEY))
-
-    def _copy_to_finals(self, which: Flags) -> None:
-        self._rows.finals.bytes[which] = self._rows.steps.bytes[which]
 
     def _show(self, observations: Any, info: dict[str, Any]) -> None:
         self._raw = observations
@@ -258,11 +239,11 @@ class VectorEnvs(Envs):
             raise EnvError(f"{self.source.name}: {error}") from None
 
     def _show_masks(self, observations: Any, info: dict[str, Any]) -> None:
-        steps, given = self._rows.steps, None
+        steps, has_mask = self._rows.steps, None
         if self._observations.has_mask:
             masks = observations[MASK_KEY]
         elif MASK_KEY in info:
-            masks, given = info[MASK_KEY], info.get(f"_{MASK_KEY}")
+            masks, has_mask = info[MASK_KEY], info.get(f"_{MASK_KEY}")
         elif self._ask_for_masks:
             masks = self._ask_for_masks()
         else:
@@ -276,25 +257,25 @@ class VectorEnvs(Envs):
             by_leaf = self._observations.has_mask
             for row, target in enumerate(steps.masks):
                 self._actions.write_mask(_of_row(masks, row, by_leaf), target)
-        if given is not None:
-            steps.masks[~given] = True
+        if has_mask is not None:
+            steps.masks[~has_mask] = True
 
 
 @kernel()
-def _settle(
+def _count_steps(
     acted: Flags,
     rewards: NDArray[np.float64],
     terminated: Flags,
     truncated: Flags,
     finished: Flags,
-    episode_steps: NDArray[np.int64],
+    lengths: NDArray[np.int64],
 ) -> tuple[int, int]:
-    """Note which copies have `finished`, and erase the outcomes of those that had not `acted`.
-    Returns the number of steps and of truncations."""
+    """Update which copies have `finished` and their episodes' `lengths`, and erase the outcomes
+    of copies that had not `acted`. Returns the number of steps and of truncations."""
     steps = truncations = 0
     for row in range(len(acted)):
         finished[row] = terminated[row] or truncated[row]
-        episode_steps[row] = 0 if finished[row] else episode_steps[row] + acted[row]
+        lengths[row] = 0 if finished[row] else lengths[row] + acted[row]
         if not acted[row]:
             rewards[row], terminated[row], truncated[row] = 0, False, False
         steps += acted[row]
@@ -303,15 +284,15 @@ def _settle(
 
 
 def _as_dict(infos: Any) -> dict[str, Any]:
-    """Gymnasium's DictInfoToList, undone."""
-    if not isinstance(infos, list | tuple):
+    """A vector environment's info as one dict, even if it came as a list with a dict per copy."""
+    if not isinstance(infos, (list, tuple)):
         return dict(infos or {})
     keys = dict.fromkeys(key for info in infos for key in info)
     joined: dict[str, Any] = {key: [info.get(key) for info in infos] for key in keys}
     return joined | {f"_{key}": np.array([key in info for info in infos]) for key in keys}
 
 
-def _resets_one_copy(env: Any) -> bool:
+def _can_reset_one_copy(env: Any) -> bool:
     env.reset()
     try:
         env.reset(options={"reset_mask": np.arange(env.num_envs) == 0})
@@ -321,24 +302,25 @@ def _resets_one_copy(env: Any) -> bool:
 
 
 def _info_of_row(info: dict[str, Any], row: int, copies: int) -> dict[str, Any]:
-    """One copy's part. A key `_name` says which copies have `name`."""
-    own = {}
+    """One copy's part of a batched info. Gymnasium's key `_name` marks the copies with `name`."""
+    row_info = {}
     for key, values in info.items():
-        given = info.get(f"_{key}")
-        given = given if isinstance(given, np.ndarray) and given.shape == (copies,) else None
-        if str(key)[:1] == "_" or key in _FINAL_KEYS or not (given is None or given[row]):
+        present = info.get(f"_{key}")
+        absent = isinstance(present, np.ndarray) and present.shape == (copies,) and not present[row]
+        if absent or str(key).startswith("_") or key in _FINAL_KEYS:
             continue
         if isinstance(values, dict):
-            own[key] = _info_of_row(values, row, copies)
+            row_info[key] = _info_of_row(values, row, copies)
         elif not (isinstance(values, list | tuple) or np.ndim(values)):
-            own[key] = values
+            row_info[key] = values
         elif len(values) == copies:
-            own[key] = values[row]
-    return own
+            row_info[key] = values[row]
+    return row_info
 
 
 def _of_row(batch: Any, row: int, by_leaf: bool = False) -> Any:
-    """One copy's part of a batch. Observations batch tuples leaf by leaf; infos do not."""
+    """One copy's part of a batch. With `by_leaf`, as in observations, a tuple holds one batch for
+    each of its parts. Otherwise, as in infos, a tuple has one entry for each copy."""
     if isinstance(batch, dict):
         return {k: _of_row(part, row, by_leaf) for k, part in batch.items() if str(k)[:1] != "_"}
     if by_leaf and isinstance(batch, tuple):
@@ -347,7 +329,7 @@ def _of_row(batch: Any, row: int, by_leaf: bool = False) -> Any:
 
 
 def _mask_method(env: Any, holds_scalars: bool) -> Callable[[], Any] | None:
-    base = getattr(env, "unwrapped", env)
+    base = unwrapped(env)
     if holds_scalars and all(base.call("has_wrapper_attr", "action_masks")):
         return lambda: base.call("action_masks")
     return getattr(env, "action_masks", getattr(base, "action_masks", None))

@@ -1,4 +1,4 @@
-"""The compiled environments that Paceline registers. They step as Gymnasium's of those names do."""
+"""The compiled environments that Paceline registers. They match Gymnasium's of the same names."""
 
 import math
 from typing import Any
@@ -8,8 +8,8 @@ from gymnasium.spaces import Box, Discrete
 
 from paceline.envs.compiled.env import CompiledEnv
 
-_TRACK, _TILT = 2.4, 12 * math.pi / 180  # beyond which the episode ends, either way
-_SEEN = np.array([2 * _TRACK, np.inf, 2 * _TILT, np.inf], np.float32)
+_TRACK, _TILT = 2.4, 12 * math.pi / 180  # the position and angle at which an episode ends
+_CARTPOLE_BOUNDS = np.array([2 * _TRACK, np.inf, 2 * _TILT, np.inf], np.float32)
 _TOP_SPEED, _TOP_TORQUE = 8.0, 2.0
 _PENDULUM_BOUNDS = np.array([1, 1, _TOP_SPEED], np.float32)
 
@@ -17,14 +17,14 @@ _PENDULUM_BOUNDS = np.array([1, 1, _TOP_SPEED], np.float32)
 class CartPole(CompiledEnv):
     """A pole to balance on a cart, without friction, integrated by Euler's method."""
 
-    observation_space = Box(-_SEEN, _SEEN)
+    observation_space = Box(-_CARTPOLE_BOUNDS, _CARTPOLE_BOUNDS)
     action_space = Discrete(2)
     state = np.dtype([(name, "f8") for name in ("x", "x_dot", "theta", "theta_dot")])
     params = {  # noqa: RUF012
         "gravity": 9.8,
         "masscart": 1.0,
         "masspole": 0.1,
-        "length": 0.5,  # half the pole's
+        "length": 0.5,  # half the length of the pole
         "force_mag": 10.0,
         "tau": 0.02,  # seconds a step
     }
@@ -57,7 +57,7 @@ class Pendulum(CompiledEnv):
 
     observation_space = Box(-_PENDULUM_BOUNDS, _PENDULUM_BOUNDS)
     action_space = Box(-_TOP_TORQUE, _TOP_TORQUE, (1,), np.float32)
-    state = np.dtype([("theta", "f8"), ("theta_dot", "f8")])  # 0 is upright
+    state = np.dtype([("theta", "f8"), ("theta_dot", "f8")])  # upright at theta = 0
     params = {"g": 10.0, "m": 1.0, "l": 1.0, "dt": 0.05}  # noqa: RUF012
 
     @staticmethod

@@ -10,7 +10,7 @@ import numba
 from numba.core import config, ir
 from numba.core.compiler import CompilerBase, DefaultPassBuilder
 from numba.core.compiler_lock import global_compiler_lock
-from numba.core.compiler_machinery import FunctionPass, register_pass
+from numba.core.compiler_machinery import register_pass
 from numba.core.errors import TypingError
 from numba.core.typed_passes import NativeLowering, NopythonRewrites
 from numba.core.untyped_passes import LiteralUnroll, MakeFunctionToJitFunction
@@ -18,21 +18,20 @@ from numba.extending import is_jitted, register_jitable
 from numba.np import arrayobj
 
 from paceline.envs.compiled.checks.lowering import CheckedLower
-from paceline.envs.compiled.checks.passes import CheckVariables, FuseArrays, KeepReadOnly
+from paceline.envs.compiled.checks.passes import CheckVariables, FuseArrays, KeepReadOnly, Pass
 from paceline.envs.compiled.checks.places import Place
 from paceline.errors import EnvError
 
 _MOST_REASON_LINES = 6
 _SUBSET = "It can use numbers, arrays, tuples, math, most of NumPy, and functions that do the same."
 
-
-_refusals: dict[str, tuple[Place, str]] = {}  # by function, while compiling: the innermost first
+# Where and why each function failed in the current compilation, with the innermost call first.
+_refusals: dict[str, tuple[Place, str]] = {}
 
 
 def checked(function: FunctionType) -> Any:
-    """Compile it when it is first needed. It raises where Python would, and nothing is cached."""
-    return numba.jit(
-        nopython=True,
+    """Wrap a function for Numba to compile on first use, with checks that raise as Python does."""
+    return numba.njit(
         boundscheck=True,
         error_model="python",
         pipeline_class=_Compiler,
@@ -46,9 +45,9 @@ def compiling(name: str) -> Iterator[None]:
     """Turn Numba's refusal of a `checked` function into an error that has the user's line."""
     with global_compiler_lock:
         _refusals.clear()
-        # Numba's own words for `a[:] = b` of unequal shapes take it four seconds to compile.
-        # Its version 0.61 has no such hook, and so takes them.
-        usual = getattr(arrayobj, "raise_with_shape_context", _refuse_shapes)
+        # Numba's error message for `a[:] = b` with unequal shapes takes four seconds to compile,
+        # so a constant message replaces it. Numba 0.61 lacks this hook, and ignores it.
+        usual_hook = getattr(arrayobj, "raise_with_shape_context", _refuse_shapes)
         arrayobj.raise_with_shape_context = _refuse_shapes
         # The option `boundscheck` does not reach into Numba's versions of NumPy's functions.
         usual_bounds, config.BOUNDSCHECK = config.BOUNDSCHECK, True
@@ -63,23 +62,20 @@ def compiling(name: str) -> Iterator[None]:
                 f"Numba cannot compile {name}.\n{lines}\n{reasons[0]}\n{_SUBSET}"
             ) from error.with_traceback(None)
         finally:
-            arrayobj.raise_with_shape_context = usual
+            arrayobj.raise_with_shape_context = usual_hook
             config.BOUNDSCHECK = usual_bounds
 
 
 @register_jitable
-def _refuse_shapes(given: Any, wanted: Any) -> None:
+def _refuse_shapes(source_shape: Any, target_shape: Any) -> None:
     raise ValueError("cannot assign an array to a slice of another shape")
 
 
 @register_pass(mutates_CFG=False, analysis_only=False)
-class _CheckInnerFunctions(FunctionPass):
-    """Numba compiles an inner function that is passed to another by itself, without checks."""
+class _CheckInnerFunctions(Pass):
+    """Adds the checks to a nested function that is passed as a value: Numba compiles it apart."""
 
     _name = "paceline_check_inner_functions"
-
-    def __init__(self) -> None:
-        super().__init__()
 
     def run_pass(self, state: Any) -> bool:
         for block in state.func_ir.blocks.values():
@@ -120,19 +116,21 @@ class _Compiler(CompilerBase):
 
 
 def _place_in(function: FunctionType, error: Exception, text: str) -> Place:
-    """The first of the function's lines that Numba mentions."""
+    """The first line of the function that Numba's error mentions, or else its `def`."""
     code = function.__code__
     loc: Any = getattr(error, "loc", None)
     name = re.escape(code.co_filename.replace("\\", "/").rpartition("/")[2])
     lines = [loc.line] if getattr(loc, "filename", None) == code.co_filename else []
     lines += map(int, re.findall(rf'(?:{name}(?:", line | \()|Raised from .*[Ll]ine )(\d+)', text))
-    own = {line for _, _, line in code.co_lines()}
-    line = next((line for line in lines if line in own), code.co_firstlineno)
+    in_function = {line for _, _, line in code.co_lines()}
+    line = next((line for line in lines if line in in_function), code.co_firstlineno)
     return Place(code.co_filename, line, code.co_name)
 
 
 def _reason_in(text: str) -> str:
-    """Numba's first words, without its account of where it was."""
-    words = re.split(r"^\s*(?:File \"|During: |There are \d+ candidate)", text, flags=re.M)[0]
-    lines = [own for own in words.splitlines() if own.strip() and not own.startswith("Failed in")]
+    """The start of Numba's error message, without its trace of files and compiler stages."""
+    head = re.split(r"^\s*(?:File \"|During: |There are \d+ candidate)", text, flags=re.M)[0]
+    lines = [
+        line for line in head.splitlines() if line.strip() and not line.startswith("Failed in")
+    ]
     return "\n".join(lines[:_MOST_REASON_LINES])

@@ -1,32 +1,34 @@
-"""The type of `rng` in compiled code: the environment's own `np_random`, with NumPy's numbers.
+"""The type of `rng` in compiled code. It draws from `np_random`, and gives NumPy's numbers.
 
-Numba needs a second or two to compile each of a Generator's methods. So the usual ones, for one
-number at a time, are cached kernels here. The rest, and any call with a `size`, are Numba's.
+Numba needs a second or two to compile each method of a Generator. So the common methods use cached
+kernels when they draw one number. Other methods, and calls with a `size`, go to Numba's versions.
 """
 
+from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import numpy as np
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, overload_method, register_jitable, register_model
+from numba.extending import intrinsic, overload_method, register_model
 from numba.np.random.generator_core import NumPyRandomGeneratorTypeModel
 
 from paceline.runtime.jit import inner, kernel
 
 
 class _Rng(types.NumPyRandomGeneratorType):
-    """A Generator whose methods are looked up here first."""
+    """Numba's Generator type, with the methods below in place of Numba's."""
 
 
 register_model(_Rng)(NumPyRandomGeneratorTypeModel)
 RNG, _GENERATOR = _Rng("rng"), types.NumPyRandomGeneratorType("NumPyRandomGeneratorType")
-# NumPy's bitgen_t, under the names that Numba gives its members.
+# The members of NumPy's C struct bitgen_t, in order, under the names that Numba gives them.
 _BITGEN = ("state", "fnptr_next_uint64", "fnptr_next_uint32", "fnptr_next_double")
 
 
 def load_kernels() -> None:
-    """Compile every draw, so that no later environment finds one missing from the cache."""
+    """Load or compile all kernels below, so that the disk cache has them for any environment."""
     for draw, *numbers in _KERNELS:
         draw.compile((_GENERATOR, *numbers))
 
@@ -49,6 +51,7 @@ def rng_at(_: Any, address: Any) -> Any:
 
 @intrinsic
 def _plain(_: Any, rng: Any) -> Any:
+    """The same generator as Numba's type, to reach Numba's versions of its methods."""
     return _GENERATOR(rng), lambda context, builder, signature, arguments: arguments[0]
 
 
@@ -74,12 +77,6 @@ def _integers(rng: Any, low: Any, high: Any) -> Any:
     return rng.integers(low, high)
 
 
-@register_jitable
-def _many_integers(rng: Any, low: Any, high: Any, size: Any) -> Any:
-    _require_choices(low, high)
-    return rng.integers(low, high, size)
-
-
 @kernel()
 def _exponential(rng: Any, scale: float) -> Any:
     return rng.exponential(scale)
@@ -99,59 +96,52 @@ _KERNELS: Any = (
 )
 
 
-def _absent(argument: Any) -> bool:
-    return argument is None or isinstance(argument, types.NoneType | types.Omitted)
+def _method(function: Callable[..., Any]) -> None:
+    """Make a function the method of `rng` with its name. Numba settles its `is None` tests from
+    the arguments' types, and so compiles only the branch that a call takes."""
+    choose_implementation = wraps(function)(lambda *arguments, **keywords: function)
+    overload_method(_Rng, function.__name__, strict=False)(choose_implementation)
 
 
-@overload_method(_Rng, "random", strict=False)
-def _random_method(rng: Any, size: Any = None) -> Any:
-    if _absent(size):
-        return lambda rng, size=None: _uniform(_plain(rng), 0.0, 1.0)
-    return lambda rng, size=None: _plain(rng).random(size)
+@_method
+def random(rng: Any, size: Any = None) -> Any:
+    if size is None:
+        return _uniform(_plain(rng), 0.0, 1.0)
+    return _plain(rng).random(size)
 
 
-@overload_method(_Rng, "uniform", strict=False)
-def _uniform_method(rng: Any, low: Any = 0.0, high: Any = 1.0, size: Any = None) -> Any:
-    if _absent(size):
-        return lambda rng, low=0.0, high=1.0, size=None: _uniform(
-            _plain(rng), np.float64(low), np.float64(high)
-        )
-    return lambda rng, low=0.0, high=1.0, size=None: _plain(rng).uniform(low, high, size)
+@_method
+def uniform(rng: Any, low: Any = 0.0, high: Any = 1.0, size: Any = None) -> Any:
+    if size is None:
+        return _uniform(_plain(rng), np.float64(low), np.float64(high))
+    return _plain(rng).uniform(low, high, size)
 
 
-@overload_method(_Rng, "normal", strict=False)
-def _normal_method(rng: Any, loc: Any = 0.0, scale: Any = 1.0, size: Any = None) -> Any:
-    if _absent(size):
-        return lambda rng, loc=0.0, scale=1.0, size=None: _normal(
-            _plain(rng), np.float64(loc), np.float64(scale)
-        )
-    return lambda rng, loc=0.0, scale=1.0, size=None: _plain(rng).normal(loc, scale, size)
+@_method
+def normal(rng: Any, loc: Any = 0.0, scale: Any = 1.0, size: Any = None) -> Any:
+    if size is None:
+        return _normal(_plain(rng), np.float64(loc), np.float64(scale))
+    return _plain(rng).normal(loc, scale, size)
 
 
-@overload_method(_Rng, "integers", strict=False)
-def _integers_method(rng: Any, low: Any, high: Any = None, size: Any = None) -> Any:
-    if _absent(high) and _absent(size):
-        return lambda rng, low, high=None, size=None: _integers(
-            _plain(rng), np.int64(0), np.int64(low)
-        )
-    if _absent(high):
-        return lambda rng, low, high=None, size=None: _many_integers(_plain(rng), 0, low, size)
-    if _absent(size):
-        return lambda rng, low, high=None, size=None: _integers(
-            _plain(rng), np.int64(low), np.int64(high)
-        )
-    return lambda rng, low, high=None, size=None: _many_integers(_plain(rng), low, high, size)
+@_method
+def integers(rng: Any, low: Any, high: Any = None, size: Any = None) -> Any:
+    start, stop = (0, low) if high is None else (low, high)
+    if size is None:
+        return _integers(_plain(rng), np.int64(start), np.int64(stop))
+    _require_choices(start, stop)
+    return _plain(rng).integers(start, stop, size)
 
 
-@overload_method(_Rng, "exponential", strict=False)
-def _exponential_method(rng: Any, scale: Any = 1.0, size: Any = None) -> Any:
-    if _absent(size):
-        return lambda rng, scale=1.0, size=None: _exponential(_plain(rng), np.float64(scale))
-    return lambda rng, scale=1.0, size=None: _plain(rng).exponential(scale, size)
+@_method
+def exponential(rng: Any, scale: Any = 1.0, size: Any = None) -> Any:
+    if size is None:
+        return _exponential(_plain(rng), np.float64(scale))
+    return _plain(rng).exponential(scale, size)
 
 
-@overload_method(_Rng, "poisson", strict=False)
-def _poisson_method(rng: Any, lam: Any = 1.0, size: Any = None) -> Any:
-    if _absent(size):
-        return lambda rng, lam=1.0, size=None: _poisson(_plain(rng), np.float64(lam))
-    return lambda rng, lam=1.0, size=None: _plain(rng).poisson(lam, size)
+@_method
+def poisson(rng: Any, lam: Any = 1.0, size: Any = None) -> Any:
+    if size is None:
+        return _poisson(_plain(rng), np.float64(lam))
+    return _plain(rng).poisson(lam, size)

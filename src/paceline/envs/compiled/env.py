@@ -17,52 +17,72 @@ from paceline.errors import EnvError
 class CompiledEnv(gymnasium.Env[Any, Any]):
     """An environment whose code Numba compiles, so that a whole rollout runs without Python.
 
-    A subclass has the two spaces, `state`, perhaps `params` and `max_episode_steps`, and these
-    static methods:
+    A subclass sets `observation_space`, `action_space` and `state`, and optionally `params` and
+    `max_episode_steps`. It defines these static methods:
 
     - `reset_state(s, p, rng)` begins an episode;
     - `step_state(s, p, action, rng)` returns `(reward, terminated)`;
     - `observe(s, p, obs)` fills in the array `obs`, which starts as zeros;
-    - `mask(s, p, legal)`, if there is one, fills in `legal`, which starts as all True.
+    - `mask(s, p, legal)` is optional, and fills in the flat `legal`, which starts as all True.
 
-    `s` has the fields of `state`, `p` has the `params`, and `rng` is `np_random`. It is also an
-    ordinary Gymnasium environment. docs/compiled.md has the details.
+    `s` has the fields of `state`, `p` has the `params`, and `rng` is `np_random`. An instance is
+    also an ordinary Gymnasium environment. docs/compiled.md has the details.
     """
 
-    state: Any = np.dtype([])  # the dtype of all that changes: numbers, and arrays of them
+    state: Any = np.dtype([])  # a dtype with a field for each number or array that changes
     params: dict[str, Any] = {}  # noqa: RUF012 - defaults, which add to those of base classes
     max_episode_steps: int | None = None
 
     _defaults: dict[str, Any] | None = None
     _record: NDArray[Any] | None = None
     _machine: Machine | None = None
-    _steps: int | None = None  # of this episode
+    _steps: int | None = None  # the length of the episode so far, or None before the first reset
 
     def __init__(self, /, **params: Any) -> None:
-        """Keywords override the `params` of the class. `render_mode` is Gymnasium's."""
+        """Make one copy. Its code is compiled at the first `reset`.
+
+        Args:
+            **params: Values that replace the defaults in the class's `params`. Each is a number,
+                or an array with as many axes as its default. `render_mode` is taken as in
+                Gymnasium, unless it is the name of a param.
+        """
         if "render_mode" not in self._default_params():
             self.render_mode = params.pop("render_mode", self.render_mode)
         self.params = {}
         self.set_params(**params)
-        for name in ("observation_space", "action_space"):  # each has a generator of its own
+        for name in ("observation_space", "action_space"):  # copied, as a space holds a generator
             if isinstance(space := getattr(type(self), name, None), gymnasium.Space):
                 vars(self).setdefault(name, copy.deepcopy(space))
 
     @property
     def current_state(self) -> NDArray[Any]:
-        """The record that compiled code knows as `s`, to read or change as `current_state["x"]`."""
+        """The NumPy record that compiled code gets as `s`. Read or write `current_state["x"]`."""
         if self._record is None:
             self._record = new_state(self)
         return self._record
 
     def set_params(self, /, **changes: Any) -> None:
-        """Change some `params`, from the next step or reset on."""
+        """Change some `params`, from the next step or reset on.
+
+        Args:
+            **changes: The new values by name. An array may change its length, but not its number
+                of axes.
+        """
         self.params = merged(type(self).__name__, self._default_params(), self.params | changes)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        """A `seed` also puts the state back to zeros, and reads the code and constants anew."""
+        """Begin an episode by running `reset_state`.
+
+        Args:
+            seed: Seeds `rng`. A seed also puts the state back to zeros, and compiles the code
+                again if it or a constant that it reads has changed.
+            options: Ignored. Use `set_params` to vary the task.
+
+        Returns:
+            The first observation, and an info that holds only `action_mask`, if there is a mask.
+        """
         super().reset(seed=seed)
         if seed is not None:
             self._record = self._machine = None
@@ -71,7 +91,14 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
         return machine.observation(), _info(machine)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        """One step, as in Gymnasium. `info` holds the mask, if there is one."""
+        """Take one step by running `step_state`.
+
+        Args:
+            action: A value of `action_space`.
+
+        Returns:
+            The observation, reward, terminated, truncated and info, as in Gymnasium.
+        """
         if self._steps is None:
             raise gymnasium.error.ResetNeeded("Call reset() before step().")
         machine = self._ready_machine()
@@ -90,10 +117,10 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_machine": None}  # which is all addresses
+        return vars(self) | {"_machine": None}  # its addresses would be wrong in a copy
 
     def _ready_machine(self) -> Machine:
-        """In step with whatever Python has done to `params` and `np_random`."""
+        """The Machine, brought up to date if Python has changed `params` or `np_random`."""
         machine, params = self._machine, self.params
         if not (
             machine
@@ -109,7 +136,9 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
 
     def _default_params(self) -> dict[str, Any]:
         if self._defaults is None:
-            tables = [vars(own).get("params") or {} for own in (*type(self).__mro__[::-1], self)]
+            tables = [
+                vars(owner).get("params") or {} for owner in (*type(self).__mro__[::-1], self)
+            ]
             self._defaults = {name: value for table in tables for name, value in table.items()}
         return self._defaults
 
@@ -121,7 +150,7 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
 
 
 class CompiledFaultError(EnvError):
-    """A fault in a step or a reset. Its arguments are the place, the step and the reason."""
+    """An error in a compiled step or reset. Its `args` are the copy's name, step and reason."""
 
     def __str__(self) -> str:
         return "{}, step {} of its episode: {}".format(*self.args)

@@ -1,6 +1,6 @@
-"""The type of `s` and `p` in compiled code: named numbers and arrays at an address.
+"""The Numba type of an environment's state and params: named numbers and arrays at an address.
 
-Numba's own records cannot hold arrays of booleans or be read-only, and they copy an array into a
+Numba's record types cannot hold arrays of booleans or be read-only, and they copy an array into a
 field without checking its shape.
 """
 
@@ -33,12 +33,12 @@ class Field(NamedTuple):
 
 
 def fields_in(record: np.dtype[Any]) -> tuple[Field, ...]:
-    found: Any = record.fields or {}
-    return tuple(Field(n, at, own.base, own.ndim, own.shape) for n, (own, at) in found.items())
+    fields: Any = record.fields or {}
+    return tuple(Field(n, at, kind.base, kind.ndim, kind.shape) for n, (kind, at) in fields.items())
 
 
 class Fields(types.Type):
-    """The Numba type of a pointer to some Fields. `title` is what messages call them."""
+    """The Numba type of a pointer to some fields. Error messages call it by its `title`."""
 
     def __init__(self, title: str, fields: tuple[Field, ...], writable: bool = True) -> None:
         self.title, self.writable = title, writable
@@ -79,7 +79,7 @@ class Fields(types.Type):
     def store(
         self, context: Any, builder: Any, address: Any, name: str, kind: Any, value: Any
     ) -> None:
-        """As NumPy would: a number is cast, and an array is filled."""
+        """Emit `s.name = value`. As in NumPy, a number is cast and an array field is filled."""
         if not self.writable:
             raise TypingError(
                 f"Compiled code cannot change {self.title}. Make {name!r} a field of state."
@@ -99,13 +99,13 @@ class Fields(types.Type):
 
 
 def flat(name: str, field: Field) -> Field:
-    """Another name for a field's numbers, as an array of one dimension."""
+    """A second field over the same memory, which views it as a one-dimensional array."""
     return field._replace(name=name, ndim=1, shape=(math.prod(field.shape or ()),))
 
 
 @intrinsic
 def fields_at(_: Any, kind: Any, address: Any) -> Any:
-    """In compiled code: the Fields of that `kind` at an address."""
+    """In compiled code, turn an integer address into a value of the Fields type `kind`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.inttoptr(arguments[1], cgutils.voidptr_t)
@@ -131,7 +131,7 @@ def _get_attribute(context: Any, builder: Any, fields: Fields, address: Any, nam
 
 @infer
 class _GetItem(AbstractTemplate):
-    """`s["name"]`, for a name that is no identifier."""
+    """Types `s["name"]`, which reaches fields whose names are not Python identifiers."""
 
     key = "static_getitem"
 

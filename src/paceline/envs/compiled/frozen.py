@@ -1,4 +1,4 @@
-"""A function together with all that it reads: helpers, constants, and members of modules."""
+"""Snapshots of a function and all that it reads: helpers, constants, and members of modules."""
 
 import builtins
 import dis
@@ -16,13 +16,16 @@ from numba.extending import is_jitted
 
 Names = frozenset[str]
 
-# Numba has versions of its own of what is in these.
+# Numba implements the functions of these libraries itself, so they are not searched or copied.
 _LIBRARIES = ("numpy", "numba", "math", "cmath", "operator", "random", "heapq")
 _VALUES = (Number, str, bytes, tuple, Enum, BaseException, np.generic, np.dtype, dict, set)
 
+_unhashable: dict[int, object] = {}  # kept alive, so that an id in a key is never used again
+
 
 def key_of(value: Any, names: Names = frozenset(), seen: list[Any] | None = None) -> Hashable:
-    """Equal only for values that compile to the same code. `names` are the attributes in use."""
+    """A key that is equal only for values that compile to the same code. `names` are the
+    attributes that the calling function reads, and so might read from this value."""
     value, seen = _plain(value), [] if seen is None else seen
     if isinstance(value, np.ndarray):
         return value.dtype, value.shape, hashlib.blake2b(value.tobytes()).digest()
@@ -30,10 +33,14 @@ def key_of(value: Any, names: Names = frozenset(), seen: list[Any] | None = None
         return type(value), *(key_of(part, names, seen) for part in value)
     if isinstance(value, Number | np.generic):  # 1, 1.0 and True are equal, and NaN is not
         return type(value).__name__, repr(value)
-    if (found := _parts(value, names)) is None:
-        return value if isinstance(value, Hashable) else _Identity(value)
-    parts, names = found
-    if (mark := (id(value), names)) in seen:
+    parts, names = _parts(value, names)
+    if not parts:
+        if isinstance(value, Hashable):
+            return value
+        _unhashable[id(value)] = value
+        return id(value)
+    mark = (id(value), names)
+    if mark in seen:
         return seen.index(mark)
     seen.append(mark)
     code = (value.__code__, value.__code__.co_filename) if isinstance(value, FunctionType) else ()
@@ -41,7 +48,7 @@ def key_of(value: Any, names: Names = frozenset(), seen: list[Any] | None = None
 
 
 def freeze(function: Any, jit: Callable[[FunctionType], Any]) -> Any:
-    """A copy that reads only copies, with `jit` applied to it and to each of its helpers."""
+    """Copy a function together with all that it reads, and apply `jit` to it and its helpers."""
     made: dict[Hashable, Any] = {}
 
     def copy(value: Any, names: Names) -> Any:
@@ -50,10 +57,11 @@ def freeze(function: Any, jit: Callable[[FunctionType], Any]) -> Any:
             return value.copy()
         if type(value) in (tuple, list):  # Numba takes no list as a constant
             return tuple(copy(part, names) for part in value)
-        if (found := _parts(value, names)) is None:
+        parts, names = _parts(value, names)
+        if not parts:
             return value
-        parts, names = found
-        if (mark := (id(value), names)) in made:
+        mark = (id(value), names)
+        if mark in made:
             return made[mark]
         if not isinstance(value, FunctionType):
             name = getattr(value, "__name__", type(value).__name__)
@@ -64,7 +72,7 @@ def freeze(function: Any, jit: Callable[[FunctionType], Any]) -> Any:
         scope = {"__name__": "__main__", "__builtins__": builtins}  # Numba imports that module
         twin = FunctionType(value.__code__, scope, None, value.__defaults__, tuple(cells.values()))
         twin.__kwdefaults__ = value.__kwdefaults__
-        made[mark] = jit(twin)  # before its parts, of which it may be one
+        made[mark] = jit(twin)  # stored before its parts are copied, since it may call itself
         for name, part in parts.items():
             if name in cells:
                 cells[name].cell_contents = copy(part, names)
@@ -75,31 +83,18 @@ def freeze(function: Any, jit: Callable[[FunctionType], Any]) -> Any:
     return copy(function, frozenset())
 
 
-class _Identity:
-    """Stands for an object that cannot be hashed, and keeps its `id` from being used again."""
-
-    def __init__(self, value: Any) -> None:
-        self._value = value
-
-    def __hash__(self) -> int:
-        return id(self._value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other._value is self._value
-
-
 def _plain(value: Any) -> Any:
-    """The user's own compiled function is compiled again: it has no checks, and may be stale."""
+    """Undo a `numba.njit` of the user's, whose machine code has no checks and may be stale."""
     return value.py_func if is_jitted(value) else value
 
 
-def _parts(value: Any, names: Names) -> tuple[dict[str, Any], Names] | None:
-    """What a function reads, or which of `names` a module, class or object has; then the names
-    that may be read of those in turn. None for what Numba takes as it is."""
+def _parts(value: Any, names: Names) -> tuple[dict[str, Any], Names]:
+    """The values that a function reads, or the attributes among `names` of a module or object.
+    Also returns the attribute names to look for in those. A constant has no parts."""
     kind = value if isinstance(value, type) else type(value)
     home = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
     if str(home).partition(".")[0] in _LIBRARIES or issubclass(kind, _VALUES):
-        return None
+        return {}, names
     if isinstance(value, FunctionType):
         used, names = _names_in(value.__code__)
         parts = {name: value.__globals__[name] for name in used if name in value.__globals__}
@@ -108,13 +103,12 @@ def _parts(value: Any, names: Names) -> tuple[dict[str, Any], Names] | None:
                 parts[name] = cell.cell_contents
         defaults = (value.__defaults__, *(value.__kwdefaults__ or {}).values())
         return parts | {"__defaults__": defaults}, names
-    parts = {name: getattr(value, name) for name in sorted(names) if hasattr(value, name)}
-    return (parts, names) if parts else None
+    return {name: getattr(value, name) for name in sorted(names) if hasattr(value, name)}, names
 
 
 @cache
 def _names_in(code: CodeType) -> tuple[list[str], Names]:
-    """The globals and the attributes that it reads."""
+    """The names of the globals, and of the attributes, that some code reads."""
     steps = list(_instructions(code))
     return (
         sorted({step.argval for step in steps if step.opname == "LOAD_GLOBAL"}),

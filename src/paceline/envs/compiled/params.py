@@ -11,23 +11,25 @@ from numpy.typing import NDArray
 from paceline.envs.compiled.fields import Field
 from paceline.errors import EnvError, did_you_mean
 
-_SAMPLED = 64  # elements of an array, by which an equal one is looked up
-_arrays = WeakValueDictionary[Hashable, NDArray[Any]]()  # the params of all live environments
+_SAMPLED = 64  # an equal array is looked up by this many of its elements, and then compared
+_arrays = WeakValueDictionary[Hashable, NDArray[Any]]()  # the array params of all live copies
 
 
-def merged(owner: str, defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Numbers and read-only arrays. Each has its default's type, unless that changes its value."""
-    for name in given.keys() - defaults.keys():
+def merged(owner: str, defaults: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """The `defaults` with the `changes` applied, as numbers and read-only arrays. A value takes
+    its default's dtype, unless that is an integer or bool type that cannot hold it."""
+    for name in changes.keys() - defaults.keys():
         hint = did_you_mean(str(name), defaults) or f" It has {list(defaults)}."
         raise EnvError(f"{owner} has no param {name!r}.{hint}")
     params = {}
     for name, default in defaults.items():
-        usual, value = (_numbers(owner, name, own) for own in (default, given.get(name, default)))
+        usual = _numbers(owner, name, default)
+        value = _numbers(owner, name, changes.get(name, default))
         if value.ndim != usual.ndim:
             wanted = f"an array of {usual.ndim} dimensions" if usual.ndim else "a number"
             raise EnvError(
                 f"The param {name!r} of {owner} must be {wanted}, as its default is, and not "
-                f"{reprlib.repr(given[name])}."
+                f"{reprlib.repr(changes[name])}."
             )
         if value.dtype != usual.dtype:
             with np.errstate(all="ignore"):
@@ -38,7 +40,7 @@ def merged(owner: str, defaults: Mapping[str, Any], given: Mapping[str, Any]) ->
 
 
 def pack(params: Mapping[str, Any]) -> tuple[tuple[Field, ...], NDArray[np.uint8]]:
-    """Of `merged` params. Arrays go by address, so another length needs no other code."""
+    """Lay params out in bytes. Arrays go by address, so a new length needs no recompiling."""
     fields, content = [], b""
     for name, value in params.items():
         array = np.asarray(value)
@@ -49,13 +51,13 @@ def pack(params: Mapping[str, Any]) -> tuple[tuple[Field, ...], NDArray[np.uint8
 
 
 def compilable(dtype: Any) -> np.dtype[Any]:
-    """The nearest type that Numba has."""
-    own = np.dtype(dtype)
-    return np.dtype(f"f{min(max(own.itemsize, 4), 8)}") if own.kind == "f" else np.dtype(own.type)
+    """The nearest dtype that Numba supports: in native byte order, and floats of 4 or 8 bytes."""
+    dtype = np.dtype(dtype)
+    return np.dtype(f"f{min(max(dtype.itemsize, 4), 8)}" if dtype.kind == "f" else dtype.type)
 
 
 def _shared(array: NDArray[Any]) -> NDArray[Any]:
-    """A read-only copy, which all environments with an equal array have in common."""
+    """A read-only copy of the array. Environments with equal arrays get the same copy."""
     sample = array.ravel()[:: 1 + array.size // _SAMPLED]
     key, bits = (array.dtype, array.shape, sample.tobytes()), f"u{array.itemsize}"
     known = _arrays.get(key)
@@ -67,10 +69,10 @@ def _shared(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def _numbers(owner: str, name: str, value: Any) -> NDArray[Any]:
-    """The array itself, if compiled code can read it as it is."""
+    """A param as an array that compiled code can read. It is copied only if that is needed."""
     try:
         array = np.asarray(value)
-    except ValueError:  # ragged
+    except ValueError:  # nested lists of unequal lengths
         array = np.asarray(None)
     if array.dtype.kind not in "biuf":
         raise EnvError(

@@ -1,7 +1,7 @@
-"""One environment's functions as one piece of machine code, which kernels call by its address.
+"""Compiling an environment's functions into one program, which kernels call by its address.
 
-So Paceline's kernels stay cached whatever the environment is, and the user's code is never cached
-on disk, where it could go stale.
+Calling by address lets Paceline's kernels stay cached whatever the environment is. The user's code
+is never cached on disk, where it could go stale.
 """
 
 import inspect
@@ -32,11 +32,11 @@ FUNCTIONS = {
 _OUTCOME = types.Tuple((types.float64, types.boolean))
 _ARGUMENTS = (types.int64,) * 4
 
-_programs: dict[Hashable, "Program"] = {}  # Numba never frees machine code, so neither do we
+_programs: dict[Hashable, Any] = {}  # kept for good, since Numba never frees machine code anyway
 
 
 class Layout(NamedTuple):
-    """The memory that a Program works on."""
+    """The fields of each block of memory that a program works on."""
 
     state: tuple[Field, ...]
     params: tuple[Field, ...]
@@ -44,29 +44,23 @@ class Layout(NamedTuple):
     choices: int  # the length of a mask
 
 
-class Program(NamedTuple):
-    """What `call` runs."""
-
-    address: int
-    entry: Any  # keeps the code and its constants alive
-
-
-def program_for(name: str, functions: dict[str, Any], layout: Layout) -> Program:
-    """Compiled now, unless this process has compiled just the same before."""
+def program_for(name: str, functions: dict[str, Any], layout: Layout) -> int:
+    """The address of the program. It is compiled unless this process already has the same one."""
     key = (layout, key_of(list(functions.values())))
-    draws.load_kernels()  # before `compiling`, whose settings are not for kernels
+    draws.load_kernels()  # first, since `compiling` changes settings that kernels must not get
     with compiling(name):
         if key not in _programs:
             _programs[key] = _compile(name, functions, layout)
-    return _programs[key]
+        compiled = _programs[key].overloads[_ARGUMENTS]
+        return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
 
 
 @intrinsic
 def call(_: Any, program: Any, operation: Any, frame: Any, numbers: Any, legal: Any) -> Any:
-    """In a kernel: one operation on one copy. It raises whatever the user's code does.
+    """From a kernel, run RESET, STEP or OBSERVE on one copy. The user's errors pass through.
 
-    All but `operation` are addresses. `numbers` are float64: the action for STEP, which returns
-    the reward and whether it terminated; and room for OBSERVE, which also fills in `legal`.
+    The other arguments are addresses. STEP reads the action from the float64 `numbers`, and returns
+    (reward, terminated). OBSERVE writes the observation to `numbers` and the mask to `legal`.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -85,15 +79,15 @@ def call(_: Any, program: Any, operation: Any, frame: Any, numbers: Any, legal: 
 
 @kernel()
 def run(program: int, operation: int, frame: int, numbers: int, legal: int) -> tuple[float, bool]:
-    """`call` from Python; then OBSERVE."""
+    """Run one operation of a program from Python, and then OBSERVE."""
     outcome: tuple[float, bool] = call(program, operation, frame, numbers, legal)
     call(program, OBSERVE, frame, numbers, legal)
     return outcome
 
 
-def _compile(name: str, functions: dict[str, Any], layout: Layout) -> Program:
-    own = {field.name: field for field in layout.frame}
-    inputs, outputs = flat("inputs", own["action"]), flat("outputs", own["obs"])
+def _compile(name: str, functions: dict[str, Any], layout: Layout) -> Any:
+    *_, action, obs = layout.frame
+    inputs, outputs = flat("inputs", action), flat("outputs", obs)
     frame_type = Fields("frame", (*layout.frame, inputs, outputs))
     state_type, params_type = Fields("state", layout.state), Fields("params", layout.params, False)
     width, size = (int(np.prod(field.shape or ())) for field in (inputs, outputs))
@@ -129,10 +123,7 @@ def _compile(name: str, functions: dict[str, Any], layout: Layout) -> Program:
                 numbers[i] = frame.outputs[i]
         return 0.0, False
 
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    dispatcher = numba.njit(_OUTCOME(*_ARGUMENTS), **options)(entry)
-    result = dispatcher.overloads[_ARGUMENTS]
-    return Program(result.library.get_pointer_to_function(result.fndesc.llvm_func_name), dispatcher)
+    return numba.njit(_OUTCOME(*_ARGUMENTS), no_cpython_wrapper=True, no_cfunc_wrapper=True)(entry)
 
 
 def _array_type(dtype: type, length: int) -> Fields:
@@ -140,7 +131,7 @@ def _array_type(dtype: type, length: int) -> Fields:
 
 
 def _check(name: str, role: str, function: Any, arguments: tuple[Any, ...]) -> None:
-    """Compile one of the FUNCTIONS, and refuse one that would not do what its writer meant."""
+    """Compile one of the user's four functions, and refuse wrong parameters or a wrong result."""
     code = function.py_func.__code__
     place = Place(code.co_filename, code.co_firstlineno, code.co_name)
     try:
@@ -166,7 +157,7 @@ def _check(name: str, role: str, function: Any, arguments: tuple[Any, ...]) -> N
 
 
 def _is_outcome(result: Any) -> bool:
-    """A whole number may stand for the bool, unless the two look as if they had changed places."""
+    """Whether a type is (reward, terminated). A bool and then a number are taken to be swapped."""
     if not isinstance(result, types.BaseTuple) or len(result) != 2:
         return False
     reward, terminated = result

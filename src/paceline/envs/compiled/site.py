@@ -1,4 +1,4 @@
-"""Generating code: the place that it has reached, and the values there."""
+"""Helpers for generating LLVM code while Numba compiles a function."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,14 +10,14 @@ from numba.core import cgutils
 
 
 class Value(NamedTuple):
-    """A value in generated code."""
+    """A value in generated code: its Numba `type`, and the LLVM value (`code`) that holds it."""
 
-    type: Any  # Numba's
-    code: Any  # LLVM's
+    type: Any
+    code: Any
 
 
 class Site(NamedTuple):
-    """Where code is being generated. Its methods add code there, and run nothing now."""
+    """The point at which LLVM code is being generated. Its methods emit code to run later."""
 
     context: Any
     builder: Any
@@ -29,7 +29,7 @@ class Site(NamedTuple):
 
     @contextmanager
     def on_errors(self, add_code: Callable[[], None]) -> Iterator[None]:
-        """Add code to each way out of the function that is made meanwhile. Others cost nothing."""
+        """Emit `add_code` at each error exit generated within the `with`, and nowhere else."""
         blocks = self.builder.function.blocks
         first, count = self.builder.block, len(blocks)
         yield
@@ -42,21 +42,21 @@ class Site(NamedTuple):
         return self.context.cast(self.builder, value.code, value.type, wanted)
 
     def struct(self, value: Value) -> Any:
-        """The members of an array or an iterator, by name."""
+        """Access by name to the members of an array's struct, such as `data` and `nitems`."""
         return self.context.make_helper(self.builder, value.type, value.code)
 
     def shape(self, array: Value) -> list[Any]:
         return list(cgutils.unpack_tuple(self.builder, self.struct(array).shape))
 
     def items(self, value: Value) -> list[Value]:
-        """Those of a tuple. Anything else is its own one item."""
+        """The items of a tuple, or a list of just the value if it is no tuple."""
         if not isinstance(value.type, types.BaseTuple):
             return [value]
         return list(map(Value, value.type, cgutils.unpack_tuple(self.builder, value.code)))
 
     def call(self, function: Any, *arguments: Value) -> Any:
-        """Call what Numba has for a builtin or an operator."""
-        typing, kinds = self.context.typing_context, [own.type for own in arguments]
+        """Emit a call of Numba's implementation of a builtin or an operator."""
+        typing, kinds = self.context.typing_context, [argument.type for argument in arguments]
         kind = typing.resolve_value_type(function)
         signature = kind.get_call_type(typing, tuple(kinds), {})
         if signature is None:
@@ -65,7 +65,7 @@ class Site(NamedTuple):
         return self.context.get_function(kind, signature)(self.builder, codes)
 
     def call_c(self, name: str, result: Any, *arguments: Any) -> Any:
-        """Call a function of Python's C API, or one of LLVM's intrinsics."""
+        """Emit a call of a function of Python's C API, or of an LLVM intrinsic."""
         kind = llvm.FunctionType(result, [argument.type for argument in arguments])
         function = cgutils.get_or_insert_function(self.builder.module, kind, name)
         return self.builder.call(function, arguments)

@@ -12,21 +12,21 @@ from paceline.runtime.jit import inner, kernel
 
 Integers = NDArray[np.int64]
 
-ENDLESS = -1
-_FIRST: Any = np.intp(0)  # a plain constant would have `map_actions` compiled anew
-ROW, CALLS = range(2)  # in `Copies.progress`: the row being worked on, and how many have been
+ENDLESS = -1  # in `Copies.episodes_left`, for a copy that never waits
+_FIRST: Any = np.intp(0)  # a literal 0 would make Numba compile another `map_actions`
+ROW, STEPS = range(2)  # in `Copies.progress`: the current row, and a count of all steps begun
 
 
 class Copies(NamedTuple):
-    """What the kernels know of some copies. Python passes it as a plain tuple, which is faster."""
+    """The arrays that the stepping kernels use. Python passes a plain tuple, which is faster."""
 
-    # For each copy.
+    # One entry for each copy: the addresses of its code and frame, its time limit and its counters.
     programs: Integers
     frames: Integers
     limits: Integers
-    steps: Integers  # of its episode
+    steps: Integers  # the length of its episode so far
     episodes_left: Integers
-    # The arrays of its Rows.
+    # The arrays of the policy's Rows, which the actor reads and writes too.
     table: NDArray[np.uint8]
     finals: NDArray[np.uint8]
     offsets: Offsets
@@ -34,25 +34,25 @@ class Copies(NamedTuple):
     rewards: NDArray[np.float64]
     terminated: Flags
     truncated: Flags
-    # From the Part of the actions, and that of the observations.
+    # How flat actions map into the action space, and how observations are flattened.
     mapping: NDArray[np.float64]
     whole_numbers: bool
     elements: Integers
     codes: Integers
     is_image: bool
     # Working memory.
-    actions: NDArray[np.float64]  # of all rows
+    actions: NDArray[np.float64]  # the decoded actions of all rows, end to end
     observation: NDArray[np.float64]
     progress: Integers
 
 
 class OutOfSpaceError(Exception):
-    """A countable observation is none of its space's values."""
+    """A discrete observation holds a value that its space does not have."""
 
 
 @kernel(nogil=True)
 def step_copies(fields: tuple[Any, ...]) -> int:
-    """`Envs.step`. A copy whose episode ends begins the next."""
+    """Step each acting copy, and reset it if its episode ends. Returns the number of steps."""
     copies, count = Copies(*fields), 0
     chosen = fields_of(copies.table, copies.offsets)[3]
     map_actions(chosen, _FIRST, copies.mapping, copies.whole_numbers, copies.actions)
@@ -62,7 +62,7 @@ def step_copies(fields: tuple[Any, ...]) -> int:
             continue
         count += 1
         copies.progress[ROW] = row
-        copies.progress[CALLS] += 1
+        copies.progress[STEPS] += 1
         copies.steps[row] += 1
         program, frame = copies.programs[row], copies.frames[row]
         reward, terminated = call(program, STEP, frame, actions + 8 * row * width, 0)
@@ -92,7 +92,7 @@ def show_copies(fields: tuple[Any, ...]) -> None:
 
 @inner
 def _show(copies: Copies, row: int, table: NDArray[np.uint8]) -> None:
-    """What `StepTable.write` does."""
+    """Observe one copy, and write its flat observation and its mask into its row of `table`."""
     values, offsets = copies.observation, copies.offsets
     legal = np.int64(table.ctypes.data) + row * table.shape[1] + offsets[4]
     call(copies.programs[row], OBSERVE, copies.frames[row], np.int64(values.ctypes.data), legal)

@@ -1,4 +1,4 @@
-"""Indices and shapes that Numba takes on trust, and arrays that must not be written to."""
+"""The checks of indices, shapes and read-only arrays that Numba leaves out."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from paceline.envs.compiled.site import Site, Value
 
 
 def checked_index(site: Site, indexed: Value, index: Value) -> Value:
-    """Before `indexed[index]` is read or written. Returns the index to use."""
+    """Emit the checks for reading or writing `indexed[index]`. Returns the index to use."""
     if isinstance(indexed.type, types.NumpyFlatType):
         return Value(types.intp, _flat_index(site, indexed, index))
     if isinstance(indexed.type, types.Array):
@@ -23,7 +23,7 @@ def checked_index(site: Site, indexed: Value, index: Value) -> Value:
 
 
 def check_store(container: Any, value: Any) -> None:
-    """Of the types in `container[...] = value`."""
+    """Refuse `container[...] = value`, given the two Numba types, if it could only go wrong."""
     if isinstance(container, types.NumpyFlatType):
         _require_writable(container.array_type)
     element = getattr(container, "value_type", getattr(container, "dtype", None))
@@ -36,14 +36,14 @@ def check_store(container: Any, value: Any) -> None:
 
 
 def check_arguments(site: Site, function: Any, arguments: Sequence[Value]) -> None:
-    """Before any operator or call."""
+    """If a NumPy function writes into one of its arguments, emit the checks of that array."""
     if function is np.fill_diagonal:
         _require_writable(arguments[0].type)
     elif isinstance(function, np.ufunc):
         for output in arguments[function.nin :]:
             check_output(site, arguments[: function.nin], output)
     elif function in (np.dot, np.outer):
-        for output in (own for own in arguments[2:] if isinstance(own.type, types.Array)):
+        for output in (value for value in arguments[2:] if isinstance(value.type, types.Array)):
             _require_writable(output.type)
             if function is np.outer:
                 _check_outer(site, arguments[:2], output)
@@ -86,15 +86,17 @@ def _flat_index(site: Site, flat: Value, index: Value) -> Any:
 
 
 def check_output(site: Site, inputs: Sequence[Value], output: Value) -> None:
-    """Before `output += ...`, or a ufunc with an output. Numba would read past a short input."""
+    """Emit a check that the inputs of `output += ...`, or of a ufunc, broadcast to the output.
+    Numba would read past the end of a short input."""
     builder = site.builder
     _require_writable(output.type)
     lengths = site.shape(output)
-    for array in (own for own in inputs if isinstance(own.type, types.Array)):
+    for array in (value for value in inputs if isinstance(value.type, types.Array)):
         fits = cgutils.bool_t(array.type.ndim <= len(lengths))
-        for given, wanted in zip(site.shape(array)[::-1], lengths[::-1], strict=False):
-            is_one = builder.icmp_signed("==", given, given.type(1))
-            fits = builder.and_(fits, builder.or_(is_one, builder.icmp_signed("==", given, wanted)))
+        for length, wanted in zip(site.shape(array)[::-1], lengths[::-1], strict=False):
+            is_one = builder.icmp_signed("==", length, length.type(1))
+            is_equal = builder.icmp_signed("==", length, wanted)
+            fits = builder.and_(fits, builder.or_(is_one, is_equal))
         site.require(fits, ValueError, "an operand cannot be broadcast to the shape of the output")
 
 
@@ -105,14 +107,14 @@ def _require_writable(array: Any) -> None:
         )
 
 
-def require_view(site: Site, name: str, value: Value, given: Value) -> None:
-    """After `name = value`, where `name` began as the array that was `given` to be filled in."""
+def require_view(site: Site, name: str, value: Value, original: Value) -> None:
+    """Emit a check that `name = value` leaves `name` a view of the `original` array to fill in."""
     builder, is_view = site.builder, cgutils.false_bit
     if isinstance(value.type, types.Array):
-        whole = site.struct(given)
-        start, own = (builder.ptrtoint(a.data, cgutils.intp_t) for a in (whole, site.struct(value)))
+        whole, view = site.struct(original), site.struct(value)
+        start, view_start = (builder.ptrtoint(a.data, cgutils.intp_t) for a in (whole, view))
         size = builder.mul(whole.nitems, whole.itemsize)
-        is_view = builder.icmp_unsigned("<=", builder.sub(own, start), size)
+        is_view = builder.icmp_unsigned("<=", builder.sub(view_start, start), size)
     site.require(
         is_view,
         ValueError,

@@ -1,4 +1,4 @@
-"""Loops and recursion that never end: a signal reaches the one, and the other has a limit."""
+"""Stopping compiled code that never ends: loops respond to signals, and recursion has a limit."""
 
 import sys
 import threading
@@ -12,7 +12,7 @@ from paceline.envs.compiled.checks.places import ThreadNumber
 from paceline.envs.compiled.site import Site
 
 _TURNS_BETWEEN_LOOKS_AT_THE_CLOCK = 128
-_NANOSECONDS_BETWEEN_VISITS = 100_000_000  # a visit may have to wait 5 ms for the GIL
+_NANOSECONDS_BETWEEN_VISITS = 100_000_000  # a call into Python may wait 5 ms for the GIL
 _DEEPEST_RECURSION = 5000  # more than Python's default, and far less than a thread's stack holds
 
 _word = cgutils.intp_t
@@ -21,12 +21,12 @@ _abandoned = WeakSet[threading.Thread]()
 
 
 def abandon(thread: threading.Thread) -> None:
-    """From now on, a long loop of compiled code in that thread raises. No signal reaches it."""
+    """Make long compiled loops in that thread raise, since only the main thread gets signals."""
     _abandoned.add(thread)
 
 
 def count_turn(site: Site) -> None:
-    """At the top of a loop."""
+    """Emit code, at the top of a loop, that now and then lets Python handle signals."""
     builder = site.builder
     counter = cgutils.alloca_once(builder, _word)
     turns = builder.add(builder.load(counter), _word(1))
@@ -38,7 +38,7 @@ def count_turn(site: Site) -> None:
 
 @contextmanager
 def one_level_deeper(site: Site) -> Iterator[None]:
-    """Around a recursive call."""
+    """Emit code around a recursive call that counts the depth, and raises if it is too great."""
     builder = site.builder
     _visit_python_when_due(site)  # a recursion that branches can take for ever without a loop
     depth = _depth.load(site)
@@ -60,7 +60,7 @@ def _visit() -> None:
 
 
 def _visit_python_when_due(site: Site) -> None:
-    """What `_visit` or a handler raises passes out through the compiled code."""
+    """Emit a call of `_visit`, made ten times a second at most. Its errors pass to the caller."""
     builder, now = site.builder, _nanoseconds(site)
     waited = builder.sub(now, _last_visit.load(site))
     with cgutils.if_unlikely(
@@ -68,7 +68,7 @@ def _visit_python_when_due(site: Site) -> None:
     ):
         python = site.context.get_python_api(builder)
         gil = python.gil_ensure()
-        # An earlier one's error is still pending if the user's `except` has caught its way out.
+        # An earlier visit's error is still pending if the user's `except` clause caught it.
         with builder.if_then(cgutils.is_null(builder, python.err_occurred())):
             visit = builder.inttoptr(_word(id(_visit)), python.pyobj)
             python.decref(python.call_function_objargs(visit, ()))

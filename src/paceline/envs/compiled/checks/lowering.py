@@ -20,7 +20,7 @@ from paceline.envs.compiled.site import Site, Value
 
 
 class CheckedLower(Lower):
-    """Numba's `Lower` turns each typed instruction into LLVM's. Here an error notes its line."""
+    """Numba's translator from typed IR to LLVM, extended with checks and with lines for errors."""
 
     @property
     def site(self) -> Site:
@@ -44,7 +44,8 @@ class CheckedLower(Lower):
             if isinstance(called, types.RecursiveCall):
                 with self._noting_errors():
                     around.enter_context(endless.one_level_deeper(site))
-            is_helper = isinstance(called, types.Dispatcher | types.RecursiveCall)  # notes its own
+            # A helper function records the line of its error, which the caller must not overwrite.
+            is_helper = isinstance(called, types.Dispatcher | types.RecursiveCall)
             if not (is_helper or isinstance(inst, ir.Return) or isinstance(value, ir.Yield)):
                 around.enter_context(self._noting_errors())
             if isinstance(inst, ir.SetAttr | ir.SetItem | ir.StaticSetItem):
@@ -116,12 +117,12 @@ class CheckedLower(Lower):
         return container, arrays.checked_index(self.site, container, position)
 
     def _check_rebinding(self, variable: Any) -> None:
-        """`fills` is the parameter of `observe` or `mask` that holds the array to fill in."""
+        """Check an assignment to `obs` or `legal`. The function's `fills` is that name, if any."""
         name = getattr(self.func_ir.func_id.func, "fills", None)
         if variable.unversioned_name == name:
             index = self.fndesc.args.index(name)
-            given = Value(self.fndesc.argtypes[index], self.fnargs[index])
-            arrays.require_view(self.site, name, self._value(variable), given)
+            original = Value(self.fndesc.argtypes[index], self.fnargs[index])
+            arrays.require_view(self.site, name, self._value(variable), original)
 
     def _noting_errors(self) -> Any:
         place = Place(self.loc.filename, self.loc.line, self.fndesc.qualname.rpartition(".")[2])
@@ -134,7 +135,7 @@ class CheckedLower(Lower):
         return Value(kind, self.site.cast(self._value(variable), kind))
 
     def _argument(self, kind: Any, code: Any) -> Value:
-        """A number that was left out has its default."""
+        """An argument of a call. An omitted one is replaced by its default, if that is a number."""
         if isinstance(kind, types.Omitted) and isinstance(kind.value, int | float):
             number = types.unliteral(self.context.typing_context.resolve_value_type(kind.value))
             return Value(number, self.context.get_constant(number, kind.value))

@@ -1,4 +1,4 @@
-"""Numbers that do not fit their type, and arguments outside a function's domain."""
+"""Checks for numbers that overflow their type, and for arguments outside a function's domain."""
 
 import math
 import operator
@@ -19,45 +19,41 @@ _WITH_OVERFLOW = {operator.add: "add", operator.sub: "sub", operator.mul: "mul"}
 _POWERS = (operator.pow, pow, math.pow)
 _ROUNDINGS = (int, round, math.floor, math.ceil, math.trunc)
 _FILLERS = ((types.Array, "fill"), np.fill_diagonal)  # each takes an array, then a value
-# Where these give infinity, it is for a pole and not for a result that is too large.
+# An infinite result from these functions, as from log(0), is a domain error and not an overflow.
 _WITH_POLES = (math.log, math.log2, math.log10, math.log1p, math.atanh)
 
 
 def check_fit(site: Site, value: Value, wanted: Any) -> None:
-    """Before a number becomes one of the type `wanted`. A fraction is cut off, as in NumPy."""
-    builder, given = site.builder, types.unliteral(value.type)
+    """Emit a check that a number fits the type `wanted`. As in NumPy, a fraction is cut off."""
+    builder, kind, wanted = site.builder, types.unliteral(value.type), types.unliteral(wanted)
     if not isinstance(wanted, types.Integer):
         return
-    too_large = f"the number does not fit {types.unliteral(wanted)}"
-    if isinstance(given, types.Float):
+    if isinstance(kind, types.Float):
         number = site.cast(value, types.float64)
         is_number = builder.fcmp_ordered("ord", number, number)
         site.require(is_number, ValueError, "cannot convert float NaN to integer")
         whole = site.call_c("llvm.trunc.f64", _DOUBLE, number)
         above = builder.fcmp_ordered(">=", whole, _DOUBLE(float(wanted.minval)))
         below = builder.fcmp_ordered("<", whole, _DOUBLE(float(wanted.maxval + 1)))
-        site.require(builder.and_(above, below), OverflowError, too_large)
-    elif isinstance(given, types.Integer):
-        compare, number = builder.icmp_signed if given.signed else builder.icmp_unsigned, value.code
-        if given.minval < wanted.minval:
-            site.require(
-                compare(">=", number, number.type(wanted.minval)), OverflowError, too_large
-            )
-        if given.maxval > wanted.maxval:
-            site.require(
-                compare("<=", number, number.type(wanted.maxval)), OverflowError, too_large
-            )
+    elif isinstance(kind, types.Integer):
+        compare, number = builder.icmp_signed if kind.signed else builder.icmp_unsigned, value.code
+        lowest, highest = max(kind.minval, wanted.minval), min(kind.maxval, wanted.maxval)
+        above = compare(">=", number, number.type(lowest))
+        below = compare("<=", number, number.type(highest))
+    else:
+        return
+    site.require(builder.and_(above, below), OverflowError, f"the number does not fit {wanted}")
 
 
 @contextmanager
 def checking_casts(site: Site) -> Iterator[None]:
-    """Whatever number Numba converts meanwhile, in this function, must fit its new type."""
+    """Within the `with`, each cast that Numba emits in this function checks for overflow."""
     context, usual = site.context, site.context.cast
 
-    def cast(builder: Any, code: Any, given: Any, wanted: Any) -> Any:
+    def cast(builder: Any, code: Any, kind: Any, wanted: Any) -> Any:
         if builder is site.builder:
-            check_fit(site, Value(given, code), wanted)
-        return usual(builder, code, given, wanted)
+            check_fit(site, Value(kind, code), wanted)
+        return usual(builder, code, kind, wanted)
 
     context.cast = cast
     try:
@@ -67,10 +63,10 @@ def checking_casts(site: Site) -> Iterator[None]:
 
 
 def check_arguments(site: Site, function: Any, arguments: Sequence[Value], result: Any) -> None:
-    """Before any operator or call. `result` is the type of its result."""
+    """Emit the checks that come before an operator or call. `result` is its Numba return type."""
     element = getattr(result, "dtype", result)
     if isinstance(function, types.NumberClass):
-        # np.uint32(h) of an unsigned number is how a hash keeps its low bits, in NumPy too.
+        # Unsigned numbers may wrap, as in NumPy: a hash keeps its low bits with np.uint32(h).
         if getattr(arguments[0].type, "signed", True):
             check_fit(site, arguments[0], result)
     elif function in _ROUNDINGS and arguments:
@@ -101,11 +97,11 @@ def _all_from_0(array: Any) -> Any:
 def checked_result(
     site: Site, function: Any, operands: Sequence[Value], result: Value, wraps: bool = False
 ) -> Any:
-    """After any operator or call. Returns the result that Python would give.
+    """Emit the checks that follow an operator or call. Returns the result that Python would give.
 
-    Arithmetic on a uint64 `wraps`, as in NumPy, since hashes and generators are made of that.
+    `wraps` allows overflow. It is set for uint64 arithmetic, on which hashes and generators rely.
     """
-    if not all(isinstance(own.type, types.Integer | types.Float) for own in (*operands, result)):
+    if not all(isinstance(v.type, types.Integer | types.Float) for v in (*operands, result)):
         return result.code
     is_math = getattr(function, "__module__", None) == "math"
     if isinstance(result.type, types.Float):
@@ -114,12 +110,12 @@ def checked_result(
     elif function in (operator.lshift, operator.rshift):
         return _checked_shift(site, function, operands, result)
     elif not wraps:
-        _check_overflow(site, function, [site.cast(own, result.type) for own in operands], result)
+        _check_overflow(site, function, [site.cast(v, result.type) for v in operands], result)
     return result.code
 
 
 def _check_finite(site: Site, function: Any, operands: Sequence[Value], result: Value) -> None:
-    """CPython's own rule: only NaN may give NaN, and only infinity may give infinity."""
+    """As in CPython's `math`, raise if a result is NaN or infinite though no operand was."""
     builder, name = site.builder, function.__name__
 
     def size_of(value: Value) -> Any:
@@ -160,16 +156,16 @@ def _check_overflow(site: Site, function: Any, operands: Sequence[Any], result: 
         site.require(builder.not_(builder.and_(is_lowest, negates)), OverflowError, _OVERFLOW)
     elif function in _POWERS:
         # A result that has wrapped is at least 2**64 from the true one, which floats can tell.
-        base, exponent, got = (builder.sitofp(own, _DOUBLE) for own in (*operands, result.code))
+        base, exponent, got = (builder.sitofp(code, _DOUBLE) for code in (*operands, result.code))
         true = site.call_c("llvm.pow.f64", _DOUBLE, base, exponent)
         error = site.call_c("llvm.fabs.f64", _DOUBLE, builder.fsub(true, got))
         site.require(builder.fcmp_ordered("<", error, _DOUBLE(2.0**62)), OverflowError, _OVERFLOW)
 
 
 def _checked_shift(site: Site, function: Any, operands: Sequence[Value], result: Value) -> Any:
-    """The processor's own shift is undefined for a count of 64 or more."""
+    """Shift as Python does. The processor's shift is undefined for a count of 64 or more."""
     builder, kind, zero = site.builder, result.type, result.code.type(0)
-    number, count = (site.cast(own, kind) for own in operands)
+    number, count = (site.cast(operand, kind) for operand in operands)
     if operands[1].type.signed:
         site.require(builder.icmp_signed(">=", count, zero), ValueError, "negative shift count")
     is_defined = builder.icmp_unsigned("<", count, count.type(kind.bitwidth))

@@ -1,4 +1,4 @@
-"""Passes over a function's instructions, for what is too late to check when code is generated."""
+"""Compiler passes for the checks that must change Numba's IR before code is generated."""
 
 import operator
 from typing import Any
@@ -13,8 +13,15 @@ from numba.extending import intrinsic
 
 from paceline.envs.compiled.site import Site
 
-# These may return the array that they are given, and Numba then forgets that it is read-only.
+# These functions may return their input array, yet Numba types their result as writable.
 _FORGETFUL = {("ascontiguousarray", "numpy"), ("asfortranarray", "numpy")}
+
+
+class Pass(FunctionPass):
+    """A base class for passes. Numba's FunctionPass declares `__init__` abstract."""
+
+    def __init__(self) -> None:
+        super().__init__()
 
 
 @intrinsic(prefer_literal=True)
@@ -28,16 +35,11 @@ def _require_value(_: Any, has_value: Any, name: Any) -> Any:
 
 
 @register_pass(mutates_CFG=False, analysis_only=False)
-class CheckVariables(FunctionPass):
-    """Numba reads a variable that has no value yet as zero.
-
-    So each variable that some path reads before it assigns it gets a flag, which every read tests.
-    """
+class CheckVariables(Pass):
+    """Raises UnboundLocalError where Numba would read an unassigned variable as zero. Each variable
+    that might be read too early gets a flag, which assignments set and reads test."""
 
     _name = "paceline_check_variables"
-
-    def __init__(self) -> None:
-        super().__init__()
 
     def run_pass(self, state: Any) -> bool:
         blocks = state.func_ir.blocks
@@ -62,7 +64,7 @@ class CheckVariables(FunctionPass):
 def _perhaps_read_first(blocks: Any) -> list[str]:
     """The user's variables that some path from the top reads before it assigns them."""
     uses = analysis.compute_use_defs(blocks)
-    needed = {label: set(names) for label, names in uses.usemap.items()}  # on entering the block
+    needed = {label: set(names) for label, names in uses.usemap.items()}  # at each block's entry
     has_grown = True
     while has_grown:
         has_grown = False
@@ -106,19 +108,16 @@ def _as_writable_as(_: Any, source: Any, array: Any) -> Any:
         return impl_ret_borrowed(context, builder, signature.return_type, arguments[1])
 
     is_read_only = isinstance(source, types.Array) and not source.mutable
-    # In another layout it is a new array, which may be written to.
+    # If the memory layout differs, the result is a new array, which may be written to.
     result = array.copy(readonly=is_read_only and source.layout == array.layout)
     return result(source, array), generate
 
 
 @register_pass(mutates_CFG=False, analysis_only=False)
-class KeepReadOnly(FunctionPass):
-    """Params are shared between environments, so no view of one may be writable."""
+class KeepReadOnly(Pass):
+    """Keeps views of read-only arrays read-only, since environments share their array params."""
 
     _name = "paceline_keep_read_only"
-
-    def __init__(self) -> None:
-        super().__init__()
 
     def run_pass(self, state: Any) -> bool:
         code = state.func_ir
@@ -127,20 +126,17 @@ class KeepReadOnly(FunctionPass):
                 value, loc = statement.value, statement.loc
                 if ir_utils.guard(ir_utils.find_callname, code, value) in _FORGETFUL and value.args:
                     result, statement.target = statement.target, block.scope.make_temp(loc)
-                    arguments, after = (
-                        [value.args[0], statement.target],
-                        block.body.index(statement),
-                    )
-                    block.body[after + 1 : after + 1] = _call(
-                        _as_writable_as, arguments, result, loc
-                    )
+                    retype = _call(_as_writable_as, [value.args[0], statement.target], result, loc)
+                    after = block.body.index(statement) + 1
+                    block.body[after:after] = retype
         code._definitions = ir_utils.build_definitions(code.blocks)
         return True
 
 
 @register_pass(mutates_CFG=True, analysis_only=False)
 class FuseArrays(NopythonRewrites):
-    """Numba's fusing of array arithmetic, unless that would hide a power of whole numbers."""
+    """Numba's pass that fuses array expressions. It is skipped for a function with an integer
+    array power, since fusing would hide the exponent from the check for negative values."""
 
     _name = "paceline_fuse_arrays"
 

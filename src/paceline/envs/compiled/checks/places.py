@@ -1,4 +1,4 @@
-"""Which of the user's lines compiled code was at when it raised."""
+"""Tracing an error in compiled code to the user's source line. Numba gives no traceback."""
 
 import ctypes
 import linecache
@@ -28,7 +28,7 @@ def _c_function(name: str, result: Any, *arguments: Any) -> Any:
 
 
 class ThreadNumber:
-    """A whole number of which each thread has its own, at first 0. It needs no GIL."""
+    """A thread-local integer, initially 0, that compiled code can use without the GIL."""
 
     def __init__(self) -> None:
         self._key = _c_function("PyThread_tss_alloc", ctypes.c_void_p)()
@@ -41,30 +41,30 @@ class ThreadNumber:
         site.call_c("PyThread_tss_set", cgutils.int32_t, cgutils.intp_t(self._key), number)
 
     def take(self) -> int:
-        """From Python: read it, and put it back to 0."""
+        """From Python, read this thread's number and reset it to 0."""
         word = ctypes.c_ssize_t
         number: int = _c_function("PyThread_tss_get", word, word)(self._key)
         _c_function("PyThread_tss_set", ctypes.c_int, word, word)(self._key, 0)
         return number
 
 
-_places: list[Place | None] = [None]  # all from which compiled code can raise
-_latest = ThreadNumber()  # the index of the one from which it last did
+_places: list[Place | None] = [None]  # every line at which compiled code can raise
+_latest = ThreadNumber()  # the index in `_places` of this thread's latest error
 
 
 def note_place(site: Site, place: Place) -> None:
-    """On a way out by an error."""
+    """Emit code, on an error exit, that records `place` as the line of the latest error."""
     _latest.store(site, cgutils.intp_t(len(_places)))
     _places.append(place)
 
 
-def describe_fault(error: Exception) -> str:
-    """Of an error that compiled code has just raised in this thread."""
-    place, text = _places[_latest.take()], f"{type(error).__name__}: {error}".rstrip(": ")
-    return f"It raised {text}" + (f"\n{place}" if place else "")
-
-
-def add_place(interrupt: KeyboardInterrupt) -> None:
-    """Say in its traceback which of the user's loops it has stopped, if any."""
-    if place := _places[_latest.take()]:
-        interrupt.add_note(f"It came in compiled code, at:\n{place}")
+def describe_fault(error: BaseException) -> str:
+    """Describe the error that compiled code has just raised in this thread, with its line.
+    A KeyboardInterrupt is no fault: it is raised again, with the line as a note."""
+    place = _places[_latest.take()]
+    if isinstance(error, KeyboardInterrupt):
+        if place:
+            error.add_note(f"It came in compiled code, at:\n{place}")
+        raise error
+    text = f"It raised {type(error).__name__}: {error}".rstrip(": ")
+    return f"{text}\n{place}" if place else text

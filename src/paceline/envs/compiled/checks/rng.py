@@ -1,4 +1,4 @@
-"""The arguments of `rng`'s methods. Numba draws nonsense from impossible ones, or never returns."""
+"""Checking the arguments of `rng`'s methods. With bad ones Numba draws nonsense or hangs."""
 
 from collections.abc import Mapping
 
@@ -39,7 +39,7 @@ _RULES = {
 
 
 def check_draw(site: Site, method: str, arguments: Mapping[str, Value]) -> None:
-    """Before a call of `rng`. No rule holds for NaN."""
+    """Emit the checks of the arguments of `rng.method(...)`. A NaN fails every check."""
 
     def number(word: str) -> object:
         if word in arguments:
