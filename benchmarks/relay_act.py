@@ -51,7 +51,7 @@ def main(commit: str, turns: int) -> None:
                 print(file=agent.stdin, flush=True)
                 times[name].append(float(agent.stdout.readline()))
     rows = []
-    for name, own in times.items():
-        ratio = median(ours / theirs for ours, theirs in zip(own, times[commit], strict=True))
-        rows.append([name, f"{median(own):.1f}", f"{ratio:.2f}"])
+    for name, medians in times.items():
+        ratio = median(new / old for new, old in zip(medians, times[commit], strict=True))
+        rows.append([name, f"{median(medians):.1f}", f"{ratio:.2f}"])
     print_table(["Agent", "Median, us", "Ratio"], rows)

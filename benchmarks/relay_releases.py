@@ -173,7 +173,7 @@ def endless(seeds: list[int]) -> Iterator[dict]:
                 next(played)
             logs = [*server.path.glob("*.txt"), *server.path.glob("*.log")]
             files = ([*logs, *server.path.glob("events.*")], server.path.glob("episodes/*/*"))
-            sizes = [resident(), *(sum(file.stat().st_size for file in own) for own in files)]
+            sizes = [resident(), *(sum(file.stat().st_size for file in group) for group in files)]
             cells = [f"{64 * updates:,}", *(f"{size / 2**20:.2f}" for size in sizes)]
             yield dict(zip(("Steps", "Memory, MiB", "Logs", "Episodes"), cells, strict=True))
 

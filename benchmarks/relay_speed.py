@@ -43,13 +43,13 @@ def time_sb3(seconds: float) -> list[calls.Microseconds]:
 def print_act(seconds: float) -> None:
     import paceline  # The peer imports this module too, and has no Paceline.
 
-    theirs = run(*calling("relay_speed:time_sb3", seconds, python=peer_python("sb3")))
+    sb3_times = run(*calling("relay_speed:time_sb3", seconds, python=peer_python("sb3")))
     with serving("--hidden", 64, 64) as server, paceline.Agent(server.address) as agent:
         play = partial(calls.play_relayed, agent)
-        ours = [calls.time_calls(play, seconds, threads) for threads in THREADS]
+        act_times = [calls.time_calls(play, seconds, threads) for threads in THREADS]
     rows = []
-    for threads, own, peer in zip(THREADS, ours, theirs, strict=True):
-        for name, figures in (("episode.act", own), ("SB3 predict", peer)):
+    for threads, act, peer in zip(THREADS, act_times, sb3_times, strict=True):
+        for name, figures in (("episode.act", act), ("SB3 predict", peer)):
             cells = [f"{figure:,.1f}" for figure in figures]
             rows.append([name, str(threads), *cells, f"{figures.median / peer.median:.3f}"])
     header = ["Call", "Threads", "Median, us", "Mean", "99th percentile", "Median / SB3's"]

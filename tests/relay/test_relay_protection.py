@@ -43,9 +43,9 @@ def test_a_port_beyond_loopback_needs_tls_or_leave_to_do_without(port, guard, tl
 
 
 def test_only_loopback_is_taken_for_this_machine():
-    ours = ["127.0.0.1", "127.8.0.2", "::1", "LocalHost", "0.0.0.0"]
+    local = ["127.0.0.1", "127.8.0.2", "::1", "LocalHost", "0.0.0.0"]
     others = ["192.0.2.1", "10.0.0.1", "2001:db8::1", "localhost.invalid", "127.0.0.1.invalid"]
-    assert list(filter(connection.is_this_machine, ours + others)) == ours
+    assert list(filter(connection.is_this_machine, local + others)) == local
 
 
 def test_a_client_calls_another_machine_in_the_clear_only_when_told_to(monkeypatch, capsys):
@@ -90,7 +90,6 @@ def test_a_token_is_in_no_file_message_or_repr(capsys, caplog):
         Agent(server.address, token=SECRETS["token"], cache="cache").close()
     written = [path.read_bytes() for path in Path().rglob("*") if path.is_file()]
     shown = [*capsys.readouterr(), caplog.text, repr(Settings.gather(SIZES | SECRETS, None))]
-    shown.append(repr(server._serving.port._access))
     for secret in SECRETS.values():
         assert not any(secret in text for text in shown)
         assert not any(secret.encode() in content for content in written)

@@ -27,6 +27,7 @@ from relay_kit import (
 import paceline
 from paceline import Agent, PacelineError
 from paceline.cli import main
+from paceline.relay.server.releases.decisions import Releases
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.tensors import pack, unpack
 
@@ -95,20 +96,24 @@ def test_the_server_acts_by_side_too_and_frozen_clients_get_the_release():
         assert not any(begin(600, frozen=True))
         with Agent(server.address, frozen=True) as agent:
             assert all(agent.episode().released for _ in range(100))
-        # As an agent of an earlier release asks.
+        # A client that ignores the canary lists no versions in `held`.
         reply = client.call("Exchange", pb.ExchangeRequest(caller=client.caller, version=1))
         assert (reply.HasField("weights"), reply.weights.version) == (True, 0)
+        assert not reply.HasField("canary")
     assert np.mean(sides) == pytest.approx(0.25, abs=0.09)
     assert versions_by_episode(server.path) == {n: [int(s)] for n, s in enumerate(sides)}
 
 
 def test_no_canary_plays_while_the_server_is_away():
+    def all_released():
+        return all(agent.episode().released for _ in range(100))
+
     with serve(canary=0.9) as server:
         agent = Agent(server.address)
+        assert not all_released()
     with agent:
-        until(lambda: not agent.status.connected)
-        time.sleep(0.05)
-        assert all(agent.episode().released for _ in range(100))
+        until(all_released, 30)
+        assert not agent.status.connected
 
 
 def test_a_rollback_restores_the_previous_release_for_all_and_learning_restarts_from_it():
@@ -208,7 +213,6 @@ def play_sides(agent, reward, count=100):
         episode = agent.episode()
         episode.reward(reward(episode.released, episode.act(OBS)))
         episode.end()
-    time.sleep(0.005)
 
 
 def test_a_better_candidate_is_promoted_by_itself():
@@ -256,11 +260,25 @@ def test_a_release_that_learning_has_left_behind_plays_on_without_counting_as_dr
         assert client.send(episode_message(64, 1)).too_old == 64
 
 
+@pytest.fixture
+def score_reports(monkeypatch):
+    """The Score requests that the server has dealt with. It merges scores at each of them."""
+
+    def score(releases, report):
+        original(releases, report)
+        reports.append(report)
+
+    reports, original = [], Releases.score
+    monkeypatch.setattr(Releases, "score", score)
+    monkeypatch.setattr("paceline.relay.server.releases.trial._SECONDS_BETWEEN_MERGES", 0)
+    return reports
+
+
+@pytest.mark.usefixtures("score_reports")
 def test_scores_count_in_the_order_in_which_their_episodes_began():
     def report(client, candidates, released, age, **open_block):
         scores = [(True, candidates), (False, released), (False, released)] * 100
         scores = [pb.BlockScore(candidate=side, total=total, age=age) for side, total in scores]
-        time.sleep(0.05)
         request = pb.ScoreRequest(caller=client.caller, trial=trial, scores=scores, **open_block)
         client.call("Score", request)
 
@@ -278,15 +296,18 @@ def test_scores_count_in_the_order_in_which_their_episodes_began():
         assert "clearly worse" in (server.path / "run.log").read_text()
 
 
-def test_an_agent_holds_scores_back_behind_an_earlier_episode_that_is_still_open():
-    with serve(canary=0.5, auto_promote=True, num_envs=400, steps=6400) as server:
-        Client(server.address).send(episode_message(6400))
+def test_an_agent_holds_scores_back_behind_an_earlier_open_episode(score_reports):
+    with serve(canary=0.5, auto_promote=True, steps=64) as server:
+        Client(server.address).send(episode_message(64))
         server.wait()
         with Agent(server.address) as agent:
             slow = next(episode for episode in iter(agent.episode, None) if episode.released)
             slow.act(OBS)
             play_sides(agent, lambda released, _: not released, 600)
-            time.sleep(1.5)
+            # The next report may have been filled too early, but the one after it cannot.
+            enough = len(score_reports) + 2
+            until(lambda: len(score_reports) >= enough)
+            assert not any(report.scores for report in score_reports)
             assert server.released_version == 0
             slow.end()
             until(lambda: server.released_version == 1, 10)

@@ -110,8 +110,7 @@ def test_a_step_waits_for_ten_thousand_actions_by_default_and_for_a_bounded_time
                 for _ in range(more):
                     others.act(OBS)
                     others.reward(0)
-                time.sleep(0.1)
-                assert agent.status.expired == expired
+                assert agent.status.expired == expired  # each `act` first expires what is due
         with Agent(server.address, await_rewards=True, await_seconds=0.1) as agent:
             agent.episode().act(OBS)
             until(lambda: agent.status.expired == 1, 10)

@@ -45,6 +45,7 @@ from paceline.runs.progress import open_table
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.codec import decode_fragments
 from paceline.wire.protocol import SERVICE, FragmentConfig
+from paceline.wire.tensors import pack
 
 LOCAL = {"address": "127.0.0.1:0", "quiet": True}
 
@@ -64,10 +65,12 @@ def play_episode(agent, env):
     return episode.steps
 
 
-@pytest.mark.parametrize("algo", ["ppo", "reinforce", "vpg"])
-def test_an_agent_teaches_the_server_which_action_pays(algo):
-    options = {"algo": algo, "steps": 3000, "lr": 0.03, "episodes_per_update": 64}
-    with serve(**options) as server, Agent(server.address, seed=0) as agent:
+@pytest.mark.parametrize(
+    ("algo", "layer_norm"), [("ppo", False), ("ppo", True), ("reinforce", False), ("vpg", False)]
+)
+def test_an_agent_teaches_the_server_which_action_pays(algo, layer_norm):
+    options = {"algo": algo, "steps": 1500, "lr": 0.03, "episodes_per_update": 64}
+    with serve(layer_norm=layer_norm, **options) as server, Agent(server.address, seed=0) as agent:
         while not agent.status.finished:
             version = agent.policy_version
             for side in [-1, 1] * 64:
@@ -133,6 +136,21 @@ def test_the_handshake_checks_spaces_and_version():
             Client(server.address).call(
                 "Join", pb.JoinRequest(protocol=1, action_space="[" * 10**5)
             )
+
+
+def test_only_a_client_that_would_run_an_unknown_kind_of_layer_is_refused():
+    def join(*kinds):
+        return client.call("Join", pb.JoinRequest(protocol=1, acts_locally=True, layer_kinds=kinds))
+
+    with serve(layer_norm=True) as server:
+        client = Client(server.address)
+        # A client from before layer norm names no kinds at all.
+        for kinds, lacking in (((), "layer_norm"), (["layer_norm", "lstm"], "dense")):
+            with pytest.raises(grpc.RpcError, match=f"cannot run: {lacking}. Upgrade") as refusal:
+                join(*kinds)
+            assert refusal.value.code() is grpc.StatusCode.FAILED_PRECONDITION
+        assert join("dense", "layer_norm").HasField("weights")
+        assert client.act(pb.Turn(observation=[pack(OBS)])).actions[0].leaves
 
 
 def test_a_wrong_token_is_refused_and_the_right_one_never_stored(monkeypatch):

@@ -72,6 +72,8 @@ class _RecentMean:
 
 
 class _Side:
+    """The version that a side plays, and its recent mean return and mean reward."""
+
     def __init__(self, version: int) -> None:
         self.version = version
         self.returns, self.rewards = _RecentMean(_RECENT_EPISODES), _RecentMean(_RECENT_STEPS)
