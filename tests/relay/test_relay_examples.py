@@ -30,7 +30,7 @@ def test_a_gymnasium_agent_plays_until_the_serve_command_has_learned_enough():
 
 
 def test_the_trained_scheduler_beats_a_random_one_on_unseen_traces():
-    report = output_of(sys.executable, EXAMPLES / "scheduler.py")
+    report = output_of(sys.executable, EXAMPLES / "scheduler.py", "--steps", "250000")
     lines = re.findall(r"^([a-z, ]+): ([\d.]+)$", report, re.MULTILINE)
     slowdowns = {name: float(slowdown) for name, slowdown in lines}
     assert 1 <= slowdowns["first fit"] < slowdowns["random"]

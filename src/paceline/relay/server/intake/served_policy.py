@@ -63,20 +63,24 @@ class ServedPolicy:
             self.queue.dropped["rollback"] += count - len(batch)
         if self.replays:
             return batch
+        played, kept, released = batch.steps["versions"], batch.sampled, served.released.version
         # After a rollback or a crash, the learner has the released weights under a newer number.
-        played, kept = batch.steps["versions"], batch.sampled
-        versions = np.where(played == served.released.version, served.learner_version, played)
-        if served.frozen:
+        if released != served.learner_version:
+            renumbered = np.where(played == released, served.learner_version, played)
+            batch = _with_versions(batch, renumbered)
+        if served.frozen:  # a release or a candidate plays on after the learner has left it behind
             oldest = self.queue.version - skipped - self._release_lag
-            kept &= ~(np.isin(played, served.frozen) & (versions < oldest))
-        return select(_with_versions(batch, versions), kept, may_cut=may_cut)
+            kept &= ~(np.isin(played, served.frozen) & (batch.steps["versions"] < oldest))
+        return select(batch, kept, may_cut=may_cut)
 
     def enqueue(self, batch: SampleBatch, skipped: int = 0) -> int:
         """Queue steps, and return how many were too old. `skipped` counts the version numbers that
         a restart has skipped since the steps arrived, which must not make them older."""
+        versions, latest = batch.steps["versions"], self.queue.version
         # Agents that come from another run may name versions that this run has yet to reach.
-        versions = np.minimum(batch.steps["versions"] + skipped, self.queue.version)
-        return self.queue.add(_with_versions(batch, versions))
+        if skipped or (versions > latest).any():
+            batch = _with_versions(batch, np.minimum(versions + skipped, latest))
+        return self.queue.add(batch)
 
     def status(self) -> pb.PolicyStatus:
         served, queue, events = self.releases.served, self.queue, self.releases.history.events
@@ -97,11 +101,10 @@ class ServedPolicy:
 
 
 def _with_versions(batch: SampleBatch, versions: NDArray[np.int64]) -> SampleBatch:
-    """Changes a copy of the steps, since the recording needs the versions that were sent."""
-    if (versions != batch.steps["versions"]).any():
-        batch = replace(batch, steps=batch.steps.copy())
-        batch.steps["versions"] = versions
-    return batch
+    """A copy with other versions. The recording still needs the versions that were sent."""
+    steps = batch.steps.copy()
+    steps["versions"] = versions
+    return replace(batch, steps=steps)
 
 
 def _fragment_config(
