@@ -10,8 +10,9 @@ from statistics import fmean
 import gymnasium
 import numpy as np
 import paceline
-from paceline.relay.client.admin import change_release, fetch_status
+from paceline.relay.client.connection import Connection
 from paceline.relay.server.releases.trial import SequentialTest, Verdict
+from paceline.wire import relay_pb2 as pb
 
 from benchmarks import ROOT
 from benchmarks.common import flags
@@ -27,6 +28,16 @@ FLAGS = [
     flags.some_of("--parts", PARTS),
     flags.flag("--seeds", "instead of 0 to 2, or 0 to 9 for steady", nargs="+", type=int),
 ]
+
+
+def policy_status(address: str) -> pb.PolicyStatus:
+    connection = Connection(address, None, False)
+    return connection.call_and_close("Status", pb.StatusRequest(), pb.StatusReply).policies[0]
+
+
+def change_release(method: str, address: str) -> pb.ReleaseReply:
+    connection = Connection(address, ADMIN, False)
+    return connection.call_and_close(method, pb.ReleaseRequest(), pb.ReleaseReply)
 
 
 def main(parts: list[str], seeds: list[int] | None) -> None:
@@ -70,7 +81,7 @@ def ruin(seeds: list[int]) -> Iterator[dict]:
             paceline.Agent(server.address, seed=seed) as agent,
         ):
             played = [e for e, _ in zip(episodes(agent, seed), range(200), strict=False)]
-            updates = fetch_status(server.address, None, False).policies[0].latest
+            updates = policy_status(server.address).latest
         returns = [fmean(e.steps for e in played if e.released is side) for side in (True, False)]
         released, canary = (f"{mean:.1f}" for mean in returns)
         yield {"Seed": seed, "Updates": updates, "Released": released, "Canary": canary}
@@ -140,12 +151,12 @@ def rollback(seeds: list[int]) -> Iterator[dict]:
             agents = [stack.enter_context(paceline.Agent(server.address)) for _ in range(50)]
             promoted = 0
             for _ in episodes(agents[0], seed):
-                reply = change_release("Promote", server.address, ADMIN, False, "")
+                reply = change_release("Promote", server.address)
                 if (promoted := promoted + (reply.after > reply.before)) == 3:
                     break
             time.sleep(3)  # by when they ask least often
             began = time.perf_counter()
-            reply = change_release("Rollback", server.address, ADMIN, False, "")
+            reply = change_release("Rollback", server.address)
             while any(agent.policy_version != reply.after for agent in agents):
                 time.sleep(0.005)
             seconds = time.perf_counter() - began
@@ -169,7 +180,7 @@ def endless(seeds: list[int]) -> Iterator[dict]:
     ):
         resident, played = memory_gauge(server.process.pid), episodes(agent, seeds[0])
         for updates in range(500, 2501, 500):
-            while fetch_status(server.address, None, False).policies[0].learned < 64 * updates:
+            while policy_status(server.address).learned < 64 * updates:
                 next(played)
             logs = [*server.path.glob("*.txt"), *server.path.glob("*.log")]
             files = ([*logs, *server.path.glob("events.*")], server.path.glob("episodes/*/*"))

@@ -150,7 +150,7 @@ def _as_table(spec: ModelSpec, uploads: list[Upload]) -> Any:
         "episode": np.repeat(heads["episodes"], lengths),
         "step": places + np.repeat(heads["first_steps"] - (stops - lengths), lengths),
         "version": encode_versions(steps),
-        "recorded": steps["sources"] == Source.RECORDED,
+        "recorded": steps["sources"] == Source.RECORDED.value,
         "features": steps["features"],
         "pixels": steps["pixels"],
         "mask": steps["masks"],
