@@ -79,12 +79,10 @@ def test_the_folder_of_an_earlier_release_gives_its_release_too():
     assert versions_in(paceline.load("run/policy.safetensors")) == {"agent": 1}
 
 
-def test_a_withdrawn_version_is_kept_but_is_not_the_best_or_the_latest():
+def test_a_withdrawn_version_stays_on_disk_but_the_folder_no_longer_gives_it():
     with serve(out="run", steps=None) as server:
-        update(server)
-        update(server, rewards=np.full(64, 5, np.float32), returns=np.array([320.0]))
-        update(server, rewards=np.full(64, 9, np.float32), returns=np.array([576.0]))
-        update(server)
+        for _ in range(4):
+            update(server)
         withdrawn = join(server).weights
         assert server.rollback() == 3
         assert versions_in(paceline.load("run")) == {"agent": 3}

@@ -44,6 +44,8 @@ class Releases:
     each `save`. Only the training thread touches the learner, in `offer` and `rewind_learner`.
     """
 
+    history: History
+
     def __init__(
         self,
         learner: Learner,
