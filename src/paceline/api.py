@@ -1,43 +1,50 @@
-"""The functions that start and resume a run. Each runs a Trainer's loop to its end."""
-
-from typing import Any
+"""The functions that train a run to its end."""
 
 from paceline.data.storage import PathLike
+from paceline.training.local import resume_run, start_run
 from paceline.training.loop import Callback, check_callback
 from paceline.training.run import Run
-from paceline.training.trainer import Trainer
 
 
 def train(
-    env: Any = None,
+    env: object = None,
     *,
     config: PathLike | None = None,
     callback: Callback | None = None,
-    **options: Any,
+    **options: object,
 ) -> Run:
     """Train a policy, and save the run in a new folder.
 
-    `env` is a registered id, `module:id`, `module:factory`, `file.py:factory`, a callable, or one
-    environment. `options` are listed in docs/options.md, and win over those in the TOML file
-    `config`. `callback` gets each new row of the history; returning False stops the run with a
-    checkpoint.
+    Args:
+        env: A registered id, `module:id`, `module:factory`, `file.py:factory`, a function that
+            makes an environment, or one environment. It may be left out if `config` names one.
+        config: A TOML file of options, such as the config.toml of an earlier run.
+        callback: Called after each update with its row of the history, a dict from column to
+            number. Returning False stops the run with a checkpoint.
+        **options: Any option in docs/options.md. These win over those in `config`.
     """
     check_callback(callback)
-    return _finish(Trainer(env, config=config, **options), callback)
+    loop = start_run(env, config, options)
+    loop.run(callback)
+    return loop.result()
 
 
 def resume(
-    run: PathLike, *, env: Any = None, callback: Callback | None = None, **options: Any
+    run: PathLike, *, env: object = None, callback: Callback | None = None, **options: object
 ) -> Run:
     """Carry a run on from its newest good checkpoint, to its planned `steps` or a new total.
 
-    Pass again whichever of `env`, `model`, `algo` and `opponents` was a Python object. The run's
-    config.toml names code to import, so resume only runs that you would trust as scripts.
+    The run's config.toml names code to import, so resume only runs that you would trust as scripts.
+
+    Args:
+        run: The run's folder.
+        env: As in `train`. It is needed only if the run's environment was a Python object.
+        callback: As in `train`.
+        **options: Those that `paceline resume --help` lists. Each replaces the stored value whole,
+            so `env_kwargs` must repeat the arguments that stay. Pass `model`, `algo` or `opponents`
+            again if it was a Python object.
     """
     check_callback(callback)
-    return _finish(Trainer.resume(run, env=env, **options), callback)
-
-
-def _finish(trainer: Trainer, callback: Callback | None) -> Run:
-    trainer._loop.run(callback)
-    return trainer.run
+    loop = resume_run(run, {**options, "env": env})
+    loop.run(callback)
+    return loop.result()

@@ -40,8 +40,8 @@ _EQUIVALENTS = {
     "train_vf_iters": "vf_iters",
 }
 
-# Where a value cannot simply be copied, or Paceline has no such option. An option of our own is
-# written {so}, to be spelt as a keyword or as a flag.
+# Advice for names whose value cannot simply be copied, or that have no equivalent. A name in braces
+# is one of Paceline's options, and is shown as a keyword or as a flag, whichever the user typed.
 _NOTES_BY_NAMES = {
     "policy": "MlpPolicy is mlp, CnnPolicy is cnn and MlpLstmPolicy is lstm. Any of them reads a "
     "Dict, as MultiInputPolicy does.",
@@ -79,7 +79,7 @@ def hint_for(
 ) -> str:
     """Sentences to follow "Unknown option", or nothing where no good guess can be made.
 
-    Only one of `options` is offered. `spell` gives an option's name as the user would type it.
+    Only names in `options` are suggested. `spell` gives an option's name as the user would type it.
     """
     name = name.lower()
     # Only a slip of a letter or two counts as a typo. Names that are merely alike often mean
@@ -92,7 +92,7 @@ def hint_for(
     if meant in options:
         return f" Did you mean {spell(meant)!r}?"
     if meant == "n_steps" and algo in ("sac", "dqn"):
-        # For these, Stable-Baselines3 means the number of rewards in a target.
+        # For sac and dqn, Stable-Baselines3 means the number of rewards in a target.
         return hint_for("n_step", options, algo, spell)
 
     hint = f" Did you mean '{{{_EQUIVALENTS[meant]}}}'?" if meant in _EQUIVALENTS else ""

@@ -1,4 +1,4 @@
-"""Options, declared once for Python keywords, flags and TOML files, in a group for each part."""
+"""Options, declared once to serve as Python keywords, flags and keys of TOML files."""
 
 import re
 import reprlib
@@ -16,20 +16,20 @@ from paceline.option_hints import hint_for
 from paceline.runtime.nesting import read_json
 
 ENDLESS = 2**62  # the `steps` of a run with no end, over which no rate anneals noticeably
-AUTO = "auto"  # leaves an option to follow the run
+AUTO = "auto"  # the value that lets Paceline adapt an option during the run
 _LARGEST = 10**100 - 1  # Python refuses to print or store whole numbers of thousands of digits
 _MAY_BE_AUTO = ("gamma", "lam", "noise_exponent", "kl_coef", "max_grad_norm")
 
 
 def option(default: Any, text: str, *, chosen: bool = False, **limits: Any) -> Any:
-    """Declare an option. A `chosen` one has a default that depends on the task."""
+    """Declare an option. With `chosen`, Paceline chooses the real default from the task."""
     return Field(default, description=text, json_schema_extra={"chosen": chosen}, **limits)
 
 
 class OptionGroup(BaseModel):
-    """The options of one part. A subclass's docstring is their heading in `--help`.
+    """Related options. A subclass's docstring is their heading in `--help`.
 
-    Users see one flat set, which derives from all groups. `model_fields_set` tells which they gave.
+    Users see one flat set of options, whose class derives from all the groups.
     """
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
@@ -38,8 +38,8 @@ class OptionGroup(BaseModel):
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
-        """Check what the user gave. None leaves out an option that has no use for it."""
-        given = {}
+        """Validate the user's values. Where an option cannot be None, None means its default."""
+        kept = {}
         for key, value in values.items():
             name = key.replace("-", "_")
             if name not in cls.model_fields:
@@ -50,11 +50,11 @@ class OptionGroup(BaseModel):
             if isinstance(value, int) and abs(value) > _LARGEST:
                 raise OptionError(f"Option {name} cannot have more than 100 digits.")
             if value is not None or cls._may_be_none(name):
-                given[name] = value
+                kept[name] = value
         try:
-            return cls(**given)
+            return cls(**kept)
         except ValidationError as error:
-            raise OptionError(cls._explain(error, given)) from None
+            raise OptionError(cls._explain(error, kept)) from None
 
     @classmethod
     def by_subject(cls) -> dict[str, list[str]]:
@@ -62,21 +62,29 @@ class OptionGroup(BaseModel):
         subjects: dict[str, list[str]] = {}
         listed: set[str] = set()
         for group in reversed(cls.__mro__):
-            if own := [name for name in getattr(group, "model_fields", ()) if name not in listed]:
-                subjects[str(group.__doc__)] = own
-                listed.update(own)
+            if names := [name for name in getattr(group, "model_fields", ()) if name not in listed]:
+                subjects[str(group.__doc__)] = names
+                listed.update(names)
         return subjects
 
     def unused(self) -> set[str]:
-        """The options that mean nothing beside the others. They are refused, and never stored."""
+        """The options that do not apply to the chosen algorithm, and so are never stored."""
         return set()
 
     def adaptive(self) -> set[str]:
-        """Of resolved options: those that have no one value, and follow the run."""
+        """The options that Paceline adapts during the run. config.toml stores them as "auto"."""
         return set()
 
-    def with_defaults(self, **defaults: Any) -> Self:
-        """Fill in those of `defaults` that are not yet set."""
+    def explicit_values(self) -> dict[str, Any]:
+        """The options that have been set, by the user or by `with_defaults` and `with_values`."""
+        return {name: getattr(self, name) for name in self.model_fields_set}
+
+    def with_values(self, **values: object) -> Self:
+        """A copy with these values, which are not validated."""
+        return self.model_copy(update=values)
+
+    def with_defaults(self, **defaults: object) -> Self:
+        """A copy in which the options that have not been set yet take these values."""
         unset = {name: defaults[name] for name in defaults.keys() - self.model_fields_set}
         return self.model_copy(update=unset)
 
@@ -102,10 +110,8 @@ class OptionGroup(BaseModel):
         if name.endswith("env_kwargs") or (name == "policies" and value.startswith("{")):
             return read_json(value)
         kinds = (cls.model_fields[name].annotation, *get_args(cls.model_fields[name].annotation))
-        if int in kinds and "e" in value.lower():
-            return (
-                Decimal(value) if re.fullmatch(r"\s*\d+\.?\d*[eE][+-]?\d\d?\s*", value) else value
-            )
+        if int in kinds and re.fullmatch(r"\s*\d+\.?\d*[eE][+-]?\d\d?\s*", value):
+            return Decimal(value)  # pydantic does not read text such as 1e6 as a whole number
         return value
 
     @classmethod
@@ -114,17 +120,17 @@ class OptionGroup(BaseModel):
         return NoneType in get_args(field.annotation) or field.default is None
 
     @classmethod
-    def _explain(cls, error: ValidationError, given: Mapping[str, Any]) -> str:
+    def _explain(cls, error: ValidationError, values: Mapping[str, Any]) -> str:
         first = error.errors()[0]
         name = str(first["loc"][0])
         reason = first["msg"].removeprefix("Value error, ").replace("Input should", "it should")
         meaning = cls.model_fields[name].description
-        shown = reprlib.repr(given[name])  # which may be huge, or deeply nested
+        shown = reprlib.repr(values[name])  # abbreviated, since the value may be huge
         return f"Option {name} cannot be {shown}: {reason}. ({name}: {meaning}.)"
 
 
 def read_opponents(value: Any) -> Any:
-    """A dict from agent to players, which flags give as JSON or as words such as AGENT=PLAYER."""
+    """Turn the flag's words, JSON or AGENT=PLAYER, into a dict from agent to players."""
     words = [value] if isinstance(value, str) else value
     if not (isinstance(words, list | tuple) and all(isinstance(word, str) for word in words)):
         return value

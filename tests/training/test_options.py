@@ -11,7 +11,6 @@ from toys import TOYS, Spot, Toy, saved_arrays, train
 
 import paceline
 from paceline.runs.config_file import ConfigFile
-from paceline.training.kept_inputs import Earlier
 from paceline.training.local import LocalRun
 from paceline.training.options import Options
 
@@ -148,5 +147,5 @@ def test_any_value_is_refused_or_survives_the_config_file(name, value):
     ],
 )
 def test_defaults_follow_the_spaces_and_the_budget(env, given, expected):
-    options = LocalRun(env, Options.parse(given | {"actors": 0}), ExitStack(), Earlier()).options
+    options = LocalRun(env, Options.parse(given | {"actors": 0}), ExitStack()).options
     assert {name: getattr(options, name) for name in expected} == expected

@@ -13,7 +13,7 @@ from toys import Bandit, Drift, Toy, column, saved_arrays, timeless, train
 
 import paceline
 from paceline import PacelineError, Trainer
-from paceline.evaluation.info_stats import MOST_INFO_COLUMNS
+from paceline.evaluation.episode_stats import MOST_INFO_COLUMNS
 
 SMALL = {"steps": 512, "num_envs": 4, "rollout_len": 16, "actors": 0, "quiet": True}
 LEVELS = "levels:wrapped"

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from importlib.metadata import version
 
-from paceline.cli import evaluate, export, imitate, operate, report, serve, train
+from paceline.cli import evaluate, export, operate, train
 from paceline.cli.flags import Parser
 from paceline.errors import PacelineError
 from paceline.runtime.streams import forgiving
@@ -16,7 +16,7 @@ _USE_LESS = "Lower num_envs, rollout_len, hidden or buffer_size, or make the spa
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    gc.freeze()  # the libraries' objects last to the end, and looking them over slows the exit
+    gc.freeze()  # imported objects live until exit, and scanning them for garbage slows it
     with redirect_stdout(forgiving(sys.stdout)) as output, redirect_stderr(forgiving(sys.stderr)):
         try:
             return _run(arguments)
@@ -28,7 +28,7 @@ def _run(arguments: Sequence[str] | None) -> int:
     parser = Parser(prog="paceline", description="Fast actor-learner reinforcement learning.")
     parser.add_argument("--version", action="version", version=version("paceline"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (train, imitate, evaluate, export, serve, operate, report):
+    for module in (train, evaluate, export, operate):
         module.add_commands(commands)
     try:
         values = vars(parser.parse_args(arguments))
@@ -36,7 +36,7 @@ def _run(arguments: Sequence[str] | None) -> int:
     except PacelineError as error:
         print(f"paceline: {error}", file=sys.stderr)
         return 1
-    except MemoryError as error:  # the estimate that refuses a run beforehand is a low one
+    except MemoryError as error:  # the check before a run underestimates, so this can happen
         print(f"paceline: Out of memory. {error} {_USE_LESS}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

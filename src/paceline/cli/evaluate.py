@@ -8,20 +8,19 @@ from typing import Any
 import numpy as np
 
 from paceline.acting.players import RANDOM
-from paceline.cli.flags import add_command, add_option_flags
-from paceline.cli.train import ENV_HELP
+from paceline.cli.flags import ENV_HELP, Commands, add_command, add_option_flags
 from paceline.errors import OptionError
 from paceline.evaluation.play import evaluate
 from paceline.evaluation.result import Evaluation
 from paceline.runs.config_file import ConfigFile
 from paceline.runs.folder import RunFolder
 from paceline.runs.intervals import decimals
-from paceline.runs.policies import load, names_code
+from paceline.runs.policies import names_code, read_policy
 from paceline.runtime.paths import user_path
 from paceline.training.options import Options
 
 
-def add_commands(commands: Any) -> None:
+def add_commands(commands: Commands) -> None:
     parser = add_command(commands, "eval RUN", _evaluate, "Measure a policy's return.")
     parser.add_argument(
         "run",
@@ -52,17 +51,18 @@ def _evaluate(
     random_agents: list[str],
     sample: bool = False,
     video: str | None = None,
-    **given: Any,
+    **flags: Any,
 ) -> None:
-    episodes = given.pop("episodes", 3 if video else 100)
-    words = given.get("opponents", [])
+    episodes = flags.pop("episodes", 3 if video else 100)
+    words = flags.get("opponents", [])
     in_every_seat = bool(words) and not any(map(_names_agents, words))
-    given |= {"opponents": {}} if in_every_seat else {}
-    values = _over_stored(run, given, has_other_side=bool(random_agents))
+    if in_every_seat:  # these words go to `evaluate` as they are, in place of the run's opponents
+        flags["opponents"] = {}
+    values = _with_stored(run, flags, keep_opponents=not random_agents)
     env = values.pop("env", None)
     options = Options.parse(values)
     is_path = run.exists() or not (str(run) == RANDOM or names_code(str(run)))
-    policy = load(run, model=values.get("model")) if is_path else str(run)
+    policy = read_policy(run, values.get("model")) if is_path else str(run)
     if env is None:
         raise OptionError(f"No config.toml beside {run} names an environment. Pass --env.")
     result = evaluate(
@@ -88,23 +88,23 @@ def _names_agents(word: str) -> bool:
     return ("=" in word or "{" in word) and not os.path.exists(word)
 
 
-def _over_stored(run: Path, given: dict[str, Any], *, has_other_side: bool) -> dict[str, Any]:
-    """The flags, over those of the run's own options that still apply."""
+def _with_stored(run: Path, flags: dict[str, Any], *, keep_opponents: bool) -> dict[str, Any]:
+    """Add to the flags the options in the run's config.toml that apply to this evaluation."""
     config = RunFolder.around(run).config
     if not (run.exists() and config.exists()):
-        return given
+        return flags
     stored = ConfigFile.read(config)
     # Another environment would not know the run's arguments.
-    needed = ["model"] if "env" in given else ["model", "env", "env_kwargs", "info_sums"]
-    if not has_other_side and ("env" not in given or "env" in stored.unsaved):
+    needed = ["model"] if "env" in flags else ["model", "env", "env_kwargs", "info_sums"]
+    if keep_opponents and ("env" not in flags or "env" in stored.unsaved):
         needed.append("opponents")
-    merged = stored.overridden_by(given, needed)
-    values = {name: merged[name] for name in needed if name in merged} | given
-    if "env_kwargs" in needed and "env_kwargs" in given:
-        layers = (
-            Options.parse({"env_kwargs": own.get("env_kwargs")}) for own in (stored.values, given)
+    merged = stored.overridden_by(flags, needed)
+    values = {name: merged[name] for name in needed if name in merged} | flags
+    if "env_kwargs" in needed and "env_kwargs" in flags:
+        old, new = (
+            Options.parse({"env_kwargs": s.get("env_kwargs")}) for s in (stored.values, flags)
         )
-        values["env_kwargs"] = {k: v for layer in layers for k, v in layer.env_kwargs.items()}
+        values["env_kwargs"] = old.env_kwargs | new.env_kwargs
     return values
 
 
@@ -117,8 +117,8 @@ def _print(result: Evaluation, random_agents: list[str], *, against_others: bool
     )
     if len(result.returns) > 1:
         print(f"95% confidence interval: {low:.{places}f} to {high:.{places}f}")
-    for key, own in result.infos.items():
-        print(f"  {key if key.isprintable() else repr(key)}: {np.nanmean(own):.4g}")
+    for key, values in result.infos.items():
+        print(f"  {key if key.isprintable() else repr(key)}: {np.nanmean(values):.4g}")
     if len(result.agent_returns) > 1:
         for agent, returns in result.agent_returns.items():
             name, mean = f"{agent} (random)" if agent in random_agents else agent, fmean(returns)

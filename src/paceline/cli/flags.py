@@ -1,13 +1,16 @@
-"""Flags, made from the declaration of the options."""
+"""The argument parser, and the flags that are made from the declarations of the options."""
 
 import argparse
 from collections.abc import Callable, Collection
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 from pydantic.fields import FieldInfo
 
 from paceline.option_hints import hint_for
 from paceline.training.options import Options
+
+Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
+ENV_HELP = "a Gymnasium or PettingZoo id, module:id, module:factory or file.py:factory"
 
 
 class Parser(argparse.ArgumentParser):
@@ -21,8 +24,8 @@ class Parser(argparse.ArgumentParser):
         if unknown:
             word = unknown[0].partition("=")[0]
             flags = (flag for action in self._actions for flag in action.option_strings)
-            ours = [_name(flag) for flag in flags if flag.startswith("--")]
-            hint = hint_for(_name(word), ours, getattr(values, "algo", None), _flag)
+            names = [_name(flag) for flag in flags if flag.startswith("--")]
+            hint = hint_for(_name(word), names, getattr(values, "algo", None), _flag)
             self.error(f"unknown argument {word!r}.{hint}")
         return values, unknown
 
@@ -30,10 +33,12 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {message}\nSee {self.prog} --help\n")
 
 
-def add_command(commands: Any, usage: str, function: Callable[..., object], summary: str) -> Parser:
-    """`usage` is the command's name, then its positional arguments."""
+def add_command(
+    commands: Commands, usage: str, function: Callable[..., object], summary: str
+) -> Parser:
+    """Add a command that calls `function`. `usage` is its name, then its positional arguments."""
     name, usage = usage.split()[0], f"paceline {usage} [options]"
-    parser: Parser = commands.add_parser(name, usage=usage, help=summary, description=summary)
+    parser = commands.add_parser(name, usage=usage, help=summary, description=summary)
     parser.set_defaults(command=function)
     return parser
 
@@ -45,10 +50,10 @@ def add_option_flags(
     show_defaults: bool = True,
     declared_in: type[Options] = Options,
 ) -> None:
-    """Values stay text here: `Options` reads and checks them, as it does those from TOML."""
-    for subject, own in declared_in.by_subject().items():
+    """Add a flag for each named option. Values stay text here, and `Options` parses them."""
+    for subject, members in declared_in.by_subject().items():
         group = parser.add_argument_group(subject)  # argparse leaves out one that stays empty
-        for name in (name for name in own if name in names):
+        for name in (name for name in members if name in names):
             field = declared_in.model_fields[name]
             text = str(field.description)
             if show_defaults:

@@ -1,14 +1,17 @@
-"""`paceline status`, `promote` and `rollback`."""
+"""The commands that call a running server: `status`, `promote` and `rollback`."""
 
 import os
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
-from paceline.cli.flags import add_command
+from paceline.cli.flags import Commands, add_command
 from paceline.wire.protocol import ADMIN_TOKEN_VARIABLE, TOKEN_VARIABLE, require_relay
 
+if TYPE_CHECKING:
+    from paceline.wire.relay_pb2 import PolicyStatus
 
-def add_commands(commands: Any) -> None:
+
+def add_commands(commands: Commands) -> None:
     for name, function, summary in (
         ("status", _status, "Show how a running server is doing."),
         ("promote", partial(_release, "Promote"), "Release a running server's candidate."),
@@ -39,15 +42,15 @@ def _status(
     address: str,
     token: str | None = None,
     admin_token: str | None = None,
-    tls: Any = False,
+    tls: bool | str = False,
     allow_no_tls: bool = False,
 ) -> None:
     require_relay("paceline status")
-    from paceline.relay.client.admin import fetch_status
+    from paceline.relay.client.connection import Connection
+    from paceline.wire import relay_pb2 as pb
 
-    status = fetch_status(
-        address, token or _admin_token(admin_token), tls, allow_no_tls=allow_no_tls
-    )
+    server = Connection(address, token or _admin_token(admin_token), tls, allow_no_tls=allow_no_tls)
+    status = server.call_and_close("Status", pb.StatusRequest(), pb.StatusReply)
     print(f"{address}: {status.state}. Agents: {status.agents:,}")
     for policy in status.policies:
         print("\n".join(_describe(policy)))
@@ -58,25 +61,26 @@ def _release(
     address: str,
     admin_token: str | None = None,
     policy: str = "",
-    tls: Any = False,
+    tls: bool | str = False,
     allow_no_tls: bool = False,
 ) -> None:
     require_relay(f"paceline {method.lower()}")
-    from paceline.relay.client.admin import change_release
+    from paceline.relay.client.connection import Connection
+    from paceline.wire import relay_pb2 as pb
 
-    token = _admin_token(admin_token)
-    reply = change_release(method, address, token, tls, policy, allow_no_tls=allow_no_tls)
+    server = Connection(address, _admin_token(admin_token), tls, allow_no_tls=allow_no_tls)
+    reply = server.call_and_close(method, pb.ReleaseRequest(policy=policy), pb.ReleaseReply)
     if reply.after == reply.before:
         print(f"Version {reply.after} stays released: there is no newer one.")
     else:
         print(f"Version {reply.after} is released, in place of version {reply.before}.")
 
 
-def _admin_token(given: str | None) -> str | None:
-    return given or os.environ.get(ADMIN_TOKEN_VARIABLE) or None
+def _admin_token(flag: str | None) -> str | None:
+    return flag or os.environ.get(ADMIN_TOKEN_VARIABLE) or None
 
 
-def _describe(policy: Any) -> list[str]:
+def _describe(policy: "PolicyStatus") -> list[str]:
     drops = ", ".join(f"{n:,} {reason}" for reason, n in sorted(policy.dropped.items()) if n)
     lines = [
         f"\nPolicy {policy.policy}: released version {policy.released}, latest {policy.latest}, "

@@ -1,21 +1,27 @@
-"""`paceline train` and `paceline resume`."""
+"""The commands that train a policy: `train`, `resume`, `imitate` and `serve`."""
 
 import shlex
+import time
 from contextlib import chdir
 from pathlib import Path
 from typing import Any
 
 from paceline.api import resume, train
-from paceline.cli.flags import add_command, add_option_flags
+from paceline.cli.flags import ENV_HELP, Commands, add_command, add_option_flags
 from paceline.errors import OptionError
+from paceline.offline.imitation import IMITATION_OPTIONS, imitate
+from paceline.relay.server import Server
+from paceline.relay.server.options import LOCAL_ONLY, ServeOptions
 from paceline.runs.folder import read_given_config
+from paceline.training.interrupts import Interrupts
+from paceline.training.local import RESUME_OPTIONS
 from paceline.training.options import Options
-from paceline.training.trainer import RESUME_OPTIONS
+from paceline.wire.protocol import ADMIN_TOKEN_VARIABLE, TOKEN_VARIABLE
 
-ENV_HELP = "a Gymnasium or PettingZoo id, module:id, module:factory or file.py:factory"
+_LINGER_SECONDS = 2.0  # time for a server's agents to fetch the last weights, before it closes
 
 
-def add_commands(commands: Any) -> None:
+def add_commands(commands: Commands) -> None:
     parser = add_command(commands, "train ENV", _train, "Train a policy.")
     parser.add_argument("env", metavar="ENV", nargs="?", default=None, help=ENV_HELP)
     parser.add_argument("--config", metavar="FILE", help="a TOML file of options; flags win")
@@ -29,21 +35,51 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--env", help=f"where the run's was a Python object: {ENV_HELP}")
     add_option_flags(parser, RESUME_OPTIONS, show_defaults=False)
 
+    parser = add_command(commands, "imitate TEACHER [ENV]", imitate, "Copy a teacher.")
+    parser.add_argument(
+        "teacher",
+        metavar="TEACHER",
+        help="file.py:function, module:function or a policy, which need ENV; or a server's run "
+        "folder with recorded episodes, or a local Minari dataset",
+    )
+    parser.add_argument("env", metavar="ENV", nargs="?", default=None, help=ENV_HELP)
+    parser.add_argument("--algo", help="sac or dqn, for a policy that those can go on from")
+    add_option_flags(parser, IMITATION_OPTIONS, show_defaults=False)
 
-def _train(env: str | None, seeds: int | None = None, **given: Any) -> None:
+    parser = add_command(commands, "serve", _serve, "Train on what remote agents send.")
+    parser.add_argument(
+        "--config", metavar="FILE", help="a TOML file of options, or a RelayRL config.json"
+    )
+    parser.add_argument(
+        "--token", help=f"what agents must present; {TOKEN_VARIABLE} keeps it out of process lists"
+    )
+    parser.add_argument(
+        "--admin-token", help=f"what promote and rollback must present; or {ADMIN_TOKEN_VARIABLE}"
+    )
+    names = [name for name in ServeOptions.model_fields if name not in LOCAL_ONLY]
+    add_option_flags(parser, names, declared_in=ServeOptions)
+
+
+def _train(env: str | None, seeds: int | None = None, **values: Any) -> None:
     if seeds is None:
-        train(env, **given)
+        train(env, **values)
         return
     if seeds < 1:
         raise OptionError(f"--seeds must be at least 1, not {seeds}.")
     if env is not None:
-        given["env"] = env
-    if "config" in given:  # once for all seeds, as it may be a pipe
-        given = read_given_config(given.pop("config")).overridden_by(given)
-    first = Options.parse({name: given.get(name) for name in ("seed", "out")})
+        values["env"] = env
+    if "config" in values:  # read it once for all seeds, since it may be a pipe
+        values = read_given_config(values.pop("config")).overridden_by(values)
+    first = Options.parse({name: values.get(name) for name in ("seed", "out")})
     paths = []
     for seed in range(first.seed, first.seed + seeds):
-        given |= {"seed": seed, "out": first.out and first.out / f"seed-{seed}"}
-        with chdir(Path.cwd()):  # and back to it, if an environment went elsewhere
-            paths.append(train(**given).path)
+        values |= {"seed": seed, "out": first.out and first.out / f"seed-{seed}"}
+        with chdir(Path.cwd()):  # come back afterwards, if an environment changes directory
+            paths.append(train(**values).path)
     print(f"To compare them: {shlex.join(['paceline', 'report', *map(str, paths)])}")
+
+
+def _serve(**values: Any) -> None:
+    with Interrupts() as interrupts, Server(**values) as server, interrupts.allowed():
+        server.wait()
+        time.sleep(_LINGER_SECONDS)

@@ -1,25 +1,26 @@
-"""From the option `opponents` to players that fit a task."""
+"""Loading the players that the option `opponents` names, and checking that they fit a task."""
 
 import os
 from collections.abc import Mapping
-from typing import Any
 
 from paceline.acting.players import RANDOM, OpenPlayer, Opponents
-from paceline.acting.policy import Policy
+from paceline.acting.policy_file import PolicyFile
 from paceline.envs import Task
 from paceline.errors import OptionError, did_you_mean
-from paceline.runs.policies import names_code, open_player
+from paceline.runs.policies import load_player, names_code
 from paceline.runtime.imports import Reference
 from paceline.runtime.paths import user_path
 
 
-def located(opponents: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """With a list for each agent, and paths that hold in any working folder."""
-    lists = {a: own if isinstance(own, list | tuple) else [own] for a, own in opponents.items()}
-    return {agent: list(map(_locate, players)) for agent, players in lists.items()}
+def locate_opponents(opponents: Mapping[str, object]) -> dict[str, list[object]]:
+    """Give each agent a list of players, and make every path among them absolute."""
+    return {
+        agent: list(map(_locate, players if isinstance(players, list | tuple) else [players]))
+        for agent, players in opponents.items()
+    }
 
 
-def open_opponents(opponents: Mapping[str, Any], task: Task) -> Opponents:
+def open_opponents(opponents: Mapping[str, object], task: Task) -> Opponents:
     name, agents = task.source.name, list(task.spaces)
     if opponents and not task.kind.many_agents:
         raise OptionError(
@@ -27,7 +28,7 @@ def open_opponents(opponents: Mapping[str, Any], task: Task) -> Opponents:
             "environment."
         )
     opened: Opponents = {}
-    for agent, players in located(opponents).items():
+    for agent, players in locate_opponents(opponents).items():
         if agent not in agents:
             raise OptionError(
                 f"opponents names {agent!r}, but {name} has only {agents}."
@@ -43,7 +44,7 @@ def open_opponents(opponents: Mapping[str, Any], task: Task) -> Opponents:
     return opened
 
 
-def _locate(player: Any) -> Any:
+def _locate(player: object) -> object:
     if not isinstance(player, str | os.PathLike) or player == RANDOM:
         return player
     if names_code(player):
@@ -51,11 +52,10 @@ def _locate(player: Any) -> Any:
     return str(user_path(player).absolute())
 
 
-def _open(player: Any, agent: str, task: Task) -> OpenPlayer | Reference:
+def _open(player: object, agent: str, task: Task) -> OpenPlayer | Reference:
+    loaded = load_player(player)
     if names_code(player):
-        open_player(player)
-        return Reference.parse(player)  # which travels to actors as it is
-    opened = open_player(player)
-    if isinstance(opened, Policy):
-        opened._fitted(agent, *task.spaces[agent], task.source.name)
-    return opened
+        return Reference.parse(str(player))  # each actor process imports the code for itself
+    if isinstance(loaded, PolicyFile):
+        loaded.fitted(agent, *task.spaces[agent], task.source.name)  # raises unless it fits
+    return loaded

@@ -1,15 +1,14 @@
-"""Evaluation during training."""
+"""The evaluation that a run makes every `eval_every` steps."""
 
 import math
 from collections.abc import Mapping
 from functools import partial
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 
-from paceline.acting.players import RANDOM
-from paceline.acting.policy import Policy
+from paceline.acting.players import RANDOM, Player
+from paceline.acting.policy_file import PolicyFile
 from paceline.data.model_spec import ModelSpec
 from paceline.envs import EnvSource, Task
 from paceline.envs.in_use import InUseError
@@ -31,28 +30,27 @@ _TRIAL_GAMES = 32  # enough that agents who earn independently are not taken for
 
 
 class Evaluator:
-    """Plays the same episodes each time, in an environment of its own, with a copy of the policy.
+    """Scores a policy on the same episodes each time, in an environment apart from training's.
 
-    So scores differ only as the policies do, and training never notices.
+    Scores therefore differ only because the policies do, and evaluating never affects training.
     """
 
     def __init__(
         self, options: CommonOptions, specs: Mapping[str, ModelSpec], task: Task | None
     ) -> None:
-        """`task` is that of training, if there is one. Refuses now what could not be evaluated."""
-        ours = task and task.source
+        """Raises now if evaluation would fail later. `task` is the environment of training."""
         env, kwargs = options.eval_env, options.eval_env_kwargs
-        if env is None and ours and ours.instance is None:
-            env, kwargs = ours.text or ours.origin, options.env_kwargs | kwargs
+        if env is None and task and task.source.instance is None:
+            env, kwargs = task.source.text or task.source.origin, options.env_kwargs | kwargs
         if env is None:
             raise OptionError(_NEEDS_OWN_ENV)
         source = EnvSource.of(env, kwargs, None)
         try:
-            own = inspect_for(specs, source, options.seed)
+            eval_task = inspect_for(specs, source, options.seed)
         except InUseError:
             raise OptionError(_NEEDS_OWN_ENV) from None
-        own.release()
-        check_fit(specs, own, without=open_opponents(options.opponents, own))
+        eval_task.release()
+        check_fit(specs, eval_task, without=open_opponents(options.opponents, eval_task))
         self.env, self._every = source.text or env, options.eval_every or 1
         self._episodes, self._opponents = options.eval_episodes, options.opponents
         self._play = partial(
@@ -62,15 +60,16 @@ class Evaluator:
             env_kwargs=kwargs,
             max_episode_steps=options.max_episode_steps,
         )
-        plays_itself = len(own.spaces) > 1 and not options.opponents
+        plays_itself = len(eval_task.spaces) > 1 and not options.opponents
         # Whether one agent's gain is another's loss. None until some games have shown it.
         self._rivals = None if plays_itself else False
 
     def is_due(self, steps_before: int, steps: int) -> bool:
         return steps // self._every > steps_before // self._every
 
-    def measure(self, policy: Policy) -> Row:
-        """The score is that of the likeliest actions, unless sampled ones are clearly better."""
+    def measure(self, policy: PolicyFile) -> Row:
+        """The columns of one evaluation. The score is the mean return of the likeliest actions,
+        unless sampled actions do better by two standard errors."""
         opponents = self._opponents_for(policy)
         likeliest, sampled = (
             self._play(policy, episodes=self._episodes, deterministic=mode, opponents=opponents)
@@ -86,9 +85,10 @@ class Evaluator:
             SAMPLED: sampled.mean_return,
         }
 
-    def _opponents_for(self, policy: Policy) -> Any:
-        """Rivals' returns cancel out, however well they play. So they meet a fixed opponent."""
-        for player in (RANDOM, policy):  # random play may never score
+    def _opponents_for(self, policy: PolicyFile) -> Mapping[str, Player] | Player:
+        """The run's opponents, or random ones if the policy plays all sides of a zero-sum game,
+        where the agents' returns would cancel out however well it played."""
+        for player in (RANDOM, policy):  # random play may never score, and so show nothing
             if self._rivals is None:
                 games = self._play(player, episodes=_TRIAL_GAMES, deterministic=False)
                 self._rivals = _are_rivals(games)
@@ -97,7 +97,7 @@ class Evaluator:
 
 def _are_rivals(games: Evaluation) -> bool | None:
     """Whether the agents' returns cancel out, in all or for some pair. None if no return varied."""
-    returns = np.array([own for own in games.agent_returns.values() if np.ptp(own)])
+    returns = np.array([earned for earned in games.agent_returns.values() if np.ptp(earned)])
     if len(returns) < 2:
         return False if len(returns) else None
     cancel_out = returns.sum(axis=0).var() < 0.1 * returns.var(axis=1).sum()

@@ -1,5 +1,6 @@
-"""Measuring a player, with the same actor that trains a policy."""
+"""`evaluate`: measuring a player, with the same Actor that collects experience in training."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
@@ -22,7 +23,8 @@ from paceline.acting.players import (
     UniformSampler,
     spec_for_players,
 )
-from paceline.acting.policy import Policy, policy_for, sampler_for
+from paceline.acting.policy import MISSING_MASK
+from paceline.acting.policy_file import PolicyFile, policy_for
 from paceline.acting.sampler import Sampler
 from paceline.acting.video import Video
 from paceline.data.experience import EpisodeInfo
@@ -35,9 +37,9 @@ from paceline.errors import EnvError, OptionError, did_you_mean
 from paceline.evaluation.opponents import open_opponents
 from paceline.evaluation.result import Evaluation, PlayedEpisode, summarize
 from paceline.options import EnvOptions, RunOptions, option
-from paceline.runs.policies import open_player
+from paceline.runs.policies import load_player
 
-_FIRST_ROOM = 256  # slots; they double when an episode needs more
+_FIRST_SLOTS = 256  # steps in the actor's buffer, which doubles whenever an episode needs more
 
 
 class _EvaluationOptions(EnvOptions, RunOptions):
@@ -48,7 +50,7 @@ class _EvaluationOptions(EnvOptions, RunOptions):
 
 def evaluate(
     policy: Player,
-    env: Any,
+    env: object,
     episodes: int = 100,
     seed: int = 0,
     *,
@@ -60,20 +62,29 @@ def evaluate(
     info_sums: Collection[str] = (),
     opponents: Mapping[str, Player | Sequence[Player]] | Player | Sequence[Player] | None = None,
 ) -> Evaluation:
-    """Play whole episodes with a Policy, its path, "random", or a function of an observation.
+    """Play whole episodes, and report the returns.
 
-    Every player meets the same episodes for the same `seed`, and none that training began with.
-    `max_episode_steps` defaults to that of training. `random_agents` choose uniformly among
-    their legal actions, as opponents or as a baseline. `video` names an MP4 file to record to.
-
-    `opponents` maps agents to a player, or to a list from which each episode draws one. Given
-    without a map, they have all other seats, while the player takes each seat in turn.
+    Args:
+        policy: The player: a Policy, the path of one, "random", or a function from an observation
+            to an action.
+        env: The environment, in any form that `train` takes.
+        episodes: How many episodes to play.
+        seed: Chooses the episodes. Every player meets the same ones for the same seed, and none
+            that training began with.
+        deterministic: Whether policies take their likeliest actions, or else sample them.
+        env_kwargs: Arguments for the environment.
+        max_episode_steps: Truncates longer episodes. A policy's default is that of its training.
+        random_agents: Agents that choose uniformly among their legal actions.
+        video: The path of an MP4 file to record the episodes in.
+        info_sums: Keys of `info` to add up over each episode, into `Evaluation.infos`.
+        opponents: A dict from agent to a player, or to a list from which each episode draws one.
+            A player or list without a dict has all other seats, and `policy` takes each in turn.
     """
-    player = open_player(policy)
-    if isinstance(player, Policy):
-        max_episode_steps = max_episode_steps or player._file.max_episode_steps
-    given = {"seed": seed, "env_kwargs": env_kwargs, "max_episode_steps": max_episode_steps}
-    options = _EvaluationOptions.parse(given | {"episodes": episodes, "info_sums": info_sums})
+    player = load_player(policy)
+    if isinstance(player, PolicyFile):
+        max_episode_steps = max_episode_steps or player.max_episode_steps
+    values = {"seed": seed, "env_kwargs": env_kwargs, "max_episode_steps": max_episode_steps}
+    options = _EvaluationOptions.parse(values | {"episodes": episodes, "info_sums": info_sums})
     source = EnvSource.of(env, options.env_kwargs, options.max_episode_steps)
     source = replace(source, info_sums=options.info_sums)
     at_random = [random_agents] if isinstance(random_agents, str) else list(random_agents)
@@ -81,7 +92,7 @@ def evaluate(
 
     with ExitStack() as stack:
         task = inspect_for(
-            player._specs if isinstance(player, Policy) else {},
+            player.specs if isinstance(player, PolicyFile) else {},
             source.rendering() if video else source,
             options.seed,
         )
@@ -94,29 +105,34 @@ def evaluate(
                 + did_you_mean(agent, task.spaces)
             )
         matchups, played = _matchups(opponents, at_random, task), []
-        for number, others in enumerate(matchups[: options.episodes]):
+        for number, matchup in enumerate(matchups[: options.episodes]):
             count = len(range(number, options.episodes, len(matchups)))
-            # The confidence interval needs episodes that share no luck, so each seat has a seed.
-            own_seed = options.seed + number
-            played += _play(player, others, task, count, own_seed, deterministic, recorder)
+            # The confidence interval needs independent episodes, so each seat has its own seed.
+            seat_seed = options.seed + number
+            played += _play(player, matchup, task, count, seat_seed, deterministic, recorder)
     return summarize(played)
 
 
-def _matchups(opponents: Any, at_random: list[str], task: Task) -> list[Opponents]:
-    """Who plays the agents that the player does not, in each share of the episodes."""
+def _matchups(opponents: object, at_random: list[str], task: Task) -> list[Opponents]:
+    """The seatings that share the episodes. Each maps the opponents' agents to their players."""
     if opponents is None or isinstance(opponents, Mapping):
-        tables = [opponents or {}]
+        seatings = [opponents or {}]
+        for agent in set(at_random) & set(seatings[0]):
+            raise OptionError(f"{agent!r} is in both opponents and random_agents. Leave one out.")
     else:
         agents = [agent for agent in task.spaces if agent not in at_random]
-        tables = [{a: opponents for a in agents if a != seat or not agents[1:]} for seat in agents]
-    for agent in (agent for table in tables for agent in table if agent in at_random):
-        raise OptionError(f"{agent!r} is in both opponents and random_agents. Leave one out.")
-    return [open_opponents(own, task) | {a: [RANDOM] for a in at_random} for own in tables or [{}]]
+        # A lone agent is given the opponents too, so that `open_opponents` explains the mistake.
+        seatings = [
+            {agent: opponents for agent in agents if agent != seat or len(agents) == 1}
+            for seat in agents
+        ]
+    randoms: Opponents = {agent: [RANDOM] for agent in at_random}
+    return [open_opponents(seating, task) | randoms for seating in seatings or [{}]]
 
 
 def _play(
     player: OpenPlayer,
-    others: Opponents,
+    opponents: Opponents,
     task: Task,
     episodes: int,
     seed: int,
@@ -127,55 +143,60 @@ def _play(
         if recorder and steps:
             recorder.add_frame(actor.envs.first_env())
 
-    # Each agent counts as a policy by itself, so that any of them can be played by another.
-    by_agent = {agent: others.get(agent, [player]) for agent in task.spaces}
-    seats = [agent for agent in by_agent if agent not in others] or list(by_agent)
+    # The actor treats each agent as a separate policy, so that each can have a different player.
+    by_agent = {agent: opponents.get(agent, [player]) for agent in task.spaces}
+    seats = [agent for agent in by_agent if agent not in opponents] or list(by_agent)
     random, copies = np.random.default_rng(seed), task.fixed_copies or 1
-    samplers, functions = {}, {}
+    samplers, player_rows = {}, {}
     for agent, players in by_agent.items():
-        if len(players) == 1 and isinstance(players[0], Policy | str):
+        if len(players) == 1 and isinstance(players[0], PolicyFile | str):
             samplers[agent] = _sampler(players[0], task, agent, random)
             continue
         samplers[agent] = UniformSampler(spec_for_players(agent, *task.spaces[agent]), None)
-        functions[agent] = PlayerRows(
+        player_rows[agent] = PlayerRows(
             players,
             samplers[agent].spec,
             range(copies),
             seed,
-            agents=sum(any(a is b for a in players for b in own) for own in by_agent.values()),
+            agents=sum(any(a is b for a in players for b in seat) for seat in by_agent.values()),
             deterministic=deterministic,
-            must_be_legal=agent in others,
-            copy_objects=agent in others,
+            must_be_legal=agent in opponents,
+            copy_objects=agent in opponents,
         )
     specs = {agent: sampler.spec for agent, sampler in samplers.items()}
-    config = ActorConfig(task, specs, seed, copies, _FIRST_ROOM, copies, evaluation=True)
+    config = ActorConfig(task, specs, seed, copies, _FIRST_SLOTS, copies, evaluation=True)
     heartbeat = after_step if recorder else no_heartbeat
     played: list[PlayedEpisode] = []
-    with closing(Actor(config, ActorStart(range(copies)), heartbeat, samplers, functions)) as actor:
+    actor = Actor(config, ActorStart(range(copies)), heartbeat, samplers, player_rows)
+    with closing(actor):
         while len(played) < episodes:
-            seen = actor.collect({}, deterministic=deterministic)
-            totals = np.array([_totals(batch.heads, copies) for batch in seen.batches.values()])
-            infos = _infos_by_copy({agent: seen.infos[agent] for agent in seats}, copies)
+            rollout = actor.collect({}, deterministic=deterministic)
+            totals = np.array([_totals(batch.heads, copies) for batch in rollout.batches.values()])
+            infos = _infos_by_copy([info for seat in seats for info in rollout.infos[seat]], copies)
             for (returns, lengths), info in zip(totals.T.tolist(), infos, strict=True):
                 earned = dict(zip(by_agent, returns, strict=True))
                 played.append(PlayedEpisode(earned, seats, int(max(lengths)), info))
-    for agent, (own, *_) in by_agent.items():
-        if isinstance(own, Policy) and agent not in seen.masked:
-            own._note_no_mask(own._name_for(agent))
+    if any(
+        isinstance(first, PolicyFile) and first.policy_of(agent).masked
+        for agent, (first, *_) in by_agent.items()
+        if agent not in rollout.masked
+    ):
+        warnings.warn(MISSING_MASK, stacklevel=3)
     return played[:episodes]
 
 
 def inspect_for(specs: Mapping[str, ModelSpec], source: EnvSource, seed: int) -> Task:
-    """The task in a form that these policies fit, if there are any, with its environment kept.
+    """Inspect the environment in a form that the policies fit. The caller releases the task.
 
-    A registered vector form may have other spaces or arguments than the scalar one, as ALE's has.
+    A policy that was trained on a registered vector form may fit only that form, because it can
+    have other spaces or arguments than the scalar form, as ALE's has.
     """
 
     def inspect(vector: bool) -> Task:
         task = Task.inspect(source, seed, vector=vector, keep=True)
         with ExitStack() as cleanup:
             cleanup.callback(task.release)
-            if not task.kind.many_agents:  # else some agents may be left to others
+            if not task.kind.many_agents:  # with many agents, opponents may play some of them
                 check_fit(specs, task)
             cleanup.pop_all()
         return task
@@ -190,28 +211,30 @@ def inspect_for(specs: Mapping[str, ModelSpec], source: EnvSource, seed: int) ->
 
 
 def check_fit(specs: Mapping[str, ModelSpec], task: Task, without: Collection[str] = ()) -> None:
-    for agent, spaces in task.spaces.items() if specs else ():
-        if agent not in without:
+    """Raise unless a policy fits the spaces of each agent, except the agents in `without`."""
+    for agent, spaces in task.spaces.items():
+        if specs and agent not in without:
             specs[policy_for(specs, agent)].fitted(*spaces, task.source.name)
 
 
 def _sampler(player: object, task: Task, agent: str, random: np.random.Generator) -> Sampler:
     observations, actions = task.spaces[agent]
-    if isinstance(player, Policy):
-        own = player._fitted(agent, observations, actions, task.source.name)
-        return sampler_for(replace(own, spec=replace(own.spec, agents=(agent,))))
+    if isinstance(player, PolicyFile):
+        policy = player.fitted(agent, observations, actions, task.source.name)
+        return replace(policy, spec=replace(policy.spec, agents=(agent,))).make_sampler()
     return UniformSampler(spec_for_players(agent, observations, actions), random)
 
 
 def _totals(heads: Records, copies: int) -> list[NDArray[Any]]:
-    """One agent's return and number of actions in each copy. It may have left and come back."""
+    """One agent's return and number of actions in each environment. These are sums over its
+    trajectories, since an agent may leave an episode and come back."""
     return [np.bincount(heads["episodes"], heads[name], copies) for name in ("returns", "lengths")]
 
 
-def _infos_by_copy(infos: Mapping[str, list[EpisodeInfo]], copies: int) -> list[dict[str, float]]:
-    """Means over the agents."""
-    found = [defaultdict[str, list[float]](list) for _ in range(copies)]
-    for info in (info for own in infos.values() for info in own):
+def _infos_by_copy(infos: list[EpisodeInfo], copies: int) -> list[dict[str, float]]:
+    """For each environment, the mean over its agents of each number in `info`."""
+    by_copy = [defaultdict[str, list[float]](list) for _ in range(copies)]
+    for info in infos:
         for key, value in (info.last | {f"Sum/{k}": v for k, v in info.sums.items()}).items():
-            found[info.row][key].append(value)
-    return [{key: fmean(values) for key, values in own.items()} for own in found]
+            by_copy[info.row][key].append(value)
+    return [{key: fmean(values) for key, values in columns.items()} for columns in by_copy]

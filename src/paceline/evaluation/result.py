@@ -11,7 +11,7 @@ from paceline.runs.intervals import margin
 
 
 class Outcomes(NamedTuple):
-    """How one seat's games ended: by its return, against the best of the other side's."""
+    """One seat's results. It wins a game by earning more than every agent of the other side."""
 
     wins: int
     draws: int
@@ -27,21 +27,28 @@ class PlayedEpisode(NamedTuple):
     info: dict[str, float]
 
     def lead(self, seat: str) -> float:
-        """Where the player had every seat, the other side is all the rest."""
-        ours = self.seats if len(self.seats) < len(self.returns) else [seat]
-        return self.returns[seat] - max(own for a, own in self.returns.items() if a not in ours)
+        """The seat's return minus the best opponent's. In self-play, all others are opponents."""
+        side = self.seats if len(self.seats) < len(self.returns) else [seat]
+        return self.returns[seat] - max(self.returns[a] for a in self.returns if a not in side)
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The results of some whole episodes: for the most part, a value for each."""
+    """The results of `evaluate`. Each list has a value for every episode.
 
-    returns: list[float]  # of each episode: the mean over the agents that the player played
-    agent_returns: dict[str, list[float]]  # of each episode, for every agent, opponents too
-    lengths: list[int]  # of each episode: the most actions that one agent took
-    # Of each episode: the numbers in its last info, and as Sum/KEY those of `info_sums`.
+    Attributes:
+        returns: The player's return: the mean over the agents that it played.
+        agent_returns: The return of every agent, opponents included.
+        lengths: The number of steps: the most actions that one agent took.
+        infos: Each number in the last `info`, and as `Sum/KEY` the sums of `info_sums`. An episode
+            that lacks a key has nan.
+        outcomes: With many agents, the `(wins, draws, losses)` of each seat that the player had.
+    """
+
+    returns: list[float]
+    agent_returns: dict[str, list[float]]
+    lengths: list[int]
     infos: dict[str, list[float]] = field(default_factory=dict)
-    # Of many agents: the wins, draws and losses of each seat that the player had.
     outcomes: dict[str, Outcomes] = field(default_factory=dict)
 
     @property
@@ -51,28 +58,30 @@ class Evaluation:
 
     @property
     def std_return(self) -> float:
-        """Their standard deviation."""
+        """The standard deviation of `returns`."""
         return float(np.std(self.returns))
 
     @property
     def confidence_interval(self) -> tuple[float, float]:
-        """Student's 95% interval for the mean return. One episode says nothing of it."""
-        if not (degrees := len(self.returns) - 1):
+        """Student's 95% interval for the mean return. After only one episode it is infinite."""
+        degrees = len(self.returns) - 1
+        if not degrees:
             return -math.inf, math.inf
         reach = margin(self.std_return / math.sqrt(degrees), degrees)
         return self.mean_return - reach, self.mean_return + reach
 
 
-def summarize(episodes: Sequence[PlayedEpisode]) -> Evaluation:
-    agents, outcomes = list(episodes[0].returns), {}
-    for seat in agents if len(agents) > 1 else ():
-        if signs := [np.sign(own.lead(seat)) for own in episodes if seat in own.seats]:
-            outcomes[seat] = Outcomes(*map(signs.count, (1, 0, -1)))
-    keys = dict.fromkeys(key for own in episodes for key in own.info)
+def summarize(games: Sequence[PlayedEpisode]) -> Evaluation:
+    agents, outcomes = list(games[0].returns), {}
+    if len(agents) > 1:
+        for seat in agents:
+            if signs := [np.sign(game.lead(seat)) for game in games if seat in game.seats]:
+                outcomes[seat] = Outcomes(*map(signs.count, (1, 0, -1)))
+    keys = dict.fromkeys(key for game in games for key in game.info)
     return Evaluation(
-        [float(np.mean([own.returns[seat] for seat in own.seats])) for own in episodes],
-        {agent: [own.returns[agent] for own in episodes] for agent in agents},
-        [own.length for own in episodes],
-        {key: [own.info.get(key, math.nan) for own in episodes] for key in keys},
+        [float(np.mean([game.returns[seat] for seat in game.seats])) for game in games],
+        {agent: [game.returns[agent] for game in games] for agent in agents},
+        [game.length for game in games],
+        {key: [game.info.get(key, math.nan) for game in games] for key in keys},
         outcomes,
     )

@@ -2,24 +2,49 @@
 
 import importlib.util
 from collections.abc import Iterable, Iterator, Sized
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from paceline.data.experience import Experience
 from paceline.data.model_spec import ModelSpec
 from paceline.data.sample_batch import SampleBatch
 from paceline.data.spaces import MASK_KEY
 from paceline.data.spaces.tree import assemble, leaves
 from paceline.data.steps import ONE_ROW, StepTable
-from paceline.errors import EnvError, OptionError
+from paceline.data.weights import Weights
+from paceline.errors import EnvError, FileError, OptionError
 from paceline.runs.recordings import check_size
 
 _MOST_EMPTY_EPISODES = 1_000_000
-_CHECK_EVERY = 1 << 24  # bytes
+_CHECK_EVERY = 1 << 24  # bytes of examples between two checks of the free memory
+
+
+@dataclass
+class DatasetCollector:
+    """The Collector of a run with no environment. It hands the whole dataset to the first update,
+    and empty batches to the later ones, so the learner must keep what it is given."""
+
+    batches: dict[str, SampleBatch]
+    steps: int  # what each update adds to the run's count: the examples that it trains on
+
+    def request(self, weights: dict[str, Weights]) -> None:
+        pass
+
+    def receive(self) -> Experience:
+        batches = self.batches
+        # Joining copies the empty slices, which would otherwise keep the dataset in memory.
+        self.batches = {name: SampleBatch.join([b.split(0)[0]] * 2) for name, b in batches.items()}
+        masked = frozenset(n for n, batch in batches.items() if not batch.steps["masks"].all())
+        return Experience(batches, self.steps, masked)
+
+    def close(self) -> None:
+        pass
 
 
 def from_pairs(pairs: Iterable[Any], spec: ModelSpec) -> SampleBatch:
-    """Each is (observation, action) or (observation, action, mask). None ends an episode."""
+    """Read (observation, action) or (observation, action, mask) tuples. None ends an episode."""
     size = spec.step_type.itemsize
     if isinstance(pairs, list | tuple):
         check_size(size * sum(pair is not None for pair in pairs))
@@ -54,23 +79,24 @@ def from_pairs(pairs: Iterable[Any], spec: ModelSpec) -> SampleBatch:
 
 
 def open_minari(name: str) -> Any:
-    """The dataset of this id, if Minari has it on this machine. Nothing is downloaded."""
-    if importlib.util.find_spec("minari") is None:
-        return None
-    import minari
+    """The Minari dataset of this id, which must be on this machine. Nothing is downloaded."""
+    if importlib.util.find_spec("minari"):
+        import minari
 
-    return minari.load_dataset(name) if name in minari.list_local_datasets() else None
+        if name in minari.list_local_datasets():
+            return minari.load_dataset(name)
+    raise FileError(f"There is no run folder, policy file or local Minari dataset {name}.")
 
 
 def minari_pairs(dataset: Any) -> Iterator[Any]:
-    """As `from_pairs` takes them."""
-    seen, done = dataset.observation_space, dataset.action_space
-    seen_leaves, done_leaves = leaves(seen), leaves(done)
+    """A Minari dataset's steps, in the form that `from_pairs` reads."""
+    observation_space, action_space = dataset.observation_space, dataset.action_space
+    obs_leaves, action_leaves = leaves(observation_space), leaves(action_space)
     for episode in dataset.iterate_episodes():
         masks = (episode.infos or {}).get(MASK_KEY)
         for step in range(len(episode.rewards)):
-            observation = (leaf.pick(episode.observations)[step] for leaf in seen_leaves)
-            action = (leaf.pick(episode.actions)[step] for leaf in done_leaves)
+            observation = (leaf.pick(episode.observations)[step] for leaf in obs_leaves)
+            action = (leaf.pick(episode.actions)[step] for leaf in action_leaves)
             mask = None if masks is None else masks[step]
-            yield assemble(seen, observation), assemble(done, action), mask
+            yield assemble(observation_space, observation), assemble(action_space, action), mask
         yield None

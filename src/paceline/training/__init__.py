@@ -1,1 +1,1 @@
-"""The one loop, and how a run is set up for it."""
+"""Setting a run up, the training loop, and the run's checkpoints."""

@@ -14,42 +14,50 @@ from paceline.evaluation.periodic import LIKELIEST, SAMPLED, SCORE
 from paceline.runs.progress import Row
 from paceline.training.options import Options
 
-# Sparse rewards take a while to find, so a run gets half its steps, within these bounds.
+# Sparse rewards take a while to find, so warnings wait for half of the run, within these steps.
 _LEAST_PATIENCE, _MOST_PATIENCE = 2000, 200_000
 _LONG_EPISODE = 1000  # the commonest time limit
-# Returns are judged in blocks of so many episodes and, but for the first, this share of the run.
+# Returns are judged in blocks of episodes. A block has at least this many episodes, and every
+# block after the first spans at least this share of the run.
 _BLOCK_EPISODES, _BLOCK_SHARE = 20, 0.02
-_FALL, _BLOCKS_DOWN = 0.75, 4  # of what had been gained; for so many blocks in a row
-_COLLAPSED = 0.02  # of a choice's first entropy, or of a Gaussian's first width
-_UNIT_ENTROPY = math.log(2 * math.pi * math.e) / 2  # of a Gaussian as wide as half the space
-_LOOKED_AT = 256  # steps of each batch
-# Entropy is measured on a sample of the steps, which could miss a smaller share that has a choice.
+# The return has fallen if it gives back this share of its gain, for this many blocks in a row.
+_FALL, _BLOCKS_DOWN = 0.75, 4
+# Exploration has collapsed below this share of the first entropy, or of a Gaussian's first width.
+_COLLAPSED = 0.02
+_UNIT_ENTROPY = math.log(2 * math.pi * math.e) / 2  # of a Gaussian with a standard deviation of 1
+_LOOKED_AT = 256  # how many steps of each batch the checks read
+# If a smaller share of steps has more than one legal action, the sampled entropy may miss them all.
 _LEAST_SHARE_WITH_CHOICE = 0.05
 
 
 @dataclass
 class _Seen:
-    said: list[str] = field(default_factory=list)
+    """What Health remembers. Checkpoints store the fields under these names."""
+
+    said: list[str] = field(default_factory=list)  # the kinds of warning already given
     episodes: int = 0
-    extremes: list[float] = field(default_factory=list)  # of all returns
+    extremes: list[float] = field(default_factory=list)  # the lowest and the highest return
     first_entropy: float | None = None
-    clipped: float = 0.0  # a running share of Box actions
-    # The block that is filling: its first step, and its episodes' number, sum and sum of squares.
+    clipped: float = 0.0  # the running share of Box actions that lie outside their bounds
+    # The open block: its first step, and the count, sum and sum of squares of its returns.
     block: list[float] = field(default_factory=lambda: [0.0] * 4)
-    # The mean return and its standard deviation, in three blocks.
+    # [mean, standard deviation] of the returns in the first, the best and the latest block.
     first: list[float] = field(default_factory=list)
     best: list[float] = field(default_factory=list)
     latest: list[float] = field(default_factory=list)
-    first_episodes: int = _BLOCK_EPISODES
-    largest_error: float = 0.0  # of any block's mean
-    later: list[float] = field(default_factory=lambda: [0.0, 0.0])  # episodes since, and their sum
+    first_episodes: int = _BLOCK_EPISODES  # the size of the first block
+    largest_error: float = 0.0  # the largest standard error of any block's mean
+    # The count and the sum of the returns in all blocks after the first.
+    later: list[float] = field(default_factory=lambda: [0.0, 0.0])
     blocks_down: int = 0
     untrained: bool = True  # whether the first block was played by a new policy
 
 
 class Health:
-    """Reads a run's rows. A narrow or a saturated policy may just be a finished one, so those count
-    as failing only while the return is no better than at first."""
+    """Watches a run's rows for signs of failure.
+
+    Low entropy and clipped actions are normal for a policy that has finished learning, so they
+    cause a warning only while the return is no better than at first."""
 
     def __init__(self, options: Options, specs: Mapping[str, ModelSpec]) -> None:
         self._options, self._seen = options, _Seen(untrained=options.init_from is None)
@@ -66,7 +74,7 @@ class Health:
         self._seen = _Seen(**saved)
 
     def forget_returns(self) -> None:
-        """The task has changed."""
+        """Start comparing returns afresh, because the task has changed."""
         seen = self._seen
         seen.first, seen.best, seen.latest, seen.block[1:] = [], [], [], [0.0] * 3
         seen.later, seen.largest_error = [0.0, 0.0], 0.0
@@ -75,7 +83,7 @@ class Health:
     def notices(self, row: Row, batches: Mapping[str, SampleBatch]) -> list[str]:
         if row["Episodes"] and not math.isnan(row["AverageEpRet"]):
             self._count_returns(row)
-        found = {
+        warnings = {
             "idle": self._never_learns(),
             "same": self._same_return(row),
             "endless": self._endless(row, batches),
@@ -84,8 +92,9 @@ class Health:
             "clipped": self._clipped(row, batches.get(self._name)),
             "samples": self._must_sample(row),
         }
-        new = {kind: text for kind, text in found.items() if text and kind not in self._seen.said}
-        self._seen.said += new
+        said = self._seen.said
+        new = {kind: text for kind, text in warnings.items() if text and kind not in said}
+        said.extend(new)
         return list(new.values())
 
     def _count_returns(self, row: Row) -> None:
@@ -97,12 +106,12 @@ class Health:
         total, squares = total + count * mean, squares + count * (mean**2 + row["StdEpRet"] ** 2)
         count += earlier
         seen.block = [began, count, total, squares]
-        wanted = _BLOCK_SHARE * min(self._options.steps, 10 * _MOST_PATIENCE) * bool(seen.first)
-        # sac and dqn change a trained policy early, so its first block ends when they begin to.
+        least_steps = _BLOCK_SHARE * min(self._options.steps, 10 * _MOST_PATIENCE)
+        if seen.first and row["TotalEnvInteracts"] - began < least_steps:
+            return
+        # sac and dqn soon change the policy of init_from, so its block ends when they begin to.
         changes_now = not (seen.first or seen.untrained) and row.get("GradSteps") and count > 2
-        if (count < _BLOCK_EPISODES and not changes_now) or row[
-            "TotalEnvInteracts"
-        ] - began < wanted:
+        if count < _BLOCK_EPISODES and not changes_now:
             return
         seen.block = [row["TotalEnvInteracts"], 0.0, 0.0, 0.0]
         seen.latest = [total / count, math.sqrt(max(0, squares / count - (total / count) ** 2))]
@@ -112,7 +121,7 @@ class Health:
             seen.first_episodes = int(count)
         seen.first, seen.best = seen.first or seen.latest, max(seen.best, seen.latest)
         (first, _), (best, spread), (latest, _) = seen.first, seen.best, seen.latest
-        gained = max(best - first, abs(best) * (not seen.untrained))
+        gained = max(best - first, 0 if seen.untrained else abs(best))
         # The best block may only have missed a rare loss, whose size other blocks have shown.
         seen.largest_error = max(seen.largest_error, seen.latest[1] / math.sqrt(count))
         noise = max(spread, seen.latest[1], seen.first[1], 4 * seen.largest_error)
@@ -120,6 +129,7 @@ class Health:
         seen.blocks_down = seen.blocks_down + 1 if is_down else 0
 
     def _is_stuck(self) -> bool:
+        """Whether a policy that began untrained still earns no more than it did at first."""
         seen = self._seen
         if not (seen.first and seen.untrained) or self._has_rivals:
             return False
@@ -217,7 +227,8 @@ class Health:
         )
 
     def _must_sample(self, row: Row) -> str:
-        """Only the last evaluation counts. Sampling also wins while a policy has yet to settle."""
+        """Warn if sampled actions beat the likeliest ones in the run's last evaluation. Earlier
+        evaluations do not count, because sampling also wins while a policy has yet to settle."""
         steps, every = self._options.steps, self._options.eval_every or 1
         is_last = row["TotalEnvInteracts"] // every >= steps // every
         was_sampled = row.get(SCORE, math.nan) > row.get(LIKELIEST, math.nan)

@@ -1,86 +1,83 @@
-"""The policy that a run starts from."""
+"""Reading the policy that `init_from` names, and fitting it to a new run."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from paceline.acting.policy import Policy, sampler_for
+from paceline.acting.policy import Policy, file_of
 from paceline.acting.policy_file import PolicyFile, PolicyState
 from paceline.algorithms import family_of
-from paceline.data.model_spec import BUILT_IN_MODELS, EPSILON_GREEDY, OWN_MODEL, ModelSpec
+from paceline.data.model_spec import BUILT_IN_MODELS, OWN_MODEL, ModelSpec
+from paceline.engines.epsilon_greedy import with_joint_choices
 from paceline.errors import OptionError
 from paceline.runs.folder import INITIAL_POLICY
-from paceline.runs.policies import load
+from paceline.runs.policies import read_policy
 from paceline.runtime.paths import user_path
 from paceline.training.options import Options
 
 
-def read_initial(options: Options) -> tuple[Policy, str]:
-    """The policy of `init_from`, and how config.toml will name it."""
-    given = options.init_from
-    if isinstance(given, Policy):
-        return given, INITIAL_POLICY  # the run's own copy
-    if not (isinstance(given, str) or hasattr(given, "__fspath__")):
+def read_initial(options: Options) -> tuple[PolicyFile, str]:
+    """The policy of `init_from`, and the path that config.toml will give for it."""
+    source = options.init_from
+    if isinstance(source, Policy):
+        return file_of(source), INITIAL_POLICY  # an object has no path, so name the run's copy
+    if not isinstance(source, str | os.PathLike):
         raise OptionError(
-            f"init_from takes a run folder, a policy file or a Policy, not {given!r}."
+            f"init_from takes a run folder, a policy file or a Policy, not {source!r}."
         )
     model = options.model if "model" in options.model_fields_set else None
-    return load(given, model=model), str(user_path(given).absolute())
+    return read_policy(source, model), str(user_path(source).absolute())
 
 
-def model_options(policy: Policy) -> dict[str, Any]:
-    """The options that made its model."""
-    policies = policy._file.policies.values()
-    spec = next(iter(policies)).spec
-    options: dict[str, Any] = {
-        "hidden": spec.hidden,
-        "activation": spec.activation,
-        "layer_norm": spec.layer_norm,
-    }
-    for own in policies:
-        columns = own.spec.observations.continuous_columns() & own.spec.plain_features
-        if columns.any():
-            options["normalize_obs"] = bool(np.isfinite(own.weights.scaling.limit[columns]).all())
-    if spec.model != OWN_MODEL and any(own.spec.images for own in policies):
-        options["normalize_images"] = any(own.spec.normalize_images for own in policies)
-    if spec.family == EPSILON_GREEDY and any(own.spec.actions.width > 1 for own in policies):
-        options["joint_choices"] = all(
-            own.spec.with_joint_choices().distribution == own.spec.distribution for own in policies
-        )
-    model = spec.factory if callable(spec.factory) else str(spec.factory or spec.model)
+def model_options(file: PolicyFile) -> dict[str, Any]:
+    """Work out, from a trained policy, the options that its model was built with."""
+    specs = list(file.specs.values())
+    first = specs[0]
+    options = {name: getattr(first, name) for name in ("hidden", "activation", "layer_norm")}
+    for policy in file.policies.values():
+        columns = policy.spec.observations.continuous_columns() & policy.spec.plain_features
+        if columns.any():  # only features that are standardised have a finite limit
+            limits = policy.weights.scaling.limit[columns]
+            options["normalize_obs"] = bool(np.isfinite(limits).all())
+    if first.model != OWN_MODEL and any(spec.images for spec in specs):
+        options["normalize_images"] = any(spec.normalize_images for spec in specs)
+    if family_of(first) == "dqn" and any(spec.actions.width > 1 for spec in specs):
+        options["joint_choices"] = all(with_joint_choices(spec) is spec for spec in specs)
+    model = first.factory if callable(first.factory) else str(first.factory or first.model)
     return options | {"model": model}
 
 
-def fit_initial(policy: Policy, specs: Mapping[str, ModelSpec], options: Options) -> PolicyFile:
-    """Its weights for each of a new run's policies. Refuses one that does not fit."""
-    old, new = (next(iter(own.values())) for own in (policy._specs, specs))
-    if old.family != new.family:
+def fit_initial(file: PolicyFile, specs: Mapping[str, ModelSpec], options: Options) -> PolicyFile:
+    """Take the first weights of each of a new run's policies from `file`, if they fit the run."""
+    old, new = next(iter(file.specs.values())), next(iter(specs.values()))
+    if family_of(old) != family_of(new):
         raise OptionError(
             f"init_from is a policy for {family_of(old)}, and this run needs one for "
             f"{family_of(new)}. Set algo to {family_of(old)}; or make one from it with "
             f"paceline.imitate(policy, env, algo={family_of(new)!r}), and start from that."
         )
-    for name, theirs in model_options(policy).items():
-        ours = getattr(options, name)
-        own_models = name == "model" and all(spec.factory for spec in specs.values())
-        if ours != theirs and not (own_models and theirs not in BUILT_IN_MODELS):
+    for name, old_value in model_options(file).items():
+        if name == "model" and new.factory and old_value not in BUILT_IN_MODELS:
+            continue  # the same model of the user's may be named in two ways
+        if (new_value := getattr(options, name)) != old_value:
             raise OptionError(
-                f"init_from has {name} {theirs}, and this run {ours}. Leave {name} out, or copy "
-                "the policy into another model with paceline.imitate."
+                f"init_from has {name} {old_value}, and this run {new_value}. Leave {name} out, or "
+                "copy the policy into another model with paceline.imitate."
             )
-    fitted = {name: _fit(policy, spec) for name, spec in specs.items()}
+    fitted = {name: _fit(file, spec) for name, spec in specs.items()}
     return PolicyFile(fitted, options.max_episode_steps)
 
 
-def _fit(policy: Policy, spec: ModelSpec) -> PolicyState:
-    seen = spec.observations.space
-    old = policy._fitted(spec.agents[0], seen, spec.actions.space, "this run")
-    paths = ([part.leaf.path for part in own.observations.parts] for own in (old.spec, spec))
-    if next(paths) != next(paths) or old.spec.observations.pixels != spec.observations.pixels:
+def _fit(file: PolicyFile, spec: ModelSpec) -> PolicyState:
+    old = file.fitted(spec.agents[0], spec.observations.space, spec.actions.space, "this run")
+    layouts = (old.spec.observations, spec.observations)
+    old_paths, new_paths = ([part.leaf.path for part in layout.parts] for layout in layouts)
+    if old_paths != new_paths or old.spec.observations.pixels != spec.observations.pixels:
         raise OptionError(
-            f"init_from reads {old.spec.observations.space}, and this run has {seen}. Give the "
+            f"init_from reads {layouts[0].space}, and this run has {layouts[1].space}. Give the "
             "keys the same order and types, or copy the policy with paceline.imitate."
         )
     weights = replace(old.weights, version=0)
@@ -89,5 +86,5 @@ def _fit(policy: Policy, spec: ModelSpec) -> PolicyState:
             weights, parameters=weights.parameters[spec.layers.actor], value_scale=None
         )
     fitted = PolicyState(spec, weights, old.masked)
-    sampler_for(fitted)  # which checks the number of parameters
+    fitted.make_sampler()  # raises if the number of parameters is wrong
     return fitted

@@ -1,90 +1,82 @@
-"""A run's copies of what it read from other folders, which may have changed when it is resumed."""
+"""A run keeps copies of its opponents and of `replay_from`, since the originals may change."""
 
 import zlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from paceline.acting.players import RANDOM
-from paceline.acting.policy import Policy
+from paceline.acting.policy_file import PolicyFile
 from paceline.data.model_spec import ModelSpec
-from paceline.data.sample_batch import HEAD, SampleBatch
+from paceline.data.sample_batch import SampleBatch, stored_step_type
 from paceline.data.storage import read_tree, reading, write_tree, writing
 from paceline.runs.config_file import ConfigFile
 from paceline.runs.fingerprint import label
 from paceline.runs.folder import RunFolder
-from paceline.runs.policies import load, names_code
+from paceline.runs.policies import names_code, read_policy
 
 _RECORDED = "copy of recorded episodes"
 
 
 @dataclass(frozen=True)
-class Earlier:
-    """The run that is being resumed or repeated, if there is one."""
+class EarlierRun:
+    """The run that is being resumed, or repeated from its config.toml. By default there is none."""
 
     folder: RunFolder | None = None
-    unchanged: Collection[str] = ()  # the options that are as its config.toml has them
-    following: list[str] = field(default_factory=list)  # as in ConfigFile
+    unchanged: Collection[str] = ()  # the options that still have the value in its config.toml
+    lr_followers: list[str] = field(default_factory=list)  # rates that were set by its `lr`
 
     @classmethod
-    def of(cls, folder: RunFolder, config: ConfigFile, given: Collection[str]) -> "Earlier":
-        """An option that was a Python object has to be given again, which does not change it."""
-        unchanged = {*config.unsaved, *(name for name in config.values if name not in given)}
-        return cls(folder, unchanged, [name for name in config.following if name not in given])
+    def of(cls, folder: RunFolder, config: ConfigFile, overrides: Collection[str]) -> "EarlierRun":
+        # A Python object has to be passed again, so passing it does not count as a change.
+        unchanged = {*config.unsaved, *(name for name in config.values if name not in overrides)}
+        return cls(folder, unchanged, [name for name in config.following if name not in overrides])
 
-    def opponents(self, players: Mapping[str, list[Any]]) -> dict[str, Policy]:
-        """The policy of each player that is a path, from the run's own copy where it has one."""
+    def opponents(self, opponents: Mapping[str, list[Any]]) -> dict[str, PolicyFile]:
+        """Read the opponents that are paths, from the earlier run's copies where it has them."""
         policies = {}
-        for player in (player for own in players.values() for player in own):
+        for player in chain.from_iterable(opponents.values()):
             if isinstance(player, str) and player != RANDOM and not names_code(player):
-                kept = self.folder and _opponent_file(self.folder, player)
-                use_kept = kept and "opponents" in self.unchanged and kept.exists()
-                policies[player] = load(kept if kept and use_kept else player)
+                copy = self.folder and _opponent_file(self.folder, player)
+                use_copy = copy and "opponents" in self.unchanged and copy.exists()
+                policies[player] = read_policy(copy if copy and use_copy else player)
         return policies
 
     def recorded(self, specs: Mapping[str, ModelSpec]) -> dict[str, SampleBatch]:
-        """The steps that `replay_from` gave it. Empty if they have to be read from the source."""
+        """The earlier run's copy of the steps of `replay_from`, or {} if it has no usable one."""
         folder = self.folder
         if not (folder and "replay_from" in self.unchanged and folder.recorded.exists()):
             return {}
         tree = read_tree(folder.recorded, _RECORDED)
-        if tree["layouts"] != {name: str(spec.step_type) for name, spec in specs.items()}:
+        types = {name: spec.step_type for name, spec in specs.items()}
+        if tree["layouts"] != {name: str(stored_step_type(types[name])) for name in types}:
             return {}
         with reading(folder.recorded, _RECORDED):
-            return {
-                name: SampleBatch(
-                    steps.view(specs[name].step_type),
-                    heads.view(HEAD),
-                    finals.view(specs[name].step_type),
-                )
-                for name, (steps, heads, finals) in tree["batches"].items()
-            }
+            stored = tree["batches"]
+            return {name: SampleBatch.from_stored(types[name], *stored[name]) for name in stored}
 
 
-def label_opponents(policies: Mapping[str, Policy]) -> dict[str, str]:
-    """A part of the task, since the same path may hold another policy at a resume."""
-    files = (policy._file for policy in policies.values())
-    parameters = [own.weights.parameters for file in files for own in file.policies.values()]
+def label_opponents(policies: Mapping[str, PolicyFile]) -> dict[str, str]:
+    """Fingerprint the opponents' weights, to notice when a path has come to hold other ones."""
+    parameters = [
+        policy.weights.parameters for file in policies.values() for policy in file.policies.values()
+    ]
     return {"opponents' weights": label(parameters)} if parameters else {}
 
 
-def keep_opponents(folder: RunFolder, policies: Mapping[str, Policy]) -> None:
+def keep_opponents(folder: RunFolder, policies: Mapping[str, PolicyFile]) -> None:
     for path, policy in policies.items():
         with writing(folder.opponents):
             folder.opponents.mkdir(exist_ok=True)
-        policy._file.write(_opponent_file(folder, path))
+        policy.write(_opponent_file(folder, path))
 
 
 def keep_recorded(folder: RunFolder, batches: Mapping[str, SampleBatch]) -> None:
     if batches:
-        layouts = {name: str(batch.steps.dtype) for name, batch in batches.items()}
-        contents = {
-            name: [part.view(np.uint8) for part in (batch.steps, batch.heads, batch.finals)]
-            for name, batch in batches.items()
-        }
+        layouts = {name: str(stored_step_type(b.steps.dtype)) for name, b in batches.items()}
+        contents = {name: list(batch.to_stored().values()) for name, batch in batches.items()}
         write_tree(folder.recorded, _RECORDED, {"layouts": layouts, "batches": contents})
 
 

@@ -1,59 +1,118 @@
-"""A run whose environments Paceline steps itself, on this machine or on a cluster."""
+"""Starting and resuming a run whose environments Paceline steps, here or on a cluster."""
 
 import os
-from contextlib import ExitStack
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from paceline.acting.config import ActorConfig, ActorStart
 from paceline.algorithms import find_algorithm
+from paceline.algorithms.base import Learner
+from paceline.algorithms.imitation import IMITATION
 from paceline.collectors.base import Collector
+from paceline.data.storage import PathLike
 from paceline.data.values import copy_data
 from paceline.distributed.learner_group import LearnerPool
 from paceline.distributed.placement import open_placement
-from paceline.engines import check_device
 from paceline.envs import EnvSource, Task
 from paceline.envs.policy_mapping import map_policies
 from paceline.envs.running_statistics import explain_normalizers
-from paceline.errors import OptionError
-from paceline.evaluation.opponents import located, open_opponents
+from paceline.errors import FileError, OptionError
+from paceline.evaluation.opponents import locate_opponents, open_opponents
 from paceline.runs.config_file import ConfigFile
+from paceline.runs.console import Console
 from paceline.runs.fingerprint import as_before_use, note_use
-from paceline.runs.folder import RunFolder
+from paceline.runs.folder import RunFolder, read_given_config
 from paceline.runtime.imports import Reference
+from paceline.runtime.machine import working_folder
 from paceline.runtime.paths import user_path
-from paceline.training.kept_inputs import Earlier, keep_opponents, keep_recorded, label_opponents
+from paceline.training.kept_inputs import EarlierRun, keep_opponents, label_opponents
 from paceline.training.loop import TrainingLoop
+from paceline.training.opening import open_run
 from paceline.training.options import Options
-from paceline.training.run_log import RunLog, open_console
-from paceline.training.setup import resolve
-from paceline.training.state import RunState
+from paceline.training.run_log import RunLog
+from paceline.training.setup import is_same_algorithm, resolve
 from paceline.training.workers import check_learners, count_actors, count_threads
+
+# The options that a resumed run may change, or may need to be given again.
+RESUME_OPTIONS = (
+    *("steps", "actors", "learners", "ray_address", "engine", "device", "threads"),
+    *("actor_timeout", "max_restarts"),
+    *("checkpoint_every", "keep_checkpoints", "quiet"),
+    *("eval_every", "eval_episodes", "eval_env", "eval_env_kwargs"),
+    *("model", "algo", "env_kwargs", "policies", "opponents"),
+)
+
+
+def start_run(env: object, config: PathLike | None, values: dict[str, Any]) -> TrainingLoop:
+    """Open a run in a new folder. The user's `values` win over those in the file `config`."""
+    if env is not None:
+        values["env"] = env
+    earlier = None
+    if config is not None:
+        stored = read_given_config(config)
+        earlier = EarlierRun.of(RunFolder(Path(config).parent), stored, values)
+        if "lr" in values:  # a rate that only copied the stored lr must copy the new one
+            for name in earlier.lr_followers:
+                stored.values.pop(name, None)
+        values = stored.overridden_by(values)
+    if "env" not in values:
+        raise OptionError("Name an environment to train on, such as CartPole-v1.")
+    base = Path(*working_folder())  # making an environment may change the working directory
+    with ExitStack() as resources:
+        local = LocalRun(values.pop("env"), Options.parse(values), resources, earlier)
+        folder = RunFolder.create(local.options.out, local.actor_config.task.source.name, base)
+        return local.open(resources.enter_context(closing(folder)))
+
+
+def resume_run(path: PathLike, overrides: Mapping[str, object]) -> TrainingLoop:
+    """Open a stored run at its newest good checkpoint. An override of None changes nothing."""
+    overrides = {name: value for name, value in overrides.items() if value is not None}
+    with ExitStack() as resources:
+        folder = resources.enter_context(closing(RunFolder.existing(user_path(path))))
+        folder.claim()
+        stored, fresh = folder.read_config(), not folder.checkpoints()
+        _check_resume(folder.path, stored, overrides)
+        values = stored.overridden_by(overrides)
+        if fresh and folder.initial.exists():  # the original of this copy may have trained on
+            values["init_from"] = folder.initial
+        if "env" not in values:
+            raise FileError(f"{folder.config} names no environment. Pass env=...")
+        earlier = EarlierRun.of(folder, stored, overrides)
+        local = LocalRun(values.pop("env"), Options.parse(values), resources, earlier, fresh=fresh)
+        return local.open(folder)
 
 
 class LocalRun:
-    """A run with every option resolved and checked. Making one writes nothing."""
+    """A run whose options are all resolved and checked. Nothing is written until `open`."""
 
     def __init__(
         self,
-        env: Any,
+        env: object,
         options: Options,
         resources: ExitStack,
-        earlier: Earlier,
+        earlier: EarlierRun | None = None,
         *,
         fresh: bool = True,
     ) -> None:
-        if options.ray_address is None or options.learners == 1:  # else only the cluster needs it
-            check_device(options.device)
-        options = _pin_down(options, fresh=fresh)
+        self._resources, earlier = resources, earlier or EarlierRun()
+        options = _pin_inputs(options, fresh=fresh)
         source = EnvSource.of(env, options.env_kwargs, options.max_episode_steps)
-        # Now, before the objects have been used and have changed.
-        self._labels = ConfigFile.of(source.text or env, options).labels
         self._env = source.text or env
-        # config.toml names opponents as the user did. The run plays them as they are now.
+        # Fingerprint the user's objects now, because using them may change them.
+        self._labels = ConfigFile.of(self._env, options).labels
+        # config.toml keeps the opponents' paths. The run plays what those paths hold right now.
         self._named_opponents = options.opponents
-        self._opponents = earlier.opponents(options.opponents)
-        options = options.model_copy(update={"opponents": self._opened_opponents()})
+        self._opponent_files = files = earlier.opponents(options.opponents)
+        options = options.with_values(
+            opponents={
+                agent: [files.get(p, p) if isinstance(p, str) else p for p in players]
+                for agent, players in options.opponents.items()
+            }
+        )
         algorithm = find_algorithm(options.algo)
         task = Task.inspect(
             replace(source, info_sums=options.info_sums),
@@ -66,9 +125,9 @@ class LocalRun:
         resources.callback(task.release)
         options = _count_copies(task, options)
         options = options.with_defaults(algo="ippo" if task.kind.many_agents else "ppo")
-        alone = options.num_envs == (task.fixed_copies or 1) and not options.actors
-        if not alone or options.ray_address is not None:
-            task.release()  # so that all copies are made alike, wherever they run
+        is_only_copy = options.num_envs == (task.fixed_copies or 1) and not options.actors
+        if not is_only_copy or options.ray_address is not None:
+            task.release()  # close the inspected copy, so that all copies are made the same way
         opponents = open_opponents(options.opponents, task)
         policies = map_policies(task.spaces, options.policies, without=opponents)
         run = resolve(
@@ -76,119 +135,138 @@ class LocalRun:
         )
 
         options = run.options
-        episodes = options.episodes_per_update if algorithm.whole_episodes else None
-        sizes = (options.num_envs, options.rollout_len, episodes)
         if options.past_selves and len(task.spaces) - len(opponents) < 2:
             raise OptionError(
                 "past_selves needs a game with at least two trained agents, one of which a "
                 "snapshot can take over. Leave it out."
             )
+        episodes = options.episodes_per_update if algorithm.whole_episodes else None
+        sizes = (options.num_envs, options.rollout_len, episodes)
         acting = (options.engine, options.device, options.noise_exponent)
-        config = ActorConfig(
+        self.actor_config = ActorConfig(
             task, run.specs, options.seed, *sizes, *acting, opponents, options.past_selves
         )
         if options.learners > 1:
-            check_learners(config, algorithm, options)
-        self.options = options.model_copy(update={"actors": count_actors(config, options)})
-        self.actor_config, self._run = config, replace(run, options=self.options)
-        self._threads = count_threads(config, self.options)
+            check_learners(self.actor_config, algorithm, options)
+        self.options = options.with_values(actors=count_actors(self.actor_config, options))
+        self._run = replace(run, options=self.options)
+        self._pool: LearnerPool | None = None
 
-    def open(self, folder: RunFolder, resources: ExitStack) -> TrainingLoop:
-        """Start or carry on, in a folder that is already claimed."""
-        run, options, depth = self._run, self.options, self.options.max_lag + 1
-        config = self._config()
+    def open(self, folder: RunFolder) -> TrainingLoop:
+        """Open the run in a claimed folder. The loop takes over the closing of its resources."""
+        config, task = self._config(), self.actor_config.task
         labels = {name: self._labels.get(name, text) for name, text in config.labels.items()}
         if folder.config.exists():
             labels = as_before_use(labels, folder.read_config().labels)
-        config = replace(config, labels=labels, following=run.following)
-        resources.callback(lambda: note_use(labels, self._config().labels))
-        console = open_console(folder, config, options)
-        keep_recorded(folder, run.recorded)
-        console.say(self._headline())
-        if (task := self.actor_config.task).normalizers:  # a new run has been refused
-            console.warn(explain_normalizers(task.source.name, task.normalizers))
-        # A group's learners have the devices. The ones here are then only copies.
-        learners = resources.enter_context(
-            run.open_learners("cpu" if options.learners > 1 else None)
+        self._resources.callback(lambda: note_use(labels, self._config().labels))
+        notices = []
+        if task.normalizers:  # `resolve` refuses these wrappers in a new run, but not in a resume
+            notices.append(explain_normalizers(task.source.name, task.normalizers))
+        self._loop = loop = open_run(
+            self._run,
+            folder,
+            replace(config, labels=labels, following=self._run.lr_followers),
+            self._resources,
+            self._open_collector,
+            headline=self._headline(),
+            notices=notices,
+            place_workers=self._place_workers,
+            make_log=partial(RunLog, task_labels=label_opponents(self._opponent_files)),
         )
-        placement = resources.enter_context(
-            open_placement(self.actor_config, options, self._threads)
+        keep_opponents(folder, self._opponent_files)
+        loop.after_update = self._pool.after_update if self._pool else None
+        loop.resources.push(self._resources.pop_all())
+        return loop
+
+    def _place_workers(
+        self, learners: Mapping[str, Learner], console: Console
+    ) -> Mapping[str, Learner]:
+        options, config = self.options, self.actor_config
+        self._placement = self._resources.enter_context(
+            open_placement(config, options, count_threads(config, options))
         )
-        pool = None
-        if options.learners > 1:
-            named = isinstance(options.algo, str) and ":" in options.algo
-            source = Reference.parse(options.algo) if named else None
-            pool = LearnerPool(placement, run.algorithm, source, options, learners, console)
-        state = RunState(run, pool.learners if pool else learners, depth)
+        if options.learners == 1:
+            return learners
+        is_reference = isinstance(options.algo, str) and ":" in options.algo
+        source = Reference.parse(options.algo) if is_reference else None
+        self._pool = LearnerPool(
+            self._placement, self._run.algorithm, source, options, learners, console
+        )
+        return self._pool.learners
 
-        def open_collector() -> Collector:
-            counters, copies = state.counters, range(options.num_envs)
-            if counters.reseeds and counters.failures:
-                console.warn(
-                    "The last attempt failed at this point, so it is not replayed. "
-                    "Every environment starts a new episode, with a new seed."
-                )
-            start = ActorStart(
-                copies, state.actors, counters.updates, 0, counters.reseeds, state.calls_made()
+    def _open_collector(self) -> Collector:
+        state, warn = self._loop.state, self._loop.console.warn
+        counters, copies = state.counters, range(self.options.num_envs)
+        if counters.reseeds and counters.failures:
+            warn(
+                "The last attempt failed at this point, so it is not replayed. "
+                "Every environment starts a new episode, with a new seed."
             )
-            return (
-                pool.open(start, counters.steps)
-                if pool
-                else placement.open_actors(start, console.warn)
-            )
-
-        log = RunLog(state, folder, config, console, inputs=label_opponents(self._opponents))
-        keep_opponents(folder, self._opponents)
-        return TrainingLoop(log, open_collector, after_update=pool.after_update if pool else None)
+        start = ActorStart(
+            copies, state.actors, counters.updates, 0, counters.reseeds, state.calls_made()
+        )
+        if self._pool:
+            return self._pool.open(start, counters.steps)
+        return self._placement.open_actors(start, warn)
 
     def _config(self) -> ConfigFile:
-        named = self.options.model_copy(update={"opponents": self._named_opponents})
-        return ConfigFile.of(self._env, named)
-
-    def _opened_opponents(self) -> dict[str, list[Any]]:
-        policies = self._opponents
-        return {
-            agent: [policies.get(own, own) if isinstance(own, str) else own for own in players]
-            for agent, players in self._named_opponents.items()
-        }
+        return ConfigFile.of(self._env, self.options.with_values(opponents=self._named_opponents))
 
     def _headline(self) -> str:
-        options = self.options
-        where = f"{options.actors} actor process{'es' * (options.actors > 1)}"
+        options, task = self.options, self.actor_config.task
+        places = []
+        if options.actors:
+            places.append(f"{options.actors} actor process{'es' if options.actors > 1 else ''}")
         if options.learners > 1:
-            where = f"{where}, for " * bool(options.actors) + f"{options.learners} learners"
-        elif not options.actors:
-            where = "this process"
+            places.append(f"{options.learners} learners")
+        where = ", for ".join(places) or "this process"
         if options.ray_address is not None:
             where += f" on the Ray cluster at {options.ray_address}"
-        compiled = "compiled " * self.actor_config.task.compiled
-        return (
-            f"Training {self.actor_config.task.source.name} with {self._run.method}: "
-            f"{options.num_envs} {compiled}environments in {where}"
+        envs = f"{options.num_envs} {'compiled ' if task.compiled else ''}environments"
+        return f"Training {task.source.name} with {self._run.method}: {envs} in {where}"
+
+
+def _check_resume(path: Path, stored: ConfigFile, overrides: Mapping[str, object]) -> None:
+    if "spaces" in stored.values:
+        raise FileError(f"{path} is a server's run. To carry on: paceline serve --out {path}")
+    if stored.values.get("algo") == IMITATION:
+        raise FileError(
+            f"{path} is a run of imitate, whose examples are not stored. Go on from its policy: "
+            "pass it to train or imitate as init_from."
+        )
+    unknown = overrides.keys() - {*Options.model_fields, *stored.values, *stored.unsaved, "env"}
+    Options.parse_exactly({name: overrides[name] for name in unknown})  # raises, with a hint
+    allowed = (*RESUME_OPTIONS, *stored.unsaved, "env")
+    if fixed := [name for name in overrides if name not in allowed]:
+        raise OptionError(
+            f"A resumed run cannot change {', '.join(fixed)}. It takes {', '.join(RESUME_OPTIONS)}."
+        )
+    if "algo" in overrides and not is_same_algorithm(stored, overrides["algo"]):
+        raise OptionError(
+            f"{path} was trained with {stored.name_of('algo') or 'your own algorithm'}, so it "
+            f"cannot go on with {overrides['algo']!r}. Resume with the same, or train a new run."
         )
 
 
-def _pin_down(options: Options, *, fresh: bool) -> Options:
-    """Find the user's code and files before an environment can change the directory, and copy
-    the arguments before the user can change them."""
-    for name in ("env_kwargs", "eval_env_kwargs"):
-        options = options.model_copy(update={name: copy_data(getattr(options, name))})
-    if fresh and isinstance(source := options.init_from, str | os.PathLike):
-        options = options.model_copy(update={"init_from": str(user_path(source).absolute())})
-    if source := options.replay_from:
-        options = options.model_copy(update={"replay_from": user_path(source).absolute()})
+def _pin_inputs(options: Options, *, fresh: bool) -> Options:
+    """Make paths absolute and import the user's code, before an environment can change the
+    working directory. Copy the environment's arguments, before the user can change them."""
+    pinned = {name: copy_data(getattr(options, name)) for name in ("env_kwargs", "eval_env_kwargs")}
+    if fresh and isinstance(options.init_from, str | os.PathLike):
+        pinned["init_from"] = str(user_path(options.init_from).absolute())
+    if options.replay_from:
+        pinned["replay_from"] = user_path(options.replay_from).absolute()
     for name in ("algo", "model", "eval_env"):
-        if isinstance(text := getattr(options, name), str) and ":" in text:
+        text = getattr(options, name)
+        if isinstance(text, str) and ":" in text:
             reference = Reference.parse(text)
             reference.import_module()
-            options = options.model_copy(update={name: str(reference)})
-    if options.opponents:
-        options = options.model_copy(update={"opponents": located(options.opponents)})
-    return options
+            pinned[name] = str(reference)
+    return options.with_values(**pinned, opponents=locate_opponents(options.opponents))
 
 
 def _count_copies(task: Task, options: Options) -> Options:
-    """A vector environment that the user's function makes has its own size, once an actor."""
+    """Set `num_envs` where the environment dictates it, and refuse a value that disagrees."""
     if task.source.instance is not None:
         options = options.with_defaults(num_envs=task.fixed_copies or 1, actors=0)
         if options.num_envs != (task.fixed_copies or 1) or options.actors or options.learners > 1:

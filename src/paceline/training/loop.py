@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import cached_property
+from itertools import chain
 from math import nan
 from typing import Any, cast
 
@@ -11,7 +12,6 @@ import numpy as np
 
 from paceline.acting.policy import Policy
 from paceline.algorithms.base import UpdateLostError
-from paceline.algorithms.imitation import IMITATION
 from paceline.collectors.base import Collector, EnvCollector
 from paceline.data.checks import DataChecks
 from paceline.data.experience import Experience
@@ -20,10 +20,14 @@ from paceline.data.weights import Weights
 from paceline.envs.calls import EnvCall
 from paceline.errors import EnvError, FileError, OptionError, TrainingError
 from paceline.evaluation.periodic import EVALUATION_COLUMNS, SCORE
+from paceline.runs.console import Console
 from paceline.runs.progress import Row
 from paceline.training.interrupts import Interrupts
 from paceline.training.options import Options
+from paceline.training.run import Run
 from paceline.training.run_log import RunLog
+from paceline.training.setup import ResolvedRun
+from paceline.training.state import RunState
 from paceline.training.steering import Turn
 
 Callback = Callable[[Row], object]
@@ -35,79 +39,78 @@ def check_callback(callback: object) -> None:
 
 
 class TrainingLoop:
-    """The loop of every run: local, clustered, served or imitating.
+    """The loop of every run, whether it is local, on a cluster, served or imitating.
 
-    However it stops between updates, it leaves a checkpoint.
+    Whatever stops the loop between two updates, it leaves a checkpoint.
     """
 
     def __init__(
         self,
+        run: ResolvedRun[Options],
+        state: RunState,
         log: RunLog,
+        console: Console,
         open_collector: Callable[[], Collector],
         *,
-        rank_by_returns: bool = True,
-        after_update: Callable[[Row], None] | None = None,
+        judge_returns: bool,
     ) -> None:
-        """Without evaluation, the best policy has the best training returns, or is the latest."""
-        self.log, self.resources, self.closed = log, ExitStack(), False
-        self.state = log.state
-        self._state, self._open_collector, self._after_update = (
-            log.state,
-            open_collector,
-            after_update,
-        )
-        self._options: Options = log.state.run.options
-        self._evaluator = log.state.run.evaluator
-        self._rank_by_returns = rank_by_returns and not (self._evaluator or self._state.pool)
-        self._checks = {name: DataChecks(spec) for name, spec in log.state.run.specs.items()}
-        # The number of the next rollout to ask for, and how many calls the environments have had.
-        self._requested, self._called = self._state.counters.updates, len(self._state.calls_made())
+        self.state, self.log, self.console = state, log, console
+        self.resources, self.closed = ExitStack(), False  # `close` closes the resources
+        self.after_update: Callable[[Row], None] | None = None
+        self._options, self._algorithm, self._evaluator = run.options, run.algorithm, run.evaluator
+        self._open_collector, self._judge_returns = open_collector, judge_returns
+        # Training returns choose the best policy, unless evaluation does or the policy plays its
+        # own snapshots. If nothing chooses one, the latest policy counts as the best.
+        self._rank_by_returns = judge_returns and not (run.evaluator or state.pool)
+        self._checks = {name: DataChecks(spec) for name, spec in run.specs.items()}
+        self._next_rollout, self._calls_sent = state.counters.updates, len(state.calls_made())
         self._signals, self._workers = Interrupts(), ExitStack()
         self._started = self._mid_update = False
-        self._turn: Turn | None = (
-            None  # the latest row's, until the user is known to be done with it
-        )
-        # The places of the calls that were made by a body which an error then cut short.
-        steering = self._state.steering
+        self._turn: Turn | None = None  # set while the user's loop body may still be running
+        # Indices in `steering.calls` of the calls made by a loop body that an error interrupted.
+        steering = state.steering
         first = steering.cut_short.first_call if steering.cut_short else len(steering.calls)
         self._unfinished_calls = range(first, len(steering.calls))
 
     def start(self) -> None:
+        """Start the clock, and take over the signals that stop a run."""
         if not self._started:
             self._started, self._ticked_at = True, time.perf_counter()
             self.resources.enter_context(self._signals)
             self.resources.enter_context(self._signals.allowed())
 
     def rows(self, *, hold_signals: bool) -> Iterator[Row]:
-        """Train to the planned total. A checkpoint waits until its row has been used.
+        """Train to the planned number of steps, and yield the row of each update.
 
-        With `hold_signals`, so does a first signal.
+        A timed checkpoint waits until the caller asks for the next row. With `hold_signals`, so
+        does a first Ctrl-C or other signal.
         """
         self.start()
-        steering = self._state.steering
+        steering = self.state.steering
         self._turn, steering.cut_short = steering.cut_short, None
-        if self._turn:
-            self.log.reopen_row(self._turn.row)
+        if self._turn:  # the user's loop body never finished with this row, so it gets it again
+            self.log.latest_row = self._turn.row
             yield from self._hand_over(dict(self._turn.row), hold_signals)
-        while self._state.counters.steps < self._options.steps:
-            asked = time.perf_counter()
+        while self.state.counters.steps < self._options.steps:
+            asked_at = time.perf_counter()
             with self._noting_failure(), self._signals.allowed():
-                self._request(self._depth)
+                self._request(len(self.state.requests))
                 experience = self._collector.receive()
             with self._signals.deferred():
-                row = self._learn(experience, waited=time.perf_counter() - asked)
+                row = self._learn(experience, waited=time.perf_counter() - asked_at)
             if row is not None:
                 yield from self._hand_over(row, hold_signals)
 
     def run(self, callback: Callback | None) -> None:
-        """All of `rows`, then `close`. A callback cannot steer the run, so nothing waits for it."""
-        self._state.steering.cut_short = None
+        """Train until the planned steps are done or `callback` returns False, then close."""
+        self.state.steering.cut_short = None
         try:
             for row in self.rows(hold_signals=True):
                 with self._signals.deferred():
+                    # A callback cannot change the run, so actors and checkpoints need not wait.
                     self._turn = None
-                    if self._state.counters.steps < self._options.steps:
-                        self._request(self._depth)
+                    if self.state.counters.steps < self._options.steps:
+                        self._request(len(self.state.requests))
                     self.log.save_if_due()
                     verdict = callback(row) if callback else None
                 if verdict is False or verdict is np.False_:
@@ -117,38 +120,44 @@ class TrainingLoop:
             raise
         self.close(None)
 
-    def call_envs(self, name: str, arguments: Any) -> list[Any]:
-        """The call comes after the rollouts that a lag has already asked for."""
+    def result(self) -> Run:
+        if self.closed:
+            return Run(self.log.folder.path, self._options.model)
+        latest = Policy(self.state.policy_file(self.state.requests[-1]))
+        return Run(self.log.folder.path, policy=latest)
+
+    def call_envs(self, name: str, arguments: object) -> list[Any]:
+        """Call a method of every environment, after the rollouts that are already requested."""
         self.start()
-        state = self._state
+        state = self.state
         self._undo_unfinished_calls(name)
         with self._noting_failure():
-            self._request(self._depth - 1 if state.counters.updates else 0)
-            call = EnvCall(self._requested, name, arguments)
+            self._request(len(state.requests) - 1 if state.counters.updates else 0)
+            call = EnvCall(self._next_rollout, name, arguments)
             answers = cast(EnvCollector, self._collector).call(call)
         if isinstance(answers, str):
             raise EnvError(
                 f"call_envs({name!r}) failed, and a resume will not repeat it. {answers}"
             )
-        # A call before the first rollout sets the task up, and leaves none behind.
+        # A call before the first rollout only sets the task up: there are no old steps to drop.
         if call.rollout and state.steering.changes_task(call, answers):
             state.curriculum.due.add(call.rollout)
-        state.steering.calls.insert(self._called, call)
-        self._called += 1
+        state.steering.calls.insert(self._calls_sent, call)
+        self._calls_sent += 1
         return [answer.value for answer in answers]
 
     def save(self) -> None:
+        """Write a checkpoint, unless an interrupted update has left the state half changed."""
         if not (self.closed or self._mid_update):
             with self._signals.deferred():
                 self.log.save()
 
     def close(self, error: BaseException | None) -> None:
-        """`error` is what stopped the run, if anything did."""
+        """Save, end the workers, and report. `error` is what stopped the run, if anything did."""
         if self.closed:
             return
-        log, console = self.log, self.log.console
-        if self._turn and (error or self._signals.has_cut_in):
-            self._state.steering.cut_short = self._turn
+        if self._turn and (error or self._signals.has_interrupted):
+            self.state.steering.cut_short = self._turn
         with self.resources, self._signals.deferred():
             try:
                 with self._workers:
@@ -159,17 +168,13 @@ class TrainingLoop:
                 raise
             finally:
                 self.closed = True
-                console.finish()  # after saving: the console may be a pipe that has closed
+                self.console.finish()  # after saving: the console may be a pipe that has closed
                 if isinstance(error, TrainingError):
-                    console.record(str(error))
+                    self.console.record(str(error))
                 if error:
-                    console.warn(log.how_to_resume())
+                    self.console.warn(self.log.how_to_resume())
                 else:
-                    console.say(log.summary())
-
-    @property
-    def _depth(self) -> int:
-        return len(self._state.requests)
+                    self.console.say(self.log.summary())
 
     @cached_property
     def _collector(self) -> Collector:
@@ -177,7 +182,7 @@ class TrainingLoop:
 
     def _hand_over(self, row: Row, hold_signals: bool) -> Iterator[Row]:
         if not hold_signals:
-            self._signals.raise_if_received()  # one that came during the update
+            self._signals.raise_if_received()  # a signal may have come during the update
         with self._signals.deferred() if hold_signals else nullcontext():
             yield row
             self._turn, self._unfinished_calls = None, range(0)
@@ -185,53 +190,57 @@ class TrainingLoop:
             self.log.save_if_due()
 
     def _undo_unfinished_calls(self, name: str) -> None:
-        """When a body that was cut short begins to make its calls again, none may count twice."""
-        calls, places = self._state.steering.calls, self._unfinished_calls
-        if self._turn and places and calls[places.start].name == name:
-            del calls[places.start : places.stop]
+        """After a resume, the user's interrupted loop body runs again. Once it repeats its first
+        `call_envs`, forget the calls of the interrupted attempt, so that none is made twice."""
+        calls, unfinished = self.state.steering.calls, self._unfinished_calls
+        if self._turn and unfinished and calls[unfinished.start].name == name:
+            del calls[unfinished.start : unfinished.stop]
             self._turn = self._turn._replace(first_call=len(calls))
             self._unfinished_calls = range(0)
             # Environments that are open have had those calls, so they are made anew.
             self._workers.close()
             vars(self).pop("_collector", None)
-            self._requested = self._state.counters.updates
-            self._called = len(self._state.calls_made())
+            self._next_rollout = self.state.counters.updates
+            self._calls_sent = len(self.state.calls_made())
 
     @contextmanager
     def _noting_failure(self) -> Iterator[None]:
-        """While the loop waits for environments, which may fail."""
+        """Count a failure of the environments, so that a resume can avoid repeating it."""
         try:
             yield
         except Exception as error:
-            self._state.note_failure(error)
+            self.state.note_failure(error)
             raise
 
-    def _request(self, depth: int) -> None:
-        """Have this many requests open. A resumed run's calls come between them as they did."""
-        state, calls, collector = self._state, self._state.steering.calls, self._collector
+    def _request(self, wanted: int) -> None:
+        """Ask the collector for rollouts until `wanted` requests are open.
+
+        After a resume, each stored `call_envs` is repeated before the same rollout as at first.
+        """
+        state, collector = self.state, self._collector
         while True:
-            while self._called < len(calls) and calls[self._called].rollout <= self._requested:
-                if isinstance(
-                    fault := cast(EnvCollector, collector).call(calls[self._called]), str
-                ):
-                    raise EnvError(
-                        f"Repeating call_envs({calls[self._called].name!r}) failed. {fault}"
-                    )
-                self._called += 1
-            if (open_requests := self._requested - state.counters.updates) >= depth:
+            for call in state.steering.calls[self._calls_sent :]:
+                if call.rollout > self._next_rollout:
+                    break
+                answers = cast(EnvCollector, collector).call(call)
+                if isinstance(answers, str):
+                    raise EnvError(f"Repeating call_envs({call.name!r}) failed. {answers}")
+                self._calls_sent += 1
+            open_requests = self._next_rollout - state.counters.updates
+            if open_requests >= wanted:
                 return
             collector.request(state.request(open_requests))
-            self._requested += 1
+            self._next_rollout += 1
 
     def _learn(self, experience: Experience, waited: float) -> Row | None:
-        """One update and its row, unless it was lost."""
-        state, console = self._state, self.log.console
+        """Make one update and log its row. Returns None if a learner process died during it."""
+        state = self.state
         for name, batch in experience.batches.items():
             experience.notices.extend(self._checks[name].notices(batch))
         for notice in experience.notices:
-            console.warn(notice)
+            self.console.warn(notice)
         if self._options.init_from is not None and not state.counters.updates:
-            self._test(state.requests[0])  # a trained policy stays the best until it is beaten
+            self._evaluate(state.requests[0])  # a trained policy stays the best until it is beaten
         self._mid_update = True
         try:
             metrics = self._update(experience, waited)
@@ -240,22 +249,26 @@ class TrainingLoop:
             return None
         self._mid_update = False
         try:
-            metrics |= self._evaluate(experience.steps)
-        finally:  # the update has been made, so it gets its row
-            row = self.log.add_row(metrics | self._count(experience))
+            steps = state.counters.steps
+            if self._evaluator and not self._evaluator.is_due(steps - experience.steps, steps):
+                metrics |= dict.fromkeys(EVALUATION_COLUMNS, nan)
+            else:
+                metrics |= self._evaluate(state.requests[-1])
+        finally:  # the update has been made, so it gets its row even if evaluation fails
+            row = self.log.add_row(metrics | self._progress_columns(experience))
             self._turn = Turn(dict(row), len(state.steering.calls))
-        if self._options.algo != IMITATION:
+        if self._judge_returns:
             for notice in state.health.notices(row, experience.batches):
-                console.warn(notice)
-        state.run.algorithm.after_update(dict(row))
-        if state.counters.updates == 1:  # sooner than at a checkpoint, when much more is lost
-            encode(state.run.algorithm.save_state(), "What save_state() returns")
-        if self._after_update:
-            self._after_update(row)
+                self.console.warn(notice)
+        self._algorithm.after_update(dict(row))
+        if state.counters.updates == 1:  # refuse a state that cannot be stored before much is lost
+            encode(self._algorithm.save_state(), "What save_state() returns")
+        if self.after_update:
+            self.after_update(row)
         return row
 
     def _update(self, experience: Experience, waited: float) -> Row:
-        state, counters, began = self._state, self._state.counters, time.perf_counter()
+        state, counters, began = self.state, self.state.counters, time.perf_counter()
         progress, batches = counters.steps / self._options.steps, experience.batches
         state.follow_curriculum(self._rank_by_returns)
         learned = [
@@ -264,8 +277,8 @@ class TrainingLoop:
         ]
         current = experience.current or batches
         scores, is_best = state.episode_stats.record(current, by_policy=len(state.learners) > 1)
-        infos = (info for own in experience.infos.values() for info in own)
-        scores |= state.info_stats.record(infos, scores["Episodes"] > 0, self.log.console.warn)
+        infos = chain.from_iterable(experience.infos.values())
+        scores |= state.info_stats.record(infos, scores["Episodes"] > 0, self.console.warn)
         if is_best and self._rank_by_returns:
             state.best = state.requests[0]
         state.requests.append(state.weights())
@@ -280,28 +293,22 @@ class TrainingLoop:
         counters.environment += experience.env_seconds
         counters.acting += experience.acting_seconds
         counters.learning += time.perf_counter() - began
-        options = self._options
-        counters.waiting += waited if options.actors or options.remote else 0
+        if self._options.actors or self._options.remote:  # else that time was spent acting
+            counters.waiting += waited
         return _weighted_means(learned) | scores | experience.metrics
 
-    def _evaluate(self, new_steps: int) -> Row:
-        steps = self._state.counters.steps
-        if self._evaluator and not self._evaluator.is_due(steps - new_steps, steps):
-            return dict.fromkeys(EVALUATION_COLUMNS, nan)
-        return self._test(self._state.requests[-1])
-
-    def _test(self, weights: dict[str, Weights]) -> Row:
-        """Play the evaluation's episodes, if the run has any, and keep the best weights."""
+    def _evaluate(self, weights: dict[str, Weights]) -> Row:
+        """Score `weights` if the run has `eval_every`, and keep them if they are the best yet."""
         if not self._evaluator:
             return {}
-        state = self._state
-        metrics = self._evaluator.measure(Policy(state.policy_file(weights)))
+        state = self.state
+        metrics = self._evaluator.measure(state.policy_file(weights))
         if state.best_test_score is None or metrics[SCORE] >= state.best_test_score:
             state.best, state.best_test_score = weights, metrics[SCORE]
         return metrics
 
-    def _count(self, experience: Experience) -> Row:
-        counters, now = self._state.counters, time.perf_counter()
+    def _progress_columns(self, experience: Experience) -> Row:
+        counters, now = self.state.counters, time.perf_counter()
         seconds, self._ticked_at = now - self._ticked_at, now
         counters.elapsed += seconds
         return {
@@ -314,7 +321,7 @@ class TrainingLoop:
 
 
 def _weighted_means(learned: list[tuple[int, Row]]) -> Row:
-    """Each metric over the policies that have it, weighted by their steps."""
+    """Average each metric over the policies that report it, weighted by their batches' steps."""
     means = {}
     for name in dict.fromkeys(name for _, metrics in learned for name in metrics):
         pairs = [(count, metrics[name]) for count, metrics in learned if name in metrics]

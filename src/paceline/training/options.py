@@ -1,7 +1,7 @@
 """The one flat set of options that users see."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeVar, cast
 
 from pydantic import create_model
 
@@ -10,26 +10,29 @@ from paceline.algorithms.imitation import IMITATION
 from paceline.errors import OptionError
 from paceline.options import CommonOptions, option
 
+# Keywords and keys of config.toml that an algorithm's `own_options` must not shadow.
+_RESERVED = ("env", "config", "callback", "format", "unsaved", "following", "spaces", "token")
+
 
 class Options(AlgorithmOptions, CommonOptions):
     """Everything that shapes a run."""
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
-        """With the `own_options` of the algorithm that the values name."""
+        """Validate the user's values, which may include the `own_options` of their `algo`."""
         algorithm = look_up_algorithm(values.get("algo") or "ppo")
-        if not (own := algorithm.own_options):
+        if not algorithm.own_options:
             return cls.parse_exactly(values)
-        for name in own.keys() - unused_options(algorithm):  # it may have another algorithm's name
-            taken = name in cls.model_fields or hasattr(cls, name) or name in _NOT_OPTIONS
+        # An algorithm may reuse the name of an option that only other algorithms have.
+        for name in algorithm.own_options.keys() - unused_options(algorithm):
+            taken = name in cls.model_fields or hasattr(cls, name) or name in _RESERVED
             if taken or not name.isidentifier() or name.startswith("_"):
                 raise OptionError(f"own_options cannot have {name!r}: it is taken, or not a name.")
-        extended: type[Self] = _extended(cls, dict(own))
-        return extended.parse_exactly(values)
+        return _extended(cls, dict(algorithm.own_options)).parse_exactly(values)
 
     @classmethod
     def parse_exactly(cls, values: Mapping[str, Any]) -> Self:
-        """With the options that this class has, and no more."""
+        """Validate values against this class alone, without adding any `own_options`."""
         return super().parse(values)
 
     def unused(self) -> set[str]:
@@ -37,26 +40,27 @@ class Options(AlgorithmOptions, CommonOptions):
         return unused_options(algorithm) - algorithm.own_options.keys()
 
 
-_NOT_OPTIONS = ("env", "config", "callback", "format", "unsaved", "following", "spaces", "token")
+_OptionsT = TypeVar("_OptionsT", bound=Options)
 
 
-def _type_of(default: object) -> Any:
-    """A whole number as a default does not rule out fractions."""
+def _type_of(default: object) -> object:
+    """The type that an option with this default accepts. An int default allows floats too."""
     if type(default) is int:
         return int | float
     return type(default) if isinstance(default, bool | float | str | tuple | list | dict) else Any
 
 
-def _extended(base: type[Options], own: dict[str, Any]) -> Any:
-    """The class with further options. A pickle makes it anew: older pydantic's cannot be sent."""
+def _extended(base: type[_OptionsT], defaults: dict[str, object]) -> type[_OptionsT]:
+    """A subclass of `base` with one more option for each of `defaults`."""
     fields: dict[str, Any] = {
         name: (_type_of(default), option(default, "an option of the algorithm's own"))
-        for name, default in own.items()
+        for name, default in defaults.items()
     }
     extended: Any = create_model(base.__name__, __base__=base, **fields)
-    extended.__reduce__ = lambda self: (_blank, (base, own), self.__getstate__())
-    return extended
+    # Older versions of pydantic cannot pickle such a class, so a worker process builds it again.
+    extended.__reduce__ = lambda self: (_blank, (base, defaults), self.__getstate__())
+    return cast(type[_OptionsT], extended)
 
 
-def _blank(base: type[Options], own: dict[str, Any]) -> Any:
-    return object.__new__(_extended(base, own))
+def _blank(base: type[Options], defaults: dict[str, object]) -> Options:
+    return object.__new__(_extended(base, defaults))

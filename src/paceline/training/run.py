@@ -1,4 +1,4 @@
-"""What training leaves behind, as users read it."""
+"""`Run`: the result of training, as users read it."""
 
 import shutil
 import weakref
@@ -20,24 +20,23 @@ _HISTORY_BYTES_IN_MEMORY = 1 << 22
 
 
 class Run:
-    """A run that has ended or been stopped, as it was when this object was made.
+    """A snapshot of a run, as `train`, `resume`, `imitate` and `Server.wait` return it.
 
-    `policy` is its latest Policy.
+    `policy` is the run's latest Policy.
     """
 
-    def __init__(self, path: PathLike, model: Factory | None = None) -> None:
-        self._read(path, load(path, model=model))
+    def __init__(
+        self, path: PathLike, model: Factory | None = None, *, policy: Policy | None = None
+    ) -> None:
+        """Read a run from its folder.
 
-    @classmethod
-    def _so_far(cls, path: PathLike, policy: Policy) -> "Run":
-        """One that is still going, whose latest policy is not on disk."""
-        run = cls.__new__(cls)
-        run._read(path, policy)
-        return run
-
-    def _read(self, path: PathLike, policy: Policy) -> None:
+        Args:
+            path: The run's folder.
+            model: Your own model, if the run has one, as in `load`.
+            policy: The latest policy of a run that is still going, in place of the folder's.
+        """
+        self.policy = policy or load(path, model=model)
         self._folder = folder = RunFolder(Path(path))
-        self.policy = policy  # the latest
         # A copy, since the folder may be resumed, moved or deleted before `history` is read.
         self._progress = SpooledTemporaryFile(_HISTORY_BYTES_IN_MEMORY, "w+", encoding="utf-8")  # noqa: SIM115
         weakref.finalize(self, self._progress.close)
@@ -49,12 +48,12 @@ class Run:
 
     @property
     def path(self) -> Path:
-        """The folder as it was named, or its absolute path if the working directory has changed."""
+        """The run's folder as it was named; absolute, if the working directory has changed."""
         return self._folder.path
 
     @cached_property
     def history(self) -> list[Row]:
-        """The rows of progress.txt."""
+        """The rows of progress.txt: for each update, a dict from column to number."""
         self._progress.seek(0)
         return list(Table(self._progress).rows())
 

@@ -5,7 +5,6 @@ from typing import Any
 
 from paceline.algorithms.off_policy import ReplayLearner
 from paceline.data.storage import write_atomically, writing
-from paceline.options import RunOptions
 from paceline.runs.config_file import ConfigFile
 from paceline.runs.console import Console
 from paceline.runs.fingerprint import changed_options
@@ -15,15 +14,8 @@ from paceline.runs.replay_files import ReplayFiles
 from paceline.training.state import RunState
 
 
-def open_console(folder: RunFolder, config: ConfigFile, options: RunOptions) -> Console:
-    """A new run's first writes. The config comes first, so that even now a kill leaves a run."""
-    if not folder.config.exists():
-        config.write(folder.config)
-    return Console(folder.log, options.steps, quiet=options.quiet)
-
-
 class RunLog:
-    """The writer of a run's rows, checkpoints and policy files."""
+    """Writes a run's history, TensorBoard events, checkpoints and policy files."""
 
     def __init__(
         self,
@@ -32,29 +24,30 @@ class RunLog:
         config: ConfigFile,
         console: Console,
         resume_command: str | None = None,
-        inputs: dict[str, str] | None = None,
+        task_labels: dict[str, str] | None = None,
     ) -> None:
         """Restore `state` from the folder's newest good checkpoint, if it has one.
 
-        `inputs` has labels for those parts of the task that `config` only points to.
+        `task_labels` are fingerprints of task inputs that `config` names only by path.
         """
         from paceline.runs.events import EventLog  # a program that only acts needs no TensorBoard
 
         self.state, self.folder, self.console = state, folder, console
-        self._options: RunOptions = state.run.options
+        self._options = state.run.options
         self._config, self._resume_command = config, resume_command
-        self._task = config.task() | (inputs or {})
-        self._latest: Row = {}
-        self._unsent: Row = {}  # to TensorBoard
-        learners = state.learners.items()
-        buffers = {name: own.replay for name, own in learners if isinstance(own, ReplayLearner)}
+        self._task = config.task() | (task_labels or {})
+        self.latest_row: Row = {}  # the row that `add_user_columns` adds to
+        self._unsent: Row = {}  # the columns that TensorBoard has not had yet
+        buffers = {
+            name: learner.replay
+            for name, learner in state.learners.items()
+            if isinstance(learner, ReplayLearner)
+        }
         self._replay = ReplayFiles(folder, buffers, console.warn)
         checkpoint = folder.read_checkpoint(self._restore)
         counters = state.counters
-        self._saved_step, self._saved_at = (
-            counters.steps if checkpoint else None,
-            time.perf_counter(),
-        )
+        self._saved_step = counters.steps if checkpoint else None
+        self._saved_at = time.perf_counter()
         self._progress = ProgressLog(
             folder.progress, counters.updates, console.warn, counters.trimmed
         )
@@ -66,7 +59,7 @@ class RunLog:
                 )
             self._events.rewrite(folder.progress)
         if checkpoint:
-            self._go_back_to(checkpoint)
+            self._finish_resume(checkpoint)
         state.task = self._task
         if not checkpoint and state.run.initial:
             state.run.initial.write(folder.initial)
@@ -74,36 +67,33 @@ class RunLog:
             console.say(f"Starting from {self._options.init_from}")
         if not checkpoint and (recorded := sum(map(len, buffers.values()))):
             console.say(f"Starting with {recorded:,} recorded observations in the replay buffer")
-        config.write(folder.config)  # what a resume changed, now that it has proved to fit
+        config.write(folder.config)  # store a resume's new options only now that they have worked
 
     def add_row(self, metrics: Row) -> Row:
-        """Write and show an update's row, with the user's own columns as they stand."""
+        """Write and show an update's row, with the latest values of the user's columns."""
         self.flush()
-        self._latest = metrics
+        self.latest_row = metrics
         row = self._progress.append(metrics | self.state.steering.logged)
         self._unsent = dict(row)
         self.console.show(row)
         return dict(row)
 
-    def reopen_row(self, row: Row) -> None:
-        """The user gets the checkpoint's latest row again, and may add to it."""
-        self._latest = row
-
-    def log(self, metrics: Row) -> None:
-        """Add the user's own columns to the latest row, and to those to come."""
+    def add_user_columns(self, metrics: Row) -> None:
+        """Add columns from `Trainer.log` to the latest row, and to all later rows."""
         self.state.steering.logged |= metrics
-        if self._latest:
-            self._progress.replace_last(self._latest | self.state.steering.logged)
-            self._unsent |= metrics | {"TotalEnvInteracts": self._latest["TotalEnvInteracts"]}
+        if self.latest_row:
+            self._progress.replace_last(self.latest_row | self.state.steering.logged)
+            self._unsent |= metrics | {"TotalEnvInteracts": self.latest_row["TotalEnvInteracts"]}
 
     def flush(self) -> None:
-        """An event cannot be changed, so a row's waits until the user has had the row."""
+        """Send the latest row to TensorBoard. This waits until the user can add no more columns
+        to the row, because an event cannot be changed once it is written."""
         unsent, self._unsent = self._unsent, {}
         if unsent:
             self._events.append(unsent)
 
     def save_if_due(self) -> None:
-        """Between updates. A server also asks while it waits, as the next may never come."""
+        """Write a checkpoint if there are new steps and `checkpoint_every` seconds have passed."""
         self.flush()
         due = time.perf_counter() - self._saved_at >= self._options.checkpoint_every
         if due and self.state.counters.steps != (self._saved_step or 0):
@@ -122,7 +112,7 @@ class RunLog:
         self._saved_at = time.perf_counter()
 
     def trim(self, most_bytes: float) -> None:
-        """Once the three logs are larger in all, drop the older half of each."""
+        """If the history, events and run.log together exceed `most_bytes`, halve each of them."""
         folder, counters = self.folder, self.state.counters
         logs = (folder.progress, self._events.path, folder.log)
         if sum(path.stat().st_size for path in logs if path.exists()) <= most_bytes:
@@ -135,34 +125,37 @@ class RunLog:
             file.seek(file.tell() // 2)
             newer_lines = file.read().partition(b"\n")[2]
         write_atomically(folder.log, newer_lines)
-        self.save()  # which records the events' new size
+        self.save()  # the checkpoint must record the new size of the events file
 
     def how_to_resume(self) -> str:
         step, saved = self.state.counters.steps, self._saved_step
         command = self._resume_command or self.folder.resume_command(self._config.unsaved)
         if saved is None:
             return f"Stopped at step {step:,}, with no checkpoint. To start again: {command}"
-        earlier = f" from step {saved:,}" * (saved != step)
+        earlier = f" from step {saved:,}" if saved != step else ""
         return f"Stopped at step {step:,}, with a checkpoint{earlier}. To carry on: {command}"
 
     def summary(self) -> str:
-        c = self.state.counters
-        each = " in each actor" if self.state.run.options.actors else ""
-        # One kernel does both for a compiled environment.
-        apart = f" {c.environment:.1f} s" * bool(c.environment or not c.acting)
+        counters = self.state.counters
+        environment = f"environment {counters.environment:.1f} s"
+        if counters.acting and not counters.environment:  # one kernel has stepped and acted
+            environment = "environment"
+        each = " in each actor" if self._options.actors else ""
         summary = (
-            f"{c.steps:,} steps in {c.elapsed:.1f} s: environment{apart} and acting "
-            f"{c.acting:.1f} s{each}, learning {c.learning:.1f} s, waiting {c.waiting:.1f} s\n"
-            f"Saved in {self.folder.path}"
+            f"{counters.steps:,} steps in {counters.elapsed:.1f} s: {environment} and acting "
+            f"{counters.acting:.1f} s{each}, learning {counters.learning:.1f} s, waiting "
+            f"{counters.waiting:.1f} s\nSaved in {self.folder.path}"
         )
-        return summary + f"\n{self.how_to_resume()}" * (c.steps < self._options.steps)
+        if counters.steps < self._options.steps:
+            summary += f"\n{self.how_to_resume()}"
+        return summary
 
     def _restore(self, saved: dict[str, Any]) -> None:
         self.state.restore(saved)
         self._replay.restore(saved)
 
-    def _go_back_to(self, checkpoint: GoodCheckpoint) -> None:
-        """Make the folder agree with the state just restored, and that with the task at hand."""
+    def _finish_resume(self, checkpoint: GoodCheckpoint) -> None:
+        """Finish a resume: set damaged checkpoints aside, and see whether the task has changed."""
         state, folder, console = self.state, self.folder, self.console
         for path, fault in checkpoint.damaged.items():
             console.warn(
@@ -174,12 +167,12 @@ class RunLog:
         changed = changed_options(self._task, state.task, folder.read_config().task())
         state.task = self._task
         if changed:
-            self._leave_behind(changed)
+            self._forget_old_task(changed)
         else:
             self._write_policies()
 
-    def _leave_behind(self, changed: list[str]) -> None:
-        """Drop what no longer holds, now that these options of the task have changed."""
+    def _forget_old_task(self, changed: list[str]) -> None:
+        """Forget the scores and experience that the `changed` options have made obsolete."""
         state, notices = self.state, ["earlier scores no longer count for the best."]
         if state.best:
             kept = self.folder.best_until(state.counters.steps)
@@ -190,7 +183,7 @@ class RunLog:
             state.leave_task()
             if state.run.algorithm.replays:
                 notices.append("The replay buffer starts empty.")
-        # They were meant for the old environment, and would override the new one's arguments.
+        # Earlier calls were meant for the old environment, and would override the new arguments.
         if {"env", "env_kwargs"} & set(changed) and state.steering.calls:
             state.steering.calls, state.steering.cut_short = [], None
             notices.append("Earlier call_envs are not repeated.")

@@ -1,19 +1,19 @@
-"""The one set-up: from spaces, a kind of task and the user's options to a resolved run."""
+"""Resolving a run: choosing its defaults, models and engine from the spaces and the options."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from paceline.acting.policy_file import PolicyFile
-from paceline.algorithms import ALGORITHMS, find_algorithm, open_learners
-from paceline.algorithms.base import BaseAlgorithm, Learner, TaskTraits
-from paceline.algorithms.off_policy import ReplayLearner
+from paceline.algorithms import ALGORITHMS, find_algorithm
+from paceline.algorithms.base import BaseAlgorithm, TaskTraits
 from paceline.data.model_spec import BUILT_IN_MODELS, ModelSpec
 from paceline.data.replay_buffer import slot_type
 from paceline.data.sample_batch import SampleBatch
 from paceline.data.spaces import ActionLayout, ObservationLayout
 from paceline.engines import check_device
+from paceline.engines.epsilon_greedy import with_joint_choices
 from paceline.engines.kernels.target import TARGET
 from paceline.engines.models import make_spec, with_layers
 from paceline.envs.policy_mapping import PolicySpaces
@@ -26,37 +26,26 @@ from paceline.runs.fingerprint import fingerprint
 from paceline.runs.recordings import RecordedEpisodes
 from paceline.runtime.paths import user_path
 from paceline.training.initial import fit_initial, model_options, read_initial
-from paceline.training.kept_inputs import Earlier
+from paceline.training.kept_inputs import EarlierRun
 from paceline.training.memory import check_memory
 from paceline.training.options import Options
 
-OptionsT = TypeVar("OptionsT", bound=Options, covariant=True)
+OptionsT = TypeVar("OptionsT", bound=Options)
+OptionsT_co = TypeVar("OptionsT_co", bound=Options, covariant=True)
 
 
 @dataclass(frozen=True)
-class ResolvedRun(Generic[OptionsT]):
-    """A run whose defaults, engine and models are chosen. Making one writes nothing."""
+class ResolvedRun(Generic[OptionsT_co]):
+    """A run whose defaults, engine and models are chosen. Nothing has been written to disk yet."""
 
     specs: dict[str, ModelSpec]
-    options: OptionsT
+    options: OptionsT_co
     algorithm: BaseAlgorithm
-    method: str  # the algorithm and the engine, in words
-    initial: PolicyFile | None  # what it starts from, unless it has a checkpoint
+    method: str  # the algorithm and the engine, in words for the console
+    initial: PolicyFile | None  # the weights of `init_from`; None if a checkpoint replaces them
     evaluator: Evaluator | None
-    recorded: dict[str, SampleBatch] = field(default_factory=dict)  # until learners have taken it
-    following: list[str] = field(default_factory=list)  # rates that go with a new `lr`
-
-    @contextmanager
-    def open_learners(self, device: str | None = None) -> Iterator[dict[str, Learner]]:
-        options = self.options.model_copy(update={"device": device or self.options.device})
-        initial = self.initial and {n: own.weights for n, own in self.initial.policies.items()}
-        with open_learners(
-            self.specs, self.algorithm, options, options.seed, initial or None
-        ) as made:
-            for name, learner in made.items():
-                if name in self.recorded and isinstance(learner, ReplayLearner):
-                    learner.remember(self.recorded.pop(name))
-            yield made
+    recorded: dict[str, SampleBatch]  # the steps of `replay_from`, until the learners take them
+    lr_followers: list[str]  # the learning rates that change whenever the user changes `lr`
 
 
 def resolve(
@@ -67,13 +56,14 @@ def resolve(
     *,
     task: Task | None = None,
     fresh: bool = True,
-    earlier: Earlier | None = None,
+    earlier: EarlierRun | None = None,
 ) -> ResolvedRun[OptionsT]:
-    """The user's options win over those of `init_from`, then the algorithm's, then the task's.
+    """Fill in the options that the user left out, and refuse a run that could not work.
 
-    `task` is the environment, if there is one. A run is `fresh` unless it has a checkpoint.
+    Defaults come first from the policy of `init_from`, then from the algorithm, then from the task.
+    `task` is the environment, if the run has one. A run is `fresh` until it has a checkpoint.
     """
-    if options.ray_address is None or options.learners == 1:  # else only the cluster needs it
+    if options.ray_address is None or options.learners == 1:  # else the device is on the cluster
         check_device(options.device)
     algo = options.algo if isinstance(options.algo, str) else type(algorithm).__name__
     unused = options.unused() | (set(algorithm.unused) - algorithm.own_options.keys())
@@ -90,20 +80,21 @@ def resolve(
             "A central critic, as in mappo, needs a PettingZoo environment that Paceline steps "
             "itself: a single agent has no global state, and remote agents send none. Use algo ppo."
         )
+
     start = None
     if options.init_from is not None and fresh:
         start, origin = read_initial(options)
-        options = options.model_copy(update={"init_from": origin}).with_defaults(
-            **model_options(start)
-        )
+        options = options.with_values(init_from=origin).with_defaults(**model_options(start))
     declared = type(options).parse_exactly(algorithm.defaults)
-    options = options.with_defaults(**{n: getattr(declared, n) for n in declared.model_fields_set})
-    spaces = policies.values()
-    has_images = any(ObservationLayout(own.observations, keep_images=True).pixels for own in spaces)
+    options = options.with_defaults(**declared.explicit_values())
+    has_images = any(
+        ObservationLayout(policy.observations, keep_images=True).pixels
+        for policy in policies.values()
+    )
     options = options.with_defaults(model="cnn" if has_images else "mlp")
     traits = _traits(policies, kind, options)
-    earlier = earlier or Earlier()
-    following = earlier.following or _following_lr(options, algorithm, traits)
+    earlier = earlier or EarlierRun()
+    lr_followers = earlier.lr_followers or _lr_followers(options, algorithm, traits)
     options = options.with_defaults(**algorithm.task_defaults(options, traits))
     algorithm.check_options(options)
 
@@ -113,17 +104,18 @@ def resolve(
         for name, spaces in policies.items()
     }
     if options.joint_choices:
-        specs = {name: spec.with_joint_choices() for name, spec in specs.items()}
+        specs = {name: with_joint_choices(spec) for name, spec in specs.items()}
     specs = {name: with_layers(spec) for name, spec in specs.items()}
     engine, reason = _choose_engine(options, algorithm, all(s.fusable for s in specs.values()))
-    options = options.model_copy(update={"engine": engine})
+    options = options.with_values(engine=engine)
     check_memory(specs.values(), options, algorithm)
     for spec in specs.values():
         algorithm.check_model(spec)
+
     initial = fit_initial(start, specs, options) if start else None
     evaluator = Evaluator(options, specs, task) if options.eval_every else None
     if evaluator and options.eval_env is not None:
-        options = options.model_copy(update={"eval_env": evaluator.env})
+        options = options.with_values(eval_env=evaluator.env)
     elif not evaluator and fresh and (options.eval_env is not None or options.eval_env_kwargs):
         raise OptionError("eval_env and eval_env_kwargs have no effect without eval_every.")
     recorded = {}
@@ -133,27 +125,33 @@ def resolve(
             specs, options.buffer_size
         )
     method = f"{algo} on the {engine} engine ({reason})"
-    return ResolvedRun(specs, options, algorithm, method, initial, evaluator, recorded, following)
+    return ResolvedRun(
+        specs, options, algorithm, method, initial, evaluator, recorded, lr_followers
+    )
 
 
 def is_same_algorithm(stored: ConfigFile, algo: object) -> bool:
-    """Whether it is the run's: by its code if that loads, and else by its class's name."""
-    given = type(find_algorithm(algo))
+    """Whether `algo` is the algorithm that a run was trained with.
+
+    The two are compared by their code if the stored one still loads, and otherwise by class name.
+    """
+    algo_class = type(find_algorithm(algo))
     if "algo" in stored.values:
         with suppress(OptionError):  # its file may have moved
-            return fingerprint(type(find_algorithm(stored.values["algo"]))) == fingerprint(given)
+            stored_class = type(find_algorithm(stored.values["algo"]))
+            return fingerprint(stored_class) == fingerprint(algo_class)
     if (name := stored.name_of("algo")) is None:
-        return not (isinstance(algo, str) and given in ALGORITHMS.values())
-    own_name = name.removesuffix("(...)").rpartition(".")[2]
-    return own_name in (given.__name__, str(algo).rpartition(":")[2])
+        return not (isinstance(algo, str) and algo_class in ALGORITHMS.values())
+    stored_name = name.removesuffix("(...)").rpartition(".")[2]
+    return stored_name in (algo_class.__name__, str(algo).rpartition(":")[2])
 
 
-def _following_lr(options: Options, algorithm: BaseAlgorithm, traits: TaskTraits) -> list[str]:
-    """The critic's rate, if it was not given and a given `lr` would be its default."""
+def _lr_followers(options: Options, algorithm: BaseAlgorithm, traits: TaskTraits) -> list[str]:
+    """["vf_lr"] if the user left the critic's rate out and the algorithm defaults it to `lr`."""
     if "vf_lr" in options.model_fields_set:
         return []
-    unusual = options.model_copy(update={"lr": 0.123})
-    return ["vf_lr"] if algorithm.task_defaults(unusual, traits).get("vf_lr") == unusual.lr else []
+    probe = options.with_values(lr=0.123)  # a rate that is no algorithm's default
+    return ["vf_lr"] if algorithm.task_defaults(probe, traits).get("vf_lr") == probe.lr else []
 
 
 def _traits(policies: Mapping[str, PolicySpaces], kind: Kind, options: Options) -> TaskTraits:
@@ -167,16 +165,17 @@ def _traits(policies: Mapping[str, PolicySpaces], kind: Kind, options: Options) 
         options.steps,
         options.episodes_per_update,
         max(observations.features + actions.width for observations, actions in layouts),
-        sum(slot_type(*own).itemsize for own in layouts),
+        sum(slot_type(observations, actions).itemsize for observations, actions in layouts),
     )
 
 
 def _choose_engine(options: Options, algorithm: BaseAlgorithm, fusable: bool) -> tuple[str, str]:
-    """The engine, and the reason for it."""
+    """The name of the engine to use, and the reason for that choice in words."""
     needs_torch = None
     if not fusable:
         needs_torch = f"the {options.model if options.model in BUILT_IN_MODELS else 'given'} model"
-        needs_torch += " on images" * (options.model == "lstm")
+        if options.model == "lstm":
+            needs_torch += " on images"
     elif not algorithm.has_fused_loss():
         needs_torch = "the algorithm's own loss"
     elif options.device != "cpu":
@@ -187,9 +186,7 @@ def _choose_engine(options: Options, algorithm: BaseAlgorithm, fusable: bool) ->
             f"{needs_torch}. Leave engine at auto, or set it to torch."
         )
     if not needs_torch and options.engine != "torch":
-        return (
-            "fused",
-            f"built-in {str(options.model).upper()} and loss on a CPU, {TARGET.name} tiles",
-        )
+        model = str(options.model).upper()
+        return "fused", f"built-in {model} and loss on a CPU, {TARGET.name} tiles"
     require("torch", "torch", f"Training with {needs_torch or 'the torch engine'}")
     return "torch", f"needed for {needs_torch}" if needs_torch else "as asked"

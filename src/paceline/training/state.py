@@ -12,17 +12,16 @@ from paceline.data.experience import ActorState
 from paceline.data.weights import Weights
 from paceline.envs.calls import EnvCall
 from paceline.errors import EnvError, OptionError
-from paceline.evaluation.episode_stats import EpisodeStats
-from paceline.evaluation.info_stats import InfoStats
-from paceline.training.curriculum import Curriculum
+from paceline.evaluation.episode_stats import EpisodeStats, InfoStats
 from paceline.training.health import Health
+from paceline.training.options import Options
 from paceline.training.setup import ResolvedRun
-from paceline.training.snapshot_pool import SnapshotPool
-from paceline.training.steering import Steering
+from paceline.training.snapshot_pool import SnapshotPool, describe_weights, rebuild_weights
+from paceline.training.steering import Curriculum, Steering
 
 
 class Checkpointed(Protocol):
-    """Something more to store in checkpoints."""
+    """An object that checkpoints store: `restore` takes back what `describe` returned."""
 
     def describe(self) -> Any: ...
 
@@ -35,13 +34,13 @@ class Counters:
 
     updates: int = 0
     steps: int = 0
-    trimmed: int = 0  # updates whose rows have made way, in a capped log
-    events_size: int = 0
+    trimmed: int = 0  # the number of oldest rows that were deleted to keep the logs small
+    events_size: int = 0  # bytes in TensorBoard's events file
     events_checksum: int | None = None
-    # Since the last update: the failures to collect, and how often new episodes were called for.
+    # Since the last update: failed rollouts, and decisions to restart episodes with new seeds.
     failures: int = 0
     reseeds: int = 0
-    # Seconds, over all the times that the run was resumed.
+    # Seconds spent in all and on each kind of work, added up over every resume.
     elapsed: float = 0.0
     environment: float = 0.0
     acting: float = 0.0
@@ -50,29 +49,30 @@ class Counters:
 
 
 class RunState:
-    """A run between two updates. Random streams are derived from the seed and the counters, or
-    belong to `actors`."""
+    """The state of a run between two updates. The only random state in it is the actors', since
+    every other stream is derived from the seed and the counters."""
 
     def __init__(
         self,
-        run: ResolvedRun[Any],
+        run: ResolvedRun[Options],
         learners: Mapping[str, Learner],
-        depth: int,
-        extras: Mapping[str, Checkpointed] | None = None,
+        extras: Mapping[str, Checkpointed],
     ) -> None:
         self.run, self.learners = run, learners
-        # The weights of the `depth` open requests, oldest first. So rollout k is always gathered
-        # by version k - depth + 1, however fast the actors are.
+        # The weights that go out with each open request for a rollout, oldest first. So rollout k
+        # is always gathered by version k - max_lag, however fast the actors are. Remote agents
+        # never wait for a request, so a server keeps only the latest weights.
+        depth = 1 if run.options.remote else run.options.max_lag + 1
         self.requests = deque([self.weights()] * depth, maxlen=depth)
         self.counters = Counters()
         self.episode_stats = EpisodeStats()
         self.info_stats, self.steering = InfoStats(run.options.info_sums), Steering()
         self.curriculum = Curriculum()
-        self.masked: set[str] = set()
+        self.masked: set[str] = set()  # the policies that have been given action masks
         self.best: dict[str, Weights] | None = None
         self.best_test_score: float | None = None
-        self.actors: ActorState | None = None
-        self.task: dict[str, str] = {}  # fingerprints of what the scores were earned on
+        self.actors: ActorState | None = None  # as it was after the last rollout learned from
+        self.task: dict[str, str] = {}  # fingerprints of the options that define the task
         self.health = Health(run.options, run.specs)
         self.pool = SnapshotPool(self.requests[0], depth) if run.options.past_selves else None
         self._parts: dict[str, Checkpointed] = {
@@ -82,20 +82,24 @@ class RunState:
             "infos": self.info_stats,
             "steering": self.steering,
             "curriculum": self.curriculum,
-            **(extras or {}),
+            **extras,
         }
 
     def weights(self) -> dict[str, Weights]:
         return {name: learner.weights() for name, learner in self.learners.items()}
 
     def request(self, number: int) -> dict[str, Weights]:
-        """One of the open requests, as actors get it."""
+        """The weights for the open request with this index, with any snapshots to play against."""
         weights = self.requests[number]
         return self.pool.added_to(weights, number) if self.pool else weights
 
     def policy_file(self, weights: dict[str, Weights]) -> PolicyFile:
-        specs = self.run.specs.items()
-        policies = {name: PolicyState(s, weights[name], name in self.masked) for name, s in specs}
+        """The policies that `weights` has, which may be only some of the run's."""
+        policies = {
+            name: PolicyState(spec, weights[name], name in self.masked)
+            for name, spec in self.run.specs.items()
+            if name in weights
+        }
         return PolicyFile(policies, self.run.options.max_episode_steps)
 
     def changes(self) -> dict[str, Any]:
@@ -103,26 +107,26 @@ class RunState:
         changes = self.steering.changes
         if "lr" not in changes:
             return changes
-        return dict.fromkeys(self.run.following, changes["lr"]) | changes
+        return dict.fromkeys(self.run.lr_followers, changes["lr"]) | changes
 
     def calls_made(self) -> tuple[EnvCall, ...]:
-        """Those that came before the moment of `actors`."""
+        """The `call_envs` that the environments had received when `self.actors` was taken."""
         return tuple(call for call in self.steering.calls if call.rollout < self.counters.updates)
 
     def note_failure(self, error: Exception) -> None:
-        """Decide whether a resume replays the update that failed.
+        """Decide whether a resume replays the rollout that failed, or starts new episodes.
 
-        A value that was refused would come again. Another exception may have a passing cause, or
-        one that the user mends, so it gets one exact replay.
+        An EnvError, such as for a NaN reward, would only recur in a replay. Any other exception may
+        have a passing cause, or one that the user mends, so it gets one exact replay.
         """
         self.counters.failures += 1
         if isinstance(error, EnvError) or self.counters.failures > 1:
             self.counters.reseeds += 1
 
     def leave_task(self) -> None:
-        """Let go of all that was kept for the old task, but for the networks.
+        """Forget everything about the old task except the networks, after a resume changed it.
 
-        That includes the open episodes, whose returns would mix two tasks.
+        Open episodes are abandoned too, since their returns would mix two tasks.
         """
         self.episode_stats.clear()
         self.health.forget_returns()
@@ -130,7 +134,7 @@ class RunState:
         for learner in self.learners.values():
             saved = learner.state()
             for moments in saved["moments"].values():
-                moments["foreign"] = True  # so the next batch replaces those that no longer fit
+                moments["foreign"] = True  # the next batch replaces statistics that no longer fit
             saved.pop("adaptation", None)  # what PPO had seen of the old task's rewards
             learner.restore(saved)
             if isinstance(learner, ReplayLearner):
@@ -142,7 +146,7 @@ class RunState:
             )
 
     def follow_curriculum(self, rank_by_returns: bool) -> None:
-        """Before an update: let what came before a `call_envs` that changed the task give way."""
+        """Before an update, forget steps and scores from before a task-changing `call_envs`."""
         least_slots = self.run.options.learning_starts
         if self.curriculum.advance(self.counters.updates, self.learners, least_slots):
             self.health.forget_returns()
@@ -154,12 +158,12 @@ class RunState:
         return {
             "blueprints": {name: spec.describe() for name, spec in self.run.specs.items()},
             "learners": {name: learner.state() for name, learner in self.learners.items()},
-            "requests": [_describe(weights) for weights in self.requests],
+            "requests": [describe_weights(weights) for weights in self.requests],
             "counters": asdict(self.counters),
             "masked": sorted(self.masked),
             "max_episode_steps": self.run.options.max_episode_steps,
             "task": self.task,
-            "best": self.best and _describe(self.best),
+            "best": self.best and describe_weights(self.best),
             "best_test_score": self.best_test_score,
             "actors": self.actors and vars(self.actors),
             **{key: part.describe() for key, part in self._parts.items()},
@@ -174,22 +178,15 @@ class RunState:
             )
         for name, learner in self.learners.items():
             learner.restore(saved["learners"][name])
-        requests = [_rebuild(weights) for weights in saved["requests"]]
+        requests = [rebuild_weights(weights) for weights in saved["requests"]]
+        # If max_lag has been raised since, the oldest weights fill the further requests.
         self.requests.extend(requests[:1] * len(self.requests) + requests)
         self.counters = Counters(**saved["counters"])
         self.masked = set(saved["masked"])
         self.task = dict(saved.get("task", {}))
-        self.best = saved["best"] and _rebuild(saved["best"])
+        self.best = saved["best"] and rebuild_weights(saved["best"])
         self.best_test_score = saved.get("best_test_score")
         self.actors = saved["actors"] and ActorState(**saved["actors"])
         for key, part in self._parts.items():
             if key in saved:  # an earlier release may not have had this part
                 part.restore(saved[key])
-
-
-def _describe(weights: dict[str, Weights]) -> dict[str, Any]:
-    return {name: own.describe() for name, own in weights.items()}
-
-
-def _rebuild(description: dict[str, Any]) -> dict[str, Weights]:
-    return {name: Weights.rebuild(own) for name, own in description.items()}

@@ -1,92 +1,58 @@
-"""The training loop in the user's hands."""
+"""`Trainer`: the training loop, driven by the user's own `for` loop."""
 
 import copy
 import math
 import reprlib
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from numbers import Real
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from paceline.acting.policy import Policy
-from paceline.algorithms.imitation import IMITATION
 from paceline.data.storage import PathLike
 from paceline.data.values import encode
 from paceline.errors import FileError, OptionError
 from paceline.evaluation.periodic import EVALUATION_COLUMNS
-from paceline.runs.config_file import ConfigFile
-from paceline.runs.folder import RunFolder, read_given_config
 from paceline.runs.progress import COLUMNS, Row
-from paceline.runtime.machine import working_folder
-from paceline.runtime.paths import user_path
-from paceline.training.kept_inputs import Earlier
-from paceline.training.local import LocalRun
+from paceline.training.local import resume_run, start_run
 from paceline.training.loop import TrainingLoop
-from paceline.training.options import Options
 from paceline.training.run import Run
-from paceline.training.setup import is_same_algorithm
 from paceline.training.snapshot_pool import ELO
 
-# What a resumed run may change, and what it may need to be told again.
-RESUME_OPTIONS = (
-    *("steps", "actors", "learners", "ray_address", "engine", "device", "threads"),
-    *("actor_timeout", "max_restarts"),
-    *("checkpoint_every", "keep_checkpoints", "quiet"),
-    *("eval_every", "eval_episodes", "eval_env", "eval_env_kwargs"),
-    *("model", "algo", "env_kwargs", "policies", "opponents"),
-)
 MOST_LOGGED, _LONGEST_NAME = 256, 1000
 
 
 class Trainer:
-    """A run that moves on by one update, and gives its row, at each turn of a `for` loop.
+    """A run that you step yourself: each turn of a `for` loop makes one update and gives its row.
 
-    Leaving the loop leaves a checkpoint. Within `with`, another loop can then go on from there.
+    Leaving the loop writes a checkpoint. Within `with`, another loop can then go on from there.
     """
 
-    def __init__(self, env: Any = None, *, config: PathLike | None = None, **options: Any) -> None:
-        """Set up a run in a new folder. The arguments are those of `train`, but for `callback`."""
-        if env is not None:
-            options["env"] = env
-        earlier = Earlier()
-        if config is not None:
-            stored = read_given_config(config)
-            earlier = Earlier.of(RunFolder(Path(config).parent), stored, options)
-            if "lr" in options:  # the rates that followed the old one follow this one
-                for name in earlier.following:
-                    stored.values.pop(name, None)
-            options = stored.overridden_by(options)
-        if "env" not in options:
-            raise OptionError("Name an environment to train on, such as CartPole-v1.")
-        base = Path(*working_folder())  # making an environment may change it
-        with ExitStack() as resources:
-            local = LocalRun(options.pop("env"), Options.parse(options), resources, earlier)
-            folder = RunFolder.create(local.options.out, local.actor_config.task.source.name, base)
-            self._open(local, folder, resources)
+    def __init__(
+        self, env: object = None, *, config: PathLike | None = None, **options: object
+    ) -> None:
+        """Set up a run in a new folder.
+
+        Args:
+            env: The environment, in any form that `train` takes.
+            config: A TOML file of options.
+            **options: Any option in docs/options.md. These win over those in `config`.
+        """
+        self._drive(start_run(env, config, options))
 
     @classmethod
-    def resume(cls, run: PathLike, *, env: Any = None, **options: Any) -> Self:
-        """Take up a run's newest good checkpoint. The arguments are those of `paceline.resume`."""
-        given = {
-            name: value for name, value in {**options, "env": env}.items() if value is not None
-        }
-        with ExitStack() as resources:
-            folder = resources.enter_context(closing(RunFolder.existing(user_path(run))))
-            folder.claim()
-            stored = folder.read_config()
-            values, earlier = (
-                _resumed_values(folder, stored, given),
-                Earlier.of(folder, stored, given),
-            )
-            fresh = not folder.checkpoints()
-            local = LocalRun(
-                values.pop("env"), Options.parse(values), resources, earlier, fresh=fresh
-            )
-            trainer = cls.__new__(cls)
-            trainer._open(local, folder, resources)
+    def resume(cls, run: PathLike, *, env: object = None, **options: object) -> Self:
+        """Make a Trainer that goes on from a run's newest good checkpoint.
+
+        Args:
+            run: The run's folder.
+            env: The environment. It is needed only if the run's was a Python object.
+            **options: As in `paceline.resume`.
+        """
+        trainer = cls.__new__(cls)
+        trainer._drive(resume_run(run, {**options, "env": env}))
         return trainer
 
     def __enter__(self) -> Self:
@@ -100,16 +66,17 @@ class Trainer:
     def __iter__(self) -> Iterator[Row]:
         self._refuse_if_closed()
         try:
-            # Without `with`, a signal that waited for a body which breaks could never be raised.
+            # A signal waits for the loop's body only within `with`. Otherwise, if the body then
+            # broke out, there would be no place left to raise the signal's exception.
             yield from self._loop.rows(hold_signals=self._entered)
         except BaseException as error:
-            left = isinstance(error, GeneratorExit)
+            left_early = isinstance(error, GeneratorExit)
             if not self._entered:
-                # If a signal has ended the body, its exception is already on its way.
-                with suppress(KeyboardInterrupt, SystemExit) if left else nullcontext():
-                    self._loop.close(None if left else error)
-            elif left:
-                with suppress(FileError):  # which nobody could catch here; `close` tries again
+                # If a signal has ended the body, its exception is already on its way to the user.
+                with suppress(KeyboardInterrupt, SystemExit) if left_early else nullcontext():
+                    self._loop.close(None if left_early else error)
+            elif left_early:
+                with suppress(FileError):  # the user could not catch it here; `close` tries again
                     self._loop.save()
             raise
         if self._entered:
@@ -118,7 +85,7 @@ class Trainer:
             self.close()
 
     def close(self) -> None:
-        """Write a checkpoint, and end the actors. `with` does this."""
+        """Write a checkpoint, and end the actors. Leaving `with` does this."""
         self._loop.close(None)
 
     @property
@@ -129,39 +96,38 @@ class Trainer:
     @property
     def run(self) -> Run:
         """The run so far. Within a loop, the policy files in its folder may be older, or absent."""
-        path = self._loop.log.folder.path
-        return (
-            Run(path, self._options.model) if self._loop.closed else Run._so_far(path, self.policy)
-        )
+        return self._loop.result()
 
-    def set(self, **options: Any) -> None:
+    def set(self, **options: object) -> None:
         """Change rates and coefficients from the next update on. `anneal_lr` still applies.
 
-        As in `train`, `lr` is the critic's rate too, unless `vf_lr` has been given.
+        Args:
+            **options: New values for the options that docs/trainer.md lists, such as `lr` and
+                `ent_coef`. As in `train`, `lr` is the critic's rate too unless `vf_lr` was given.
         """
         self._refuse_if_closed()
-        algorithm = self._state.run.algorithm
+        current, algorithm = self._state.run.options, self._state.run.algorithm
         allowed = (*algorithm.changeable, *algorithm.own_options)
-        checked = type(self._options).parse_exactly(options)
+        changes = type(current).parse_exactly(options).explicit_values()
         if fixed := [name for name in options if name not in allowed]:
             raise OptionError(
                 f"set cannot change {', '.join(fixed)}. It takes {', '.join(allowed)}."
             )
-        if unset := [
-            name
-            for name in options
-            if options[name] is not None and name not in checked.model_fields_set
-        ]:
-            raise OptionError(f"set cannot leave {', '.join(unset)} to Paceline. Give a value.")
-        changes = {name: getattr(checked, name) for name in checked.model_fields_set}
-        algorithm.check_options(self._options.model_copy(update=changes))
-        encode(changes, "An option")
+        if auto := [name for name in options if options[name] is not None and name not in changes]:
+            raise OptionError(f"set cannot leave {', '.join(auto)} to Paceline. Give a value.")
+        algorithm.check_options(current.with_values(**changes))
+        encode(changes, "An option")  # refuses a value that a checkpoint could not hold
         self._state.steering.changes |= copy.deepcopy(changes)
 
-    def call_envs(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        """Call a method on every copy of the environment, and return what each gives.
+    def call_envs(self, name: str, /, *args: object, **kwargs: object) -> list[Any]:
+        """Call a method on every copy of the environment, and return a list of the results.
 
-        It is called again, at the same point of the episode, wherever a copy has to be made anew.
+        If a copy has to be made anew, the call is repeated at the same point of its episode.
+
+        Args:
+            name: The method, which is looked up through wrappers. An attribute is read instead.
+            *args: The method's arguments: numbers, text, None, arrays, and containers of those.
+            **kwargs: The method's keyword arguments, of the same types.
         """
         self._refuse_if_closed()
         if not isinstance(name, str):
@@ -169,28 +135,26 @@ class Trainer:
         return self._loop.call_envs(name, encode((args, kwargs), "The arguments of call_envs"))
 
     def log(self, /, **metrics: float) -> None:
-        """Add columns to the latest row. They stand in later rows until they are logged again."""
+        """Add columns to the latest row. Later rows repeat each value until it is logged again.
+
+        Args:
+            **metrics: A number for each column. A run may have 256 such columns.
+        """
         self._refuse_if_closed()
-        logged, values = self._state.steering.logged, {}
-        taken = (
-            *COLUMNS,
-            *EVALUATION_COLUMNS,
-            *self._state.run.algorithm.columns,
-            *[ELO] * bool(self._state.pool),
-        )
+        reserved = [*COLUMNS, *EVALUATION_COLUMNS, *self._state.run.algorithm.columns]
+        if self._state.pool:
+            reserved.append(ELO)
+        values = {}
         for name, value in metrics.items():
-            if name in taken or name.startswith(("Info/", "Sum/", "AverageEpRet/")):
+            if name in reserved or name.startswith(("Info/", "Sum/", "AverageEpRet/")):
                 raise OptionError(f"Paceline logs {name!r} itself. Choose another name.")
             values[name] = _checked_column(name, value)
-        if len(logged | values) > MOST_LOGGED:
+        if len(self._state.steering.logged | values) > MOST_LOGGED:
             raise OptionError(f"A run logs at most {MOST_LOGGED} columns of your own.")
-        self._loop.log.log(values)
+        self._loop.log.add_user_columns(values)
 
-    def _open(self, local: LocalRun, folder: RunFolder, resources: ExitStack) -> None:
-        resources.callback(folder.close)
-        self._loop: TrainingLoop = local.open(folder, resources)
-        self._state, self._options, self._entered = self._loop.log.state, local.options, False
-        self._loop.resources.push(resources.pop_all())
+    def _drive(self, loop: TrainingLoop) -> None:
+        self._loop, self._state, self._entered = loop, loop.state, False
 
     def _refuse_if_closed(self) -> None:
         if self._loop.closed:
@@ -214,33 +178,3 @@ def _checked_column(name: str, value: Any) -> float:
     except OverflowError:
         raise OptionError(f"log takes numbers that a float can hold, and {name} is not.") from None
     return int(value) if isinstance(value, int) else number
-
-
-def _resumed_values(folder: RunFolder, stored: ConfigFile, given: dict[str, Any]) -> dict[str, Any]:
-    run = folder.path
-    if "spaces" in stored.values:
-        raise FileError(f"{run} is a server's run. To carry on: paceline serve --out {run}")
-    if stored.values.get("algo") == IMITATION:
-        raise FileError(
-            f"{run} is a run of imitate, whose examples are not stored. Go on from its policy: "
-            "pass it to train or imitate as init_from."
-        )
-    known = {*Options.model_fields, *stored.values, *stored.unsaved, "env"}
-    Options.parse_exactly(
-        {name: given[name] for name in given.keys() - known}
-    )  # which refuses them
-    if fixed := [name for name in given if name not in (*RESUME_OPTIONS, *stored.unsaved, "env")]:
-        raise OptionError(
-            f"A resumed run cannot change {', '.join(fixed)}. It takes {', '.join(RESUME_OPTIONS)}."
-        )
-    values = stored.overridden_by(given)
-    if folder.initial.exists() and not folder.checkpoints():  # the source may have trained on
-        values["init_from"] = folder.initial
-    if "env" not in values:
-        raise FileError(f"{folder.config} names no environment. Pass env=...")
-    if "algo" in given and not is_same_algorithm(stored, given["algo"]):
-        raise OptionError(
-            f"{run} was trained with {stored.name_of('algo') or 'your own algorithm'}, so it "
-            f"cannot go on with {given['algo']!r}. Resume with the same, or train a new run."
-        )
-    return values

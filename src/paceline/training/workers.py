@@ -12,35 +12,34 @@ from paceline.acting.config import ActorConfig
 from paceline.algorithms.base import BaseAlgorithm
 from paceline.distributed.placement import cluster_needs
 from paceline.envs.global_random import callers_state_kept
+from paceline.envs.rows import no_heartbeat
 from paceline.envs.task import Kind
 from paceline.errors import OptionError, require
 from paceline.runtime.machine import usable_cores
 from paceline.training.options import Options
 
-# Actor processes take a second or two to start, so they need this much stepping to share.
+# Actor processes take a second or two to start, so a run with less stepping than this uses none.
 _WORTH_PROCESSES_SECONDS = 5.0
 _PROBE_STEPS, _PROBE_SECONDS = 30, 0.05
-# A smaller share of a rollout does not repay its part in Python.
+# A thread with fewer environments or steps than these would gain less than it costs in Python.
 _ROWS_A_THREAD, _STEPS_A_THREAD = 8, 1024
-_NO_INTERPRETER = "This program is frozen or embedded, and has no Python to start workers with."
 
 
 def count_actors(config: ActorConfig, options: Options) -> int:
-    """The number given or chosen, once it has proved to fit the run and the cluster."""
-    given = "actors" in options.model_fields_set
+    """The number of actor processes, from the user or else chosen, and checked against the run."""
+    is_set = "actors" in options.model_fields_set
     if options.ray_address is None:
-        return _checked(
-            options.actors if given else _choose_actors(config, options), config, options
-        )
+        actors = options.actors if is_set else _choose_actors(config, options)
+        _check_actors(actors, config, options)
+        return actors
     require("ray", "ray", "ray_address")
     from paceline.distributed.ray.backend import check_room, free_cpus
     from paceline.distributed.ray.connection import connected
 
     with connected(options.ray_address):
-        actors = options.actors if given else _choose_cluster_actors(config, options, free_cpus())
-        check_room(
-            *cluster_needs(_checked(actors, config, options), options.learners, options.device)
-        )
+        actors = options.actors if is_set else _choose_cluster_actors(config, options, free_cpus())
+        _check_actors(actors, config, options)
+        check_room(*cluster_needs(actors, options.learners, options.device))
     return actors
 
 
@@ -51,23 +50,17 @@ def count_threads(config: ActorConfig, options: Options) -> int:
     if threads := options.threads:
         return max(1, min(threads, config.num_envs // 2))
     cores = usable_cores() // (2 if options.max_lag else 1)  # the learner is at work too
-    worth = min(
-        config.num_envs // _ROWS_A_THREAD, config.num_envs * config.rollout_len // _STEPS_A_THREAD
-    )
-    return max(1, min(cores, worth))
+    steps = config.num_envs * config.rollout_len
+    return max(1, min(cores, config.num_envs // _ROWS_A_THREAD, steps // _STEPS_A_THREAD))
 
 
 def check_learners(config: ActorConfig, algorithm: BaseAlgorithm, options: Options) -> None:
-    """Refuse what `options.learners` processes could not do."""
+    """Refuse a run that several learner processes could not train."""
     learners = options.learners
     if not algorithm.data_parallel:
         raise OptionError("This algo has only one learner. Leave learners out.")
     require("torch", "torch", f"Averaging the gradients of {learners} learners")
-    if learners > options.num_envs:
-        raise OptionError(
-            f"{learners} learners cannot share {options.num_envs} environments. "
-            "Lower learners or raise num_envs."
-        )
+    _check_processes(learners, "learners", options)
     kind, _, index = options.device.partition(":")
     if kind not in ("cpu", "cuda") or (index and not index.isdigit()):
         raise OptionError(
@@ -81,8 +74,6 @@ def check_learners(config: ActorConfig, algorithm: BaseAlgorithm, options: Optio
                 f"{learners} learners need a GPU each, from {options.device} on, and this machine "
                 f"lacks {missing}. Lower learners, or use the device cpu."
             )
-    if options.ray_address is None and not _has_interpreter():
-        raise OptionError(f"{_NO_INTERPRETER} Set learners=1.")
     if error := _pickling_error(config, algorithm, options):
         raise OptionError(
             f"The environment, model or algorithm cannot be sent to a learner process: {error}. "
@@ -90,12 +81,21 @@ def check_learners(config: ActorConfig, algorithm: BaseAlgorithm, options: Optio
         )
 
 
-def _checked(actors: int, config: ActorConfig, options: Options) -> int:
-    if actors > options.num_envs:
+def _check_processes(count: int, role: str, options: Options) -> None:
+    if count > options.num_envs:
         raise OptionError(
-            f"{actors} actors cannot share {options.num_envs} environments. "
-            "Lower actors or raise num_envs."
+            f"{count} {role} cannot share {options.num_envs} environments. "
+            f"Lower {role} or raise num_envs."
         )
+    if count and options.ray_address is None and not _has_interpreter():
+        raise OptionError(
+            "This program is frozen or embedded, and has no Python to start workers with. "
+            f"Set {'actors=0' if role == 'actors' else 'learners=1'}."
+        )
+
+
+def _check_actors(actors: int, config: ActorConfig, options: Options) -> None:
+    _check_processes(actors, "actors", options)
     if 0 < actors < options.learners:
         raise OptionError(
             f"Each of {options.learners} learners needs an actor of its own, and actors is "
@@ -106,18 +106,16 @@ def _checked(actors: int, config: ActorConfig, options: Options) -> int:
             "With actors=0 and one learner, nothing would run on the Ray cluster. "
             "Raise actors, or leave ray_address out."
         )
-    if actors and options.ray_address is None and not _has_interpreter():
-        raise OptionError(f"{_NO_INTERPRETER} Set actors=0.")
     if actors and (error := _pickling_error(config)):
         raise OptionError(
             f"The environment or model cannot be sent to an actor process: {error}. Create such "
             "objects inside the factory, name the factory as module:name, or set actors=0."
         )
-    return actors
 
 
 def _choose_actors(config: ActorConfig, options: Options) -> int:
-    """For a scalar environment the choice never changes the result, so it may rest on a timing."""
+    """Choose the number of actor processes. For a scalar environment this may rest on a timing,
+    because the number never changes the result."""
     cores = usable_cores() if _has_interpreter() else 1
     if (
         config.num_envs == 1
@@ -128,7 +126,7 @@ def _choose_actors(config: ActorConfig, options: Options) -> int:
     ):
         return 0
     if config.task.kind is Kind.VECTOR or config.task.compiled:
-        # Already batched: a process helps only by overlapping.
+        # The steps are batched already, so a process helps only by acting while the learner learns.
         return options.learners if options.max_lag else 0
     if _seconds_a_step(config) * options.steps < _WORTH_PROCESSES_SECONDS:
         return 0
@@ -137,7 +135,8 @@ def _choose_actors(config: ActorConfig, options: Options) -> int:
 
 
 def _choose_cluster_actors(config: ActorConfig, options: Options, free_cpus: int) -> int:
-    """As many as fit. A vector environment's results depend on the number, so it is the least."""
+    """As many actors as the free CPUs allow. A vector environment gets the minimum instead,
+    because its results depend on the number, and must not depend on the cluster's load."""
     cpus = free_cpus - (options.learners if options.learners > 1 else 0)
     if config.task.kind is Kind.VECTOR or cpus < options.learners:
         return 0 if options.learners > 1 else 1
@@ -145,7 +144,7 @@ def _choose_cluster_actors(config: ActorConfig, options: Options, free_cpus: int
 
 
 def _fewest_actors(num_envs: int, cores: int) -> int:
-    """The fewest whose largest share is as small as the cores allow."""
+    """The fewest actors that step `num_envs` environments as quickly as one on each core would."""
     return math.ceil(num_envs / math.ceil(num_envs / cores))
 
 
@@ -163,22 +162,17 @@ def _pickling_error(*objects: object) -> Exception | None:
 
 
 def _seconds_a_step(config: ActorConfig) -> float:
-    """The median over a few steps of a spare copy, which takes its first legal action."""
-    spare = range(1)
+    """The median time of a few steps of a spare environment, which takes its first legal action."""
+    specs = config.specs | config.opponent_specs
     seconds: list[float] = []
-    with (
-        callers_state_kept(),
-        closing(
-            config.task.open(config.specs | config.opponent_specs, spare, lambda steps: None)
-        ) as envs,
-    ):
+    with callers_state_kept(), closing(config.task.open(specs, range(1), no_heartbeat)) as envs:
         envs.start([config.seed_of_env(0)], [None], ())
         while len(seconds) < _PROBE_STEPS and sum(seconds[1:]) < _PROBE_SECONDS:
             for rows in envs.rows.values():
                 layout, steps = rows.spec.actions, rows.steps
                 steps.actions[:] = layout.argmax(steps.masks)
                 if not layout.legal(steps.actions, steps.masks)[rows.acting].all():
-                    return 0.0  # the run is about to say what is wrong
+                    return 0.0  # no action is legal, which the run itself will report
             began = time.perf_counter()
             envs.step()
             seconds.append(time.perf_counter() - began)
