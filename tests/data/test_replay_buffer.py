@@ -53,7 +53,6 @@ def test_no_longer_return_begins_at_a_rules_step_or_runs_through_one():
     spec = spec_of()
     buffer, batch = ReplayBuffer(spec, 100), trajectory(spec, 0, 6, Ending.TRUNCATED)
     batch.steps["sources"][2:4] = Source.RECORDED
-    batch.steps["versions"][2:4] = Source.RECORDED.code
     buffer.add(batch)
     following = {at: then for at, (_, _, then) in targets(buffer, n_step=3).items()}
     assert following == {0: 2, 1: 2, 2: 3, 3: 4, 4: 6, 5: 6}

@@ -60,6 +60,7 @@ def test_the_source_of_a_step_travels_as_a_negative_version(sent):
     assert unpack(message.versions, "versions").tolist() == np.resize([-2, -3, 7], count).tolist()
     batch = decode_fragments(message, BATCH_SPEC, CONFIG)
     assert batch.steps["sources"].tolist() == sent.steps["sources"].tolist()
+    assert batch.steps["versions"].tolist() == np.resize([0, 0, 7], count).tolist()
 
 
 @settings(max_examples=300)

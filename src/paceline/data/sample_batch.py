@@ -96,7 +96,7 @@ class SampleBatch:
     @property
     def bootstrapped(self) -> Flags:
         """For each trajectory, whether its return is bootstrapped from its final observation."""
-        return np.asarray(self.heads["endings"] != Ending.TERMINATED)
+        return np.asarray(self.heads["endings"] != Ending.TERMINATED.value)
 
     @property
     def sampled(self) -> Flags:

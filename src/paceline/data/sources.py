@@ -26,10 +26,11 @@ def encode_versions(steps: NDArray[Any]) -> NDArray[np.int64]:
 
     It holds the version of each step that the policy sampled, and `Source.code` for the rest.
     """
-    sources = steps["sources"].astype(np.int64)
-    return np.where(sources == Source.POLICY, steps["versions"], -sources)
+    sources = steps["sources"]
+    return np.where(sources == Source.POLICY.value, steps["versions"], -sources.astype(np.int64))
 
 
 def decode_versions(codes: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
-    """Split a column of `encode_versions` into versions and sources."""
-    return codes.copy(), np.maximum(-codes, 0).astype(np.uint8)
+    """Split a column of `encode_versions` into versions and sources. A code gives version 0."""
+    versions = np.maximum(codes, 0)
+    return versions, (versions - codes).astype(np.uint8)

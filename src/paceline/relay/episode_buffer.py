@@ -242,7 +242,7 @@ class EpisodeBuffer:
         if ending is Ending.OPEN:
             table[: self.held + 1] = table[count : count + self.held + 1]
             self._rewards[self.held :] = 0
-            self._table.records["sources"][self.held :] = Source.POLICY
+            self._table.records["sources"][self.held :] = Source.POLICY.value
 
     def _allocate(self, slots: int) -> None:
         self._table = StepTable(self._spec, slots, LARGEST_NUMBER)

@@ -19,6 +19,7 @@ _INPUTS = ("features", "pixels", "rnn_state")
 _ON_THE_WIRE = {"rnn_state": "memory"}
 _OUTCOMES = ("masks", "actions", "log_probs", "rewards")
 _HEADS = HEAD.names or ()
+_RECORDED, _EXPIRED = Source.RECORDED.code, Source.EXPIRED.code
 _LARGEST_COUNT = 2**62
 _ROUNDING = 1e-5  # float32 may put the log-probability of a certain choice this far above 0
 
@@ -59,13 +60,13 @@ def decode_fragments(message: pb.Fragments, spec: ModelSpec, config: FragmentCon
     _check_actions(spec.actions, columns["actions"], columns["masks"])
     codes = expect(message.versions, "versions", np.dtype(np.int64), (count,))
     # The code -1 is refused, since a client may well send it by mistake, for "no version".
-    unsampled = (codes == Source.RECORDED.code) | (codes == Source.EXPIRED.code)
+    unsampled = (codes == _RECORDED) | (codes == _EXPIRED)
     _check_range("versions", np.where(unsampled, 0, codes), 0, _LARGEST_COUNT)
     columns["versions"], columns["sources"] = decode_versions(codes)
     if not spec.actions.gaussians:  # a Gaussian's density may exceed 1, so its log may be positive
         _check_log_probs(np.where(unsampled, 0, columns["log_probs"]))
 
-    followed = heads["endings"] != Ending.TERMINATED
+    followed = heads["endings"] != Ending.TERMINATED.value
     if followed.any() and not message.finals.ListFields():
         raise RelayError(
             "A fragment that is OPEN or TRUNCATED needs its final observation, in finals."
@@ -95,11 +96,11 @@ def _decode_heads(message: pb.Fragments, config: FragmentConfig) -> Records:
         raise RelayError("lengths is empty. To send no experience, leave fragments out.")
     columns = {n: expect(getattr(message, n), n, HEAD[n], (count,)) for n in _HEADS}
     _check_range("lengths", columns["lengths"], 1, config.longest_fragment)
-    _check_range("endings", columns["endings"], min(Ending).value, max(Ending).value)
+    _check_range("endings", columns["endings"], Ending.OPEN.value, Ending.TRUNCATED.value)
     _check_range("episodes", columns["episodes"], 0, 2**63 - 1)
     _check_range("first_steps", columns["first_steps"], 0, _LARGEST_COUNT)
     _check_range("returns", columns["returns"], -(LARGEST_NUMBER**2), LARGEST_NUMBER**2)
-    if config.whole_episodes and (columns["endings"] == Ending.OPEN).any():
+    if config.whole_episodes and (columns["endings"] == Ending.OPEN.value).any():
         raise RelayError("This algorithm has no critic, so no fragment may be OPEN.")
     return _records(columns, HEAD, count)
 

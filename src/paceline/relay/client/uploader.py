@@ -151,7 +151,7 @@ class Uploader:
             self.in_flight = sum(fragment.length for fragment in fragments)
             batch = join_fragments(fragments, lineup.released.spec)
             self._upload = encode_fragments(batch)
-            self._expired_in_flight = int((batch.steps["sources"] == Source.EXPIRED).sum())
+            self._expired_in_flight = int((batch.steps["sources"] == Source.EXPIRED.value).sum())
             self._caller.sequence += 1
         request = pb.ExchangeRequest(
             caller=self._caller,
