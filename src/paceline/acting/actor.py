@@ -18,8 +18,7 @@ from paceline.data.experience import ActorState, Experience
 from paceline.data.sources import decode_versions
 from paceline.data.weights import Weights
 from paceline.envs import Heartbeat
-from paceline.envs.answers import Answer, WatchedCall
-from paceline.envs.calls import EnvCall
+from paceline.envs.calls import Answer, EnvCall, WatchedCall
 from paceline.envs.compiled_batch import CompiledEnvs
 from paceline.envs.global_random import GlobalStreams, callers_state_kept
 from paceline.envs.rows import no_heartbeat

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from paceline.acting.policy_file import PolicyFile, PolicyState, policy_for
+from paceline.acting.policy_file import PolicyFile
 from paceline.acting.sampler import Sampler
 from paceline.data.seeds import random_states
 from paceline.data.steps import ONE_ROW, StepTable
@@ -15,9 +15,6 @@ from paceline.engines.base import Floats
 from paceline.engines.epsilon_greedy import value_tables
 from paceline.errors import EnvError, OptionError, require
 from paceline.runtime.paths import user_path
-
-sampler_for = PolicyState.make_sampler  # TRANSITION
-__all__ = ["Policy", "policy_for", "sampler_for"]  # TRANSITION
 
 MISSING_MASK = (
     "This policy was trained with action masks and has been given none, so it may choose an "
@@ -204,13 +201,6 @@ class Policy:
         if name in self._expect_masks:
             self._expect_masks.discard(name)
             warnings.warn(MISSING_MASK, stacklevel=3)
-
-    # TRANSITION
-    _note_no_mask = _warn_if_mask_expected
-    _with_own_state = __copy__
-    _specs: Any = property(lambda self: self._file.specs)
-    _fitted: Any = property(lambda self: self._file.fitted)
-    _name_for: Any = property(lambda self: self._file.name_for)
 
 
 def file_of(policy: Policy) -> PolicyFile:

@@ -57,11 +57,6 @@ def read_policy(path: PathLike, model: str | Callable[..., Any] | None = None) -
         raise DamagedFileError(f"{error}{_other_copy(folder, file)}") from None
 
 
-def open_player(player: object) -> Any:  # TRANSITION
-    loaded = load_player(player)
-    return Policy(loaded) if isinstance(loaded, PolicyFile) else loaded
-
-
 def load_player(player: object) -> OpenPlayer:
     """Turn a player as the user gave it into a PolicyFile, a function, or RANDOM."""
     if names_code(player):
