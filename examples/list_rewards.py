@@ -30,8 +30,8 @@ class ListRewards(ParallelEnv):
         observations, rewards, *shared = self.env.step(tuple(actions[agent] for agent in agents))
         terminated, truncated, _ = shared
         self.agents = [] if terminated or truncated else agents
-        own = (dict(zip(agents, values, strict=True)) for values in (observations, rewards))
-        return *own, *(dict.fromkeys(agents, value) for value in shared)
+        by_agent = (dict(zip(agents, values, strict=True)) for values in (observations, rewards))
+        return *by_agent, *(dict.fromkeys(agents, value) for value in shared)
 
     def close(self):
         self.env.close()

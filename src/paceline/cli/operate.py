@@ -2,7 +2,7 @@
 
 import os
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from paceline.cli.flags import Commands, add_command
 from paceline.wire.protocol import ADMIN_TOKEN_VARIABLE, TOKEN_VARIABLE, require_relay
@@ -28,6 +28,7 @@ def add_commands(commands: Commands) -> None:
             "--tls",
             nargs="?",
             const=True,
+            default=False,
             metavar="FILE",
             help="use TLS, and trust this PEM file, or else the public authorities",
         )
@@ -39,17 +40,13 @@ def add_commands(commands: Commands) -> None:
 
 
 def _status(
-    address: str,
-    token: str | None = None,
-    admin_token: str | None = None,
-    tls: bool | str = False,
-    allow_no_tls: bool = False,
+    address: str, token: str | None = None, admin_token: str | None = None, **security: Any
 ) -> None:
     require_relay("paceline status")
     from paceline.relay.client.connection import Connection
     from paceline.wire import relay_pb2 as pb
 
-    server = Connection(address, token or _admin_token(admin_token), tls, allow_no_tls=allow_no_tls)
+    server = Connection(address, token or _admin_token(admin_token), **security)
     status = server.call_and_close("Status", pb.StatusRequest(), pb.StatusReply)
     print(f"{address}: {status.state}. Agents: {status.agents:,}")
     for policy in status.policies:
@@ -57,18 +54,13 @@ def _status(
 
 
 def _release(
-    method: str,
-    address: str,
-    admin_token: str | None = None,
-    policy: str = "",
-    tls: bool | str = False,
-    allow_no_tls: bool = False,
+    method: str, address: str, admin_token: str | None = None, policy: str = "", **security: Any
 ) -> None:
     require_relay(f"paceline {method.lower()}")
     from paceline.relay.client.connection import Connection
     from paceline.wire import relay_pb2 as pb
 
-    server = Connection(address, _admin_token(admin_token), tls, allow_no_tls=allow_no_tls)
+    server = Connection(address, _admin_token(admin_token), **security)
     reply = server.call_and_close(method, pb.ReleaseRequest(policy=policy), pb.ReleaseReply)
     if reply.after == reply.before:
         print(f"Version {reply.after} stays released: there is no newer one.")

@@ -117,7 +117,7 @@ def _matchups(opponents: object, at_random: list[str], task: Task) -> list[Oppon
     """The seatings that share the episodes. Each maps the opponents' agents to their players."""
     if opponents is None or isinstance(opponents, Mapping):
         seatings = [opponents or {}]
-        for agent in set(at_random) & set(seatings[0]):
+        for agent in sorted(set(at_random) & set(seatings[0])):
             raise OptionError(f"{agent!r} is in both opponents and random_agents. Leave one out.")
     else:
         agents = [agent for agent in task.spaces if agent not in at_random]

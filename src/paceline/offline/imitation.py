@@ -43,16 +43,8 @@ IMITATION_OPTIONS = (
     *("steps", "seed", "out", "checkpoint_every", "keep_checkpoints", "init_from", "quiet"),
     *("env_kwargs", "max_episode_steps", "policies", "info_sums", "num_envs", "rollout_len"),
     *("epochs", "minibatch_size", "lr", "anneal_lr", "ent_coef", "max_grad_norm"),
-    *(
-        "model",
-        "hidden",
-        "activation",
-        "layer_norm",
-        "normalize_images",
-        "normalize_obs",
-        "sequence_len",
-    ),
-    *("engine", "device", "threads", "log_std_init"),
+    *("model", "hidden", "activation", "layer_norm", "normalize_images", "normalize_obs"),
+    *("sequence_len", "engine", "device", "threads", "log_std_init"),
     *("eval_every", "eval_episodes", "eval_env", "eval_env_kwargs"),
 )
 _DAGGER_STEPS, _UPDATES = 50_000, 50

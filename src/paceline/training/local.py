@@ -235,7 +235,7 @@ def _check_resume(path: Path, stored: ConfigFile, overrides: Mapping[str, object
             "pass it to train or imitate as init_from."
         )
     unknown = overrides.keys() - {*Options.model_fields, *stored.values, *stored.unsaved, "env"}
-    Options.parse_exactly({name: overrides[name] for name in unknown})  # raises, with a hint
+    Options.parse_exactly({name: overrides[name] for name in unknown})  # refuses any, with a hint
     allowed = (*RESUME_OPTIONS, *stored.unsaved, "env")
     if fixed := [name for name in overrides if name not in allowed]:
         raise OptionError(
