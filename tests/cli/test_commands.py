@@ -10,7 +10,7 @@ from toys import TOYS, command
 from paceline.cli import main
 
 
-def test_train_then_eval_in_plain_lines():
+def test_train_then_eval_in_plain_lines(capsys):
     flags = "--steps 3e3 --num-envs 4 --hidden 8 8 --no-normalize-obs --target-kl none"
     trained = command("train", "CartPole-v1", *flags.split())
     assert trained.returncode == 0, trained.stderr
@@ -23,9 +23,8 @@ def test_train_then_eval_in_plain_lines():
     run = Path(saved.removeprefix("Saved in "))
     config = tomllib.loads((run / "config.toml").read_text())
     assert [config[k] for k in ("hidden", "normalize_obs", "target_kl")] == [[8, 8], False, "none"]
-    evaluated = command("eval", run, "--episodes", 3)
-    assert evaluated.returncode == 0, evaluated.stderr
-    assert re.match(r"Mean return [\d.]+ .* over 3 ", evaluated.stdout)
+    assert main(["eval", str(run), "--episodes", "3"]) == 0
+    assert re.match(r"Mean return [\d.]+ .* over 3 ", capsys.readouterr().out)
 
 
 def test_eval_takes_the_runs_environment_and_arguments(capsys):
@@ -51,24 +50,22 @@ def test_eval_takes_the_runs_environment_and_arguments(capsys):
         ("resume nowhere", "not a run folder"),
     ],
 )
-def test_a_mistake_prints_one_message_and_no_traceback(words, message):
-    result = command(*words.split())
-    assert result.returncode != 0
-    assert message in result.stderr
-    assert "Traceback" not in result.stderr
+def test_a_mistake_prints_one_message_and_no_traceback(words, message, capsys):
+    with pytest.raises(SystemExit, match=r"^[12]$"):  # any other exception would be a traceback
+        sys.exit(main(words.split()))
+    assert message in capsys.readouterr().err
 
 
 SUBJECTS = {
     "The run": "--steps",
     "The environment": "--max-episode-steps",
     "Collecting experience": "--max-lag",
-    "The algorithm": "--algo",
-    "Learning": "--gamma",
-    "PPO and REINFORCE": "--clip",
     "The model": "--hidden",
     "The engine": "--device",
     "Evaluation during training": "--eval-every",
 }
+OF_ALGORITHMS = {"The algorithm": "--algo", "Learning": "--gamma", "PPO and REINFORCE": "--clip"}
+OF_A_LOCAL_RUN = {"Processes and clusters": "--actors"}
 OF_A_SERVER = {
     "The spaces": "--spaces-from",
     "Listening": "--address",
@@ -79,8 +76,8 @@ OF_A_SERVER = {
 @pytest.mark.parametrize(
     ("name", "subjects", "ungrouped"),
     [
-        ("train", SUBJECTS | {"Processes and clusters": "--actors"}, ["--config", "--seeds"]),
-        ("serve", OF_A_SERVER | SUBJECTS, ["--config", "--token", "--admin-token"]),
+        ("train", SUBJECTS | OF_A_LOCAL_RUN | OF_ALGORITHMS, ["--config", "--seeds"]),
+        ("serve", OF_A_SERVER | SUBJECTS | OF_ALGORITHMS, ["--config", "--token", "--admin-token"]),
     ],
     ids=["train", "serve"],
 )
@@ -119,14 +116,14 @@ def test_a_terminal_gets_a_live_bar():
     import pty
     import subprocess
 
-    ours, theirs = pty.openpty()
+    reader, terminal = pty.openpty()
     words = [sys.executable, "-m", "paceline", "train", "CartPole-v1", "--steps", "9000"]
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
-    with subprocess.Popen(words, stdout=theirs, env=environment):
+    with subprocess.Popen(words, stdout=terminal, env=environment):
         shown = b""
         while b"Saved in" not in shown:
-            shown += os.read(ours, 4096)
-    os.close(ours), os.close(theirs)
+            shown += os.read(reader, 4096)
+    os.close(reader), os.close(terminal)
     text = re.sub(r"\x1b\[[\d;?]*\w", "", shown.decode())
     assert re.search(r"━+ 100% .* return [\d.]+ +[\d,]+ steps/s +[\d:-]+ left", text)
 

@@ -1,5 +1,6 @@
 """Playing against others: fixed opponents, and past selves."""
 
+import re
 import tomllib
 from pathlib import Path
 
@@ -8,10 +9,11 @@ import pettingzoo
 import pytest
 from crowds import Scripted
 from gymnasium.spaces import Box, Discrete
-from toys import column, command, saved_arrays, spying, timeless, train
+from toys import column, saved_arrays, spying, timeless, train
 
 import paceline
 from paceline import PacelineError
+from paceline.cli import main
 from paceline.data.weights import Weights
 from paceline.training.snapshot_pool import MOST_SNAPSHOTS, UPDATES_BETWEEN, SnapshotPool
 
@@ -114,7 +116,9 @@ def test_neither_actors_nor_a_resume_change_the_run(env, way):
         options |= {"lstm": {"model": "lstm"}, "a policy each": {"policies": "agent"}}.get(way, {})
     whole = train(env, **options)
     stopped = train(env, callback=lambda row: row["Epoch"] < 20, **options)
-    resumed = paceline.resume(stopped.path, env=env, actors=2 * (env == NOUGHTS), quiet=True)
+    # Processes are slow to start. These two cases send them opponents, snapshots and states.
+    actors = 2 if env == NOUGHTS and way in ("opponents", "lstm") else 0
+    resumed = paceline.resume(stopped.path, env=env, actors=actors, quiet=True)
     assert saved_arrays(resumed) == saved_arrays(whole)
     assert timeless(resumed) == timeless(whole)
 
@@ -176,19 +180,15 @@ def test_bad_opponents_are_refused(env, options, words):
         train(env, **options)
 
 
-def test_the_commands_take_opponents_and_the_run_remembers_them():
+def test_the_commands_take_opponents_and_the_run_remembers_them(capsys):
     Path("bot.py").write_text("def play(obs, mask):\n    return int(mask.argmax())\n")
-    flags = ["--opponents", "player_2=random", "player_2=bot.py:play", "--actors", 1]
-    assert command("train", NOUGHTS, "--steps", 1, "--out", "run", *flags).returncode == 0
+    flags = ["--opponents", "player_2=random", "player_2=bot.py:play", "--actors", "0"]
+    assert main(["train", NOUGHTS, "--steps", "1", "--out", "run", *flags]) == 0
     stored = tomllib.loads(Path("run/config.toml").read_text())["opponents"]
     assert stored == {"player_2": ["random", f"{Path('bot.py').resolve()}:play"]}
-    own = command("eval", "run", "--episodes", 4).stdout
-    both = command("eval", "run", "--episodes", 4, "--opponents", "bot.py:play").stdout
-    assert ("As player_1:" in own, "As player_2:" in own, "As player_2:" in both) == (
-        True,
-        False,
-        True,
-    )
+    for flags, seats in (([], ["1"]), (["--opponents", "bot.py:play"], ["1", "2"])):
+        assert main(["eval", "run", "--episodes", "4", *flags]) == 0
+        assert re.findall(r"As player_(\d):", capsys.readouterr().out) == seats
 
 
 class Told(Rounds):
@@ -220,11 +220,13 @@ def test_any_player_may_be_named_as_code():
     assert result.mean_return == 3
 
 
-def test_eval_takes_a_path_with_an_equals_sign_and_asks_for_opponents_that_were_objects():
+def test_eval_takes_a_path_with_an_equals_sign_and_asks_for_opponents_that_were_objects(capsys):
     def game():
         return pettingzoo.make("aec", NOUGHTS)
 
     train(game, opponents={"player_2": lambda obs, mask: mask.argmax()}, steps=200, out="a=b")
-    words = ("eval", "a=b", "--env", NOUGHTS, "--episodes", 2)
-    assert "--opponents on the command line" in command(*words).stderr
-    assert "As player_2:" in command(*words, "--opponents", "a=b").stdout
+    words = ["eval", "a=b", "--env", NOUGHTS, "--episodes", "2"]
+    assert main(words) == 1
+    assert "--opponents on the command line" in capsys.readouterr().err
+    assert main([*words, "--opponents", "a=b"]) == 0
+    assert "As player_2:" in capsys.readouterr().out

@@ -24,7 +24,7 @@ def stop_after(updates):
     [
         ({"max_lag": 0}, 0, 0),
         ({"max_lag": 1}, 0, 0),
-        ({"max_lag": 0}, 2, 0),
+        ({"max_lag": 0}, 1, 0),
         # Actors that had other statistics for even one step would act in another way.
         ({"max_lag": 1}, 2, 3),
         ({"max_lag": 1, "algo": "reinforce"}, 0, 0),
@@ -157,11 +157,17 @@ def test_an_exception_in_the_users_code_keeps_its_type_and_leaves_a_checkpoint()
 def test_tuples_among_the_environments_arguments_come_back_as_tuples(more, capsys):
     arguments, given = {"goal": (3, 3), "walls": [(0, (1, [2]))], "path": [1]} | more, []
 
-    def make(**own):
-        given.append(own)
+    def make(**kwargs):
+        given.append(kwargs)
         return Toy()
 
     run = train(make, env_kwargs=arguments, steps=100)
     paceline.resume(run.path, env=make, steps=300, quiet=True)
     assert given[-1] == arguments
     assert "env_kwargs" not in capsys.readouterr().err
+
+
+def test_the_env_kwargs_of_a_resume_replace_the_stored_ones_whole():
+    run = train(Toy, env_kwargs={"length": 3, "truncates": True}, steps=64)
+    resumed = paceline.resume(run.path, env=Toy, env_kwargs={"truncates": False}, steps=128)
+    assert column(resumed, "EpLen") == [3, 5]

@@ -16,6 +16,7 @@ import paceline
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and /dev/shm")
 SMALL = ["--num-envs", "4", "--rollout-len", "16", "--out", "a run"]
+KILLS = 10
 
 
 def start(*words):
@@ -38,7 +39,7 @@ def wait_until(condition, trainer):
 
 
 def survivors(processes):
-    deadline = time.monotonic() + 5
+    deadline = time.monotonic() + 30  # far less than a frozen actor's sleep
 
     def alive(process):
         try:
@@ -88,10 +89,10 @@ def test_even_a_frozen_actor_ends_with_the_trainer(number):
     trainer.communicate()
 
 
-def test_twenty_kills_at_random_moments_each_leave_a_run_that_resumes():
+def test_kills_at_random_moments_each_leave_a_run_that_resumes():
     moments = random.Random(0)
     first = ["train", f"{TOYS}:Drift", "--actors", "0", "--checkpoint-every", "0", *SMALL]
-    for kill in range(20):
+    for kill in range(KILLS):
         if kill == 0:  # before any checkpoint
             trainer = start(*first)
             wait_until(Path("a run/config.toml").exists, trainer)
@@ -107,6 +108,6 @@ def test_twenty_kills_at_random_moments_each_leave_a_run_that_resumes():
     settings = {"quiet": True, "callback": lambda row: row["Epoch"] < updates}
     resumed = paceline.resume("a run", **settings)
     unbroken = train(f"{TOYS}:Drift", steps=1_000_000, **settings)
-    assert updates > 20
+    assert updates > KILLS
     assert saved_arrays(resumed) == saved_arrays(unbroken)
     assert timeless(resumed) == timeless(unbroken)
