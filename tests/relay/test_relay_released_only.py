@@ -11,6 +11,7 @@ from relay_kit import ACTIONS, OBS, OBSERVATIONS, Client, episode_message, metri
 
 import paceline
 from paceline import PacelineError
+from paceline.acting.policy import file_of
 from paceline.relay.server.releases.trial import ScoreOrder, SequentialTest, Verdict
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.tensors import unpack
@@ -45,7 +46,7 @@ def update(server, policy="agent", **changes):
 
 
 def versions_in(policy):
-    return {name: own.weights.version for name, own in policy._file.policies.items()}
+    return {name: state.weights.version for name, state in file_of(policy).policies.items()}
 
 
 def test_every_way_into_a_servers_folder_gives_its_releases():
@@ -69,7 +70,7 @@ def test_every_way_into_a_servers_folder_gives_its_releases():
     with serve(seen, ACTIONS, init_from="run") as server:
         started_with = unpack(join(server, "a").weights.parameters, "")
     first = paceline.load("run/releases/policy=a/version-0.safetensors")
-    np.testing.assert_array_equal(started_with, first._file.policies["a"].weights.parameters)
+    np.testing.assert_array_equal(started_with, file_of(first).policies["a"].weights.parameters)
 
 
 def test_the_folder_of_an_earlier_release_gives_its_release_too():
@@ -89,7 +90,7 @@ def test_a_withdrawn_version_stays_on_disk_but_the_folder_no_longer_gives_it():
         until(lambda: latest(server) == 6)
         for _ in range(3):
             update(server)
-    kept = paceline.load(RELEASES / "version-4.safetensors")._file.policies["agent"].weights
+    kept = file_of(paceline.load(RELEASES / "version-4.safetensors")).policies["agent"].weights
     np.testing.assert_array_equal(kept.parameters, unpack(withdrawn.parameters, ""))
     assert len(list(RELEASES.glob("*.learner.safetensors"))) == 3
 

@@ -17,6 +17,7 @@ from relay_kit import (
 )
 
 import paceline
+from paceline.acting.policy import file_of
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.tensors import pack
 
@@ -87,6 +88,13 @@ def test_fragments_of_a_recording_join_up_and_a_gap_is_not_bridged():
     assert batch.steps["features"][:, 0].tolist() == [0, 1, 2, 3, 4, 9, 10, 11, 0, 1, 2]
     assert batch.heads["lengths"].tolist() == [5, 3, 3]
     assert batch.finals["features"][batch.bootstrapped].tolist() == [[5, 5]]
+
+
+def test_a_copy_of_a_recorded_rule_has_the_servers_layers():
+    with serve(usual={}, record=True, layer_norm=True) as server:
+        Client(server.address).send(episode_message(32, version=-2))
+    copy = paceline.imitate(server.path, steps=32, quiet=True).policy
+    assert "layer_norm" in file_of(copy).policies["agent"].spec.layers.kinds
 
 
 def test_no_step_is_too_old_and_a_burst_gets_all_its_gradient_steps():

@@ -40,9 +40,8 @@ class RecordedEpisodes:
         if "spaces" not in values or not self._folder.has_recordings():
             raise FileError(f"{path} has no recorded episodes. Serve with record=True.")
         self.env: str | None = values.get("env")
-        self.model: dict[str, Any] = {
-            key: values[key] for key in ("model", "hidden", "activation") if key in values
-        }
+        names = ("model", "hidden", "activation", "layer_norm")
+        self.model: dict[str, Any] = {name: values[name] for name in names if name in values}
         with reading(self._folder.config, "server's config"):
             self.policies = {
                 name: PolicySpaces(
@@ -54,7 +53,7 @@ class RecordedEpisodes:
             }
 
     def examples(self, specs: Mapping[str, ModelSpec]) -> dict[str, SampleBatch]:
-        """Each policy's steps to imitate: those of `Episode.record` if stored are any, else all."""
+        """Each policy's steps to imitate: those of `Episode.record` if there are any, else all."""
         batches = {}
         for name, spec in specs.items():
             steps, places, _ = self._read(name, spec)
@@ -155,7 +154,7 @@ def _records(table: Any, spec: ModelSpec, columns: Mapping[str, str]) -> Records
     import pyarrow.compute as pc
 
     records = np.zeros(len(table), spec.step_type)
-    records["masks"] = True  # earlier recordings have no final masks
+    records["masks"] = True  # recordings of earlier releases have no final_mask column
     for field, column in columns.items():
         stored, target = column in table.column_names, records[field]
         if not target.size or (column == "final_mask" and not stored):

@@ -5,10 +5,8 @@ import threading
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
-from paceline.acting.policy_file import PolicyFile, PolicyState
 from paceline.algorithms import find_algorithm
 from paceline.data.storage import writing
-from paceline.data.weights import Weights
 from paceline.envs.task import Kind
 from paceline.errors import FileError
 from paceline.relay.server.intake.collector import Closed, RemoteCollector
@@ -48,7 +46,7 @@ class ServedRun:
         algorithm = find_algorithm(options.algo)
         local_only = (*LOCAL_ONLY, "max_lag") if algorithm.replays else LOCAL_ONLY
         unused = [name for name in local_only if getattr(options, name) != getattr(defaults, name)]
-        options = options.model_copy(update={name: getattr(defaults, name) for name in unused})
+        options = options.with_values(**{name: getattr(defaults, name) for name in unused})
         task, kind = settings.task, settings.task.kind if settings.task else Kind.SCALAR
         fresh = not (settings.folder and settings.folder.checkpoints())
         self.run = run = resolve(
@@ -88,7 +86,7 @@ class ServedRun:
             make_log=ServedLog,
         )
         assert isinstance(self._loop.log, ServedLog)
-        self._log, self._state = self._loop.log, self._loop.log.state
+        self._log, self._state = self._loop.log, self._loop.state
         restored = {name: weights.version for name, weights in self._state.requests[-1].items()}
         for name, policy in self.policies.items():
             policy.releases = self._open_releases(name, had_canary)
@@ -123,17 +121,14 @@ class ServedRun:
             self.collector.close()
 
     def _open_releases(self, name: str, had_canary: bool) -> Releases:
-        state, log, spec = self._state, self._log, self.run.specs[name]
-
-        def policy_file(weights: Weights) -> PolicyFile:
-            policy = PolicyState(spec, weights, name in state.masked)
-            return PolicyFile({name: policy}, self.run.options.max_episode_steps)
+        state, log = self._state, self._log
 
         def announce(message: str) -> None:
             log.note_release()
             log.console.say(f"{name}: {message}" if len(self.policies) > 1 else message)
 
-        folder = ReleaseFolder(policy_folder(log.folder.releases, name), spec, policy_file)
+        path, spec = policy_folder(log.folder.releases, name), self.run.specs[name]
+        folder = ReleaseFolder(path, spec, lambda weights: state.policy_file({name: weights}))
         return Releases(state.learners[name], folder, self.run.options, announce, had_canary)
 
     def _recover(self, backlog: Backlog, restored: dict[str, int]) -> None:

@@ -37,13 +37,13 @@ _PROTECTIONS = {
 
 @dataclass(frozen=True)
 class Settings:
-    """A server's settings. Keywords win over the config file, and that over the stored run's."""
+    """A server's settings. Keywords override the config file, which overrides the stored run."""
 
     options: ServeOptions
     policies: dict[str, PolicySpaces]
     task: Task | None  # the environment that the spaces came from, if any
     access: Access
-    env: str | None  # that environment's name, which is stored so that `paceline eval` finds it
+    env: str | None  # the environment's name, which is stored so that `paceline eval` finds it
     folder: RunFolder | None  # the folder of the run to carry on, if any; not locked yet
     notices: list[str]  # warnings to show at the start
 
@@ -78,7 +78,7 @@ class Settings:
         options = parse()
         options.check_releases()
         if not any(key in values for way in _WAYS for key in way):
-            options = options.model_copy(update={"spaces_from": values.get("env")})
+            options = options.with_values(spaces_from=values.get("env"))
         policies, task = find_policies(options, values)
         if not task and options.eval_every and options.eval_env is None and values.get("env"):
             task = inspect_task(values["env"], options)  # evaluation needs the environment
@@ -96,7 +96,7 @@ class Settings:
             values["steps"] = "none"
         if self.access.protections:
             values["protections"] = self.access.protections
-        # Of the values that a file cannot hold, a restart needs only these: it has the spaces.
+        # A restart reads the stored spaces, so only these Python objects must be given again.
         needed = [name for name in file.unsaved if name in ("algo", "model", "eval_env")]
         return ConfigFile(
             values | {"spaces": describe_policies(self.policies)}, needed, file.labels

@@ -67,7 +67,7 @@ class ExperienceQueue:
 
     def make_room(self) -> bool:
         """While full, drop steps from before the latest update. Returns whether it dropped any."""
-        if self._batching.replays:  # such a learner takes any excess at the next update
+        if self._batching.replays:  # a learner with a replay buffer takes any excess soon
             return False
         before = self.steps
         while self.full and (oldest := min(self._buckets)) < self.version:

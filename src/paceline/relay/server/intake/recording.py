@@ -28,7 +28,7 @@ _FILE_BYTES, _FILE_WRITES = 1 << 19, 1000
 # Only these columns are dictionary-encoded. Trying it on the others would dominate a write's time.
 _REPETITIVE = ["client", "episode", "step", "version"]
 _STAGED = ".staged"  # readers of Parquet skip names that begin with a dot
-_UPLOADS = b"uploads"  # metadata key: the journal's number for the next upload after this file's
+_UPLOADS = b"uploads"  # a metadata key: one more than the journal number of a file's last upload
 
 
 class _Growing(NamedTuple):
@@ -64,7 +64,7 @@ class Recording:
         self._last_name = max((int(f.stem) for f in files if f.stem.isdecimal()), default=0)
 
     def first_unrecorded(self, policy: str) -> int:
-        """The journal number after that of this policy's last recorded upload."""
+        """The journal number from which this policy's uploads are missing from the recording."""
         import pyarrow.parquet as pq
 
         folder = policy_folder(self._folder, policy)
@@ -80,7 +80,7 @@ class Recording:
             self._waiting[upload.policy].append((number, upload))
 
     def flush(self) -> None:
-        """Write all that has been added. Threads that wait here share the next write."""
+        """Write every added upload. One write covers those of all the threads that wait here."""
         if not any(self._waiting.values()):
             return
         with self._lock:
