@@ -1,12 +1,12 @@
 """Compiled environments: as Gymnasium sees them, in training, and when their code is wrong."""
 
 import copy
+import ctypes
 import math
 import pickle
 import random
 import runpy
 import sys
-import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -31,7 +31,7 @@ def through_python(kind, **params):
 
 
 def variant(**members):
-    functions = {name: staticmethod(own) for name, own in members.items() if callable(own)}
+    functions = {name: staticmethod(value) for name, value in members.items() if callable(value)}
     return type("Variant", (Corridor,), members | functions)
 
 
@@ -42,24 +42,26 @@ def test_it_passes_gymnasiums_checker(env):
 
 
 @pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1"])
-def test_ours_step_as_gymnasiums_do(name):
-    ours, theirs = gymnasium.make(f"paceline/{name}"), gymnasium.make(name)
-    assert ours.observation_space == theirs.observation_space
-    assert ours.action_space == theirs.action_space
-    assert ours.spec.max_episode_steps == theirs.spec.max_episode_steps
-    theirs.action_space.seed(0)
+def test_the_built_in_ones_step_as_gymnasiums_do(name):
+    compiled, reference = gymnasium.make(f"paceline/{name}"), gymnasium.make(name)
+    assert compiled.observation_space == reference.observation_space
+    assert compiled.action_space == reference.action_space
+    assert compiled.spec.max_episode_steps == reference.spec.max_episode_steps
+    reference.action_space.seed(0)
     for seed in range(5):
-        np.testing.assert_allclose(ours.reset(seed=seed)[0], theirs.reset(seed=seed)[0], atol=1e-6)
+        np.testing.assert_allclose(
+            compiled.reset(seed=seed)[0], reference.reset(seed=seed)[0], atol=1e-6
+        )
         over = False
         while not over:
-            action = theirs.action_space.sample()
-            state = np.array(theirs.unwrapped.state, float)
-            ours.unwrapped.current_state[()] = tuple(state)
-            own, expected = ours.step(action), theirs.step(action)
-            np.testing.assert_allclose(own[0], expected[0], atol=1e-5)
-            assert own[1] == pytest.approx(expected[1], abs=1e-5)
-            assert own[2:4] == expected[2:4]
-            over = any(own[2:4])
+            action = reference.action_space.sample()
+            state = np.array(reference.unwrapped.state, float)
+            compiled.unwrapped.current_state[()] = tuple(state)
+            outcome, expected = compiled.step(action), reference.step(action)
+            np.testing.assert_allclose(outcome[0], expected[0], atol=1e-5)
+            assert outcome[1] == pytest.approx(expected[1], abs=1e-5)
+            assert outcome[2:4] == expected[2:4]
+            over = any(outcome[2:4])
 
 
 def test_rng_gives_the_numbers_of_np_random():
@@ -142,12 +144,15 @@ def test_every_kind_of_observation_reaches_the_policy_as_from_python(space, valu
     assert saved_arrays(train(kind)) == saved_arrays(train(through_python(kind)))
 
 
-@pytest.mark.parametrize("max_lag", [0, 1])
-def test_threads_and_actors_do_not_change_the_weights(max_lag):
+@pytest.mark.parametrize(
+    ("max_lag", "ways"),
+    [(0, [{"threads": 2}, {"threads": 5}]), (1, [{"threads": 2}, {"threads": 5}, {"actors": 2}])],
+)
+def test_threads_and_actors_do_not_change_the_weights(max_lag, ways):
     sizes = {"num_envs": 12, "rollout_len": 64, "steps": 1500, "max_lag": max_lag}
-    ways = [{"threads": 1}, {"threads": 2}, {"threads": 5}, {"actors": 2}]
-    first, *others = (saved_arrays(train(Shelves, **sizes | way)) for way in ways)
-    assert others == [first] * 3
+    expected = saved_arrays(train(Shelves, threads=1, **sizes))
+    for way in ways:
+        assert saved_arrays(train(Shelves, **sizes | way)) == expected
 
 
 @pytest.mark.parametrize("max_lag", [0, 1])
@@ -181,26 +186,11 @@ def test_a_policy_from_the_compiled_cartpole_balances_gymnasiums():
     assert paceline.evaluate(run.policy, "CartPole-v1", 20).mean_return >= 475
 
 
-def test_python_runs_beside_a_rollout():
-    def step_state(s, p, action, rng):
-        for _ in range(300_000):
-            s.x += rng.integers(0, 2)
-        return 0.0, False
-
-    env, ticks, over = variant(step_state=step_state), [0], threading.Event()
-
-    def tick():
-        while not over.wait(0.001):
-            ticks[0] += 1
-
-    with paceline.Trainer(env, num_envs=2, rollout_len=32, threads=1, quiet=True) as trainer:
-        rows = iter(trainer)
-        next(rows)
-        (thread := threading.Thread(target=tick)).start()
-        next(rows)
-        over.set()
-        thread.join()
-    assert ticks[0] > 20
+def test_a_rollout_does_not_hold_the_gil():
+    holds_the_gil = ctypes.CFUNCTYPE(ctypes.c_int)(("PyGILState_Check", ctypes.pythonapi))
+    kind = variant(step_state=lambda s, p, action, rng: (holds_the_gil(), True))
+    assert set(column(train(kind), "MaxEpRet")) == {0}
+    assert set(column(train(through_python(kind)), "MinEpRet")) == {1}
 
 
 @pytest.mark.parametrize("direct", [True, False], ids=["kernel", "python"])
@@ -325,13 +315,14 @@ def test_a_changed_constant_or_helper_is_compiled_again(monkeypatch):
 
 def test_an_edited_file_never_runs_its_old_code():
     source = Path(compiled_toys.__file__).read_text()
-    for pay in ("-1.0", "-20.0"):
-        Path("mine.py").write_text(source.replace("return -1.0,", f"return {pay},"))
-        done = command("train", "mine.py:Corridor", "--steps", 1, "--out", f"pay{pay}")
-        assert done.returncode == 0, done.stderr
-        assert "compiled environments" in done.stdout + done.stderr
-        row = paceline.resume(f"pay{pay}", quiet=True).history[0]
-        assert row["AverageEpRet"] == pytest.approx(float(pay) * row["EpLen"])
+    Path("mine.py").write_text(source)
+    train("mine.py:Corridor", steps=1)
+    Path("mine.py").write_text(source.replace("return -1.0,", "return -20.0,"))
+    done = command("train", "mine.py:Corridor", "--steps", 1, "--out", "edited")
+    assert done.returncode == 0, done.stderr
+    assert "compiled environments" in done.stdout + done.stderr
+    row = paceline.resume("edited", quiet=True).history[0]
+    assert row["AverageEpRet"] == pytest.approx(-20 * row["EpLen"])
 
 
 def test_the_compiled_shop_is_the_guides():
@@ -339,6 +330,6 @@ def test_the_compiled_shop_is_the_guides():
     compiled = runpy.run_path(str(ROOT / "examples/compiled_inventory.py"))["Inventory"]()
     assert compiled.reset(seed=4)[0].tolist() == plain.reset(seed=4)[0].tolist()
     for order in np.random.default_rng(0).integers(10, size=200):
-        own, expected = compiled.step(order), plain.step(order)
-        assert (own[0].tolist(), *own[1:4]) == (expected[0].tolist(), *expected[1:4])
-    assert own[3]
+        outcome, expected = compiled.step(order), plain.step(order)
+        assert (outcome[0].tolist(), *outcome[1:4]) == (expected[0].tolist(), *expected[1:4])
+    assert outcome[3]

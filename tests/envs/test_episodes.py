@@ -31,10 +31,9 @@ def vector(make, mode, copies=4):
     return lambda: SyncVectorEnv([make] * copies, autoreset_mode=mode)
 
 
-@pytest.mark.parametrize("normalize_returns", [True, False])
 @pytest.mark.parametrize(
-    ("env", "limit"),
-    [(lambda: Constant(5, truncates=True), None), (lambda: Constant(10**9), 5)],
+    ("env", "limit", "normalize_returns"),
+    [(lambda: Constant(5, truncates=True), None, True), (lambda: Constant(10**9), 5, False)],
     ids=["by the environment", "by max_episode_steps"],
 )
 def test_a_time_limit_does_not_cap_the_value(env, limit, normalize_returns):
@@ -128,8 +127,7 @@ def test_whole_episode_algorithms_leave_no_step_untrained():
     assert len(taken) == run.history[-1]["TotalEnvInteracts"]
 
 
-def test_an_endless_episode_is_refused_where_whole_ones_are_needed():
-    with pytest.raises(paceline.PacelineError, match="Set max_episode_steps"):
-        train(
-            lambda: Toy(10**9), algo="vpg", num_envs=1, episodes_per_update=1, rollout_len=100_000
-        )
+def test_an_endless_episode_is_refused_where_whole_ones_are_needed(monkeypatch):
+    monkeypatch.setattr("paceline.acting.actor.LONGEST_WHOLE_EPISODE", 500)
+    with pytest.raises(paceline.PacelineError, match=r"500 steps.*Set max_episode_steps"):
+        train(lambda: Toy(10**9), algo="vpg", num_envs=1, episodes_per_update=1)

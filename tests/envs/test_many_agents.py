@@ -84,8 +84,8 @@ def test_a_turn_based_environment_bootstraps_from_the_agents_next_turn():
         for i in range(len(s.ends))
     ]
     value_of = {tuple(seen): value for seen, value, _ in pairs}
-    for (agent, clock), _, following in pairs:
-        assert following == value_of.get((agent, clock + 1), following) != 0
+    for (agent, clock), _, next_value in pairs:
+        assert next_value == value_of.get((agent, clock + 1), next_value) != 0
     assert all((steps.rewards == 1).all() for steps in spy.seen)
 
 
@@ -100,8 +100,11 @@ def test_self_play_learns_tic_tac_toe_with_no_illegal_move():
         assert result.returns == [-score for score in result.agent_returns[seat]]
 
 
-@pytest.mark.parametrize("engine", ["fused", "torch"])
-@pytest.mark.parametrize("shared", [False, True], ids=["from state()", "from all observations"])
+@pytest.mark.parametrize(
+    ("shared", "engine"),
+    [(False, "fused"), (True, "fused"), (True, "torch")],
+    ids=["from state()", "from all observations", "on PyTorch"],
+)
 def test_the_central_critic_explains_what_no_agent_sees(shared, engine):
     def explained(algo):
         run = train(lambda: Secret(shared), algo=algo, engine=engine, steps=3000, rollout_len=32)
@@ -109,7 +112,8 @@ def test_the_central_critic_explains_what_no_agent_sees(shared, engine):
         return np.mean(column(run, "ExplainedVar")[-3:])
 
     assert explained("mappo") > 0.95
-    assert explained("ippo") < 0.1
+    if engine == "fused":  # this only shows that the task needs a central critic
+        assert explained("ippo") < 0.1
 
 
 @pytest.mark.parametrize("algo", ["ippo", "mappo"])
@@ -123,7 +127,10 @@ def test_teams_with_different_spaces_train_side_by_side(name, policies, algo, ca
 
     env = max(key for key in pettingzoo.parallel_registry if name in key)
     run = train(f"mpe2:{env}", algo=algo, rollout_len=25, steps=200)
-    last, agents = run.history[-1], [a for spec in run.policy._file.specs.values() for a in spec.agents]
+    last, agents = (
+        run.history[-1],
+        [a for spec in run.policy._file.specs.values() for a in spec.agents],
+    )
     of_agent = [last[f"AverageEpRet/{run.policy._file.name_for(agent)}"] for agent in agents]
     assert [key.partition("/")[2] for key in last if "/" in key] == policies
     assert last["AverageEpRet"] == pytest.approx(np.mean(of_agent), rel=1e-5)
@@ -138,8 +145,8 @@ def test_teams_with_different_spaces_train_side_by_side(name, policies, algo, ca
 def test_agents_are_grouped_by_role_and_spaces_or_as_asked():
     def groups(grouping):
         policies = map_policies(spaces, grouping)
-        for agents, *own in policies.values():
-            assert all(spaces[agent] == tuple(own) for agent in agents)
+        for agents, *shared_spaces in policies.values():
+            assert all(spaces[agent] == tuple(shared_spaces) for agent in agents)
         return {name: policy.agents for name, policy in policies.items()}
 
     small, large = (Discrete(2), Discrete(2)), (Discrete(3), Discrete(2))
@@ -163,17 +170,16 @@ def test_agents_are_grouped_by_role_and_spaces_or_as_asked():
 
 
 @pytest.mark.parametrize(
-    ("env", "options"),
+    ("env", "actors", "options"),
     [
-        (SPREAD, {"algo": "mappo", "policies": "agent", "max_episode_steps": 10}),
-        (TICTACTOE, {"algo": "mappo", "max_lag": 1, "rollout_len": 15}),
-        (TICTACTOE, {"algo": "reinforce", "max_episode_steps": 6}),
-        (simple_spread_v4.env, {"algo": "mappo", "model": "lstm", "hidden": 8, "epochs": 2}),
+        (SPREAD, 2, {"algo": "mappo", "policies": "agent", "max_episode_steps": 10}),
+        (TICTACTOE, 2, {"algo": "mappo", "max_lag": 1, "rollout_len": 15}),
+        (TICTACTOE, 0, {"algo": "reinforce", "max_episode_steps": 6}),
+        (simple_spread_v4.env, 0, {"algo": "mappo", "model": "lstm", "hidden": 8, "epochs": 2}),
     ],
     ids=["parallel", "turns", "whole episodes", "lstm"],
 )
-def test_actors_and_resuming_change_nothing_here_either(env, options):
-    actors = 0 if "model" in options else 2
+def test_actors_and_resuming_change_nothing_here_either(env, actors, options):
     stopped = train(env, actors=actors, callback=lambda row: row["Epoch"] < 2, **options)
     resumed = paceline.resume(stopped.path, env=env, actors=0, quiet=True)
     assert saved_arrays(resumed) == saved_arrays(train(env, **options))

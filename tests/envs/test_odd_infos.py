@@ -1,5 +1,6 @@
 """Whatever an environment puts in `info`, the run goes on."""
 
+import itertools
 import os
 
 from toys import Toy, train
@@ -28,3 +29,16 @@ def test_an_info_may_hold_dicts_that_refer_to_each_other():
         node.update(enumerate(nodes))
     run = train(telling({"cost": 3, "graph": nodes[0]}), steps=1, num_envs=2, rollout_len=5)
     assert run.history[0]["Info/cost"] == 3
+
+
+def test_a_replay_that_fails_leaves_nothing_in_the_sums():
+    class Unrepeatable(telling({"steps": 1})):
+        clock = itertools.count()
+
+        def observe(self):
+            return super().observe() + next(self.clock)
+
+    run = train(Unrepeatable, info_sums=["steps"], steps=128)
+    history = paceline.resume(run.path, env=Unrepeatable, steps=256).history
+    assert "could not be replayed" in (run.path / "run.log").read_text()
+    assert {row["Sum/steps"] for row in history} == {5}

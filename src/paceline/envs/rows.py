@@ -40,6 +40,7 @@ class Rows:
         self.rewards = np.zeros(count)
         self.terminated = np.zeros(count, bool)
         self.truncated = np.zeros(count, bool)
+        self.outcomes = (self.rewards, self.terminated, self.truncated)
         self.finals = StepTable(spec, count)  # the final observations of truncated episodes
         self.infos = InfoRecorder(info_sums, count)
 

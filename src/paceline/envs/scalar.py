@@ -96,7 +96,7 @@ class ScalarEnvs(Envs):
                 rows.infos.forget(rows.of_copy(copy))
         for rows in self.rows.values():
             rows.infos.finished.clear()
-            for outcome in (rows.rewards, rows.terminated, rows.truncated):
+            for outcome in rows.outcomes:
                 outcome.fill(0)
         return restarted
 

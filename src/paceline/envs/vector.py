@@ -57,7 +57,7 @@ class VectorEnvs(Envs):
             self._resets_singly = _can_reset_one_copy(env)
         self._ask_for_masks = _mask_method(env, holds_scalars)
         self._lengths = np.zeros(len(self.copies), np.int64)  # the steps of each episode so far
-        self._finished = np.zeros(len(self.copies), bool)  # the last step ended the copy's episode
+        self._ended = np.zeros(len(self.copies), bool)  # the last step ended the copy's episode
         self._episodes_left: NDArray[np.int64] | None = None
 
     def step(self) -> int:
@@ -71,29 +71,22 @@ class VectorEnvs(Envs):
             info = _as_dict(info)
             if self._mode_is_guessed:
                 self._check_guessed_mode(info)
+            self._show(observations, info)
         except EnvError as error:
             raise EnvError(f"{self.source.name}: {error}") from None
-        steps, truncations = _count_steps(
-            rows.acting,
-            rows.rewards,
-            rows.terminated,
-            rows.truncated,
-            self._finished,
-            self._lengths,
-        )
+        steps, truncations = _count_steps(rows.acting, *rows.outcomes, self._ended, self._lengths)
         self.heartbeat(steps)
-        self._show(observations, info)
         if truncations:
             self._keep_final_observations(info)
         restart = self._truncate_overdue(self._time_limit) if self._time_limit else None
         if info or rows.infos.sum_keys:
             self._record_infos(info)
         if self._mode is AutoresetMode.NEXT_STEP:
-            np.logical_not(self._finished, out=rows.acting)
+            np.logical_not(self._ended, out=rows.acting)
         else:
             rows.acting.fill(True)
         if self._mode is AutoresetMode.DISABLED:
-            restart = self._finished.copy() if restart is None else restart | self._finished
+            restart = self._ended.copy() if restart is None else restart | self._ended
         if restart is not None and restart.any():
             self._reset_some(restart)
         if self._episodes_left is not None:
@@ -123,7 +116,7 @@ class VectorEnvs(Envs):
             self._reset_all(seed)
             actions = self._actions.argmax(self._rows.steps.masks)
             _, _, terminated, truncated, _ = self._env.step(self._actions.decode_batch(actions))
-            self._finished[:] = terminated | truncated
+            self._ended[:] = terminated | truncated
         if calls:  # the user made each call after a reset, which the method may rely on
             self._reset_all(seed)
         for call in calls:
@@ -162,29 +155,32 @@ class VectorEnvs(Envs):
     def _check_guessed_mode(self, info: dict[str, Any]) -> None:
         """With no declared mode, NEXT_STEP is assumed until a step's outcome contradicts it."""
         rows = self._rows
-        ended = rows.terminated | rows.truncated
-        if (ended & rows.acting).any() and _FINAL_KEYS & info.keys():
+        ends_now = rows.terminated | rows.truncated
+        if (ends_now & rows.acting).any() and _FINAL_KEYS & info.keys():
             self._mode, self._mode_is_guessed = AutoresetMode.SAME_STEP, False
-        elif ((ended | (rows.rewards != 0)) & self._finished).any():
+        elif ((ends_now | (rows.rewards != 0)) & self._ended).any():
             raise EnvError(
                 "step() gave a reward or an ending just after an episode had ended, so it does not "
                 f"spend that step on a reset, as Gymnasium's default mode does. {_DECLARE}"
             )
-        elif ended.any() and not self._warned:
+        elif ends_now.any() and not self._warned:
             self._warned = True
             self.notices.append(
                 f"{self.source.name} declares no {_MODE}, so the step after an ending is taken to "
                 f"be a reset, and is not learned from. {_DECLARE}"
             )
 
-    def _reset_all(self, seed: int | None = None) -> None:
-        cancel_autoresets(self._env, self._finished)
-        self._finished.fill(False)
+    def _reset(self, **arguments: Any) -> None:
         try:
-            observations, info = read_reset(call_reset(self._env, seed=seed), batched=True)
+            observations, info = read_reset(call_reset(self._env, **arguments), batched=True)
+            self._show(observations, _as_dict(info))
         except EnvError as error:
             raise EnvError(f"{self.source.name}: {error}") from None
-        self._show(observations, _as_dict(info))
+
+    def _reset_all(self, seed: int | None = None) -> None:
+        cancel_autoresets(self._env, self._ended)
+        self._ended.fill(False)
+        self._reset(seed=seed)
         self._rows.acting.fill(True)
         self._lengths.fill(0)
         self._rows.infos.forget(_ALL)
@@ -196,8 +192,7 @@ class VectorEnvs(Envs):
         rows = self._rows
         # The reset's info has no masks for the remaining copies, so their rows are restored.
         remaining = rows.steps.bytes[~which]
-        observations, info = self._env.reset(options={"reset_mask": which})
-        self._show(observations, _as_dict(info))
+        self._reset(options={"reset_mask": which})
         rows.steps.bytes[~which] = remaining
         rows.acting[which] = True
         self._lengths[which] = 0
@@ -206,7 +201,7 @@ class VectorEnvs(Envs):
         """Truncate the episodes that have reached the limit, and return their copies. If copies
         cannot be reset singly, every running episode is truncated with them."""
         rows = self._rows
-        running = rows.acting & ~self._finished
+        running = rows.acting & ~self._ended
         overdue: Flags = running & (self._lengths >= time_limit)
         if overdue.any():
             if not self._resets_singly:
@@ -220,7 +215,8 @@ class VectorEnvs(Envs):
         if self._mode is not AutoresetMode.SAME_STEP:
             rows.finals.bytes[rows.truncated] = rows.steps.bytes[rows.truncated]
             return
-        if not (keys := _FINAL_KEYS & info.keys()):
+        keys = _FINAL_KEYS & info.keys()
+        if not keys:
             raise EnvError(
                 f"{self.source.name} resets in the same step, but truncated an episode without "
                 'its final observation. Put that in info["final_obs"].'
@@ -231,12 +227,9 @@ class VectorEnvs(Envs):
 
     def _show(self, observations: Any, info: dict[str, Any]) -> None:
         self._raw = observations
-        try:
-            self._observations.write(observations, self._rows.steps.inputs, _ALL)
-            if self._actions.logits:
-                self._show_masks(observations, info)
-        except EnvError as error:
-            raise EnvError(f"{self.source.name}: {error}") from None
+        self._observations.write(observations, self._rows.steps.inputs, _ALL)
+        if self._actions.logits:
+            self._show_masks(observations, info)
 
     def _show_masks(self, observations: Any, info: dict[str, Any]) -> None:
         steps, has_mask = self._rows.steps, None
@@ -267,15 +260,15 @@ def _count_steps(
     rewards: NDArray[np.float64],
     terminated: Flags,
     truncated: Flags,
-    finished: Flags,
+    ended: Flags,
     lengths: NDArray[np.int64],
 ) -> tuple[int, int]:
-    """Update which copies have `finished` and their episodes' `lengths`, and erase the outcomes
+    """Update which copies have `ended` and their episodes' `lengths`, and erase the outcomes
     of copies that had not `acted`. Returns the number of steps and of truncations."""
     steps = truncations = 0
     for row in range(len(acted)):
-        finished[row] = terminated[row] or truncated[row]
-        lengths[row] = 0 if finished[row] else lengths[row] + acted[row]
+        ended[row] = terminated[row] or truncated[row]
+        lengths[row] = 0 if ended[row] else lengths[row] + acted[row]
         if not acted[row]:
             rewards[row], terminated[row], truncated[row] = 0, False, False
         steps += acted[row]

@@ -35,10 +35,7 @@ def key_of(value: Any, names: Names = frozenset(), seen: list[Any] | None = None
         return type(value).__name__, repr(value)
     parts, names = _parts(value, names)
     if not parts:
-        if isinstance(value, Hashable):
-            return value
-        _unhashable[id(value)] = value
-        return id(value)
+        return _hashable(value)
     mark = (id(value), names)
     if mark in seen:
         return seen.index(mark)
@@ -81,6 +78,15 @@ def freeze(function: Any, jit: Callable[[FunctionType], Any]) -> Any:
         return made[mark]
 
     return copy(function, frozenset())
+
+
+def _hashable(value: Hashable) -> Hashable:
+    try:
+        hash(value)
+    except TypeError:  # even some objects that have `__hash__` raise, such as ctypes functions
+        _unhashable[id(value)] = value
+        return id(value)
+    return value
 
 
 def _plain(value: Any) -> Any:
