@@ -1,5 +1,0 @@
-"""These have moved to `calls`."""
-
-from paceline.envs.calls import Answer, WatchedCall
-
-__all__ = ["Answer", "WatchedCall"]
