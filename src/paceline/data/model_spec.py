@@ -22,10 +22,9 @@ from paceline.runtime.imports import Reference
 SOLE_AGENT = "agent"
 BUILT_IN_MODELS = ("mlp", "cnn", "lstm")
 OWN_MODEL = "own"
-DEFAULT_DISTRIBUTION = "CategoricalGaussian"
-SQUASHED_GAUSSIAN, EPSILON_GREEDY = "SquashedGaussian", "EpsilonGreedy"  # of SAC, and of DQN
-# DQN's with an output for each combination of the branches' choices, and the most that it has.
-JOINT_EPSILON_GREEDY, MOST_COMBINATIONS = "JointEpsilonGreedy", 1024
+# The names of action distributions: that of PPO, that of SAC, and the two of DQN.
+DEFAULT_DISTRIBUTION, SQUASHED_GAUSSIAN = "CategoricalGaussian", "SquashedGaussian"
+EPSILON_GREEDY, JOINT_EPSILON_GREEDY = "EpsilonGreedy", "JointEpsilonGreedy"
 _MOST_CRITICS = 64  # so that a damaged file cannot ask for an endless table of layers
 
 
@@ -104,24 +103,8 @@ class ModelSpec:
 
     @property
     def reads_final_masks(self) -> bool:
-        """Whether the value of an observation is that of its best legal action."""
-        return self.family == EPSILON_GREEDY
-
-    @property
-    def family(self) -> str:
-        """The `action_distribution` of the algorithms that train it."""
-        return EPSILON_GREEDY if self.distribution == JOINT_EPSILON_GREEDY else self.distribution
-
-    @property
-    def adds_up_branches(self) -> bool:
-        """Whether it takes an action of several branches to be worth the sum of its choices."""
-        return self.distribution == EPSILON_GREEDY and len(self.actions.branches) > 1
-
-    def with_joint_choices(self) -> "ModelSpec":
-        """The same, with a value for each combination of choices if those are few enough."""
-        if self.adds_up_branches and self.actions.combinations <= MOST_COMBINATIONS:
-            return replace(self, distribution=JOINT_EPSILON_GREEDY)
-        return self
+        """Whether learning needs the action mask of an episode's final observation, as DQN does."""
+        return self.distribution in (EPSILON_GREEDY, JOINT_EPSILON_GREEDY)
 
     @property
     def critic_extras(self) -> int:
