@@ -3,16 +3,29 @@
 PyTorch is imported only if it is used.
 """
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from paceline.data.model_spec import ModelSpec
 from paceline.engines.fused import FusedEngine, FusedLstmNetwork, FusedNetwork
 from paceline.engines.interface import Engine
+from paceline.engines.models import with_layers
 from paceline.errors import require
 from paceline.options import EngineOptions
 
 if TYPE_CHECKING:
     from paceline.engines.torch.network import TorchNetwork
+
+
+def complete_spec(spec: ModelSpec) -> ModelSpec:
+    """Fill in the spec's layers and `rnn_size`. The user's own model is built to learn its size."""
+    spec = with_layers(spec)
+    if not spec.factory:
+        return spec
+    require("torch", "torch", "Training with the given model")
+    from paceline.engines.torch.model import build_model
+
+    return replace(spec, rnn_size=build_model(spec, seed=0).rnn_size)
 
 
 def make_engine(spec: ModelSpec, options: EngineOptions, seed: int) -> Engine:

@@ -26,7 +26,7 @@ from paceline.data.spaces import ActionLayout, ObservationLayout
 from paceline.data.spaces.observations import channels_first
 from paceline.data.spaces.tree import Space
 from paceline.engines.distributions import DISTRIBUTIONS, distribution_of
-from paceline.errors import EnvError, OptionError, did_you_mean, require
+from paceline.errors import EnvError, OptionError, did_you_mean
 from paceline.options import ModelOptions
 from paceline.runtime.imports import Reference
 
@@ -120,13 +120,12 @@ def read_spec(description: dict[str, Any]) -> ModelSpec:
 
 
 def with_layers(spec: ModelSpec) -> ModelSpec:
-    """The spec with its table of layers, and the size of its recurrent state, filled in."""
+    """The spec with its table of layers and, for a built-in model, its `rnn_size` filled in."""
     table, distribution = _TableBuilder(spec), distribution_of(spec)
     parameters = distribution.parameters(spec.actions)
     if spec.model == OWN_MODEL:
         table.add_parameters(parameters)
-        spec = replace(spec, layers=table.finish())
-        return replace(spec, rnn_size=_recurrent_size_of_own(spec)) if spec.factory else spec
+        return replace(spec, layers=table.finish())
 
     inputs, hidden = int(spec.plain_features.sum()), list(spec.hidden)
     if spec.model != "mlp":  # the first hidden layer is an encoder that actor and critic share
@@ -143,13 +142,6 @@ def with_layers(spec: ModelSpec) -> ModelSpec:
     for name in [CRITIC, *(f"{CRITIC}_{n}" for n in range(2, spec.critics.count + 1))]:
         table.add_head(name, inputs + spec.critic_extras, hidden, 1)
     return replace(spec, layers=table.finish(), rnn_size=2 * inputs if spec.model == "lstm" else 0)
-
-
-def _recurrent_size_of_own(spec: ModelSpec) -> int:
-    require("torch", "torch", "Training with the given model")
-    from paceline.engines.torch.model import build_model
-
-    return build_model(spec, seed=0).rnn_size
 
 
 class _TableBuilder:

@@ -12,10 +12,10 @@ from paceline.data.model_spec import BUILT_IN_MODELS, ModelSpec
 from paceline.data.replay_buffer import slot_type
 from paceline.data.sample_batch import SampleBatch
 from paceline.data.spaces import ActionLayout, ObservationLayout
-from paceline.engines import check_device
+from paceline.engines import check_device, complete_spec
 from paceline.engines.epsilon_greedy import with_joint_choices
 from paceline.engines.kernels.target import TARGET
-from paceline.engines.models import make_spec, with_layers
+from paceline.engines.models import make_spec
 from paceline.envs.policy_mapping import PolicySpaces
 from paceline.envs.running_statistics import explain_normalizers
 from paceline.envs.task import Kind, Task
@@ -105,7 +105,7 @@ def resolve(
     }
     if options.joint_choices:
         specs = {name: with_joint_choices(spec) for name, spec in specs.items()}
-    specs = {name: with_layers(spec) for name, spec in specs.items()}
+    specs = {name: complete_spec(spec) for name, spec in specs.items()}
     engine, reason = _choose_engine(options, algorithm, all(s.fusable for s in specs.values()))
     options = options.with_values(engine=engine)
     check_memory(specs.values(), options, algorithm)
