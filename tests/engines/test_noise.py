@@ -2,11 +2,15 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box
 from relay_kit import OBS, serve
-from toys import Bandit, saved_arrays, spying, train
+from toys import Toy, saved_arrays, spying, train
 
 import paceline
 
 FREE = Box(-np.inf, np.inf, (2,))
+
+
+class FreeActions(Toy):
+    action_space = FREE
 
 
 def slope_of_spectrum(noise):
@@ -18,7 +22,7 @@ def slope_of_spectrum(noise):
 @pytest.mark.parametrize("exponent", [0, 0.5, 1, 2])
 def test_noise_has_its_spectrum_and_is_still_a_unit_gaussian_at_each_step(exponent):
     options = {"noise_exponent": exponent, "log_std_init": 0, "rollout_len": 1024, "num_envs": 16}
-    train(lambda: Bandit(FREE), algo=(spy := spying()), epochs=1, **options)
+    train(lambda: FreeActions(length=100), algo=(spy := spying()), epochs=1, **options)
     first, second = spy.seen[0].actions.T
     assert slope_of_spectrum(first) == pytest.approx(exponent, abs=0.3)
     assert (first.mean(), first.std()) == pytest.approx((0, 1), abs=0.15)
