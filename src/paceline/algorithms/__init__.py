@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
-from paceline.algorithms.base import BaseAlgorithm, Learner
+from paceline.algorithms.base import BaseAlgorithm, Learner, LearnerSetup
 from paceline.algorithms.dqn import Dqn, DqnOptions
 from paceline.algorithms.ppo import Algorithm, Mappo
 from paceline.algorithms.ppo_options import PpoOptions
@@ -94,9 +94,8 @@ def open_learners(
             policy_seed = derive_seed(seed, Stream.WEIGHTS, index)
             engine = engines.enter_context(closing(make_engine(spec, options, policy_seed)))
             start = initial[name] if initial else None
-            learners[name] = algorithm.make_learner(
-                spec, options, wrap(name, engine), policy_seed, start
-            )
+            setup = LearnerSetup(spec, wrap(name, engine), policy_seed, start)
+            learners[name] = algorithm.make_learner(options, setup)
             if options.log_std_init is not None:
                 engine.networks.write("log_std", options.log_std_init)
         yield learners

@@ -37,6 +37,15 @@ class Learner(Protocol):
     def restore(self, state: dict[str, Any]) -> None: ...
 
 
+class LearnerSetup(NamedTuple):
+    """What one policy's Learner is made from, apart from the options."""
+
+    spec: ModelSpec
+    engine: Engine
+    seed: int
+    initial: Weights | None  # another run's weights to start from
+
+
 class LearningOptions(CommonOptions):
     """Learning"""
 
@@ -83,10 +92,8 @@ class BaseAlgorithm(ABC, Generic[OptionsT]):
     critics: Critics = Critics()  # how many critics the model has, and what they read
 
     @abstractmethod
-    def make_learner(
-        self, spec: ModelSpec, options: OptionsT, engine: Engine, seed: int, initial: Weights | None
-    ) -> Learner:
-        """Return one policy's learner. `initial` is another run's weights to start from."""
+    def make_learner(self, options: OptionsT, setup: LearnerSetup) -> Learner:
+        """Return one policy's learner."""
 
     @abstractmethod
     def task_defaults(self, options: OptionsT, task: TaskTraits) -> dict[str, Any]:

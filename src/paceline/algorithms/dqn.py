@@ -53,6 +53,7 @@ from paceline.engines.kernels.layers import (
     propagate,
 )
 from paceline.engines.kernels.replay import Nets, Replayed, copy_inputs, gather
+from paceline.engines.kernels.scheduler import Block
 from paceline.engines.kernels.target import BLOCK_ROWS
 from paceline.engines.kernels.vectors import at
 from paceline.errors import OptionError
@@ -219,9 +220,8 @@ class FusedDqn(NamedTuple):
     targets: Floats  # working memory for each row's target
     best: Floats  # working memory for one action
 
-    def differentiate_draws(
-        self, network: int, first: int, count: int, share: Any, gradient: Floats, totals: Floats
-    ) -> None:
+    def differentiate_block(self, block: Block) -> None:
+        first, count, share = block.units[0], len(block.units), np.float32(block.share)
         online, replayed, branches, best = self.online, self.replayed, self.branches, self.best
         width, pitch, targets = online.widths[-1], pitch_for(count), self.targets
         slots = replayed.next_slots[first : first + count]
@@ -254,7 +254,7 @@ class FusedDqn(NamedTuple):
                 choose_best(row, width, pitch, mask, branches, best)
                 add_to_parts(delta, width, pitch, branches, best, caution)
                 add_to_parts(delta, width, pitch, branches, held, -caution)
-        totals[0] += squares
-        totals[1] += total
-        totals[2] += surprise
-        backward(online, gradient, outputs, pitch, NOT_TO_INPUTS)
+        block.totals[0] += squares
+        block.totals[1] += total
+        block.totals[2] += surprise
+        backward(online, block.gradient, outputs, pitch, NOT_TO_INPUTS)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from paceline.algorithms.base import BaseAlgorithm, Changes, Learner, TaskTraits
+from paceline.algorithms.base import BaseAlgorithm, Changes, Learner, LearnerSetup, TaskTraits
 from paceline.algorithms.learner import BaseLearner
 from paceline.algorithms.off_policy import OffPolicy
 from paceline.algorithms.ppo_defaults import ONE_AGENT, choose_defaults
@@ -20,9 +20,8 @@ from paceline.data.layers import ACTOR
 from paceline.data.model_spec import EPSILON_GREEDY, SQUASHED_GAUSSIAN, ModelSpec
 from paceline.data.sample_batch import SampleBatch
 from paceline.data.seeds import Stream, derive_seed
-from paceline.data.weights import Weights
 from paceline.engines.base import Floats, Metrics
-from paceline.engines.interface import Engine, LoadedBatch
+from paceline.engines.interface import LoadedBatch
 
 IMITATION = "imitation"  # the `algo` in the config.toml of a run of `imitate`
 HELD_OUT_EVERY = 10  # one trajectory in this many is held out, to measure overfitting
@@ -76,17 +75,10 @@ class Imitation(BaseAlgorithm[PpoOptions]):
         }
         return model | ONE_AGENT | learning
 
-    def make_learner(
-        self,
-        spec: ModelSpec,
-        options: PpoOptions,
-        engine: Engine,
-        seed: int,
-        initial: Weights | None,
-    ) -> Learner:
-        learner = CloningLearner(spec, options, engine, seed, initial)
+    def make_learner(self, options: PpoOptions, setup: LearnerSetup) -> Learner:
+        learner = CloningLearner(options, setup)
         if family := self._family:
-            engine.networks.write(family.exploration_parameter, family.imitated_exploration)
+            setup.engine.networks.write(family.exploration_parameter, family.imitated_exploration)
         return learner
 
 
@@ -96,17 +88,10 @@ class CloningLearner(BaseLearner):
     Its state leaves those steps out, so an imitation cannot be resumed.
     """
 
-    def __init__(
-        self,
-        spec: ModelSpec,
-        options: PpoOptions,
-        engine: Engine,
-        seed: int,
-        initial: Weights | None,
-    ) -> None:
-        super().__init__(engine, seed, initial)
-        self._spec, self._options = spec, options
-        self._random = np.random.default_rng(derive_seed(seed, Stream.MINIBATCHES))
+    def __init__(self, options: PpoOptions, setup: LearnerSetup) -> None:
+        super().__init__(setup)
+        self._spec, self._options = setup.spec, options
+        self._random = np.random.default_rng(derive_seed(setup.seed, Stream.MINIBATCHES))
         self._trajectories = 0
         self._training: list[SampleBatch] = []
         self._held_out: list[SampleBatch] = []

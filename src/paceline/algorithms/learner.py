@@ -5,23 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from paceline.algorithms.base import Changes
+from paceline.algorithms.base import Changes, LearnerSetup
 from paceline.data.sample_batch import SampleBatch
 from paceline.data.seeds import Stream, derive_seed
 from paceline.data.weights import Weights
 from paceline.engines.base import Metrics
-from paceline.engines.interface import Engine
 from paceline.errors import TrainingError
 
 
 class BaseLearner(ABC):
     """A Learner that publishes and saves an Engine's networks. A subclass says how they learn."""
 
-    def __init__(self, engine: Engine, seed: int, initial: Weights | None) -> None:
-        self._engine, self._networks, self._seed, self._version = engine, engine.networks, seed, 0
-        self._moments = dict(engine.networks.normalizer.moments)  # a subclass may add statistics
-        if initial:
-            engine.networks.start_from(initial)
+    def __init__(self, setup: LearnerSetup) -> None:
+        self._engine, self._networks = setup.engine, setup.engine.networks
+        self._seed, self._version = setup.seed, 0
+        self._moments = dict(self._networks.normalizer.moments)  # a subclass may add statistics
+        if setup.initial:
+            self._networks.start_from(setup.initial)
 
     def update(self, batch: SampleBatch, progress: float, changes: Changes) -> Metrics:
         metrics = self._update(batch, progress, changes)

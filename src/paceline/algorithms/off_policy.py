@@ -11,7 +11,14 @@ from typing import Any, ClassVar
 import numpy as np
 from typing_extensions import TypeVar
 
-from paceline.algorithms.base import BaseAlgorithm, Changes, Learner, LearningOptions, TaskTraits
+from paceline.algorithms.base import (
+    BaseAlgorithm,
+    Changes,
+    Learner,
+    LearnerSetup,
+    LearningOptions,
+    TaskTraits,
+)
 from paceline.algorithms.freaks import FreakRewards
 from paceline.algorithms.hold import Easing, Hold
 from paceline.algorithms.learner import BaseLearner
@@ -23,7 +30,7 @@ from paceline.data.spaces import ActionLayout
 from paceline.data.steps import Flags
 from paceline.data.weights import Weights
 from paceline.engines.base import Floats, Metrics, Rates
-from paceline.engines.interface import Engine, ReplayLoss
+from paceline.engines.interface import ReplayLoss
 from paceline.errors import OptionError
 from paceline.options import option
 
@@ -175,10 +182,8 @@ class OffPolicy(BaseAlgorithm[OptionsT]):
             "max_grad_norm": None,
         }
 
-    def make_learner(
-        self, spec: ModelSpec, options: OptionsT, engine: Engine, seed: int, initial: Weights | None
-    ) -> Learner:
-        return ReplayLearner(self, spec, options, engine, seed, initial)
+    def make_learner(self, options: OptionsT, setup: LearnerSetup) -> Learner:
+        return ReplayLearner(self, options, setup)
 
 
 def budget_of(options: OffPolicyOptions) -> int:
@@ -201,16 +206,11 @@ class ReplayLearner(BaseLearner):
     """
 
     def __init__(
-        self,
-        algorithm: OffPolicy,
-        spec: ModelSpec,
-        options: OffPolicyOptions,
-        engine: Engine,
-        seed: int,
-        initial: Weights | None,
+        self, algorithm: OffPolicy, options: OffPolicyOptions, setup: LearnerSetup
     ) -> None:
-        super().__init__(engine, seed, initial)
+        super().__init__(setup)
         self._networks.add_targets()
+        spec, initial = setup.spec, setup.initial
         self._algorithm, self._spec, self._options = algorithm, spec, options
         self.replay = ReplayBuffer(spec, options.buffer_size)
         self._tally = Tally(warm=initial is not None)

@@ -10,16 +10,13 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from paceline.algorithms.advantages import Trajectories
-from paceline.algorithms.base import BaseAlgorithm, Learner, TaskTraits
+from paceline.algorithms.base import BaseAlgorithm, Learner, LearnerSetup, TaskTraits
 from paceline.algorithms.ppo_defaults import choose_defaults
 from paceline.algorithms.ppo_fused import LARGE_ADVANTAGE, ClippedObjective, Objective
 from paceline.algorithms.ppo_learner import PpoLearner
 from paceline.algorithms.ppo_loss import Minibatch
 from paceline.algorithms.ppo_options import PpoOptions
-from paceline.data.model_spec import ModelSpec
-from paceline.data.weights import Weights
 from paceline.engines.base import Floats
-from paceline.engines.interface import Engine
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -122,15 +119,8 @@ class Algorithm(BaseAlgorithm[PpoOptions]):
         defaults["stretch_horizon"] = "gamma" not in options.model_fields_set and may_raise_lam
         return defaults
 
-    def make_learner(
-        self,
-        spec: ModelSpec,
-        options: PpoOptions,
-        engine: Engine,
-        seed: int,
-        initial: Weights | None,
-    ) -> Learner:
-        return PpoLearner(self, spec, options, engine, seed, initial)
+    def make_learner(self, options: PpoOptions, setup: LearnerSetup) -> Learner:
+        return PpoLearner(self, options, setup)
 
 
 class Mappo(Algorithm):

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from paceline.data.steps import Flags
-from paceline.engines.base import Floats, Indices
+from paceline.engines.base import Floats
 from paceline.engines.distributions import Distribution
 from paceline.engines.kernels.elementary import exp
 from paceline.engines.kernels.layers import ONE, ZERO, Net, pitch_for
+from paceline.engines.kernels.scheduler import Block
 from paceline.engines.kernels.target import BLOCK_ROWS
 from paceline.engines.kernels.vectors import Pointer, at
 from paceline.runtime.jit import compiled_method
@@ -66,15 +67,8 @@ class FusedPolicyLoss(NamedTuple):
     def metrics() -> tuple[str, ...]:
         return ("LossPi", "KL", "Entropy", "ClipFrac")
 
-    def differentiate(
-        self,
-        net: Net,
-        rows: Indices,
-        outputs: Pointer,
-        share: float,
-        gradient: Floats,
-        totals: Floats,
-    ) -> None:
+    def differentiate(self, net: Net, outputs: Pointer, block: Block) -> None:
+        rows, share, totals = block.units, block.share, block.totals
         bonus, count, cap = np.float32(self.ent_coef * share), len(rows), np.float32(MAX_LOG_RATIO)
         log_prob, entropy = self.distribution.evaluate(
             net, self.masks, self.actions, rows, outputs, bonus
@@ -100,7 +94,7 @@ class FusedPolicyLoss(NamedTuple):
         totals[1] += kl
         totals[2] += entropies
         totals[3] += outside
-        self.distribution.backpropagate(net, slopes, count, outputs, bonus, gradient)
+        self.distribution.backpropagate(net, slopes, count, outputs, bonus, block.gradient)
 
 
 class FusedValueLoss(NamedTuple):
@@ -113,15 +107,8 @@ class FusedValueLoss(NamedTuple):
     def metrics() -> tuple[str, ...]:
         return ("LossV",)
 
-    def differentiate(
-        self,
-        net: Net,
-        rows: Indices,
-        outputs: Pointer,
-        share: float,
-        gradient: Floats,
-        totals: Floats,
-    ) -> None:
+    def differentiate(self, net: Net, outputs: Pointer, block: Block) -> None:
+        rows, share = block.units, block.share
         delta, slope, loss = at(net.deltas, 0), np.float32(2 * self.vf_coef * share), ZERO
         for r in range(len(rows)):
             error = outputs[r] - self.returns[rows[r]]
@@ -129,4 +116,4 @@ class FusedValueLoss(NamedTuple):
             delta[r] = slope * error
         for r in range(len(rows), BLOCK_ROWS):
             delta[r] = ZERO
-        totals[0] += loss
+        block.totals[0] += loss

@@ -9,7 +9,7 @@ import numpy as np
 
 from paceline.algorithms.adaptation import Adaptation
 from paceline.algorithms.advantages import Trajectories
-from paceline.algorithms.base import Changes
+from paceline.algorithms.base import Changes, LearnerSetup
 from paceline.algorithms.learner import BaseLearner
 from paceline.algorithms.ppo_fused import FusedPolicyLoss, FusedValueLoss
 from paceline.algorithms.ppo_loss import Losses, PpoLoss
@@ -23,12 +23,10 @@ from paceline.algorithms.warm_start import (
     falls_short,
 )
 from paceline.data.layers import ACTOR, CRITIC
-from paceline.data.model_spec import ModelSpec
 from paceline.data.sample_batch import SampleBatch
 from paceline.data.values import decode, encode
-from paceline.data.weights import Weights
 from paceline.engines.base import GRAD_NORM, Floats, Indices, Metrics
-from paceline.engines.interface import Engine, LoadedBatch
+from paceline.engines.interface import LoadedBatch
 from paceline.errors import TrainingError
 
 # The cap on a stale step's importance weight. With a cap of 1, an action that has become likelier
@@ -58,25 +56,17 @@ class PpoVariant(Losses, Protocol):
 class PpoLearner(BaseLearner):
     """The Learner of PPO and of every algorithm that derives from it."""
 
-    def __init__(
-        self,
-        algorithm: PpoVariant,
-        spec: ModelSpec,
-        options: PpoOptions,
-        engine: Engine,
-        seed: int,
-        initial: Weights | None,
-    ) -> None:
-        super().__init__(engine, seed, initial)
+    def __init__(self, algorithm: PpoVariant, options: PpoOptions, setup: LearnerSetup) -> None:
+        super().__init__(setup)
         self._algorithm, self._options = algorithm, options
-        self._adaptation = Adaptation(spec, options, whole_episodes=algorithm.whole_episodes)
+        self._adaptation = Adaptation(setup.spec, options, whole_episodes=algorithm.whole_episodes)
         self._returns = ReturnScale(options.normalize_returns and algorithm.critic)
         self._moments["returns"] = self._returns
         self._moments["features"].anchored = algorithm.anchors_features
         self._warm_start: WarmStart | None = None
-        if initial:
+        if setup.initial:
             self._warm_start = WarmStart(NEW_CRITIC_UPDATES if algorithm.critic else 0)
-            self._returns.inherit(initial.value_scale)
+            self._returns.inherit(setup.initial.value_scale)
 
     def _update(self, batch: SampleBatch, progress: float, changes: Changes) -> Metrics:
         batch, rewards = self._adaptation.admit(batch)

@@ -11,6 +11,7 @@ from paceline.algorithms.advantages import Trajectories
 from paceline.algorithms.base import TaskTraits
 from paceline.algorithms.ppo import Algorithm, entropy_bonus
 from paceline.algorithms.ppo_defaults import CHOICES
+from paceline.algorithms.ppo_fused import Objective
 from paceline.algorithms.ppo_loss import Minibatch
 from paceline.algorithms.ppo_options import PpoOptions
 from paceline.engines.base import Floats
@@ -36,7 +37,7 @@ class Reinforce(Algorithm):
 
     whole_episodes = True
     defaults: ClassVar[Mapping[str, Any]] = {"lam": 1.0}
-    fused_objective = PlainObjective
+    fused_objective: ClassVar[type[Objective]] = PlainObjective
 
     def advantages(self, steps: Trajectories, options: PpoOptions) -> tuple[Floats, Floats]:
         advantages, _ = steps.gae(options.gamma, options.lam)

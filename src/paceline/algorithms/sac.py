@@ -49,6 +49,7 @@ from paceline.engines.kernels.layers import (
     propagate,
 )
 from paceline.engines.kernels.replay import Nets, Replayed, copy_inputs, gather
+from paceline.engines.kernels.scheduler import Block
 from paceline.engines.kernels.target import BLOCK_ROWS
 from paceline.engines.kernels.vectors import Pointer, at
 from paceline.errors import OptionError
@@ -211,7 +212,7 @@ class SacLoss(NamedTuple):
     def fused(self, nets: Nets, replayed: Replayed) -> "FusedSac":
         networks = (nets.actor, nets.critics, nets.target_critics)
         log_alpha, lines = nets.parameters["log_temperature"], aligned(2, BLOCK_ROWS)
-        return FusedSac(*networks, log_alpha, replayed, *self, lines)
+        return FusedSac._make((*networks, log_alpha, replayed, *self, lines))
 
 
 class FusedSac(NamedTuple):
@@ -229,19 +230,16 @@ class FusedSac(NamedTuple):
     cooling: float
     lines: Floats  # working memory for each row's log-probability and its target
 
-    def differentiate_draws(
-        self, network: int, first: int, count: int, share: Any, gradient: Floats, totals: Floats
-    ) -> None:
-        if network:  # 0 is the actor, and 1 the critics
-            _differentiate_critics(self, first, count, share, gradient, totals)
+    def differentiate_block(self, block: Block) -> None:
+        if block.network:  # 0 is the actor, and 1 the critics
+            _differentiate_critics(self, block)
         else:
-            _differentiate_actor(self, first, count, share, gradient, totals)
+            _differentiate_actor(self, block)
 
 
 @inner
-def _differentiate_critics(
-    sac: FusedSac, first: int, count: int, share: Any, gradient: Floats, totals: Floats
-) -> None:
+def _differentiate_critics(sac: FusedSac, block: Block) -> None:
+    first, count, share = block.units[0], len(block.units), np.float32(block.share)
     replayed, pitch = sac.replayed, pitch_for(count)
     log_probs, targets = at(sac.lines, 0), at(sac.lines, BLOCK_ROWS)
     gather(sac.actor, replayed, replayed.next_slots[first : first + count], pitch)
@@ -265,19 +263,18 @@ def _differentiate_critics(
         for r in range(count):
             squares += (values[r] - targets[r]) * (values[r] - targets[r])
             total += values[r]
-        backward(critic, gradient[start:], values, pitch, NOT_TO_INPUTS)
+        backward(critic, block.gradient[start:], values, pitch, NOT_TO_INPUTS)
         start += len(critic.parameters)
-    totals[0] += _HALF * squares
-    totals[1] += _HALF * total
+    block.totals[0] += _HALF * squares
+    block.totals[1] += _HALF * total
     for r in range(count):
-        totals[4] += targets[r]
-    totals[4] -= _HALF * total
+        block.totals[4] += targets[r]
+    block.totals[4] -= _HALF * total
 
 
 @inner
-def _differentiate_actor(
-    sac: FusedSac, first: int, count: int, share: Any, gradient: Floats, totals: Floats
-) -> None:
+def _differentiate_actor(sac: FusedSac, block: Block) -> None:
+    first, count, share = block.units[0], len(block.units), np.float32(block.share)
     actor, critics, pitch = sac.actor, sac.critics, pitch_for(count)
     alpha, log_probs = exp(sac.log_alpha[0]) * np.float32(sac.cooling), at(sac.lines, 0)
     _, width, draws = sac.noise.shape
@@ -288,10 +285,10 @@ def _differentiate_actor(
     for r in range(count):
         min_q += min(q1[r], q2[r])
         entropy -= log_probs[r]
-    totals[2] -= alpha * entropy + min_q
-    totals[3] += entropy
+    block.totals[2] -= alpha * entropy + min_q
+    block.totals[3] += entropy
     if sac.cooling == 1:  # log alpha follows the actor's layers in the flat parameters
-        gradient[len(actor.parameters)] += share * (entropy - count * sac.target_entropy)
+        block.gradient[len(actor.parameters)] += share * (entropy - count * sac.target_entropy)
 
     # In each row, only the critic with the lower value passes a gradient to the action.
     delta1, delta2 = at(critics[0].deltas, 0), at(critics[1].deltas, 0)
@@ -319,7 +316,7 @@ def _differentiate_actor(
             at_mean[r] += pull * (mean[r] - sac.held_to[first + r, j])
         for r in range(count, pitch):
             at_mean[r], at_log_std[r] = ZERO, ZERO
-    backward(actor, gradient, outputs, pitch, NOT_TO_INPUTS)
+    backward(actor, block.gradient, outputs, pitch, NOT_TO_INPUTS)
 
 
 @inner

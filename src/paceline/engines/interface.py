@@ -17,7 +17,8 @@ from paceline.data.sample_batch import SampleBatch
 from paceline.engines.base import Floats, Indices, Metrics, Rates
 from paceline.engines.distributions import Distribution
 from paceline.engines.kernels.network import FusedLoss
-from paceline.engines.kernels.replay import FusedReplayLoss, Nets, Replayed
+from paceline.engines.kernels.replay import Nets, Replayed
+from paceline.engines.kernels.scheduler import Model as FusedModel
 from paceline.engines.networks import Networks
 
 if TYPE_CHECKING:
@@ -75,8 +76,9 @@ class ReplayLoss(Protocol):
     def metrics(self) -> Sequence[str]:
         """The names of the metrics whose means the engine reports."""
 
-    def fused(self, nets: Nets, replayed: Replayed) -> FusedReplayLoss:
-        """Return the loss for one thread of the fused engine."""
+    def fused(self, nets: Nets, replayed: Replayed) -> FusedModel:
+        """Return the loss for one thread of the fused engine. The units of its blocks are the
+        indices of at most BLOCK_ROWS consecutive draws."""
 
     def torch(
         self, model: "Model", target: "Model", batch: Transitions

@@ -18,7 +18,7 @@ from paceline.engines.fused.scheduler import Job, Scheduler
 from paceline.engines.interface import Loss, unit_bounds
 from paceline.engines.kernels.layers import ZERO, Net
 from paceline.engines.kernels.network import FusedLoss
-from paceline.engines.kernels.scheduler import GRADIENT, MEASURE, STEP, Model, cut_blocks
+from paceline.engines.kernels.scheduler import GRADIENT, MEASURE, STEP, Block, Model, cut_blocks
 from paceline.engines.kernels.vectors import Pointer
 
 # Work is measured in steps times parameters. A thread is worth waking for this much work in a call,
@@ -146,15 +146,8 @@ class LogProbs(NamedTuple):
     def metrics() -> tuple[str, ...]:
         return ()
 
-    def differentiate(
-        self,
-        net: Net,
-        rows: Indices,
-        outputs: Pointer,
-        share: float,
-        gradient: Floats,
-        totals: Floats,
-    ) -> None:
+    def differentiate(self, net: Net, outputs: Pointer, block: Block) -> None:
+        rows = block.units
         log_prob, _ = self.distribution.evaluate(net, self.masks, self.actions, rows, outputs, ZERO)
         for r in range(len(rows)):
             self.log_probs[rows[r]] = log_prob[r]
@@ -169,14 +162,6 @@ class Values(NamedTuple):
     def metrics() -> tuple[str, ...]:
         return ()
 
-    def differentiate(
-        self,
-        net: Net,
-        rows: Indices,
-        outputs: Pointer,
-        share: float,
-        gradient: Floats,
-        totals: Floats,
-    ) -> None:
-        for r in range(len(rows)):
-            self.values[rows[r]] = outputs[r]
+    def differentiate(self, net: Net, outputs: Pointer, block: Block) -> None:
+        for r in range(len(block.units)):
+            self.values[block.units[r]] = outputs[r]

@@ -4,8 +4,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from paceline.engines.base import Floats, Indices
+from paceline.engines.base import Floats
 from paceline.engines.kernels.layers import NOT_TO_INPUTS, Net, backward, forward, pitch_for
+from paceline.engines.kernels.scheduler import Block
 from paceline.engines.kernels.target import BLOCK_ROWS, TARGET
 from paceline.engines.kernels.vectors import Pointer
 from paceline.runtime.jit import compiled_method, kernel
@@ -19,20 +20,11 @@ class FusedLoss(Protocol):
         """Return the names of the metrics, in the order in which `totals` holds them."""
 
     @compiled_method
-    def differentiate(
-        self,
-        net: Net,
-        rows: Indices,
-        outputs: Pointer,
-        share: float,
-        gradient: Floats,
-        totals: Floats,
-    ) -> None:
-        """Add one block's metrics to `totals`, and write the loss's gradient with respect to the
-        `outputs` to `net.deltas[0]`, with 0 for the padding rows.
+    def differentiate(self, net: Net, outputs: Pointer, block: Block) -> None:
+        """Add the block's metrics to its `totals`, and write the loss's gradient with respect to
+        the `outputs` to `net.deltas[0]`, with 0 for the padding rows. The block's units are steps.
 
-        Each row is weighted by `share`. The loss may also add once to the gradient of each of the
-        distribution's parameters, which are the last in `gradient`.
+        The loss may also add once to the gradient of each of the distribution's parameters.
         """
 
 
@@ -46,20 +38,12 @@ class MlpModel(NamedTuple):
     loss: FusedLoss
     inputs: Floats
 
-    def differentiate_block(
-        self,
-        network: int,
-        units: Indices,
-        share: float,
-        backpropagate: bool,
-        gradient: Floats,
-        totals: Floats,
-    ) -> None:
-        net, pitch = self.net, pitch_for(len(units))
-        outputs = forward(net, self.inputs, units, pitch)
-        self.loss.differentiate(net, units, outputs, share, gradient, totals)
-        if backpropagate:
-            backward(net, gradient, outputs, pitch, NOT_TO_INPUTS)
+    def differentiate_block(self, block: Block) -> None:
+        net, pitch = self.net, pitch_for(len(block.units))
+        outputs = forward(net, self.inputs, block.units, pitch)
+        self.loss.differentiate(net, outputs, block)
+        if block.needs_gradient:
+            backward(net, block.gradient, outputs, pitch, NOT_TO_INPUTS)
 
 
 # This kernel keeps the GIL: for the few rows of an acting step, handing it over costs too much.
@@ -72,10 +56,10 @@ def infer(fields: tuple[Any, ...], inputs: Floats) -> Floats:
     net, rows = Net(*fields), np.arange(len(inputs))
     outputs = np.empty((len(inputs), net.widths[-1]), np.float32)
     for start in range(0, len(rows), BLOCK_ROWS):
-        block = rows[start : start + BLOCK_ROWS]
-        pitch = pitch_for(len(block))
-        results = forward(net, inputs, block, pitch)
-        for r in range(len(block)):
+        part = rows[start : start + BLOCK_ROWS]
+        pitch = pitch_for(len(part))
+        results = forward(net, inputs, part, pitch)
+        for r in range(len(part)):
             for j in range(outputs.shape[1]):
                 outputs[start + r, j] = results[j * pitch + r]
     return outputs

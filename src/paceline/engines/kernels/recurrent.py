@@ -15,6 +15,7 @@ from paceline.engines.kernels.lstm import (
     unroll,
 )
 from paceline.engines.kernels.network import FusedLoss, infer
+from paceline.engines.kernels.scheduler import Block
 from paceline.engines.kernels.target import BLOCK_ROWS, TARGET
 from paceline.engines.kernels.vectors import at
 from paceline.runtime.jit import inner, kernel
@@ -48,18 +49,10 @@ class RecurrentModel(NamedTuple):
     bounds: Indices  # the first step of each sequence, and last the total number of steps
     rows: Indices  # 0, 1, 2 and so on, from which blocks take slices
 
-    def differentiate_block(
-        self,
-        network: int,
-        units: Indices,
-        share: float,
-        backpropagate: bool,
-        gradient: Floats,
-        totals: Floats,
-    ) -> None:
-        lstm, to_lstm = self.lstm, backpropagate and self.actor.runs
+    def differentiate_block(self, block: Block) -> None:
+        lstm, to_lstm = self.lstm, block.needs_gradient and self.actor.runs
         transpose_weights(lstm)
-        count = unroll(lstm, self.encoder, self.features, self.rnn_state, self.bounds, units)
+        count = unroll(lstm, self.encoder, self.features, self.rnn_state, self.bounds, block.units)
         for row in range(count):
             for j in range(self.states.shape[1]):
                 lstm.outputs[row, lstm.width + j] = self.states[lstm.steps[row], j]
@@ -68,34 +61,23 @@ class RecurrentModel(NamedTuple):
             slopes[n] = 0
         for first in range(0, count, BLOCK_ROWS):
             rows = self.rows[first : min(first + BLOCK_ROWS, count)]
-            _run_head(self.actor, lstm, rows, share, backpropagate, to_lstm, gradient, totals)
-            _run_head(self.critic, lstm, rows, share, backpropagate, to_lstm, gradient, totals)
+            _run_head(self.actor, lstm, rows, block, to_lstm)
+            _run_head(self.critic, lstm, rows, block, to_lstm)
         if to_lstm:
-            backpropagate_through_time(lstm, self.encoder, self.features, count, gradient)
+            backpropagate_through_time(lstm, self.encoder, self.features, count, block.gradient)
 
 
 @inner
-def _run_head(
-    head: Head,
-    lstm: Lstm,
-    rows: Indices,
-    share: float,
-    backpropagate: bool,
-    to_lstm: bool,
-    gradient: Floats,
-    totals: Floats,
-) -> None:
+def _run_head(head: Head, lstm: Lstm, rows: Indices, block: Block, to_lstm: bool) -> None:
     if not head.runs:
         return
     net, pitch, steps = head.net, pitch_for(len(rows)), lstm.steps[rows[0] : rows[-1] + 1]
     outputs = forward(net, lstm.outputs, rows, pitch)
-    head_gradient = gradient[head.start : head.stop]
-    head.loss.differentiate(net, steps, outputs, share, head_gradient, totals[head.first_metric :])
-    if backpropagate:
-        at_inputs, lines = (
-            backward(net, head_gradient, outputs, pitch, to_lstm),
-            lstm.lines[AT_OUTPUT],
-        )
+    gradient, totals = block.gradient[head.start : head.stop], block.totals[head.first_metric :]
+    head_block = Block(block.network, steps, block.share, block.needs_gradient, gradient, totals)
+    head.loss.differentiate(net, outputs, head_block)
+    if block.needs_gradient:
+        at_inputs, lines = backward(net, gradient, outputs, pitch, to_lstm), lstm.lines[AT_OUTPUT]
         for r in range(len(rows) if to_lstm else 0):
             slopes = at(lines, rows[r] * lines.shape[1])
             for j in range(lstm.width):

@@ -1,6 +1,6 @@
 """The parts from which a ReplayLoss builds its form for the fused engine."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,9 +11,10 @@ from paceline.data.weights import Scaling
 from paceline.engines.base import Floats, Indices
 from paceline.engines.kernels.adam import Adam
 from paceline.engines.kernels.layers import ZERO, Net
+from paceline.engines.kernels.scheduler import Block, Model
 from paceline.engines.kernels.target import BLOCK_ROWS
 from paceline.engines.kernels.vectors import Pointer, at
-from paceline.runtime.jit import compiled_method, inner
+from paceline.runtime.jit import inner
 
 
 class Nets(NamedTuple):
@@ -56,41 +57,20 @@ class Replayed(NamedTuple):
         memory = (buffer.bytes.view(np.float32), buffer.bytes)
         columns = (buffer.float_columns, buffer.byte_columns)
         offsets = (fields["masks"][1], fields["bytes"][1])
-        return cls(*memory, *columns, *offsets, np.array(scaling), *draws)
-
-
-class FusedReplayLoss(Protocol):
-    """A NamedTuple of Nets, of the Replayed steps, and of a loss's settings and working memory."""
-
-    @compiled_method
-    def differentiate_draws(
-        self, network: int, first: int, count: int, share: Any, gradient: Floats, totals: Floats
-    ) -> None:
-        """Differentiate the loss of `count` draws from `first` on, at most BLOCK_ROWS.
-
-        `network` is 0 for the actor and 1 for the critics. Add the gradient to `gradient`, which
-        covers that network alone and for the actor ends with the distribution's parameters. Weight
-        each draw by `share`, and add the draws' metrics to `totals`.
-        """
+        return cls._make((*memory, *columns, *offsets, np.array(scaling), *draws))
 
 
 class ReplayModel(NamedTuple):
-    """A FusedReplayLoss as the scheduler's Model. Its units are consecutive draws."""
+    """A Model that passes its blocks on to a `loss` in pieces of at most BLOCK_ROWS draws."""
 
-    loss: FusedReplayLoss
+    loss: Model
 
-    def differentiate_block(
-        self,
-        network: int,
-        units: Indices,
-        share: float,
-        backpropagate: bool,
-        gradient: Floats,
-        totals: Floats,
-    ) -> None:
-        for row in range(0, len(units), BLOCK_ROWS):
-            count, weight = min(BLOCK_ROWS, len(units) - row), np.float32(share)
-            self.loss.differentiate_draws(network, units[row], count, weight, gradient, totals)
+    def differentiate_block(self, block: Block) -> None:
+        network, draws, share, needs_gradient, gradient, totals = block
+        for first in range(0, len(draws), BLOCK_ROWS):
+            rows = draws[first : first + BLOCK_ROWS]
+            piece = Block(network, rows, share, needs_gradient, gradient, totals)
+            self.loss.differentiate_block(piece)
 
 
 @inner

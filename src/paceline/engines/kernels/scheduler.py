@@ -27,25 +27,24 @@ _BLOCK, _SUM, _STEP = MEASURE, GRADIENT, STEP
 _NEW_GRADIENT, _IN_PLACE = -2, -1
 
 
+class Block(NamedTuple):
+    """The part of a minibatch that one task runs through a Model."""
+
+    network: int  # 0 for the actor and 1 for the critics, if the Model offers that choice
+    units: Indices
+    share: float  # the weight of each step in the minibatch's mean loss
+    needs_gradient: bool
+    # The network's span of the flat gradient. The actor's ends with the distribution's parameters.
+    gradient: Floats
+    totals: Floats  # the sums of the metrics
+
+
 class Model(Protocol):
     """A NamedTuple of networks, their losses, their inputs, and one thread's working memory."""
 
     @compiled_method
-    def differentiate_block(
-        self,
-        network: int,
-        units: Indices,
-        share: float,
-        backpropagate: bool,
-        gradient: Floats,
-        totals: Floats,
-    ) -> None:
-        """Add the block's metrics to `totals`. With `backpropagate`, also add the gradient of its
-        loss to `gradient`, with each step weighted by `share`.
-
-        `network` is the number of the network to differentiate, and `gradient` is that network's
-        span of the flat gradient. A model with only one way to run ignores `network`.
-        """
+    def differentiate_block(self, block: Block) -> None:
+        """Add the block's metrics to its `totals`, and its loss's gradient to its `gradient`."""
 
 
 class Tasks(NamedTuple):
@@ -116,7 +115,7 @@ def plan_tasks(
     count = after = block = 0
     for minibatch in range(minibatches):
         start, stop = bounds[block], (minibatch + 1) * len(lengths) // minibatches
-        steps, last = lengths[start:stop].sum(), np.searchsorted(bounds, stop)
+        steps, last = lengths[start:stop].sum(), int(np.searchsorted(bounds, stop))
         first_partial = block + 1  # the minibatch's first block needs no partial gradient
         while block < last:
             round_stop = min(last, first_partial + partials) if partials else last
@@ -159,9 +158,8 @@ def work_through(model: Model, schedule: Schedule, adam: Adam) -> None:
                 for n in range(len(gradient)):
                     zeros[n] = ZERO
             units, share = schedule.units[first:stop], 1 / tasks.steps[task]
-            model.differentiate_block(
-                network, units, share, schedule.needs_gradient, gradient, totals[task]
-            )
+            block = Block(network, units, share, schedule.needs_gradient, gradient, totals[task])
+            model.differentiate_block(block)
         elif kind == _SUM:
             sum_segment(adam, first, schedule.partials, stop)
         else:

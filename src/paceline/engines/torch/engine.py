@@ -9,7 +9,7 @@ from torch import Tensor
 from paceline.data.model_spec import ModelSpec
 from paceline.data.replay_buffer import Draws, ReplayBuffer
 from paceline.data.sample_batch import SampleBatch
-from paceline.engines.base import GRAD_NORM, Indices, Metrics, Rates
+from paceline.engines.base import GRAD_NORM, NETWORKS, Indices, Metrics, Rates
 from paceline.engines.interface import Engine, ReplayLoss, Transitions
 from paceline.engines.torch.batch import TorchBatch
 from paceline.engines.torch.parameters import TorchNetworks
@@ -45,7 +45,10 @@ class TorchEngine(Engine):
     ) -> Metrics:
         networks, model, target = self.networks, self.networks.model, self.networks.target
         size, means = len(draws.slots) // steps, []
-        pairs = list(zip(target.parameters(), model.parameters(), strict=True))
+        pairs: list[tuple[Tensor, Tensor]] = []
+        for name, targets, group in zip(NETWORKS, target.groups(), model.groups(), strict=False):
+            if name in rates:
+                pairs += zip(targets, group, strict=True)
         networks.scale_images()
         for target_buffer, model_buffer in zip(target.buffers(), model.buffers(), strict=True):
             target_buffer.copy_(model_buffer)
