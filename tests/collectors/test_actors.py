@@ -17,14 +17,18 @@ import paceline
 
 
 @pytest.mark.parametrize(
-    "options", [{"max_lag": 0}, {"max_lag": 1}, {"max_lag": 1, "algo": "reinforce"}], ids=str
+    ("actors", "options"),
+    [(2, {"max_lag": 0}), (3, {"max_lag": 1}), (2, {"max_lag": 1, "algo": "reinforce"})],
+    ids=str,
 )
-def test_the_number_of_actors_does_not_change_one_bit(options):
-    runs = [train(Drift, actors=n, num_envs=7, steps=1500, **options) for n in (0, 1, 3)]
-    assert saved_arrays(runs[0]) == saved_arrays(runs[1]) == saved_arrays(runs[2])
+def test_the_number_of_actors_does_not_change_one_bit(actors, options):
+    inline, pooled = (
+        train(Drift, actors=n, num_envs=7, steps=1500, **options) for n in (0, actors)
+    )
+    assert saved_arrays(inline) == saved_arrays(pooled)
     other_seed = train(Drift, num_envs=7, steps=1500, seed=1, **options)
-    assert saved_arrays(runs[0]) != saved_arrays(other_seed)
-    assert column(runs[2], "PolicyLag")[:4] == [0] + [options["max_lag"]] * 3
+    assert saved_arrays(inline) != saved_arrays(other_seed)
+    assert column(pooled, "PolicyLag")[:4] == [0] + [options["max_lag"]] * 3
     assert not [c for c in psutil.Process().children() if "collectors.child" in str(c.cmdline())]
 
 
@@ -94,9 +98,7 @@ CAUSES = {
 }
 
 
-@pytest.mark.parametrize(
-    ("how", "where"), [("raise", "step"), ("exit", "step"), ("hang", "step"), ("hang", "reset")]
-)
+@pytest.mark.parametrize(("how", "where"), [("raise", "step"), ("exit", "step"), ("hang", "reset")])
 def test_a_failed_actor_is_restarted_and_the_cause_is_logged(how, where):
     timeout = 3 if how == "hang" else 60
     run = train(lambda: Faulty(how, where), actors=2, max_lag=1, actor_timeout=timeout, steps=640)

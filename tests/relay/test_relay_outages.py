@@ -15,6 +15,7 @@ import pytest
 from relay_kit import Client, episode_message, metric, play, recorded, serve, until
 
 from paceline import Agent, PacelineError
+from paceline.relay.client import connection
 
 FORK = """
 import os, signal, sys, paceline
@@ -84,13 +85,18 @@ class ForgetfulNat(ExitStack):
                     sink.sendall(data)
 
 
-def test_an_agent_dials_again_when_its_connection_dies_without_a_reset():
+def test_an_agent_dials_again_when_its_connection_dies_without_a_reset(monkeypatch):
+    impatient = [
+        (name, value // 10 if name.endswith("timeout_ms") else value)
+        for name, value in connection._CHANNEL_OPTIONS
+    ]
+    monkeypatch.setattr(connection, "_CHANNEL_OPTIONS", impatient)
     with serve() as server, ForgetfulNat(server.address) as nat, Agent(nat.address) as agent:
         play(agent, 3)
         until(lambda: agent.status.sent == 3)
         nat.known.clear()
         play(agent, 4)
-        until(lambda: agent.status.sent == 7, 40)
+        until(lambda: agent.status.sent == 7, 25)
         assert metric(server, "steps_received_total") == 7
 
 
