@@ -39,32 +39,20 @@ class ScalarEnvs(Envs):
             }
             self._drivers.append(self.make_driver(env, slots, self.source.max_episode_steps))
             self._drivers[copy].streams = self.streams[copy]
-        # Each copy is a group by itself until the first rollout has shown that they share nothing.
-        self._groups = [[driver] for driver in self._drivers]
-        self._in_first_rollout, self._share_buffers = True, False
+        # Copies step strictly in turn until the first rollout has shown that they share nothing.
+        self._in_first_rollout, self._in_turn, self._share_buffers = True, True, False
         # The flat actions of each unfinished episode. A step's line joins those of all agents.
         self._widths = [len(spec.agents) * spec.actions.width for spec in self.specs.values()]
         self._journals = [np.zeros((0, sum(self._widths)), np.float32) for _ in self.copies]
 
     def step(self) -> int:
-        """All copies of a group step before any outcome is read, so that Paceline's code and the
-        environment's do not evict each other from the CPU's caches. A run gains about 4%."""
         actions = {n: r.spec.actions.decode_each(r.steps.actions) for n, r in self.rows.items()}
-        outcomes: list[tuple[Driver, Any]] = []
-        try:
-            for group in self._groups:
-                first = len(outcomes)
-                with group[0].streams or nullcontext():
-                    for driver in group:
-                        if driver.episodes_left:
-                            outcomes.append((driver, driver.act(actions)))
-                            self.heartbeat(1)
-                    for driver, outcome in outcomes[first:]:
-                        if driver.read(outcome):
-                            driver.finish_episode()
-                            self.heartbeat(0)
-        except EnvError as error:
-            raise self._placed(error, self._drivers.index(driver)) from None
+        if not self._in_turn:
+            return len(self._step_together(self._drivers, actions))
+        outcomes = []
+        for driver in self._drivers:
+            with driver.streams or nullcontext():
+                outcomes += self._step_together([driver], actions)
         if self._in_first_rollout and len(outcomes) > 1:
             self._share_buffers |= bool(_buffers(outcomes[0][1]) & _buffers(outcomes[1][1]))
         return len(outcomes)
@@ -75,7 +63,7 @@ class ScalarEnvs(Envs):
 
     def open_episodes(self, taken: Actions) -> list[Episode | None]:
         if self._in_first_rollout:
-            self._regroup()
+            self._end_first_rollout()
         parts = zip(taken.values(), self._widths, strict=True)
         recent = np.concatenate([part.reshape(-1, len(self.copies), n) for part, n in parts], 2)
         return [self._describe(copy, recent[:, copy]) for copy in range(len(self.copies))]
@@ -110,6 +98,25 @@ class ScalarEnvs(Envs):
     def at_start(self) -> NDArray[np.bool_]:
         return np.array([not driver.steps for driver in self._drivers])
 
+    def _step_together(
+        self, drivers: list[Driver], actions: dict[str, list[Any]]
+    ) -> list[tuple[Driver, Any]]:
+        """Step all these copies before reading any outcome, so that Paceline's code and the
+        environment's do not evict each other from the CPU's caches. A run gains about 4%."""
+        outcomes = []
+        try:
+            for driver in drivers:
+                if driver.episodes_left:
+                    outcomes.append((driver, driver.act(actions)))
+                    self.heartbeat(1)
+            for driver, outcome in outcomes:
+                if driver.read(outcome):
+                    driver.finish_episode()
+                    self.heartbeat(0)
+        except EnvError as error:
+            raise self._placed(error, self._drivers.index(driver)) from None
+        return outcomes
+
     @contextmanager
     def _using(self, copy: int) -> Iterator[None]:
         try:
@@ -124,9 +131,9 @@ class ScalarEnvs(Envs):
             return error.at(self.place(copy))
         return EnvError(f"{self.place(copy)}, step {self._drivers[copy].steps}: {error}")
 
-    def _regroup(self) -> None:
-        """After the first rollout, stop swapping the global generators that no copy drew from.
-        Copies that drew from none, and share no output buffer, become one group."""
+    def _end_first_rollout(self) -> None:
+        """Stop swapping the global random generators that no copy has drawn from. If the copies
+        drew from none, and share no output buffer, they step together from now on."""
         drawn: set[str] = set()
         for streams in self.streams:
             with streams:
@@ -134,9 +141,7 @@ class ScalarEnvs(Envs):
         for driver, streams in zip(self._drivers, self.streams, strict=True):
             streams.keep_only(drawn)
             driver.streams = streams if drawn else None
-        if not (drawn or self._share_buffers):
-            self._groups = [self._drivers]
-        self._in_first_rollout = False
+        self._in_first_rollout, self._in_turn = False, bool(drawn) or self._share_buffers
 
     def _describe(self, copy: int, recent_actions: NDArray[np.float32]) -> Episode | None:
         """Extend the copy's journal, and return what `_replay` needs."""

@@ -279,7 +279,7 @@ def _count_steps(
 def _as_dict(infos: Any) -> dict[str, Any]:
     """A vector environment's info as one dict, even if it came as a list with a dict per copy."""
     if not isinstance(infos, (list, tuple)):
-        return dict(infos or {})
+        return infos or {}
     keys = dict.fromkeys(key for info in infos for key in info)
     joined: dict[str, Any] = {key: [info.get(key) for info in infos] for key in keys}
     return joined | {f"_{key}": np.array([key in info for info in infos]) for key in keys}

@@ -31,7 +31,7 @@ def key_of(value: Any, names: Names = frozenset(), seen: list[Any] | None = None
         return value.dtype, value.shape, hashlib.blake2b(value.tobytes()).digest()
     if isinstance(value, tuple | list):
         return type(value), *(key_of(part, names, seen) for part in value)
-    if isinstance(value, Number | np.generic):  # 1, 1.0 and True are equal, and NaN is not
+    if isinstance(value, Number | np.generic):  # as keys, 1, 1.0 and True would be equal
         return type(value).__name__, repr(value)
     parts, names = _parts(value, names)
     if not parts:
@@ -66,7 +66,7 @@ def freeze(function: Any, jit: Callable[[FunctionType], Any]) -> Any:
             vars(module).update({name: copy(part, names) for name, part in parts.items()})
             return module
         cells = {name: CellType() for name in value.__code__.co_freevars}
-        scope = {"__name__": "__main__", "__builtins__": builtins}  # Numba imports that module
+        scope = {"__name__": "__main__", "__builtins__": builtins}  # Numba imports `__name__`
         twin = FunctionType(value.__code__, scope, None, value.__defaults__, tuple(cells.values()))
         twin.__kwdefaults__ = value.__kwdefaults__
         made[mark] = jit(twin)  # stored before its parts are copied, since it may call itself

@@ -155,7 +155,7 @@ def _check_overflow(site: Site, function: Any, operands: Sequence[Any], result: 
         negates = builder.icmp_signed("==", operands[1], lowest.type(-1))
         site.require(builder.not_(builder.and_(is_lowest, negates)), OverflowError, _OVERFLOW)
     elif function in _POWERS:
-        # A result that has wrapped is at least 2**64 from the true one, which floats can tell.
+        # A power that overflowed is off by at least 2**64, so comparing with floats reveals it.
         base, exponent, got = (builder.sitofp(code, _DOUBLE) for code in (*operands, result.code))
         true = site.call_c("llvm.pow.f64", _DOUBLE, base, exponent)
         error = site.call_c("llvm.fabs.f64", _DOUBLE, builder.fsub(true, got))
