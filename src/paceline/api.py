@@ -21,7 +21,7 @@ def train(
         config: A TOML file of options, such as the config.toml of an earlier run.
         callback: Called after each update with its row of the history, a dict from column to
             number. Returning False stops the run with a checkpoint.
-        **options: Any option in docs/options.md. These win over those in `config`.
+        **options: The options in docs/options.md. These win over those in `config`.
     """
     check_callback(callback)
     loop = start_run(env, config, options)

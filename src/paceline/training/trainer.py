@@ -38,7 +38,7 @@ class Trainer:
         Args:
             env: The environment, in any form that `train` takes.
             config: A TOML file of options.
-            **options: Any option in docs/options.md. These win over those in `config`.
+            **options: The options in docs/options.md. These win over those in `config`.
         """
         self._drive(start_run(env, config, options))
 
