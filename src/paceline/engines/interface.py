@@ -18,13 +18,11 @@ from paceline.engines.base import Floats, Indices, Metrics, Rates
 from paceline.engines.distributions import Distribution
 from paceline.engines.kernels.network import FusedLoss
 from paceline.engines.kernels.replay import Nets, Replayed
-from paceline.engines.kernels.scheduler import Model as FusedModel
+from paceline.engines.kernels.scheduler import Model
 from paceline.engines.networks import Networks
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from paceline.engines.torch.model import Model
 
 Columns = Mapping[str, NDArray[Any]]  # `masks`, `actions` and the targets, with a row for each step
 
@@ -45,8 +43,8 @@ class Loss(Protocol):
         constants. Return None if the loss is a user's code, which may read anything."""
 
     def fused(self, network: str, columns: Columns, distribution: Distribution) -> FusedLoss:
-        """Return one network's loss for the fused engine. A recurrent model asks for both
-        networks' losses, but runs only those of `networks`."""
+        """Return one network's loss for the fused engine. The engine asks for both networks'
+        losses, but runs only those of `networks`."""
 
     def torch(self, forward: Mapping[str, "Tensor"]) -> "Tensor":
         """Return the loss of a minibatch. `forward` holds the minibatch's `log_probs`, `entropy`,
@@ -76,14 +74,15 @@ class ReplayLoss(Protocol):
     def metrics(self) -> Sequence[str]:
         """The names of the metrics whose means the engine reports."""
 
-    def fused(self, nets: Nets, replayed: Replayed) -> FusedModel:
+    def fused(self, nets: Nets, replayed: Replayed) -> Model:
         """Return the loss for one thread of the fused engine. The units of its blocks are the
         indices of at most BLOCK_ROWS consecutive draws."""
 
     def torch(
-        self, model: "Model", target: "Model", batch: Transitions
+        self, model: Any, target: Any, batch: Transitions
     ) -> tuple["Tensor", Sequence["Tensor"]]:
-        """Return the loss of a minibatch, and each of `metrics` for each step or as a mean."""
+        """Return the loss of a minibatch, and each of `metrics` for each step or as a mean.
+        `model` and `target` are the torch engine's Models."""
 
 
 class LoadedBatch(Protocol):

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,7 +26,7 @@ from paceline.engines.kernels.vectors import Pointer
 _WORTH_WAKING, _WORTH_SHARING = 3_000_000, 500_000
 _PARTIALS_PER_THREAD = 4
 
-LossOf = Callable[[str], FusedLoss]  # gives the loss of the named network
+Losses = Mapping[str, FusedLoss]  # by the network's name
 
 
 class FusedBatch(ABC):
@@ -47,7 +47,7 @@ class FusedBatch(ABC):
         """Keep the standardised inputs for the Models. Unit `u` begins at row `bounds[u]`."""
 
     @abstractmethod
-    def _model(self, networks: Sequence[str], loss_of: LossOf, thread: int) -> Model:
+    def _model(self, networks: Sequence[str], losses: Losses, thread: int) -> Model:
         """Return one thread's Model for a Job that runs these networks."""
 
     def refill(self, batch: SampleBatch) -> None:
@@ -73,7 +73,7 @@ class FusedBatch(ABC):
             CRITIC: Values(values),
         }
         if networks:
-            self._run(losses.__getitem__, networks, np.arange(len(self._all_lengths)), MEASURE)
+            self._run(losses, networks, np.arange(len(self._all_lengths)), MEASURE)
         return {name: log_probs[:steps] if name == ACTOR else values for name in networks}
 
     def measure(self, loss: Loss, units: Indices) -> Metrics:
@@ -91,12 +91,12 @@ class FusedBatch(ABC):
         metrics = self._run(self._fuse(loss), rates, units, STEP, minibatches, rates)
         return {name: metrics.get(name, math.nan) for name in (*loss.metrics, GRAD_NORM)}
 
-    def _fuse(self, loss: Loss) -> LossOf:
-        return lambda network: loss.fused(network, self._columns, self._distribution)
+    def _fuse(self, loss: Loss) -> Losses:
+        return {name: loss.fused(name, self._columns, self._distribution) for name in NETWORKS}
 
     def _run(
         self,
-        loss_of: LossOf,
+        losses: Losses,
         networks: Collection[str],
         units: Indices,
         goal: int,
@@ -111,8 +111,8 @@ class FusedBatch(ABC):
         bounds = cut_blocks(lengths, minibatches, self.block_steps)
         for index, group in enumerate(groups):
             job_threads = max(1, len(range(index, threads, len(groups))))
-            models = [self._model(group, loss_of, thread) for thread in range(job_threads)]
-            metrics = [metric for name in group for metric in loss_of(name).metrics()]
+            models = [self._model(group, losses, thread) for thread in range(job_threads)]
+            metrics = [metric for name in group for metric in losses[name].metrics()]
             # A joint model adds to an element of the gradient several times in a block. Adding
             # those in place would round differently than adding the block's sum.
             in_place = job_threads == 1 and not self.joint

@@ -9,7 +9,7 @@ from paceline.data.layers import ACTOR, CRITIC, ENCODER
 from paceline.data.model_spec import ModelSpec
 from paceline.data.spaces import Inputs
 from paceline.engines.base import Floats, Indices
-from paceline.engines.fused.batch import FusedBatch, LossOf
+from paceline.engines.fused.batch import FusedBatch, Losses
 from paceline.engines.kernels.layers import Net, aligned
 from paceline.engines.kernels.lstm import Lstm, transpose_weights
 from paceline.engines.kernels.recurrent import Head, RecurrentModel, infer_step
@@ -62,12 +62,12 @@ class LstmBatch(FusedBatch):
             spec, flat, self._rows = self._spec, self._parameters, np.arange(rows)
             self._networks_of = cache(lambda thread: _networks(spec, flat, rows))
 
-    def _model(self, networks: Sequence[str], loss_of: LossOf, thread: int) -> RecurrentModel:
+    def _model(self, networks: Sequence[str], losses: Losses, thread: int) -> RecurrentModel:
         lstm, encoder, actor_net, critic_net = self._networks_of(thread)
-        table, actor_loss = self._spec.layers, loss_of(ACTOR)
+        table, actor_loss = self._spec.layers, losses[ACTOR]
         actor_span = (table.network(ACTOR).span.start, table.actor.stop)
         actor = Head(actor_net, actor_loss, ACTOR in networks, *actor_span, 0)
         first_metric = len(actor_loss.metrics()) if actor.runs else 0
         critic_span = (table.critic.start, table.size)
-        critic = Head(critic_net, loss_of(CRITIC), CRITIC in networks, *critic_span, first_metric)
+        critic = Head(critic_net, losses[CRITIC], CRITIC in networks, *critic_span, first_metric)
         return RecurrentModel(lstm, encoder, actor, critic, *self._data, self._rows)

@@ -9,7 +9,7 @@ from paceline.data.layers import ACTOR, CRITIC
 from paceline.data.model_spec import ModelSpec
 from paceline.data.spaces import Inputs
 from paceline.engines.base import Floats, Indices
-from paceline.engines.fused.batch import FusedBatch, LossOf
+from paceline.engines.fused.batch import FusedBatch, Losses
 from paceline.engines.fused.scheduler import Scheduler
 from paceline.engines.kernels.layers import Net, aligned
 from paceline.engines.kernels.network import MlpModel, infer
@@ -50,6 +50,6 @@ class MlpBatch(FusedBatch):
         if inputs.states.size:
             self._inputs[CRITIC] = np.concatenate([inputs.features, inputs.states], axis=1)
 
-    def _model(self, networks: Sequence[str], loss_of: LossOf, thread: int) -> MlpModel:
+    def _model(self, networks: Sequence[str], losses: Losses, thread: int) -> MlpModel:
         (name,) = networks
-        return MlpModel(self._net_of(name, thread), loss_of(name), self._inputs[name])
+        return MlpModel(self._net_of(name, thread), losses[name], self._inputs[name])

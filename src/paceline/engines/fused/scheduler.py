@@ -17,7 +17,6 @@ from paceline.engines.kernels.scheduler import (
     STEP,
     Model,
     Schedule,
-    Tasks,
     plan_tasks,
     work_through,
 )
@@ -109,9 +108,9 @@ class Scheduler:
         partials = self._partial_gradients(max(job.partials for job in jobs))
         for job in jobs:
             tasks, spans = self._plan(job, lengths, minibatches, goal)
-            totals = np.zeros((len(tasks.after), len(job.metrics) + 1), np.float32)
+            totals = np.zeros((len(tasks[0]), len(job.metrics) + 1), np.float32)
             schedule = Schedule(tasks, new_counters(), units, spans, *settings, partials, totals)
-            calls += [partial(work_through, model, schedule, adam) for model in job.models]
+            calls += [partial(work_through, model, schedule[:], adam[:]) for model in job.models]
             all_totals.append(totals)
         for first in range(0, len(calls), threads):
             self.team.run(calls[first : first + threads])
@@ -122,20 +121,22 @@ class Scheduler:
             metrics |= {name: total / steps for name, total in zip(job.metrics, sums, strict=True)}
             if goal == STEP:
                 metrics.setdefault(GRAD_NORM, norms / minibatches)
-                adam.steps[[NETWORKS.index(name) for name in job.networks]] += minibatches
+                for name in job.networks:
+                    adam.steps[NETWORKS.index(name)] += minibatches
         return metrics
 
     def _plan(
         self, job: Job, lengths: Indices, minibatches: int, goal: int
-    ) -> tuple[Tasks, Indices]:
+    ) -> tuple[tuple[Indices, ...], Indices]:
         """Return the job's tasks, and the span of the gradient that each network's blocks write."""
         adam, numbers = self.networks.adam, np.array([NETWORKS.index(n) for n in job.networks])
-        segments = np.flatnonzero((adam.segments[:, 2:] == numbers).any(axis=1))
+        is_trained = np.array([name in job.networks for name in NETWORKS])
+        (segments,) = is_trained[adam.segments[:, 2]].nonzero()
         spans = [(span.start, span.stop) for span in self.networks.spans.values()]
         if job.joint:
             numbers, spans = np.array([0]), [(0, len(adam.gradient))]
         fields = plan_tasks(lengths, job.bounds, minibatches, numbers, segments, job.partials, goal)
-        return Tasks(*fields), np.array(spans)
+        return tuple(fields), np.array(spans)
 
     def _partial_gradients(self, count: int) -> Floats:
         """Jobs share these rows, since each job writes only its own networks' columns."""

@@ -6,7 +6,7 @@ add to it segment by segment. A single thread may instead add each block in plac
 the same additions, so the result does not depend on the number of threads.
 """
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -63,7 +63,7 @@ class Tasks(NamedTuple):
 class Schedule(NamedTuple):
     """Tasks, with everything that the threads which work on them share."""
 
-    tasks: Tasks
+    tasks: tuple[Indices, ...]  # the fields of the Tasks
     counters: Indices  # see team.py
     units: Indices
     spans: Indices  # for each network, the start and stop of the gradient that its blocks write
@@ -143,9 +143,13 @@ def _add(tasks: Indices, count: int, task: tuple[int, ...]) -> int:
 
 
 @kernel(nogil=True, variant=TARGET.name)
-def work_through(model: Model, schedule: Schedule, adam: Adam) -> None:
-    """Claim and do tasks on this thread, until the schedule has none left."""
-    tasks, totals = schedule.tasks, schedule.totals
+def work_through(model: Model, schedule_fields: Any, adam_fields: Any) -> None:
+    """Claim and do tasks on this thread, until the Schedule has none left.
+
+    The Schedule and Adam come as plain tuples, which Numba accepts much faster than NamedTuples.
+    """
+    schedule, adam = Schedule(*schedule_fields), Adam(*adam_fields)
+    tasks, totals = Tasks(*schedule.tasks), schedule.totals
     task = claim(schedule.counters, tasks.after)
     while task != NO_TASK:
         kind, first, stop = tasks.kinds[task], tasks.firsts[task], tasks.stops[task]
