@@ -1,5 +1,6 @@
 """Policy files and checkpoints, whole and damaged, and the folder that holds them."""
 
+import json
 import os
 import pickle
 from pathlib import Path
@@ -52,10 +53,21 @@ def test_a_bad_policy_or_checkpoint_is_refused_and_nothing_runs(damage):
     assert not Path("exploded").exists()
 
 
-def test_a_policy_whose_layers_do_not_fit_its_weights_is_refused():
+@pytest.mark.parametrize(
+    ("has_table", "message"), [(True, "does not fit its model"), (False, "do not fit its layers")]
+)
+def test_a_policy_whose_layers_do_not_fit_its_weights_is_refused(has_table, message):
+    def widen(metadata):
+        tree = json.loads(metadata["tree"])
+        blueprint = tree["policies"]["agent"]["blueprint"]
+        blueprint["hidden"] = [9000]
+        if not has_table:  # as in older files
+            del blueprint["layers"], blueprint["distribution_parameters"]
+        return {"tree": json.dumps(tree)}
+
     file = train(Toy, hidden=(8,)).path / "policy.safetensors"
-    edit_metadata(file, lambda old: {"tree": old["tree"].replace("[8]", "[9000]")})
-    with pytest.raises(paceline.PacelineError, match="do not fit its layers"):
+    edit_metadata(file, widen)
+    with pytest.raises(paceline.PacelineError, match=message):
         paceline.load(file)
 
 
