@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -75,6 +75,7 @@ class Scheduler:
         self.networks, self._fixed_threads, self._cores = networks, threads, usable_cores()
         self.team = ThreadTeam("paceline-learner")
         self._partials = np.zeros((0, 0), np.float32)
+        self._places = cache(partial(_find_places, networks))
 
     def count_threads(self, worthwhile: int, jobs: int = 1) -> int:
         """Return the user's number of threads, or else as many as the work and the cores allow."""
@@ -107,7 +108,9 @@ class Scheduler:
         )
         partials = self._partial_gradients(max(job.partials for job in jobs))
         for job in jobs:
-            tasks, spans = self._plan(job, lengths, minibatches, goal)
+            numbers, spans, segments = self._places(tuple(job.networks), job.joint)
+            blocks = (lengths, job.bounds, minibatches, numbers)
+            tasks = tuple(plan_tasks(*blocks, segments, job.partials, goal))
             totals = np.zeros((len(tasks[0]), len(job.metrics) + 1), np.float32)
             schedule = Schedule(tasks, new_counters(), units, spans, *settings, partials, totals)
             calls += [partial(work_through, model, schedule[:], adam[:]) for model in job.models]
@@ -125,22 +128,22 @@ class Scheduler:
                     adam.steps[NETWORKS.index(name)] += minibatches
         return metrics
 
-    def _plan(
-        self, job: Job, lengths: Indices, minibatches: int, goal: int
-    ) -> tuple[tuple[Indices, ...], Indices]:
-        """Return the job's tasks, and the span of the gradient that each network's blocks write."""
-        adam, numbers = self.networks.adam, np.array([NETWORKS.index(n) for n in job.networks])
-        is_trained = np.array([name in job.networks for name in NETWORKS])
-        (segments,) = is_trained[adam.segments[:, 2]].nonzero()
-        spans = [(span.start, span.stop) for span in self.networks.spans.values()]
-        if job.joint:
-            numbers, spans = np.array([0]), [(0, len(adam.gradient))]
-        fields = plan_tasks(lengths, job.bounds, minibatches, numbers, segments, job.partials, goal)
-        return tuple(fields), np.array(spans)
-
     def _partial_gradients(self, count: int) -> Floats:
         """Jobs share these rows, since each job writes only its own networks' columns."""
         if len(self._partials) < count:
             # The LSTM's tiles may reach past the end of a row, and must not reach the next row.
             self._partials = aligned(count, len(self.networks.adam.gradient) // 64 * 64 + 128)
         return self._partials
+
+
+def _find_places(
+    networks: FusedNetworks, names: tuple[str, ...], joint: bool
+) -> tuple[Indices, ...]:
+    """For a job on these networks, return the network numbers that its blocks get, the span of
+    the gradient that each number's blocks write, and the Adam segments to sum and step."""
+    adam, numbers = networks.adam, np.array([NETWORKS.index(name) for name in names])
+    segments = np.flatnonzero(np.isin(adam.segments[:, 2], numbers))
+    if joint:
+        return np.array([0]), np.array([(0, len(adam.gradient))]), segments
+    spans = [(span.start, span.stop) for span in networks.spans.values()]
+    return numbers, np.array(spans), segments
