@@ -99,13 +99,12 @@ def imitate(
             run, open_collector = _cloning(teacher, task, spaces, algorithm, parsed)
         folder = resources.enter_context(closing(RunFolder.create(run.options.out, name, base)))
         loop = open_run(
-            run,
+            replace(run, judge_returns=False),
             folder,
             ConfigFile.of(config_env, run.options),
             resources,
             open_collector,
             headline=f"Copying the teacher by {run.method}",
-            judge_returns=False,
             make_log=partial(RunLog, resume_command=f"imitate again, with init_from={folder.path}"),
         )
         loop.run(callback)

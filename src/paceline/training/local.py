@@ -10,20 +10,18 @@ from typing import Any
 
 from paceline.acting.config import ActorConfig, ActorStart
 from paceline.algorithms import find_algorithm
-from paceline.algorithms.base import Learner
 from paceline.algorithms.imitation import IMITATION
 from paceline.collectors.base import Collector
 from paceline.data.storage import PathLike
 from paceline.data.values import copy_data
 from paceline.distributed.learner_group import LearnerPool
-from paceline.distributed.placement import open_placement
+from paceline.distributed.placement import Placement, open_placement
 from paceline.envs import EnvSource, Task
 from paceline.envs.policy_mapping import map_policies
 from paceline.envs.running_statistics import explain_normalizers
 from paceline.errors import FileError, OptionError
 from paceline.evaluation.opponents import locate_opponents, open_opponents
 from paceline.runs.config_file import ConfigFile
-from paceline.runs.console import Console
 from paceline.runs.fingerprint import as_before_use, note_use
 from paceline.runs.folder import RunFolder, read_given_config
 from paceline.runtime.imports import Reference
@@ -150,7 +148,6 @@ class LocalRun:
             check_learners(self.actor_config, algorithm, options)
         self.options = options.with_values(actors=count_actors(self.actor_config, options))
         self._run = replace(run, options=self.options)
-        self._pool: LearnerPool | None = None
 
     def open(self, folder: RunFolder) -> TrainingLoop:
         """Open the run in a claimed folder. The loop takes over the closing of its resources."""
@@ -159,55 +156,30 @@ class LocalRun:
         if folder.config.exists():
             labels = as_before_use(labels, folder.read_config().labels)
         self._resources.callback(lambda: note_use(labels, self._config().labels))
-        notices = []
-        if task.normalizers:  # `resolve` refuses these wrappers in a new run, but not in a resume
-            notices.append(explain_normalizers(task.source.name, task.normalizers))
-        self._loop = loop = open_run(
+        options, actor_config = self.options, self.actor_config
+        placement = self._resources.enter_context(
+            open_placement(actor_config, options, count_threads(actor_config, options))
+        )
+        loop: TrainingLoop = open_run(
             self._run,
             folder,
             replace(config, labels=labels, following=self._run.lr_followers),
             self._resources,
-            self._open_collector,
+            lambda: _open_collector(loop, placement),
             headline=self._headline(),
-            notices=notices,
-            place_workers=self._place_workers,
             make_log=partial(RunLog, task_labels=label_opponents(self._opponent_files)),
         )
         keep_opponents(folder, self._opponent_files)
-        loop.after_update = self._pool.after_update if self._pool else None
+        if task.normalizers:  # `resolve` refuses these wrappers in a new run, but not in a resume
+            loop.console.warn(explain_normalizers(task.source.name, task.normalizers))
+        if options.learners > 1:
+            is_reference = isinstance(options.algo, str) and ":" in options.algo
+            source = Reference.parse(options.algo) if is_reference else None
+            loop.learner_pool = LearnerPool(
+                placement, self._run.algorithm, source, options, loop.state.learners, loop.console
+            )
         loop.resources.push(self._resources.pop_all())
         return loop
-
-    def _place_workers(
-        self, learners: Mapping[str, Learner], console: Console
-    ) -> Mapping[str, Learner]:
-        options, config = self.options, self.actor_config
-        self._placement = self._resources.enter_context(
-            open_placement(config, options, count_threads(config, options))
-        )
-        if options.learners == 1:
-            return learners
-        is_reference = isinstance(options.algo, str) and ":" in options.algo
-        source = Reference.parse(options.algo) if is_reference else None
-        self._pool = LearnerPool(
-            self._placement, self._run.algorithm, source, options, learners, console
-        )
-        return self._pool.learners
-
-    def _open_collector(self) -> Collector:
-        state, warn = self._loop.state, self._loop.console.warn
-        counters, copies = state.counters, range(self.options.num_envs)
-        if counters.reseeds and counters.failures:
-            warn(
-                "The last attempt failed at this point, so it is not replayed. "
-                "Every environment starts a new episode, with a new seed."
-            )
-        start = ActorStart(
-            copies, state.actors, counters.updates, 0, counters.reseeds, state.calls_made()
-        )
-        if self._pool:
-            return self._pool.open(start, counters.steps)
-        return self._placement.open_actors(start, warn)
 
     def _config(self) -> ConfigFile:
         return ConfigFile.of(self._env, self.options.with_values(opponents=self._named_opponents))
@@ -224,6 +196,21 @@ class LocalRun:
             where += f" on the Ray cluster at {options.ray_address}"
         envs = f"{options.num_envs} {'compiled ' if task.compiled else ''}environments"
         return f"Training {task.source.name} with {self._run.method}: {envs} in {where}"
+
+
+def _open_collector(loop: TrainingLoop, placement: Placement) -> Collector:
+    state, counters, copies = loop.state, loop.state.counters, range(placement.config.num_envs)
+    if counters.reseeds and counters.failures:
+        loop.console.warn(
+            "The last attempt failed at this point, so it is not replayed. "
+            "Every environment starts a new episode, with a new seed."
+        )
+    start = ActorStart(
+        copies, state.actors, counters.updates, 0, counters.reseeds, state.calls_made()
+    )
+    if loop.learner_pool:
+        return loop.learner_pool.open(start, counters.steps)
+    return placement.open_actors(start, loop.console.warn)
 
 
 def _check_resume(path: Path, stored: ConfigFile, overrides: Mapping[str, object]) -> None:

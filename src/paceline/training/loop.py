@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from functools import cached_property
 from itertools import chain
 from math import nan
@@ -17,16 +17,14 @@ from paceline.data.checks import DataChecks
 from paceline.data.experience import Experience
 from paceline.data.values import encode
 from paceline.data.weights import Weights
+from paceline.distributed.learner_group import LearnerPool
 from paceline.envs.calls import EnvCall
 from paceline.errors import EnvError, FileError, OptionError, TrainingError
 from paceline.evaluation.periodic import EVALUATION_COLUMNS, SCORE
-from paceline.runs.console import Console
 from paceline.runs.progress import Row
 from paceline.training.interrupts import Interrupts
-from paceline.training.options import Options
 from paceline.training.run import Run
 from paceline.training.run_log import RunLog
-from paceline.training.setup import ResolvedRun
 from paceline.training.state import RunState
 from paceline.training.steering import Turn
 
@@ -45,24 +43,14 @@ class TrainingLoop:
     """
 
     def __init__(
-        self,
-        run: ResolvedRun[Options],
-        state: RunState,
-        log: RunLog,
-        console: Console,
-        open_collector: Callable[[], Collector],
-        *,
-        judge_returns: bool,
+        self, state: RunState, log: RunLog, open_collector: Callable[[], Collector]
     ) -> None:
-        self.state, self.log, self.console = state, log, console
+        self.state, self.log, self.console = state, log, log.console
         self.resources, self.closed = ExitStack(), False  # `close` closes the resources
-        self.after_update: Callable[[Row], None] | None = None
-        self._options, self._algorithm, self._evaluator = run.options, run.algorithm, run.evaluator
-        self._open_collector, self._judge_returns = open_collector, judge_returns
-        # Training returns choose the best policy, unless evaluation does or the policy plays its
-        # own snapshots. If nothing chooses one, the latest policy counts as the best.
-        self._rank_by_returns = judge_returns and not (run.evaluator or state.pool)
-        self._checks = {name: DataChecks(spec) for name, spec in run.specs.items()}
+        self.learner_pool: LearnerPool | None = None  # makes the updates of several learners
+        self._run, self._options = state.run, state.run.options
+        self._open_collector = open_collector
+        self._checks = {name: DataChecks(spec) for name, spec in state.run.specs.items()}
         self._next_rollout, self._calls_sent = state.counters.updates, len(state.calls_made())
         self._signals, self._workers = Interrupts(), ExitStack()
         self._started = self._mid_update = False
@@ -93,7 +81,7 @@ class TrainingLoop:
             yield from self._hand_over(dict(self._turn.row), hold_signals)
         while self.state.counters.steps < self._options.steps:
             asked_at = time.perf_counter()
-            with self._noting_failure(), self._signals.allowed():
+            with self.state.noting_failure(), self._signals.allowed():
                 self._request(len(self.state.requests))
                 experience = self._collector.receive()
             with self._signals.deferred():
@@ -123,15 +111,14 @@ class TrainingLoop:
     def result(self) -> Run:
         if self.closed:
             return Run(self.log.folder.path, self._options.model)
-        latest = Policy(self.state.policy_file(self.state.requests[-1]))
-        return Run(self.log.folder.path, policy=latest)
+        return Run(self.log.folder.path, policy=Policy(self.state.policy_file()))
 
     def call_envs(self, name: str, arguments: object) -> list[Any]:
         """Call a method of every environment, after the rollouts that are already requested."""
         self.start()
         state = self.state
         self._undo_unfinished_calls(name)
-        with self._noting_failure():
+        with state.noting_failure():
             self._request(len(state.requests) - 1 if state.counters.updates else 0)
             call = EnvCall(self._next_rollout, name, arguments)
             answers = cast(EnvCollector, self._collector).call(call)
@@ -203,15 +190,6 @@ class TrainingLoop:
             self._next_rollout = self.state.counters.updates
             self._calls_sent = len(self.state.calls_made())
 
-    @contextmanager
-    def _noting_failure(self) -> Iterator[None]:
-        """Count a failure of the environments, so that a resume can avoid repeating it."""
-        try:
-            yield
-        except Exception as error:
-            self.state.note_failure(error)
-            raise
-
     def _request(self, wanted: int) -> None:
         """Ask the collector for rollouts until `wanted` requests are open.
 
@@ -250,36 +228,39 @@ class TrainingLoop:
         self._mid_update = False
         try:
             steps = state.counters.steps
-            if self._evaluator and not self._evaluator.is_due(steps - experience.steps, steps):
+            if self._run.evaluator and not self._run.evaluator.is_due(
+                steps - experience.steps, steps
+            ):
                 metrics |= dict.fromkeys(EVALUATION_COLUMNS, nan)
             else:
                 metrics |= self._evaluate(state.requests[-1])
         finally:  # the update has been made, so it gets its row even if evaluation fails
             row = self.log.add_row(metrics | self._progress_columns(experience))
             self._turn = Turn(dict(row), len(state.steering.calls))
-        if self._judge_returns:
+        if self._run.judge_returns:
             for notice in state.health.notices(row, experience.batches):
                 self.console.warn(notice)
-        self._algorithm.after_update(dict(row))
+        self._run.algorithm.after_update(dict(row))
         if state.counters.updates == 1:  # refuse a state that cannot be stored before much is lost
-            encode(self._algorithm.save_state(), "What save_state() returns")
-        if self.after_update:
-            self.after_update(row)
+            encode(self._run.algorithm.save_state(), "What save_state() returns")
+        if self.learner_pool:
+            self.learner_pool.after_update(row)
         return row
 
     def _update(self, experience: Experience, waited: float) -> Row:
         state, counters, began = self.state, self.state.counters, time.perf_counter()
         progress, batches = counters.steps / self._options.steps, experience.batches
-        state.follow_curriculum(self._rank_by_returns)
+        state.follow_curriculum()
+        learners = self.learner_pool.learners if self.learner_pool else state.learners
         learned = [
-            (len(batch) or 1, state.learners[name].update(batch, progress, state.changes()))
+            (len(batch) or 1, learners[name].update(batch, progress, state.changes()))
             for name, batch in batches.items()
         ]
         current = experience.current or batches
         scores, is_best = state.episode_stats.record(current, by_policy=len(state.learners) > 1)
         infos = chain.from_iterable(experience.infos.values())
         scores |= state.info_stats.record(infos, scores["Episodes"] > 0, self.console.warn)
-        if is_best and self._rank_by_returns:
+        if is_best and state.rank_by_returns:
             state.best = state.requests[0]
         state.requests.append(state.weights())
         if state.pool:
@@ -299,10 +280,10 @@ class TrainingLoop:
 
     def _evaluate(self, weights: dict[str, Weights]) -> Row:
         """Score `weights` if the run has `eval_every`, and keep them if they are the best yet."""
-        if not self._evaluator:
+        if not self._run.evaluator:
             return {}
         state = self.state
-        metrics = self._evaluator.measure(state.policy_file(weights))
+        metrics = self._run.evaluator.measure(state.policy_file(weights))
         if state.best_test_score is None or metrics[SCORE] >= state.best_test_score:
             state.best, state.best_test_score = weights, metrics[SCORE]
         return metrics

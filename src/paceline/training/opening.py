@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 
 from paceline.algorithms import open_learners
-from paceline.algorithms.base import Learner
 from paceline.algorithms.off_policy import ReplayLearner
 from paceline.collectors.base import Collector
 from paceline.runs.config_file import ConfigFile
@@ -27,9 +26,7 @@ def open_run(
     *,
     headline: str,
     notices: Iterable[str] = (),
-    judge_returns: bool = True,
     extras: Mapping[str, Checkpointed] | None = None,
-    place_workers: Callable[[Mapping[str, Learner], Console], Mapping[str, Learner]] | None = None,
     make_log: Callable[[RunState, RunFolder, ConfigFile, Console], RunLog] = RunLog,
 ) -> TrainingLoop:
     """Start a run in a claimed folder, or restore it from the folder's newest good checkpoint.
@@ -38,10 +35,7 @@ def open_run(
         resources: Closes the learners.
         open_collector: Makes the source of experience, when the loop first needs some.
         headline: The run's first line on the console. `notices` follow it as warnings.
-        judge_returns: False if the training returns are not the policy's, as in imitation. They
-            then neither choose the best policy nor cause warnings.
         extras: Further objects to store in checkpoints, by key.
-        place_workers: Takes the learners of this process, and returns those that the loop updates.
     """
     options = run.options
     if not folder.config.exists():  # written first, so that even a kill now leaves a run to resume
@@ -56,15 +50,12 @@ def open_run(
     if options.learners > 1:  # their processes use the devices, and these learners are only copies
         options = options.with_values(device="cpu")
     initial = {name: p.weights for name, p in run.initial.policies.items()} if run.initial else None
-    learners: Mapping[str, Learner] = resources.enter_context(
+    learners = resources.enter_context(
         open_learners(run.specs, run.algorithm, options, options.seed, initial)
     )
     for name, learner in learners.items():
         if name in run.recorded and isinstance(learner, ReplayLearner):
             learner.remember(run.recorded.pop(name))
-    if place_workers:
-        learners = place_workers(learners, console)
 
     state = RunState(run, learners, extras or {})
-    log = make_log(state, folder, config, console)
-    return TrainingLoop(run, state, log, console, open_collector, judge_returns=judge_returns)
+    return TrainingLoop(state, make_log(state, folder, config, console), open_collector)

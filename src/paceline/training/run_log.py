@@ -35,7 +35,6 @@ class RunLog:
         self.state, self.folder, self.console = state, folder, console
         self._options = state.run.options
         self._config, self._resume_command = config, resume_command
-        self._task = config.task() | (task_labels or {})
         self.latest_row: Row = {}  # the row that `add_user_columns` adds to
         self._unsent: Row = {}  # the columns that TensorBoard has not had yet
         buffers = {
@@ -58,10 +57,10 @@ class RunLog:
                     f"{self._events.path} is not whole. Writing it again from the history."
                 )
             self._events.rewrite(folder.progress)
+        stored_task, state.task = state.task, config.task() | (task_labels or {})
         if checkpoint:
-            self._finish_resume(checkpoint)
-        state.task = self._task
-        if not checkpoint and state.run.initial:
+            self._finish_resume(checkpoint, stored_task)
+        elif state.run.initial:
             state.run.initial.write(folder.initial)
             self.save()
             console.say(f"Starting from {self._options.init_from}")
@@ -154,7 +153,7 @@ class RunLog:
         self.state.restore(saved)
         self._replay.restore(saved)
 
-    def _finish_resume(self, checkpoint: GoodCheckpoint) -> None:
+    def _finish_resume(self, checkpoint: GoodCheckpoint, stored_task: dict[str, str]) -> None:
         """Finish a resume: set damaged checkpoints aside, and see whether the task has changed."""
         state, folder, console = self.state, self.folder, self.console
         for path, fault in checkpoint.damaged.items():
@@ -164,9 +163,7 @@ class RunLog:
             )
         console.say(f"Resuming from step {state.counters.steps:,}")
         # Older checkpoints do not record their task, and config.toml still has it.
-        changed = changed_options(self._task, state.task, folder.read_config().task())
-        state.task = self._task
-        if changed:
+        if changed := changed_options(state.task, stored_task, folder.read_config().task()):
             self._forget_old_task(changed)
         else:
             self._write_policies()
@@ -191,6 +188,5 @@ class RunLog:
         self.console.warn(f"The run's {' and '.join(changed)} changed, so {' '.join(notices)}")
 
     def _write_policies(self) -> None:
-        state, folder = self.state, self.folder
-        state.policy_file(state.requests[-1]).write(folder.policy)
-        state.policy_file(state.best or state.requests[-1]).write(folder.best)
+        self.state.policy_file().write(self.folder.policy)
+        self.state.policy_file(self.state.best).write(self.folder.best)

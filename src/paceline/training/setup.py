@@ -46,6 +46,9 @@ class ResolvedRun(Generic[OptionsT_co]):
     evaluator: Evaluator | None
     recorded: dict[str, SampleBatch]  # the steps of `replay_from`, until the learners take them
     lr_followers: list[str]  # the learning rates that change whenever the user changes `lr`
+    # False if the training returns are not the policy's, as in imitation. They then neither choose
+    # the best policy nor cause warnings.
+    judge_returns: bool = True
 
 
 def resolve(

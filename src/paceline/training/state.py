@@ -1,7 +1,8 @@
 """Everything about a run that a checkpoint holds."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any, Protocol
 
@@ -75,6 +76,9 @@ class RunState:
         self.task: dict[str, str] = {}  # fingerprints of the options that define the task
         self.health = Health(run.options, run.specs)
         self.pool = SnapshotPool(self.requests[0], depth) if run.options.past_selves else None
+        # Training returns choose the best policy, unless evaluation does or the policy plays its
+        # own snapshots. If nothing chooses one, the latest policy counts as the best.
+        self.rank_by_returns = run.judge_returns and not (run.evaluator or self.pool)
         self._parts: dict[str, Checkpointed] = {
             "health": self.health,
             **({"snapshots": self.pool} if self.pool else {}),
@@ -93,8 +97,9 @@ class RunState:
         weights = self.requests[number]
         return self.pool.added_to(weights, number) if self.pool else weights
 
-    def policy_file(self, weights: dict[str, Weights]) -> PolicyFile:
-        """The policies that `weights` has, which may be only some of the run's."""
+    def policy_file(self, weights: dict[str, Weights] | None = None) -> PolicyFile:
+        """The latest policies, or those in `weights`, which may be only some of the run's."""
+        weights = weights or self.requests[-1]
         policies = {
             name: PolicyState(spec, weights[name], name in self.masked)
             for name, spec in self.run.specs.items()
@@ -113,15 +118,20 @@ class RunState:
         """The `call_envs` that the environments had received when `self.actors` was taken."""
         return tuple(call for call in self.steering.calls if call.rollout < self.counters.updates)
 
-    def note_failure(self, error: Exception) -> None:
-        """Decide whether a resume replays the rollout that failed, or starts new episodes.
+    @contextmanager
+    def noting_failure(self) -> Iterator[None]:
+        """If the block's rollout fails, decide whether a resume replays it or starts new episodes.
 
         An EnvError, such as for a NaN reward, would only recur in a replay. Any other exception may
         have a passing cause, or one that the user mends, so it gets one exact replay.
         """
-        self.counters.failures += 1
-        if isinstance(error, EnvError) or self.counters.failures > 1:
-            self.counters.reseeds += 1
+        try:
+            yield
+        except Exception as error:
+            self.counters.failures += 1
+            if isinstance(error, EnvError) or self.counters.failures > 1:
+                self.counters.reseeds += 1
+            raise
 
     def leave_task(self) -> None:
         """Forget everything about the old task except the networks, after a resume changed it.
@@ -145,13 +155,13 @@ class RunState:
                 self.requests[0], len(self.requests)
             )
 
-    def follow_curriculum(self, rank_by_returns: bool) -> None:
+    def follow_curriculum(self) -> None:
         """Before an update, forget steps and scores from before a task-changing `call_envs`."""
         least_slots = self.run.options.learning_starts
         if self.curriculum.advance(self.counters.updates, self.learners, least_slots):
             self.health.forget_returns()
             self.episode_stats.recent, self.episode_stats.best_score = [], None
-            if rank_by_returns:
+            if self.rank_by_returns:
                 self.best = None
 
     def describe(self) -> dict[str, Any]:

@@ -91,7 +91,7 @@ class Trainer:
     @property
     def policy(self) -> Policy:
         """A Policy with the weights of this moment, which later updates do not change."""
-        return Policy(self._state.policy_file(self._state.requests[-1]))
+        return Policy(self._state.policy_file())
 
     @property
     def run(self) -> Run:
