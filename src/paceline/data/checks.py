@@ -13,6 +13,8 @@ _FIRST_BATCHES, _THEN_EVERY = 32, 8
 _FLOAT32_STEP = 2.0**-23  # the gap between neighbouring float32 values, relative to their size
 _REWARD_OFFSET = 200  # warn if the rewards' mean is this many times their range
 
+Ranges = NDArray[np.float64]  # two rows: the lowest and the highest value of each element
+
 
 class DataChecks:
     """Checks one policy's first 32 batches, and then every eighth. Each warning is given once."""
@@ -34,47 +36,40 @@ class DataChecks:
                 name = f"The observation at {path!r}" if path else "The observation"
                 columns = np.array(values.T, order="C")  # NumPy reduces fastest along rows
                 seen = np.array([columns.min(axis=1), columns.max(axis=1)], float)
-                for check in (self._outside, self._rounded, self._dim):
-                    if fault := check(part, bounds, seen):
-                        warnings[check.__name__, path] = f"{name} {fault}"
+                for kind, fault in self._faults(part, bounds, seen).items():
+                    warnings[kind, path] = f"{name} {fault}"
         new = {key: text for key, text in warnings.items() if text and key not in self._said}
         self._said.update(new)
         return list(new.values())
 
-    def _outside(self, part: Part, bounds: NDArray[np.float64], seen: NDArray[np.float64]) -> str:
-        """Warn of values outside the space. Floats get slack, as simulators often overshoot."""
+    def _faults(self, part: Part, bounds: Ranges, seen: Ranges) -> dict[str, str]:
+        """What is wrong with the values `seen` of a part of the observation, by kind of fault."""
+        faults, space = {}, part.leaf.space
         low, high = bounds
-        loose = part.leaf.space.dtype.kind == "f"
-        slack = (high - low) * (0.5 if part in self._spec.images else 10) if loose else 0
+        is_float = space.dtype.kind == "f"  # floats get slack, as simulators often overshoot
+        slack = (high - low) * (0.5 if part in self._spec.images else 10) if is_float else 0
         outside = np.array([seen[0] < low - slack, seen[1] > high + slack])
-        if not outside.any():
-            return ""
-        return (
-            f"holds {seen[outside][0]:g}, which is outside its space, {part.leaf.space}. It is "
-            "used as it is. Correct the space, or the values."
-        )
-
-    def _rounded(self, part: Part, bounds: NDArray[np.float64], seen: NDArray[np.float64]) -> str:
+        if outside.any():
+            faults["outside"] = (
+                f"holds {seen[outside][0]:g}, which is outside its space, {space}. It is used as "
+                "it is. Correct the space, or the values."
+            )
         size = np.abs(seen).max(axis=0)
         lost = (size > 1e5) & (seen[1] - seen[0] < 8 * _FLOAT32_STEP * size)
-        if part.leaf.space.dtype.itemsize < 4 or not lost.any():
-            return ""
-        index = int(lost.argmax())
-        return (
-            f"stays near {size[index]:g} at flat index {index}, where float32 cannot hold changes "
-            f"below {size[index] * _FLOAT32_STEP:.2g}. If they matter, subtract the offset."
-        )
-
-    def _dim(self, part: Part, bounds: NDArray[np.float64], seen: NDArray[np.float64]) -> str:
-        if not part.is_image or self._spec.normalize_images:
-            return ""
-        if not 0 < 8 * np.ptp(seen) < bounds.max():
-            return ""
-        fix = "Rescale it" if self._spec.model == OWN_MODEL else "Train with normalize_images"
-        return (
-            f"has values from {seen.min():g} to {seen.max():g} only, and the model divides them by "
-            f"{bounds.max():g}, so sees next to nothing. {fix}, or narrow the space."
-        )
+        if space.dtype.itemsize >= 4 and lost.any():
+            index = int(lost.argmax())
+            faults["rounded"] = (
+                f"stays near {size[index]:g} at flat index {index}, where float32 cannot hold "
+                f"changes below {size[index] * _FLOAT32_STEP:.2g}. If they matter, subtract the "
+                "offset."
+            )
+        if part.is_image and not self._spec.normalize_images and 0 < 8 * np.ptp(seen) < high.max():
+            fix = "Rescale it" if self._spec.model == OWN_MODEL else "Train with normalize_images"
+            faults["dim"] = (
+                f"has values from {seen.min():g} to {seen.max():g} only, and the model divides "
+                f"them by {high.max():g}, so sees next to nothing. {fix}, or narrow the space."
+            )
+        return faults
 
 
 def _reward_offset(batch: SampleBatch) -> str:

@@ -26,11 +26,6 @@ class UnusableStepError(EnvError):
     row: int
 
 
-def inputs_of(records: Records) -> Inputs:
-    """Views of the fields of step records that the networks read."""
-    return Inputs(records["features"], records["pixels"], records["states"], records["rnn_state"])
-
-
 class StepTable:
     """Records of `ModelSpec.step_type`, with views of their fields.
 
@@ -41,7 +36,7 @@ class StepTable:
         self.spec, self.largest, self.offsets = spec, largest, spec.step_offsets
         self.bytes = np.zeros((count, spec.step_type.itemsize), np.uint8)
         self.records = records = np.frombuffer(self.bytes, spec.step_type)
-        self.inputs = inputs_of(records)
+        self.inputs = Inputs._make(records[name] for name in Inputs._fields)
         self.masks, self.actions = records["masks"], records["actions"]
         self.masks.fill(True)
         self.masked = False  # whether a mask has ever been written

@@ -44,22 +44,14 @@ class Reference:
     def __str__(self) -> str:
         return f"{self.module}:{self.name}"
 
-    def import_module(self) -> types.ModuleType:
-        """Import the module. If it is a file, tell cloudpickle to send its code by value, since
-        the subprocesses of a vector environment could not import it."""
-        module = self._import()
-        if self.source is not None:
-            cloudpickle.register_pickle_by_value(module)
-        return module
-
     def load(self) -> Any:
-        module = self._import()
+        module = self.import_module()
         if not hasattr(module, self.name):
             hint = did_you_mean(self.name, dir(module))
             raise OptionError(f"{self.module} has no {self.name!r}.{hint}")
         return getattr(module, self.name)
 
-    def _import(self) -> types.ModuleType:
+    def import_module(self) -> types.ModuleType:
         if self.source is not None:
             with _RUNNING_SOURCE:
                 return self._run_source(self.source)
@@ -88,6 +80,8 @@ class Reference:
             except BaseException:
                 del sys.modules[name]
                 raise
+            # The subprocesses of a vector environment could not import the file by this name.
+            cloudpickle.register_pickle_by_value(module)
         return sys.modules[name]
 
 

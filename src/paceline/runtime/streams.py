@@ -20,7 +20,7 @@ def writing_to(stream: Any) -> Iterator[None]:
     """Ignore errors from writing to `stream` in the block."""
     try:
         yield
-    except ValueError:  # the program has closed the stream
+    except (AttributeError, ValueError):  # the stream is None, or the program has closed it
         pass
     except OSError as error:
         if error.errno in _NO_READER:
@@ -37,27 +37,25 @@ def fill_standard_descriptors() -> None:
 
 
 class _Forgiving:
-    def __init__(self, stream: TextIO | None) -> None:
+    def __init__(self, stream: Any) -> None:
         self._stream = stream
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        if self._stream is not None:
-            with writing_to(self._stream):
-                try:
-                    self._stream.write(text)
-                except UnicodeEncodeError:
-                    self._stream.write(text.encode("ascii", "backslashreplace").decode())
+        with writing_to(self._stream):
+            try:
+                self._stream.write(text)
+            except UnicodeEncodeError:
+                self._stream.write(text.encode("ascii", "backslashreplace").decode())
         return len(text)
 
     def flush(self) -> None:
-        if self._stream is not None:
-            with writing_to(self._stream):
-                self._stream.flush()
+        with writing_to(self._stream):
+            self._stream.flush()
 
     def isatty(self) -> bool:
-        with suppress(AttributeError, ValueError):  # a custom stream may lack isatty, or be closed
-            return self._stream is not None and self._stream.isatty()
+        with writing_to(self._stream):
+            return bool(self._stream.isatty())
         return False

@@ -3,8 +3,6 @@
 import math
 import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,69 +17,49 @@ from paceline.runtime.jit import kernel
 _NO_REAL_BOUND = 1e30
 
 
-@dataclass(frozen=True)
 class Part:
     """One leaf of an action space. Its value is `centre + spread * flat action`, clipped.
 
+    `mapping` has the rows centre, spread, low and high, and a column for each element.
     A discrete leaf has one branch for each element. For a bounded Box, -1..1 covers the range.
     """
 
-    leaf: Leaf
-    columns: slice
-    mapping: NDArray[np.float64]  # rows: centre, spread, low, high
-    whole_numbers: bool
-
-    @cached_property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.leaf.space.shape)
-
-    @cached_property
-    def dtype(self) -> np.dtype[Any]:
-        dtype: np.dtype[Any] = self.leaf.space.dtype
-        return dtype
-
-    @cached_property
-    def written_as(self) -> np.dtype[Any]:
-        """The type that `map_actions` writes. Rare types go through float64, to save compiling."""
-        return self.dtype if self.dtype in (np.float32, np.int64) else np.dtype(float)
-
-    @property
-    def is_box(self) -> bool:
-        return _is_box(self.leaf)
-
-    @property
-    def bounded(self) -> bool:
-        space = self.leaf.space
-        declared = not self.is_box or space.is_bounded()
-        return bool(declared and (np.abs(self.mapping[2:]) < _NO_REAL_BOUND).all())
-
-    @classmethod
-    def of_choices(cls, leaf: Leaf, columns: slice) -> "Part":
-        counts, lowest = leaf.categories()
-        mapping = np.array([lowest, np.ones(leaf.size), lowest, lowest + counts - 1])
-        return cls(leaf, columns, mapping, whole_numbers=True)
-
-    @classmethod
-    def of_box(cls, leaf: Leaf, columns: slice) -> "Part":
-        box = leaf.space
-        low, high = box.low.ravel().astype(float), box.high.ravel().astype(float)
-        below = box.bounded_below.ravel() & (low > -_NO_REAL_BOUND)
-        above = box.bounded_above.ravel() & (high < _NO_REAL_BOUND)
-        whole_numbers = box.dtype.kind != "f"
-        centre, spread = np.zeros(leaf.size), np.ones(leaf.size)
-        centre[below] = np.maximum(0, low[below] + 1)
-        centre[above] = np.minimum(0, high[above] - 1)
-        both = below & above
-        centre[both] = (low[both] + high[both]) / 2
-        spread[both] = (high[both] - low[both] + whole_numbers) / 2
-        if whole_numbers:  # the largest 64-bit integers round up, out of range, as floats
-            high = np.where(high > 2**53, np.nextafter(high, 0), high)
-        return cls(leaf, columns, np.array([centre, spread, low, high]), whole_numbers)
+    def __init__(self, leaf: Leaf, first_column: int) -> None:
+        self.leaf, self.columns = leaf, slice(first_column, first_column + leaf.size)
+        self.is_box = _is_box(leaf)
+        self._shape, self._dtype = leaf.space.shape, leaf.space.dtype
+        # The type that `map_actions` writes. Rare types go through float64, to save compiling.
+        is_common = self._dtype in (np.float32, np.int64)
+        self._written_as = self._dtype if is_common else np.dtype(float)
+        self.whole_numbers: bool = self._dtype.kind != "f"
+        if self.is_box:
+            low, high = leaf.bounds()
+            below = leaf.space.bounded_below.ravel() & (low > -_NO_REAL_BOUND)
+            above = leaf.space.bounded_above.ravel() & (high < _NO_REAL_BOUND)
+            centre, spread = np.zeros(leaf.size), np.ones(leaf.size)
+            centre[below] = np.maximum(0, low[below] + 1)
+            centre[above] = np.minimum(0, high[above] - 1)
+            both = below & above
+            centre[both] = (low[both] + high[both]) / 2
+            spread[both] = (high[both] - low[both] + self.whole_numbers) / 2
+            if self.whole_numbers:  # the largest 64-bit integers round up, out of range, as floats
+                high = np.where(high > 2**53, np.nextafter(high, 0), high)
+            self.mapping, self.bounded = np.array([centre, spread, low, high]), bool(both.all())
+        else:
+            counts, lowest = leaf.categories()
+            self.mapping = np.array([lowest, np.ones(leaf.size), lowest, lowest + counts - 1])
+            self.bounded = True
 
     def decode(self, actions: NDArray[np.float32]) -> NDArray[Any]:
-        values = np.empty((len(actions), *self.shape), self.written_as)
+        values = np.empty((len(actions), *self._shape), self._written_as)
         map_actions(actions, self.columns.start, self.mapping, self.whole_numbers, values.ravel())
-        return values if self.written_as is self.dtype else values.astype(self.dtype)
+        return values if self._written_as is self._dtype else values.astype(self._dtype)
+
+    def decode_each(self, actions: NDArray[np.float32]) -> list[Any]:
+        values = self.decode(actions)
+        if values.ndim > 1:
+            return list(values)
+        return list(map(np.asarray, values) if self.is_box else values.tolist())
 
 
 @kernel()
@@ -109,34 +87,28 @@ class ActionLayout:
 
     def __init__(self, space: Space) -> None:
         self.space = space
-        all_leaves = leaves(space)
-        counts = [leaf.categories()[0] for leaf in all_leaves if not _is_box(leaf)]
-        self.branches = np.concatenate([np.zeros(0, np.int64), *counts])
-        self.gaussians = sum(leaf.size for leaf in all_leaves if _is_box(leaf))
+        self.branches = np.array(_branches(space), np.int64)
         self.logits = int(self.branches.sum())
-        self.width = len(self.branches) + self.gaussians
+        self._first_logits = self.branches.cumsum() - self.branches
         self._first_choice = int(space.start) if isinstance(space, spaces.Discrete) else None
+        self.parts: list[Part] = []
+        branch, self.gaussians = 0, 0
+        for leaf in leaves(space):
+            if _is_box(leaf):
+                self.parts.append(Part(leaf, len(self.branches) + self.gaussians))
+                self.gaussians += leaf.size
+            else:
+                self.parts.append(Part(leaf, branch))
+                branch += leaf.size
+        self.bounded = all(part.bounded for part in self.parts)
+        self.width = len(self.branches) + self.gaussians
         if not self.width:
             raise EnvError(f"The action space {space} is empty, so there is nothing to learn.")
-
-        self.parts: list[Part] = []
-        branch, gaussian = 0, len(self.branches)
-        for leaf in all_leaves:
-            if _is_box(leaf):
-                self.parts.append(Part.of_box(leaf, slice(gaussian, gaussian + leaf.size)))
-                gaussian += leaf.size
-            else:
-                self.parts.append(Part.of_choices(leaf, slice(branch, branch + leaf.size)))
-                branch += leaf.size
 
     @property
     def combinations(self) -> int:
         """In how many ways one choice can be taken from each branch."""
         return math.prod(self.branches.tolist())
-
-    @property
-    def bounded(self) -> bool:
-        return all(part.bounded for part in self.parts)
 
     def decode_batch(self, actions: NDArray[np.float32]) -> Any:
         """Flat actions [rows, width] as one batched value, which a vector environment takes."""
@@ -146,10 +118,9 @@ class ActionLayout:
 
     def decode_each(self, actions: NDArray[np.float32]) -> list[Any]:
         """Flat actions [rows, width] as one value of the space for each row."""
-        part = self.parts[0]
-        if not part.leaf.path:  # the space is not nested
-            return _unbatch(part.leaf, part.decode(actions))
-        columns = [_unbatch(part.leaf, part.decode(actions)) for part in self.parts]
+        if not self.parts[0].leaf.path:  # the space is not nested
+            return self.parts[0].decode_each(actions)
+        columns = [part.decode_each(actions) for part in self.parts]
         return [assemble(self.space, iter(row)) for row in zip(*columns, strict=True)]
 
     def decode_row(self, actions: NDArray[np.float32], row: int) -> Any:
@@ -189,7 +160,7 @@ class ActionLayout:
         """Masks [rows, logits] in which a branch that allowed nothing allows every choice."""
         if not self.logits:
             return masks
-        possible = np.logical_or.reduceat(masks, self.branches.cumsum() - self.branches, axis=1)
+        possible = np.logical_or.reduceat(masks, self._first_logits, axis=1)
         return np.asarray(masks | np.repeat(~possible, self.branches, axis=1))
 
     def sample_uniformly(
@@ -207,8 +178,7 @@ class ActionLayout:
 
     def legal(self, actions: NDArray[np.float32], masks: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """For each row: whether its mask allows every choice of its flat action."""
-        firsts = self.branches.cumsum() - self.branches
-        chosen = actions[:, : len(self.branches)].astype(np.int64) + firsts
+        chosen = actions[:, : len(self.branches)].astype(np.int64) + self._first_logits
         return np.asarray(np.take_along_axis(masks, chosen, axis=1).all(axis=1))
 
     def argmax(self, scores: NDArray[Any]) -> NDArray[np.float32]:
@@ -237,14 +207,8 @@ def _is_box(leaf: Leaf) -> bool:
     return isinstance(leaf.space, spaces.Box)
 
 
-def _unbatch(leaf: Leaf, batch: NDArray[Any]) -> list[Any]:
-    if batch.ndim > 1:
-        return list(batch)
-    return list(map(np.asarray, batch) if _is_box(leaf) else batch.tolist())
-
-
 def _branches(space: Space) -> list[int]:
-    return [int(n) for leaf in leaves(space) if not _is_box(leaf) for n in leaf.categories()[0]]
+    return [n for leaf in leaves(space) if not _is_box(leaf) for n in leaf.categories()[0].tolist()]
 
 
 def _join_mask(mask: Any, space: Space, batch: tuple[int, ...]) -> NDArray[Any]:

@@ -1,7 +1,6 @@
 """Observations as a vector of features and, for images, a vector of bytes."""
 
 import math
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,21 +23,21 @@ class Inputs(NamedTuple):
     rnn_state: NDArray[np.float32]  # the recurrent state before the step
 
 
-@dataclass(frozen=True, eq=False)
 class Part:
     """The columns of the flat features, or of the pixels, that hold one leaf of an observation."""
 
-    leaf: Leaf
-    columns: slice
-    is_image: bool = False  # an image of bytes, which goes to the pixels unconverted
-    # For a one-hot leaf: the element that each column stands for, and the value that sets it.
-    elements: NDArray[np.int64] | None = None
-    codes: NDArray[np.int64] | None = None
-
-    @property
-    def field(self) -> str:
-        """The name of the field of `Inputs` that holds this part."""
-        return "pixels" if self.is_image else "features"
+    def __init__(self, leaf: Leaf, first_column: int, *, is_image: bool = False) -> None:
+        self.leaf, width = leaf, leaf.size
+        self.is_image = is_image  # an image of bytes, which goes to the pixels unconverted
+        self.field = "pixels" if is_image else "features"  # the field of `Inputs` that holds it
+        # For a one-hot leaf: the element that each column stands for, and the value that sets it.
+        self.elements = self.codes = None
+        if isinstance(leaf.space, spaces.Discrete | spaces.MultiDiscrete):
+            counts, lowest = leaf.categories()
+            width = int(counts.sum())
+            self.elements = np.repeat(np.arange(leaf.size), counts)
+            self.codes = np.arange(width) + (lowest - (counts.cumsum() - counts))[self.elements]
+        self.columns = slice(first_column, first_column + width)
 
     def write(self, observation: Any, target: NDArray[Any]) -> None:
         values = self.leaf.read(observation, target.shape[:-1])
@@ -64,13 +63,18 @@ class ObservationLayout:
     def __init__(self, space: Space, *, keep_images: bool = False) -> None:
         self.has_mask = isinstance(space, spaces.Dict) and MASK_KEY in space.spaces
         self.space = space
-        self.keep_images = keep_images
         self.parts: list[Part] = []
         self.features = self.pixels = 0
         self._tuples = [node for node in tuples(space) if node.path[:1] != (MASK_KEY,)]
         for leaf in leaves(space):
-            if leaf.path[:1] != (MASK_KEY,):
-                self._add(leaf)
+            if leaf.path[:1] == (MASK_KEY,):
+                continue
+            if keep_images and has_image_shape(leaf.space) and leaf.space.dtype == np.uint8:
+                self.parts.append(Part(leaf, self.pixels, is_image=True))
+                self.pixels = self.parts[-1].columns.stop
+            else:
+                self.parts.append(Part(leaf, self.features))
+                self.features = self.parts[-1].columns.stop
         is_flat = isinstance(space, spaces.Box) and space.shape == (self.features,)
         self._flat_shape = space.shape if is_flat else None
 
@@ -78,8 +82,10 @@ class ObservationLayout:
         """Which features to standardise. Binary ones are not: a rare 1 would become huge."""
         continuous = np.zeros(self.features, bool)
         for part in self.parts:
-            if isinstance(part.leaf.space, spaces.Box) and not part.is_image:
-                continuous[part.columns] = not _is_binary(part.leaf.space)
+            box = part.leaf.space
+            if isinstance(box, spaces.Box) and not part.is_image:
+                is_zero_to_one = (box.low == 0).all() and (box.high == 1).all()
+                continuous[part.columns] = box.low.dtype.kind == "f" or not is_zero_to_one
         return continuous
 
     def write(self, observation: Any, inputs: Inputs, rows: int | slice) -> None:
@@ -106,21 +112,6 @@ class ObservationLayout:
                 f"The observation{place} does not fit its space, {leaf.space}: {reason}."
             ) from None
 
-    def _add(self, leaf: Leaf) -> None:
-        if self.keep_images and has_image_shape(leaf.space) and leaf.space.dtype == np.uint8:
-            self.parts.append(Part(leaf, slice(self.pixels, self.pixels + leaf.size), True))
-            self.pixels += leaf.size
-            return
-        width, elements, codes = leaf.size, None, None
-        if isinstance(leaf.space, spaces.Discrete | spaces.MultiDiscrete):
-            counts, lowest = leaf.categories()
-            width = int(counts.sum())
-            elements = np.repeat(np.arange(leaf.size), counts)
-            codes = np.arange(width) + (lowest - (counts.cumsum() - counts))[elements]
-        columns = slice(self.features, self.features + width)
-        self.parts.append(Part(leaf, columns, elements=elements, codes=codes))
-        self.features += width
-
 
 def has_image_shape(space: Any) -> bool:
     return (
@@ -140,7 +131,3 @@ def channels_first(shape: tuple[int, ...]) -> tuple[list[int], tuple[int, int, i
         axes.insert(-2, axes.pop())
     *channels, height, width = (shape[axis] for axis in axes)
     return axes, (math.prod(channels), height, width)
-
-
-def _is_binary(box: spaces.Box) -> bool:
-    return box.low.dtype.kind != "f" and bool((box.low == 0).all() and (box.high == 1).all())

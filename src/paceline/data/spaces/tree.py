@@ -31,15 +31,6 @@ class Leaf(NamedTuple):
     def size(self) -> int:
         return math.prod(self.space.shape)
 
-    @property
-    def elements(self) -> float:
-        """This leaf's count towards MAX_ELEMENTS. It is a float, since int64 could overflow."""
-        if isinstance(self.space, spaces.Discrete):
-            return float(self.space.n)
-        if isinstance(self.space, spaces.MultiDiscrete):
-            return float(self.space.nvec.sum(dtype=float))
-        return self.size
-
     def pick(self, value: Any) -> Any:
         """This leaf's part of a nested value."""
         for key in self.path:
@@ -92,7 +83,11 @@ def leaves(space: Space) -> list[Leaf]:
         if isinstance(leaf.space, spaces.Dict | spaces.Tuple):
             continue
         _check_kind(leaf)
-        elements += leaf.elements
+        if isinstance(leaf.space, spaces.Discrete | spaces.MultiDiscrete):
+            counts = leaf.space.n if isinstance(leaf.space, spaces.Discrete) else leaf.space.nvec
+            elements += np.sum(counts, dtype=float)  # int64 could overflow
+        else:
+            elements += leaf.size
         if elements > MAX_ELEMENTS:
             raise EnvError(
                 f"A space has more than {MAX_ELEMENTS:,} elements or choices, which is the most "
