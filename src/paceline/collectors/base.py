@@ -1,6 +1,9 @@
-"""The interface that the training loop collects through, and a collector with one actor."""
+"""The interface that the training loop collects through, and its simplest implementation."""
 
 from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from functools import cache, partial
 from typing import Any, Protocol
 
 from paceline.acting.actor import Actor
@@ -28,35 +31,45 @@ class EnvCollector(Collector, Protocol):
         """Finish the open requests, then call every environment. Returns results or an error."""
 
 
-def join_results(shares: list[list[Any] | str]) -> list[Any] | str:
-    """Join several actors' answers to an EnvCall: the first error message, or all the results."""
-    faults = [share for share in shares if isinstance(share, str)]
-    return faults[0] if faults else [result for share in shares for result in share]
+def join_results(shares: Iterable[list[Any] | str]) -> list[Any] | str:
+    """Join several actors' answers to an EnvCall, or stop at the first error message."""
+    results = []
+    for share in shares:
+        if isinstance(share, str):
+            return share
+        results += share
+    return results
 
 
 class InlineCollector:
-    """Runs one actor in the calling thread, when its experience is asked for.
+    """Runs its actors in the calling thread, when their experience is asked for.
 
     Each request keeps its weights, so `max_lag` gives the same results as with actor processes.
     """
 
-    def __init__(self, actor: Actor) -> None:
-        self._actor = actor
-        self._requests: deque[dict[str, Weights]] = deque()
-        self._ready: deque[Experience] = deque()
+    def __init__(self, *actors: Actor) -> None:
+        self._actors = actors
+        self._requests: deque[list[Callable[[], Experience]]] = deque()
 
     def request(self, weights: dict[str, Weights]) -> None:
-        self._requests.append(weights)
+        self._requests.append([self._begin(actor, weights) for actor in self._actors])
 
     def receive(self) -> Experience:
-        if self._ready:
-            return self._ready.popleft()
-        return self._actor.collect(self._requests.popleft())
+        experience = Experience.join([finish() for finish in self._requests[0]])
+        self._requests.popleft()
+        return experience
 
     def call(self, call: EnvCall) -> list[Any] | str:
-        while self._requests:
-            self._ready.append(self._actor.collect(self._requests.popleft()))
-        return self._actor.call(call)
+        for request in self._requests:
+            for finish in request:
+                finish()
+        return join_results(actor.call(call) for actor in self._actors)
 
     def close(self) -> None:
-        self._actor.close()
+        with ExitStack() as cleanup:
+            for actor in self._actors:
+                cleanup.callback(actor.close)
+
+    def _begin(self, actor: Actor, weights: dict[str, Weights]) -> Callable[[], Experience]:
+        """Return a function that finishes the actor's rollout, and gives it at every call."""
+        return cache(partial(actor.collect, weights))

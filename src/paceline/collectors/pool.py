@@ -10,12 +10,10 @@ from paceline.acting.actor import Actor
 from paceline.acting.config import ActorConfig, ActorStart
 from paceline.collectors.base import join_results
 from paceline.collectors.worker import (
-    POLL_SECONDS,
-    Watch,
     Worker,
     WorkerBackend,
-    WorkerFailedError,
     check_restart,
+    gather,
     make_opener,
     stop_all,
 )
@@ -33,7 +31,6 @@ class _Share:
     worker: Worker
     delivered: int = 0  # steps that the present worker has delivered
     failures: int = 0  # workers that have failed since the last rollout arrived
-    dropped: int = 0  # steps that those workers took and never delivered
 
 
 class ActorPool:
@@ -48,7 +45,8 @@ class ActorPool:
         warn: Callable[[str], None],
     ) -> None:
         self._backend, self._config, self._options, self._warn = backend, config, options, warn
-        self._requests: deque[Any] = deque()
+        self._unanswered: deque[tuple[str, Any]] = deque()  # each call's method and argument
+        self._dropped = 0  # steps that failed workers took since the last rollout arrived
         self._ready: deque[Experience] = deque()
         self._shares: dict[int, _Share] = {}
         try:
@@ -59,19 +57,16 @@ class ActorPool:
             raise
 
     def request(self, weights: dict[str, Weights]) -> None:
-        self._requests.append(self._backend.share(weights))
-        for share in self._shares.values():
-            share.worker.submit("collect", self._requests[-1])
+        self._submit("collect", self._backend.share(weights))
 
     def receive(self) -> Experience:
         return self._ready.popleft() if self._ready else self._collect()
 
     def call(self, call: EnvCall) -> list[Any] | str:
-        while self._requests:
+        while self._unanswered:
             self._ready.append(self._collect())
-        for share in self._shares.values():
-            share.worker.submit("call", call)
-        results = join_results(self._replies([("call", call)], lambda share, reply: reply))
+        self._submit("call", call)
+        results = join_results(self._replies())
         if not isinstance(results, str):  # the call succeeded, so a restarted actor must repeat it
             for share in self._shares.values():
                 share.start = replace(share.start, calls=(*share.start.calls, call))
@@ -79,44 +74,38 @@ class ActorPool:
 
     def close(self) -> None:
         stop_all([share.worker for share in self._shares.values()])
-        self._requests.clear()  # Ray frees shared weights only once nothing refers to them
+        self._unanswered.clear()  # Ray frees shared weights only once nothing refers to them
+
+    def _submit(self, method: str, argument: Any) -> None:
+        self._unanswered.append((method, argument))
+        for share in self._shares.values():
+            share.worker.submit(method, argument)
+
+    def _replies(self) -> list[Any]:
+        """Wait for every actor's reply to the oldest call."""
+        workers = {number: share.worker for number, share in self._shares.items()}
+        replies = gather(workers, self._options.actor_timeout, "step or reset", self._restart)
+        self._unanswered.popleft()
+        return replies
 
     def _collect(self) -> Experience:
-        shares = self._replies([("collect", weights) for weights in self._requests], _accept)
-        self._requests.popleft()
-        return Experience.join(shares)
-
-    def _replies(
-        self, due: list[tuple[str, Any]], accept: Callable[[_Share, Any], Any]
-    ) -> list[Any]:
-        """Wait for each actor's next reply. A failed actor restarts, and is sent `due` again."""
-        waiting = {number: self._watch(number) for number in self._shares}
-        arrived = {}
-        while waiting:
-            # Poll all actors in turn, so that the actors of a lost node restart side by side.
-            patience = POLL_SECONDS
-            for number, watch in list(waiting.items()):
-                try:
-                    reply = watch.poll(patience)
-                except WorkerFailedError as failure:
-                    self._restart(number, str(failure), due)
-                    waiting[number], reply = self._watch(number), None
-                if reply is None:
-                    patience = 0
-                else:
-                    arrived[number] = accept(self._shares[number], reply)
-                    del waiting[number]
-        return [arrived[number] for number in self._shares]
+        rollouts: list[Experience] = self._replies()
+        for share, rollout in zip(self._shares.values(), rollouts, strict=True):
+            share.start = replace(share.start, state=rollout.state)
+            share.delivered += rollout.steps
+            share.failures = 0
+        dropped, self._dropped = self._dropped, 0
+        return replace(Experience.join(rollouts), dropped=dropped)
 
     def _launch(self, number: int, start: ActorStart) -> Worker:
-        return self._backend.launch(make_opener(partial(Actor, self._config, start)), number)
+        worker = self._backend.launch(make_opener(partial(Actor, self._config, start)), number)
+        for method, argument in self._unanswered:
+            worker.submit(method, argument)
+        return worker
 
-    def _watch(self, number: int) -> Watch:
-        return Watch(self._shares[number].worker, self._options.actor_timeout, "step or reset")
-
-    def _restart(self, number: int, cause: str, due: list[tuple[str, Any]]) -> None:
+    def _restart(self, number: int, cause: str) -> Worker:
         share = self._shares[number]
-        share.dropped += max(0, share.worker.progress().steps - share.delivered)
+        self._dropped += max(0, share.worker.progress().steps - share.delivered)
         share.failures += 1
         stop_all([share.worker])
         restarts, allowed = share.start.restarts, self._options.max_restarts
@@ -124,13 +113,4 @@ class ActorPool:
         self._warn(f"Restarting actor {number} ({restarts + 1} of {allowed}). It {cause}")
         share.start = replace(share.start, restarts=restarts + 1)
         share.worker, share.delivered = self._launch(number, share.start), 0
-        for order in due:
-            share.worker.submit(*order)
-
-
-def _accept(share: _Share, experience: Experience) -> Experience:
-    experience = replace(experience, dropped=share.dropped)
-    share.start = replace(share.start, state=experience.state)
-    share.delivered += experience.steps
-    share.failures = share.dropped = 0
-    return experience
+        return share.worker

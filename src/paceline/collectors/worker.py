@@ -4,7 +4,7 @@ import pickle
 import socket
 import time
 import traceback
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import cloudpickle
@@ -89,7 +89,7 @@ class Host:
             try:
                 self._object = self._object or self._open()
                 return getattr(self._object, method)(*arguments)
-            except PacelineError as error:
+            except (PacelineError, WorkerFailedError) as error:
                 self._failure = error
             except Exception:
                 self._failure = WorkerFailedError(f"raised:\n{traceback.format_exc().rstrip()}")
@@ -136,6 +136,31 @@ class Watch:
         elif beats and silence > self._timeout:
             raise WorkerFailedError(f"hung: no {self._sign} in {self._timeout:g} s (actor_timeout)")
         return None
+
+
+def gather(
+    workers: Mapping[int, Worker], timeout: float, sign: str, restart: Callable[[int, str], Worker]
+) -> list[Any]:
+    """Wait for the next reply of each of the numbered `workers`, under a Watch.
+
+    If a worker fails, `restart` gets its number and the cause. It must either raise, or return a
+    new worker that has been sent the same calls.
+    """
+    waiting = {number: Watch(worker, timeout, sign) for number, worker in workers.items()}
+    replies = dict.fromkeys(workers)
+    while waiting:
+        # Poll all workers in turn, so that those of a lost node restart side by side.
+        patience = POLL_SECONDS
+        for number, watch in list(waiting.items()):
+            try:
+                replies[number] = watch.poll(patience)
+            except WorkerFailedError as failure:
+                waiting[number] = Watch(restart(number, str(failure)), timeout, sign)
+            if replies[number] is None:
+                patience = 0
+            else:
+                del waiting[number]
+    return list(replies.values())
 
 
 def check_restart(who: str, cause: str, failures: int, restarts: int, allowed: int) -> None:

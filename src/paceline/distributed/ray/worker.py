@@ -15,20 +15,17 @@ class _DismissedError(Exception):
     """Raised from the heartbeat, to abort a rollout once the trainer has dismissed the worker."""
 
 
-class PacelineWorker:
+class PacelineWorker(Host):
     """The Ray actor. It runs calls in order, while a second thread reports its progress."""
 
     def __init__(self, opener: bytes) -> None:
-        self._host = Host(opener, self._heartbeat)
+        super().__init__(opener, self._count_beat)
         self._beats = self._steps = 0
         self._dismissed = False
 
     def call(self, method: str, *arguments: Any) -> tuple[Any, Progress]:
         # Copy the arguments: Ray's arrays are read-only, and Numba would compile anew for those.
-        return self._host.call(method, *copy.deepcopy(arguments)), self.progress()
-
-    def close(self) -> None:
-        self._host.close()
+        return super().call(method, *copy.deepcopy(arguments)), self.progress()
 
     @ray.method(concurrency_group="supervision")
     def progress(self) -> Progress:
@@ -38,7 +35,7 @@ class PacelineWorker:
     def dismiss(self) -> None:
         self._dismissed = True
 
-    def _heartbeat(self, steps: int) -> None:
+    def _count_beat(self, steps: int) -> None:
         if self._dismissed and steps:
             raise _DismissedError
         self._beats += 1
