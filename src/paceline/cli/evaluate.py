@@ -59,26 +59,18 @@ def _evaluate(
     if in_every_seat:  # these words go to `evaluate` as they are, in place of the run's opponents
         flags["opponents"] = {}
     values = _with_stored(run, flags, keep_opponents=not random_agents)
-    env = values.pop("env", None)
-    options = Options.parse(values)
+    env, model = values.pop("env", None), values.pop("model", None)
+    arguments = Options.parse(values).explicit_values() | {"video": video}
+    if in_every_seat:
+        arguments["opponents"] = words
     is_path = run.exists() or not (str(run) == RANDOM or names_code(str(run)))
-    policy = read_policy(run, values.get("model")) if is_path else str(run)
+    policy = read_policy(run, model) if is_path else str(run)
     if env is None:
         raise OptionError(f"No config.toml beside {run} names an environment. Pass --env.")
     result = evaluate(
-        policy,
-        env,
-        episodes,
-        options.seed,
-        deterministic=not sample,
-        env_kwargs=options.env_kwargs,
-        max_episode_steps=options.max_episode_steps,
-        random_agents=random_agents,
-        video=video,
-        info_sums=options.info_sums,
-        opponents=words if in_every_seat else options.opponents,
+        policy, env, episodes, deterministic=not sample, random_agents=random_agents, **arguments
     )
-    _print(result, random_agents, against_others=bool(in_every_seat or options.opponents))
+    _print(result, random_agents, against_others=bool(arguments.get("opponents")))
     if video:
         print(f"Wrote {video}")
 

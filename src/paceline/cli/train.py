@@ -23,7 +23,7 @@ _LINGER_SECONDS = 2.0  # time for a server's agents to fetch the last weights, b
 
 def add_commands(commands: Commands) -> None:
     parser = add_command(commands, "train ENV", _train, "Train a policy.")
-    parser.add_argument("env", metavar="ENV", nargs="?", default=None, help=ENV_HELP)
+    parser.add_argument("env", metavar="ENV", nargs="?", help=ENV_HELP)
     parser.add_argument("--config", metavar="FILE", help="a TOML file of options; flags win")
     parser.add_argument("--seeds", type=int, metavar="N", help="train N seeds, into OUT/seed-K")
     add_option_flags(parser, Options.model_fields)
@@ -42,7 +42,7 @@ def add_commands(commands: Commands) -> None:
         help="file.py:function, module:function or a policy, which need ENV; or a server's run "
         "folder with recorded episodes, or a local Minari dataset",
     )
-    parser.add_argument("env", metavar="ENV", nargs="?", default=None, help=ENV_HELP)
+    parser.add_argument("env", metavar="ENV", nargs="?", help=ENV_HELP)
     parser.add_argument("--algo", help="sac or dqn, for a policy that those can go on from")
     add_option_flags(parser, IMITATION_OPTIONS, show_defaults=False)
 
@@ -60,14 +60,12 @@ def add_commands(commands: Commands) -> None:
     add_option_flags(parser, names, declared_in=ServeOptions)
 
 
-def _train(env: str | None, seeds: int | None = None, **values: Any) -> None:
+def _train(seeds: int | None = None, **values: Any) -> None:
     if seeds is None:
-        train(env, **values)
+        train(**values)
         return
     if seeds < 1:
         raise OptionError(f"--seeds must be at least 1, not {seeds}.")
-    if env is not None:
-        values["env"] = env
     if "config" in values:  # read it once for all seeds, since it may be a pipe
         values = read_given_config(values.pop("config")).overridden_by(values)
     first = Options.parse({name: values.get(name) for name in ("seed", "out")})

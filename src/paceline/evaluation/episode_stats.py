@@ -61,7 +61,7 @@ class Luck:
 class EpisodeStats:
     """The latest statistics of finished episodes, and the best score so far."""
 
-    metrics: Row = field(default_factory=dict)  # repeated in each row until more episodes finish
+    figures: Row = field(default_factory=dict)  # columns that repeat until more episodes finish
     # The count and the sum of the returns in each recent update. Updates are kept whole, because
     # cutting one could count the winner of a game without its loser.
     recent: list[tuple[int, float]] = field(default_factory=list)
@@ -69,22 +69,17 @@ class EpisodeStats:
     luck: Luck = field(default_factory=Luck)
 
     def describe(self) -> dict[str, Any]:
-        return {
-            "figures": self.metrics,
-            "recent": self.recent,
-            "best_score": self.best_score,
-            "luck": asdict(self.luck),
-        }
+        return asdict(self)
 
     def restore(self, saved: Mapping[str, Any]) -> None:
-        self.metrics, self.best_score = saved["figures"], saved["best_score"]
+        self.figures, self.best_score = saved["figures"], saved["best_score"]
         # Older checkpoints list single returns, and have no `luck`.
         singly = [(1, score) for score in saved.get("recent_returns", ())]
         self.recent = [(count, total) for count, total in saved.get("recent", singly)]
         self.luck = Luck(**saved.get("luck", {}))
 
     def clear(self) -> None:
-        self.metrics, self.recent, self.best_score, self.luck = {}, [], None, Luck()
+        self.figures, self.recent, self.best_score, self.luck = {}, [], None, Luck()
 
     def record(self, batches: Mapping[str, SampleBatch], *, by_policy: bool) -> tuple[Row, bool]:
         """This update's columns, and whether the policy that acted is the best so far."""
@@ -92,19 +87,19 @@ class EpisodeStats:
         returns, lengths = map(np.concatenate, zip(*finished.values(), strict=True))
         if by_policy:
             for name, (policy_returns, _) in finished.items():
-                self.metrics.setdefault(f"AverageEpRet/{name}", math.nan)
+                self.figures.setdefault(f"AverageEpRet/{name}", math.nan)
                 if len(policy_returns):
-                    self.metrics[f"AverageEpRet/{name}"] = float(policy_returns.mean())
+                    self.figures[f"AverageEpRet/{name}"] = float(policy_returns.mean())
         if not len(returns):
-            return {**self.metrics, "Episodes": 0}, False
-        self.metrics |= {
+            return {**self.figures, "Episodes": 0}, False
+        self.figures |= {
             "AverageEpRet": float(returns.mean()),
             "StdEpRet": float(returns.std()),
             "MaxEpRet": float(returns.max()),
             "MinEpRet": float(returns.min()),
             "EpLen": float(lengths.mean()),
         }
-        return {**self.metrics, "Episodes": len(returns)}, self._is_best(returns)
+        return {**self.figures, "Episodes": len(returns)}, self._is_best(returns)
 
     def _is_best(self, returns: NDArray[np.float64]) -> bool:
         self.luck.record(returns)
@@ -115,7 +110,7 @@ class EpisodeStats:
         if episodes < JUDGED_EPISODES:
             return False
         # A tie goes to the later policy. In zero-sum self-play all tie, but for rounding.
-        score, tie = total / episodes, 1e-6 * self.metrics["StdEpRet"] + self.luck.margin
+        score, tie = total / episodes, 1e-6 * self.figures["StdEpRet"] + self.luck.margin
         if self.best_score is None or score > self.best_score:
             self.best_score = score
         return score >= self.best_score - tie

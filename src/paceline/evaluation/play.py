@@ -88,17 +88,15 @@ def evaluate(
     source = EnvSource.of(env, options.env_kwargs, options.max_episode_steps)
     source = replace(source, info_sums=options.info_sums)
     at_random = [random_agents] if isinstance(random_agents, str) else list(random_agents)
-    recorder = Video(Path(video).absolute()) if video else None
 
     with ExitStack() as stack:
+        recorder = stack.enter_context(closing(Video(Path(video).absolute()))) if video else None
         task = inspect_for(
             player.specs if isinstance(player, PolicyFile) else {},
             source.rendering() if video else source,
             options.seed,
         )
         stack.callback(task.release)
-        if recorder:
-            stack.callback(recorder.close)
         for agent in set(at_random) - task.spaces.keys():
             raise OptionError(
                 f"{source.name} has no agent {agent!r}, only {list(task.spaces)}."
