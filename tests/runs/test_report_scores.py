@@ -12,7 +12,7 @@ from toys import Toy, train
 
 from paceline.cli import main
 from paceline.runs.config_file import ConfigFile
-from paceline.runs.report.estimates import estimate, interquartile_mean
+from paceline.runs.report.estimates import interquartile_mean, margin_of
 from paceline.runs.report.past_run import read_runs
 from paceline.runs.report.settings import group_settings
 
@@ -56,24 +56,24 @@ def test_the_interquartile_mean_drops_a_quarter_at_each_end(scores, expected):
 def test_the_interval_of_five_seeds_holds_the_true_score_95_times_in_100(failing):
     random = np.random.default_rng(0)
     trials = random.normal(0, 0.05, (600, 5)) + (random.random((600, 5)) >= failing)
-    intervals = [estimate(scores.tolist()).interval for scores in trials]
-    assert 0.92 < np.mean([low <= 1 - failing <= high for low, high in intervals]) < 0.985
+    held = [abs(interquartile_mean(s) - (1 - failing)) <= margin_of(s) for s in trials.tolist()]
+    assert 0.92 < np.mean(held) < 0.985
 
 
 def test_a_seed_that_failed_widens_a_difference_to_welchs_interval():
     scores, baseline = [-50, 4, 5, 6, 7, 8, 9, 10], [0, 1, 2, 3, 30]
     welchs = stats.ttest_ind(scores, baseline, equal_var=False).confidence_interval()
-    assert np.ptp(estimate(scores, baseline).interval) == pytest.approx(np.ptp(welchs))
+    assert 2 * margin_of(scores, baseline) == pytest.approx(np.ptp(welchs))
 
 
 def test_intervals_repeat_whatever_the_order_and_need_five_seeds():
     scores = np.random.default_rng(0).normal(size=9).tolist()
-    assert estimate(scores) == estimate(scores[::-1])
-    assert estimate(scores[:5]).interval
-    assert not estimate(scores[:4]).interval
-    assert not estimate(scores, baseline=scores[:4]).interval
-    low, high = estimate(scores, baseline=scores).interval
-    assert low < -0.1 < 0.1 < high
+    assert interquartile_mean(scores) == interquartile_mean(scores[::-1])
+    assert margin_of(scores) == margin_of(scores[::-1])
+    assert margin_of(scores[:5])
+    assert margin_of(scores[:4]) is None
+    assert margin_of(scores, scores[:4]) is None
+    assert margin_of(scores, scores) > 0.1
 
 
 def test_settings_are_compared_with_the_first_that_is_scored_alike():

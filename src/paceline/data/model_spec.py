@@ -2,9 +2,9 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,7 +28,8 @@ EPSILON_GREEDY, JOINT_EPSILON_GREEDY = "EpsilonGreedy", "JointEpsilonGreedy"
 _MOST_CRITICS = 64  # so that a damaged file cannot ask for an endless table of layers
 
 
-class Critics(NamedTuple):
+@dataclass(frozen=True)
+class Critics:
     """The critics that an algorithm trains."""
 
     count: int = 1
@@ -69,7 +70,7 @@ class ModelSpec:
             ("rnn_state", np.float32, (self.rnn_size,)),
             ("masks", np.bool_, (self.actions.logits,)),
             ("pixels", np.uint8, (self.observations.pixels,)),
-            ("sources", np.uint8),  # what chose the action: a Source from data/steps.py
+            ("sources", np.uint8),  # what chose the action: a Source from data/sources.py
         ]
         return np.dtype(fields, align=True)
 
@@ -144,7 +145,7 @@ class ModelSpec:
 
     def describe(self) -> dict[str, Any]:
         """The spec as JSON, for files and for agents. `engines.models.read_spec` reads it."""
-        critics = {"critics": self.critics._asdict()}
+        critics = {"critics": asdict(self.critics)}
         return self.describe_choices() | critics | self.layers.describe()
 
     def describe_choices(self) -> dict[str, Any]:
@@ -186,7 +187,7 @@ class ModelSpec:
         distribution = description.get("distribution", DEFAULT_DISTRIBUTION)
         # Older files do not list their critics. Only SAC's, with this distribution, had two.
         critics = Critics(2, reads_action=True) if distribution == SQUASHED_GAUSSIAN else Critics()
-        critics = critics._replace(**description.get("critics", {}))
+        critics = replace(critics, **description.get("critics", {}))
         if critics.count not in range(1, _MOST_CRITICS + 1):
             raise ValueError(f"it has {critics.count} critics")
         observation_space = rebuild(description["observation_space"])

@@ -60,8 +60,8 @@ class ReplayBuffer:
         return self._held
 
     def add(self, batch: SampleBatch) -> None:
-        """Store a batch. A rule's actions say nothing about the policy's return, so no n-step
-        return begins at a step that the policy did not sample, or runs through one."""
+        """Store a batch. An action that the policy did not sample says nothing about the policy's
+        return, so an n-step return neither goes on from such a step nor runs into one."""
         followed, lasts, sampled = batch.bootstrapped, batch.stops - 1, batch.sampled
         links = np.where(sampled & np.roll(sampled, -1), _GOES_ON, _STOPS)
         links[lasts] = np.where(followed, _STOPS, _ENDS)

@@ -24,6 +24,8 @@ from paceline.runs.fingerprint import label, plain_label
 from paceline.runtime.imports import Reference
 from paceline.runtime.nesting import MOST_DEPTH, TooDeepError, check_depth, read_json
 
+Place = list[str | int]  # an option's name, then the keys and indices that lead to a part of it
+
 MAX_CONFIG_BYTES = 1 << 20  # the largest file of options, except a run's config.toml
 _OPENING = b"format = "
 # A file that is cut off between two lines is still valid TOML, so a run's file marks its end.
@@ -103,7 +105,9 @@ class ConfigFile:
         return cls(values, unsaved, details | labels)
 
     def write(self, path: Path) -> None:
-        tuples = [p for n in _ARGUMENTS for p in _tuple_places(self.values.get(n), [n])]
+        # TOML gives tuples back as lists, and an environment may tell (3, 3) from [3, 3].
+        parts = (part for name in _ARGUMENTS for part in _parts(self.values.get(name), [name]))
+        tuples = [place for place, part in parts if isinstance(part, tuple)]
         notes = {"unsaved": self.unsaved, "labels": self.labels, "tuples": tuples}
         notes["following"] = self.following
         values = {name: _or_json(value) for name, value in self.values.items()}
@@ -166,7 +170,12 @@ def _as_toml(name: str, value: Any) -> Any:
     if isinstance(value, Path) and name == "replay_from":
         return str(value.expanduser().absolute())
     check_depth(value)  # `read_toml` would refuse a value that is nested too deeply
-    _check_round_trip(value, exact_types=name in _ARGUMENTS)
+    for _, part in _parts(value, [name]):
+        if isinstance(part, dict) and not all(isinstance(key, str) for key in part):
+            raise TypeError("keys must be strings")
+        loses_type = isinstance(part, Enum | Decimal | dict | list | tuple)
+        if name in _ARGUMENTS and loses_type and type(part) not in (dict, list, tuple):
+            raise TypeError("an enum, a named tuple or the like would come back as a plain value")
     _or_json(value)  # raises if neither TOML nor JSON can hold the value
     return value
 
@@ -179,14 +188,12 @@ def _or_json(value: Any) -> Any:
     return value
 
 
-def _tuple_places(value: Any, place: list[str | int]) -> Iterator[list[str | int]]:
-    """The keys that lead to each tuple in `value`, inner tuples first. TOML gives tuples back as
-    lists, and an environment may treat (3, 3) and [3, 3] differently."""
+def _parts(value: Any, place: Place) -> Iterator[tuple[Place, Any]]:
+    """Yield each part of nested dicts, lists and tuples with its place, inner parts first."""
     if isinstance(value, dict | list | tuple):
         for key, part in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _tuple_places(part, [*place, key])
-    if isinstance(value, tuple):
-        yield place
+            yield from _parts(part, [*place, key])
+    yield place, value
 
 
 def _with_tuples(values: dict[str, Any], places: Any) -> dict[str, Any]:
@@ -199,20 +206,6 @@ def _with_tuples(values: dict[str, Any], places: Any) -> dict[str, Any]:
             if isinstance(holder[last], list):
                 holder[last] = tuple(holder[last])
     return values
-
-
-def _check_round_trip(value: object, exact_types: bool) -> None:
-    """Raise TypeError for what would come back changed from a file: a key that is not a string,
-    or with `exact_types` also an enum, a named tuple, a defaultdict or the like."""
-    changes_type = isinstance(value, Enum | Decimal | dict | list | tuple)
-    if exact_types and changes_type and type(value) not in (dict, list, tuple):
-        raise TypeError("the file would change its type")
-    if isinstance(value, dict):
-        if not all(isinstance(key, str) for key in value):
-            raise TypeError("keys must be strings")
-        value = list(value.values())
-    for part in value if isinstance(value, list | tuple) else ():
-        _check_round_trip(part, exact_types)
 
 
 @contextmanager

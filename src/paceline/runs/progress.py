@@ -45,10 +45,12 @@ class Table:
             if not line.endswith("\n") or line.isspace():  # a crash cuts the last line short
                 continue
             cells = line[:-1].split("\t")[: None if self._has_header else len(COLUMNS)]
-            if len(cells) == len(self.columns) and _are_numbers(cells):
-                yield cells
-            else:
+            try:
+                list(zip(self.columns, map(float, cells), strict=True))
+            except ValueError:  # the line does not have one number for each column
                 self.damaged = True
+            else:
+                yield cells
 
     def rows(self) -> Iterator[Row]:
         return (_row(self.columns, cells) for cells in self.cells())
@@ -86,7 +88,8 @@ class ProgressLog:
         """Write a row, and return it rounded as it will be read back."""
         if metrics.keys() - set(self._columns):
             self._rewrite([*self._columns, *metrics])
-        cells = _cells(self._columns, metrics)
+        values = (metrics.get(column, math.nan) for column in self._columns)
+        cells = [str(value) if isinstance(value, int) else f"{value:.8g}" for value in values]
         with writing(self._path), self._path.open("ab") as file:
             self._last_row_at = file.tell()
             file.write(_line(cells))
@@ -147,21 +150,8 @@ def _unescape(cell: str) -> str:
     return cell
 
 
-def _cells(columns: list[str], metrics: Row) -> list[str]:
-    values = (metrics.get(column, math.nan) for column in columns)
-    return [str(value) if isinstance(value, int) else f"{value:.8g}" for value in values]
-
-
 def _line(cells: list[str]) -> bytes:
     return ("\t".join(cells) + "\n").encode()
-
-
-def _are_numbers(cells: list[str]) -> bool:
-    try:
-        list(map(float, cells))
-    except ValueError:
-        return False
-    return True
 
 
 def _row(columns: list[str], cells: list[str]) -> Row:

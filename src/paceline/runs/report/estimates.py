@@ -6,7 +6,6 @@ the Statistical Precipice". Their bootstrap is too narrow for a few seeds of one
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import scipy  # which imports scipy.stats, a slow import, only at its first use
@@ -19,32 +18,22 @@ FEWEST_SEEDS = 5
 _TRIMMED = 0.25  # the share of the scores that is left out at each end, rounded down
 
 
-class Estimate(NamedTuple):
-    value: float
-    interval: tuple[float, float] | None  # at 95%; None with too few seeds
-
-
 def interquartile_mean(scores: Sequence[float]) -> float:
     return float(scipy.stats.trim_mean(scores, _TRIMMED))
 
 
-def estimate(scores: Sequence[float], baseline: Sequence[float] = ()) -> Estimate:
-    """The interquartile mean of `scores`, minus that of an independent `baseline` if given.
-
-    The interval is Student's, or for a difference Welch's.
-    """
-    samples = [scores, baseline] if baseline else [scores]
-    value = interquartile_mean(scores) - (interquartile_mean(baseline) if baseline else 0)
+def margin_of(*samples: Sequence[float]) -> float | None:
+    """Half the width of the 95% interval of one sample's interquartile mean (Student's), or of
+    the difference between two independent samples' (Welch's). None if there are too few seeds."""
     if min(map(len, samples)) < FEWEST_SEEDS:
-        return Estimate(value, None)
+        return None
     errors = [(_standard_error(sample), len(sample)) for sample in samples]
     total_error = math.hypot(*(error for error, _ in errors))
     if not total_error:
-        return Estimate(value, (value, value))
+        return 0.0
     # Welch's degrees of freedom. No function of SciPy gives them from standard errors.
     degrees = 1 / sum((error / total_error) ** 4 / (count - 1) for error, count in errors)
-    half_width = margin(total_error, degrees)
-    return Estimate(value, (value - half_width, value + half_width))
+    return margin(total_error, degrees)
 
 
 def _standard_error(scores: Sequence[float]) -> float:

@@ -9,7 +9,7 @@ from paceline.data.storage import write_atomically
 from paceline.runs.intervals import decimals
 from paceline.runs.progress import COLUMNS
 from paceline.runs.report.chart import chart, colour
-from paceline.runs.report.estimates import FEWEST_SEEDS, Estimate, estimate
+from paceline.runs.report.estimates import FEWEST_SEEDS, interquartile_mean, margin_of
 from paceline.runs.report.past_run import PHASES, RETURN, STEPS, TEST_RETURN, read_runs
 from paceline.runs.report.settings import Band, Setting, group_settings
 
@@ -91,49 +91,44 @@ def _curves(settings: list[Setting], title: str, column: str, meaning: str) -> s
 
 
 def _results(settings: list[Setting]) -> str:
-    """The table of scores. A setting's baseline is the first one with a comparable score."""
-    scored = [setting for setting in settings if setting.scores()]
-
-    def score_cells(setting: Setting) -> list[str]:
-        if not (scores := setting.scores()):
-            return [""] * 5
-        baseline = next(earlier for earlier in scored if earlier.is_scored_like(setting))
-        difference = ""
-        if baseline is not setting:
-            difference = _bar(settings.index(baseline), 0.75)
-            difference += _estimate(estimate(scores, baseline.scores()), sign="+")
-        return [
-            _estimate(estimate(scores)),
-            difference,
-            str(len(scores)),
-            _range(scores) if len(scores) > 1 else "",
-            "evaluation" if setting.score_column == TEST_RETURN else "training",
-        ]
-
     rows = [
         [
-            *score_cells(setting),
+            *_score_cells(setting, settings),
             *(_total(setting, name) for name in (STEPS, "Time")),
             escape(", ".join(str(run.path) for run in setting.runs)),
         ]
         for setting in settings
     ]
     header = ("Score (IQM)", "Difference", "Seeds", "Range", "Returns of", "Steps", "Seconds")
-    few = any(len(setting.scores()) < FEWEST_SEEDS for setting in scored)
+    few = any(0 < len(setting.scores) < FEWEST_SEEDS for setting in settings)
     return _table(settings, (*header, "Runs"), rows) + _HOW_SCORED + (_TOO_FEW if few else "")
 
 
-def _estimate(score: Estimate, sign: str = "") -> str:
-    if not score.interval:
-        return f"{_number(score.value, 0, sign)} (too few seeds)"
-    half_width = score.interval[1] - score.value
-    value, low, high = (_number(x, half_width, sign) for x in (score.value, *score.interval))
+def _score_cells(setting: Setting, settings: list[Setting]) -> list[str]:
+    """A setting's score, and its difference from the first setting with a comparable score."""
+    if not (scores := setting.scores):
+        return [""] * 5
+    score, low, high = interquartile_mean(scores), min(scores), max(scores)
+    baseline = next(first for first in settings if first.scores and first.is_scored_like(setting))
+    difference = ""
+    if baseline is not setting:
+        gain = score - interquartile_mean(baseline.scores)
+        difference = _bar(settings.index(baseline), 0.75)
+        difference += _with_interval(gain, margin_of(scores, baseline.scores), sign="+")
+    return [
+        _with_interval(score, margin_of(scores)),
+        difference,
+        str(len(scores)),
+        f"{_number(low, high - low)} to {_number(high, high - low)}" if len(scores) > 1 else "",
+        "evaluation" if setting.score_column == TEST_RETURN else "training",
+    ]
+
+
+def _with_interval(score: float, margin: float | None, sign: str = "") -> str:
+    if margin is None:
+        return f"{_number(score, 0, sign)} (too few seeds)"
+    value, low, high = (_number(x, margin, sign) for x in (score, score - margin, score + margin))
     return f"{value} ({low} to {high})"
-
-
-def _range(scores: list[float]) -> str:
-    low, high = min(scores), max(scores)
-    return f"{_number(low, high - low)} to {_number(high, high - low)}"
 
 
 def _number(score: float, uncertainty: float, sign: str = "") -> str:

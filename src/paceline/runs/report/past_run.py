@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -27,56 +26,57 @@ PHASES = ("environment", "acting", "learning", "waiting")
 _MEANS_OVER_EPISODES = (RETURN, "EpLen", "Info/", "Sum/")
 
 
-@dataclass(frozen=True)
 class PastRun:
     """The options and history of one finished or running run."""
 
-    path: Path
-    seed: str
-    options: dict[str, str]  # each option but the seed, as a short text
-    columns: dict[str, NDArray[np.float64]]  # the columns of progress.txt, by name
-    seconds: dict[str, float]  # spent in each of PHASES; empty without a readable checkpoint
-    faults: list[str]  # a message for each damaged file
-    task: dict[str, str]  # labels of the options that decide what a score means
-
-    @classmethod
-    def read(cls, folder: RunFolder, policy_names: dict[str, str]) -> "PastRun":
+    def __init__(self, folder: RunFolder, policy_names: dict[str, str]) -> None:
         """Read a run. All runs share `policy_names`, to name equal `init_from` policies alike."""
-        config, seconds, faults = folder.read_config(), dict[str, float](), []
-        options = _describe_config(config, folder)
+        self.path, config = folder.path, folder.read_config()
+        self.options = _describe_config(config, folder)  # each option but the seed, as a short text
+        self.seed = self.options.pop("seed", "")
+        self.task = config.task()  # labels of the options that decide what a score means
+        if "spaces" in config.values:  # a server may know its agents' task only by its spaces
+            self.task.setdefault("env", plain_label(config.values["spaces"]))
+        self.faults: list[str] = []  # a message for each damaged file
         with open_table(folder.progress) as table:
             numbers = (float(cell) for cells in table.cells() for cell in cells)
             by_row = np.fromiter(numbers, float).reshape(-1, len(table.columns))
+        self.columns = dict(zip(table.columns, by_row.T, strict=True))
         if table.damaged:
-            faults.append(f"{folder.progress} has damaged lines, which are left out.")
-
-        def read_counters(saved: dict[str, Any]) -> None:
-            seconds.update({phase: float(saved["counters"][phase]) for phase in PHASES})
-            if "steering" in saved:
-                options.update(_describe_steering(saved["steering"]))
-
+            self.faults.append(f"{folder.progress} has damaged lines, which are left out.")
+        self.seconds: dict[str, float] = {}  # spent in each of PHASES, if a checkpoint can be read
         try:
-            if folder.checkpoints() and (checkpoint := folder.read_checkpoint(read_counters)):
-                faults += checkpoint.damaged.values()
+            if folder.checkpoints() and (checkpoint := folder.read_checkpoint(self._restore)):
+                self.faults += checkpoint.damaged.values()
         except FileError as error:
-            faults.append(str(error))
-        if options.get("init_from") == INITIAL_POLICY:  # the run was given a Policy object
-            options["init_from"] = str(folder.initial)
+            self.faults.append(str(error))
+        if self.options.get("init_from") == INITIAL_POLICY:  # the run was given a Policy object
+            self.options["init_from"] = str(folder.initial)
         try:
             # `init_from` counts by its weights: a policy may be copied, and a path overwritten.
             if folder.initial.exists():
                 with reading(folder.initial, KIND):
                     policies = read_tree(folder.initial, KIND)["policies"]
                     digest = fingerprint([policy["weights"] for policy in policies.values()])
-                name = f"{options.get('init_from')} #{digest}"
-                options["init_from"] = policy_names.setdefault(digest, name)
+                name = f"{self.options.get('init_from')} #{digest}"
+                self.options["init_from"] = policy_names.setdefault(digest, name)
         except FileError as error:
-            faults.append(str(error))
-        columns, seed = dict(zip(table.columns, by_row.T, strict=True)), options.pop("seed", "")
-        task = config.task()
-        if "spaces" in config.values:  # a server may know its agents' task only by its spaces
-            task.setdefault("env", plain_label(config.values["spaces"]))
-        return cls(folder.path, seed, options, columns, seconds, faults, task)
+            self.faults.append(str(error))
+
+    def _restore(self, saved: dict[str, Any]) -> None:
+        """Take the run's times from a checkpoint, and a Trainer's calls as if they were options.
+
+        Only each method's first call counts, since a curriculum's later calls differ between seeds.
+        """
+        self.seconds = {phase: float(saved["counters"][phase]) for phase in PHASES}
+        if "steering" in saved:
+            changes, _ = decode(saved["steering"]["values"])
+            steered = describe("set", changes)
+            for call in map(EnvCall._make, saved["steering"]["calls"]):
+                name = f"call_envs.{call.name}"
+                if name not in steered:
+                    steered[name] = f"arguments #{fingerprint(call.arguments)}"
+            self.options |= steered
 
     def series(self, x: str, y: str) -> NDArray[np.float64]:
         """Columns `x` and `y` and a weight, of shape [3, points], for the rows that have a `y`.
@@ -101,7 +101,7 @@ def read_runs(paths: Iterable[Path]) -> tuple[list[PastRun], list[str]]:
     runs, faults, policy_names = [], [], dict[str, str]()
     for folder in map(RunFolder.existing, dict.fromkeys(folders)):
         try:
-            runs.append(PastRun.read(folder, policy_names))
+            runs.append(PastRun(folder, policy_names))
             faults += runs[-1].faults
         except FileError as error:
             faults.append(f"{folder.path} is left out. {error}")
@@ -120,20 +120,6 @@ def _describe_config(config: ConfigFile, folder: RunFolder) -> dict[str, str]:
     # Where a dict's entries have labels, those are shown in place of the label of the whole dict.
     detailed = {name.partition(".")[0] for name in config.labels if "." in name}
     return options | {name: text for name, text in config.labels.items() if name not in detailed}
-
-
-def _describe_steering(saved: dict[str, Any]) -> dict[str, str]:
-    """Describe a Trainer's calls of `set` and `call_envs` as if they were options.
-
-    Only each method's first call counts, since a curriculum's later calls differ between seeds.
-    """
-    changes, _ = decode(saved["values"])
-    described = describe("set", changes)
-    for call in (EnvCall(*entry) for entry in saved["calls"]):
-        name = f"call_envs.{call.name}"
-        if name not in described:
-            described[name] = f"arguments #{fingerprint(call.arguments)}"
-    return described
 
 
 def _names_in_log(folder: RunFolder) -> str:

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
@@ -45,29 +44,22 @@ class Band(NamedTuple):
         return cls(grid, *(reduce(axis=0).filled(np.nan) for reduce in (ys.min, ys.mean, ys.max)))
 
 
-@dataclass(frozen=True, eq=False)
 class Setting:
     """Runs that differ only in their seed."""
 
-    label: str
-    options: dict[str, str]  # only the options that are not the same in all settings
-    runs: list[PastRun]
-
-    @property
-    def score_column(self) -> str:
-        evaluated = any(run.series(STEPS, TEST_RETURN).size for run in self.runs)
-        return TEST_RETURN if evaluated else RETURN
-
-    def scores(self) -> list[float]:
-        """Each seed's mean over its last tenth of returns. A seed run twice counts once."""
+    def __init__(self, label: str, options: dict[str, str], runs: list[PastRun]) -> None:
+        self.label, self.runs = label, runs
+        self.options = options  # only the options that are not the same in all settings
+        evaluated = any(run.series(STEPS, TEST_RETURN).size for run in runs)
+        self.score_column = TEST_RETURN if evaluated else RETURN
         by_seed: dict[str, list[float]] = {}
-        column = self.score_column
-        for run in self.runs:
-            curve = run.series(STEPS, column)
+        for run in runs:
+            curve = run.series(STEPS, self.score_column)
             if curve.size:
                 _, returns, weights = curve[:, -max(1, curve.shape[1] // 10) :]
                 by_seed.setdefault(run.seed, []).append(fmean(returns, weights))
-        return [fmean(repeats) for repeats in by_seed.values()]
+        # Each seed's mean over its last tenth of returns. A seed that was run twice counts once.
+        self.scores = [fmean(repeats) for repeats in by_seed.values()]
 
     def is_scored_like(self, baseline: "Setting") -> bool:
         changed = changed_options(self.runs[0].task, baseline.runs[0].task)
@@ -81,15 +73,16 @@ def group_settings(past_runs: Iterable[PastRun]) -> list[Setting]:
     groups = list(by_options.values())
     differences = _differences([runs[0].options for runs in groups])
     # A label names only as many options as it takes to tell the settings apart.
-    in_label: list[str] = []
+    labels: list[tuple[str, ...]] = [() for _ in groups]
     for name in differences[0]:
-        if _count_distinct(differences, [*in_label, name]) > _count_distinct(differences, in_label):
-            in_label.append(name)
-    settings = []
-    for runs, options, folder in zip(groups, differences, _folder_names(groups), strict=True):
-        by_value = ", ".join(f"{name} {options[name]}" for name in in_label)
+        pairs = zip(labels, differences, strict=True)
+        longer = [(*label, f"{name} {options[name]}") for label, options in pairs]
+        if len(set(longer)) > len(set(labels)):
+            labels = longer
+    settings, folders = [], _folder_names(groups)
+    for runs, options, label, folder in zip(groups, differences, labels, folders, strict=True):
         env = _FINGERPRINT.sub("", runs[0].options.get("env", runs[0].path.name))
-        settings.append(Setting(folder or by_value or env, options, runs))
+        settings.append(Setting(folder or ", ".join(label) or env, options, runs))
     return settings
 
 
@@ -136,10 +129,6 @@ def _has_default_name(run: PastRun) -> bool:
     stem, _, number = run.path.name.rpartition("-")
     env = re.sub(r"[^\w.-]+", "_", run.options.get("env", ""))
     return bool(stem) and number.isdigit() and (stem == "env" or stem in env)
-
-
-def _count_distinct(options: list[dict[str, str]], names: list[str]) -> int:
-    return len({tuple(described[name] for name in names) for described in options})
 
 
 def _thin(curve: NDArray[np.float64]) -> NDArray[np.float64]:
