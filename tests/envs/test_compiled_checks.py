@@ -31,7 +31,9 @@ def apply(function, values, index):
 
 def step_state(s, p, action, rng):
     if p.three > 5:
-        late = 1.0
+        late = side = 1.0
+    else:
+        side = 2.0
 """
 STATE = np.dtype(
     [
@@ -56,6 +58,7 @@ MISTAKES = {
     "s.row += p.table": ValueError,
     "np.negative(p.table, s.row)": ValueError,
     "s.level = -p.three": OverflowError,
+    "s['level'] = -p['three']": OverflowError,
     "s.bytes[1] = 43 * p.three": OverflowError,
     "s.bytes = 43 * p.three": OverflowError,
     "s.bytes[:2] = 30 * p.table": OverflowError,
@@ -76,6 +79,7 @@ MISTAKES = {
     "s.x = math.exp(300 * p.three)": OverflowError,
     "s.x = (p.three + p.half) ** 999": OverflowError,
     "s.x = late": UnboundLocalError,
+    "late += 1.0": UnboundLocalError,
     "s.x = rng.geometric(p=3 * p.half)": ValueError,
     "s.x = rng.uniform(p.three, p.half)": ValueError,
     "s.x = rng.integers(p.three - 3, size=1)[0]": ValueError,
@@ -84,6 +88,7 @@ RECURSIONS = ["s.x = depth(-p.three)", "s.x = depth(1500 * p.three)"]
 NEAR_MISSES = [
     "s.board.flat[-p.three] = 1.0",
     "s.bytes[0], s.bytes[1], s.level, s.count = 124 + p.three, -128, 255.5, -p.half",
+    "s['row'] = p.half; s['x'] = s['row'][1] + side",
     "s.count = (-2) ** (60 + p.three)",
     "s.count = p.huge - 1 + p.huge",
     "s.count = (p.huge >> 30 * p.three) + (-p.three >> 64) + (-1 << 60 + p.three) // 2",

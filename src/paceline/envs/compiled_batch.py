@@ -12,7 +12,6 @@ from paceline.envs.calls import EnvCall
 from paceline.envs.compiled.checks.places import describe_fault
 from paceline.envs.compiled.env import CompiledEnv, CompiledFaultError
 from paceline.envs.compiled.stepping import (
-    ENDLESS,
     ROW,
     STEPS,
     Copies,
@@ -22,7 +21,7 @@ from paceline.envs.compiled.stepping import (
 )
 from paceline.envs.rows import Actions, Envs, Episode, no_heartbeat
 
-_NO_LIMIT = 2**62
+_NO_LIMIT = 2**62  # a number of steps or episodes that no run reaches
 _SECONDS_BETWEEN_BEATS = 0.05
 _ADDED_BY_MAKE = (TimeLimit, OrderEnforcing, PassiveEnvChecker)  # a kernel can skip these wrappers
 
@@ -54,7 +53,7 @@ class CompiledEnvs(Envs):
             frames=np.zeros(count, np.int64),
             limits=np.zeros(count, np.int64),
             steps=np.zeros(count, np.int64),
-            episodes_left=np.full(count, ENDLESS),
+            episodes_left=np.full(count, _NO_LIMIT),
             table=rows.steps.bytes,
             finals=rows.finals.bytes,
             offsets=rows.steps.offsets,

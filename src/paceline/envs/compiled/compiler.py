@@ -7,18 +7,18 @@ from types import FunctionType
 from typing import Any
 
 import numba
-from numba.core import config, ir
+from numba.core import config, ir, ir_utils
 from numba.core.compiler import CompilerBase, DefaultPassBuilder
 from numba.core.compiler_lock import global_compiler_lock
-from numba.core.compiler_machinery import register_pass
+from numba.core.compiler_machinery import FunctionPass, register_pass
 from numba.core.errors import TypingError
 from numba.core.typed_passes import NativeLowering, NopythonRewrites
-from numba.core.untyped_passes import LiteralUnroll, MakeFunctionToJitFunction
+from numba.core.untyped_passes import LiteralUnroll
 from numba.extending import is_jitted, register_jitable
 from numba.np import arrayobj
 
 from paceline.envs.compiled.checks.lowering import CheckedLower
-from paceline.envs.compiled.checks.passes import CheckVariables, FuseArrays, KeepReadOnly, Pass
+from paceline.envs.compiled.checks.passes import FuseArrays, check_variables, keep_read_only
 from paceline.envs.compiled.checks.places import Place
 from paceline.errors import EnvError
 
@@ -72,18 +72,26 @@ def _refuse_shapes(source_shape: Any, target_shape: Any) -> None:
 
 
 @register_pass(mutates_CFG=False, analysis_only=False)
-class _CheckInnerFunctions(Pass):
-    """Adds the checks to a nested function that is passed as a value: Numba compiles it apart."""
+class _AddChecks(FunctionPass):
+    """Adds the checks that change a function's IR before Numba infers its types."""
 
-    _name = "paceline_check_inner_functions"
+    _name = "paceline_add_checks"
+
+    def __init__(self) -> None:  # Numba declares it abstract
+        super().__init__()
 
     def run_pass(self, state: Any) -> bool:
-        for block in state.func_ir.blocks.values():
+        code = state.func_ir
+        # Numba compiles apart a nested function that is passed as a value, so that needs them too.
+        for block in code.blocks.values():
             for statement in block.find_insts(ir.Assign):
                 read = statement.value
                 is_function = isinstance(read, ir.Global) and is_jitted(read.value)
                 if is_function and read.value._compiler.pipeline_class is not _Compiler:
                     read.value = checked(read.value.py_func)
+        keep_read_only(code)
+        check_variables(code.blocks)
+        code._definitions = ir_utils.build_definitions(code.blocks)
         return True
 
 
@@ -100,9 +108,7 @@ class _Compiler(CompilerBase):
         passes = DefaultPassBuilder.define_nopython_pipeline(self.state)
         replaced = {NativeLowering: _Lowering, NopythonRewrites: FuseArrays}
         passes.passes = [(replaced.get(usual, usual), title) for usual, title in passes.passes]
-        passes.add_pass_after(_CheckInnerFunctions, MakeFunctionToJitFunction)
-        passes.add_pass_after(CheckVariables, LiteralUnroll)
-        passes.add_pass_after(KeepReadOnly, LiteralUnroll)
+        passes.add_pass_after(_AddChecks, LiteralUnroll)
         passes.finalize()
         return [passes]
 

@@ -57,43 +57,40 @@ class Fields(types.Type):
         number = numba.from_dtype(field.dtype)
         return types.Array(number, field.ndim, "C", not self.writable) if field.ndim else number
 
-    def load(self, context: Any, builder: Any, address: Any, name: str) -> Any:
-        field, kind = self.fields[name], self.type_of(name)
-        number, place = self._place(context, builder, address, name)
+    def load(self, site: Site, address: Any, name: str) -> Any:
+        (context, builder), field = site, self.fields[name]
+        number, place = self._place(site, address, name)
         if not field.ndim:
             return context.unpack_value(builder, number, place)
         if field.shape is None:
-            words = builder.bitcast(place, cgutils.intp_t.as_pointer())
-            data, *shape = (
-                builder.load(cgutils.gep(builder, words, i)) for i in range(1 + field.ndim)
-            )
+            words = types.UniTuple(types.intp, 1 + field.ndim)
+            place_of_words = builder.bitcast(place, context.get_data_type(words).as_pointer())
+            data, *shape = cgutils.unpack_tuple(builder, builder.load(place_of_words))
             place = builder.inttoptr(data, place.type)
         else:
             shape = list(map(cgutils.intp_t, field.shape))
         strides = [cgutils.intp_t(field.dtype.itemsize)]
         for length in shape[:0:-1]:
             strides.insert(0, builder.mul(strides[0], length))
-        array = context.make_array(kind)(context, builder)
+        array = context.make_array(self.type_of(name))(context, builder)
         return populate_array(array, place, shape, strides, strides[-1], None)._getvalue()
 
-    def store(
-        self, context: Any, builder: Any, address: Any, name: str, kind: Any, value: Any
-    ) -> None:
+    def store(self, site: Site, address: Any, name: str, value: Value) -> None:
         """Emit `s.name = value`. As in NumPy, a number is cast and an array field is filled."""
         if not self.writable:
             raise TypingError(
                 f"Compiled code cannot change {self.title}. Make {name!r} a field of state."
             )
         if self.fields[name].ndim:
-            array = Value(self.type_of(name), self.load(context, builder, address, name))
-            everywhere = Value(types.ellipsis, context.get_dummy_value())
-            Site(context, builder).call(operator.setitem, array, everywhere, Value(kind, value))
+            array = Value(self.type_of(name), self.load(site, address, name))
+            everywhere = Value(types.ellipsis, site.context.get_dummy_value())
+            site.call(operator.setitem, array, everywhere, value)
         else:
-            number, place = self._place(context, builder, address, name)
-            context.pack_value(builder, number, context.cast(builder, value, kind, number), place)
+            number, place = self._place(site, address, name)
+            site.context.pack_value(site.builder, number, site.cast(value, number), place)
 
-    def _place(self, context: Any, builder: Any, address: Any, name: str) -> tuple[Any, Any]:
-        field = self.fields[name]
+    def _place(self, site: Site, address: Any, name: str) -> tuple[Any, Any]:
+        (context, builder), field = site, self.fields[name]
         number, start = numba.from_dtype(field.dtype), cgutils.gep(builder, address, field.offset)
         return number, builder.bitcast(start, context.get_data_type(number).as_pointer())
 
@@ -126,7 +123,7 @@ class _Attribute(AttributeTemplate):
 
 @lower_getattr_generic(Fields)
 def _get_attribute(context: Any, builder: Any, fields: Fields, address: Any, name: str) -> Any:
-    return fields.load(context, builder, address, name)
+    return fields.load(Site(context, builder), address, name)
 
 
 @infer
@@ -144,11 +141,13 @@ class _GetItem(AbstractTemplate):
 
 @lower_builtin("static_getitem", Fields, types.StringLiteral)
 def _get_item(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    return signature.args[0].load(context, builder, *arguments)
+    return signature.args[0].load(Site(context, builder), *arguments)
 
 
 @infer
 class _SetItem(AbstractTemplate):
+    """Types `s["name"] = value`. `CheckedLower` emits the store, as it does for `s.name`."""
+
     key = "static_setitem"
 
     def generic(self, arguments: Any, keywords: Any) -> Any:
@@ -156,9 +155,3 @@ class _SetItem(AbstractTemplate):
         if isinstance(fields, Fields) and isinstance(name, str) and fields.type_of(name):
             return types.void(fields, types.literal(name), value)
         return None
-
-
-@lower_builtin("static_setitem", Fields, types.StringLiteral, types.Any)
-def _set_item(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-    (fields, _, kind), (address, name, value) = signature.args, arguments
-    fields.store(context, builder, address, name, kind, value)

@@ -23,48 +23,38 @@ _VALUES = (Number, str, bytes, tuple, Enum, BaseException, np.generic, np.dtype,
 _unhashable: dict[int, object] = {}  # kept alive, so that an id in a key is never used again
 
 
-def key_of(value: Any, names: Names = frozenset(), seen: list[Any] | None = None) -> Hashable:
-    """A key that is equal only for values that compile to the same code. `names` are the
-    attributes that the calling function reads, and so might read from this value."""
-    value, seen = _plain(value), [] if seen is None else seen
-    if isinstance(value, np.ndarray):
-        return value.dtype, value.shape, hashlib.blake2b(value.tobytes()).digest()
-    if isinstance(value, tuple | list):
-        return type(value), *(key_of(part, names, seen) for part in value)
-    if isinstance(value, Number | np.generic):  # as keys, 1, 1.0 and True would be equal
-        return type(value).__name__, repr(value)
-    parts, names = _parts(value, names)
-    if not parts:
-        return _hashable(value)
-    mark = (id(value), names)
-    if mark in seen:
-        return seen.index(mark)
-    seen.append(mark)
-    code = (value.__code__, value.__code__.co_filename) if isinstance(value, FunctionType) else ()
-    return *code, *((name, key_of(part, names, seen)) for name, part in parts.items())
-
-
-def freeze(function: Any, jit: Callable[[FunctionType], Any]) -> Any:
-    """Copy a function together with all that it reads, and apply `jit` to it and its helpers."""
+def freeze(function: Any, jit: Callable[[FunctionType], Any]) -> tuple[Any, Hashable]:
+    """Copy a function together with all that it reads, and apply `jit` to it and its helpers.
+    Also returns a key, which is equal only for functions that compile to the same code."""
     made: dict[Hashable, Any] = {}
+    key: list[Hashable] = []
 
     def copy(value: Any, names: Names) -> Any:
-        value = _plain(value)
+        """`names` are the attributes that the calling function might read from this value."""
+        if is_jitted(value):  # the user's own machine code has no checks, and may be stale
+            value = value.py_func
         if isinstance(value, np.ndarray):
+            key.append((value.dtype, value.shape, hashlib.blake2b(value.tobytes()).digest()))
             return value.copy()
-        if type(value) in (tuple, list):  # Numba takes no list as a constant
-            return tuple(copy(part, names) for part in value)
+        if isinstance(value, tuple | list):  # Numba takes no list as a constant
+            key.append((type(value), len(value)))
+            items = tuple(copy(item, names) for item in value)
+            return items if type(value) in (tuple, list) else value
         parts, names = _parts(value, names)
         if not parts:
+            key.append(_key_of_constant(value))
             return value
         mark = (id(value), names)
         if mark in made:
+            key.append(list(made).index(mark))
             return made[mark]
+        key.append(tuple(parts))
         if not isinstance(value, FunctionType):
             name = getattr(value, "__name__", type(value).__name__)
             module = made[mark] = ModuleType(name)
             vars(module).update({name: copy(part, names) for name, part in parts.items()})
             return module
+        key.append((value.__code__, value.__code__.co_filename))
         cells = {name: CellType() for name in value.__code__.co_freevars}
         scope = {"__name__": "__main__", "__builtins__": builtins}  # Numba imports `__name__`
         twin = FunctionType(value.__code__, scope, None, value.__defaults__, tuple(cells.values()))
@@ -77,21 +67,20 @@ def freeze(function: Any, jit: Callable[[FunctionType], Any]) -> Any:
                 scope[name] = copy(part, names)
         return made[mark]
 
-    return copy(function, frozenset())
+    frozen = copy(function, frozenset())
+    made.clear()  # `copy` refers to itself, so only a garbage collection would free the arrays
+    return frozen, tuple(key)
 
 
-def _hashable(value: Hashable) -> Hashable:
+def _key_of_constant(value: Hashable) -> Hashable:
+    if isinstance(value, Number | np.generic):  # as keys, 1, 1.0 and True would be equal
+        return type(value).__name__, repr(value)
     try:
         hash(value)
     except TypeError:  # even some objects that have `__hash__` raise, such as ctypes functions
         _unhashable[id(value)] = value
         return id(value)
     return value
-
-
-def _plain(value: Any) -> Any:
-    """Undo a `numba.njit` of the user's, whose machine code has no checks and may be stale."""
-    return value.py_func if is_jitted(value) else value
 
 
 def _parts(value: Any, names: Names) -> tuple[dict[str, Any], Names]:

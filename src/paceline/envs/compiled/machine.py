@@ -28,7 +28,7 @@ class Machine:
         """`env.params` must already have been checked by `merged`."""
         name = type(env).__name__
         observations, actions = _space(env, "observation_space"), _space(env, "action_space")
-        functions = {role: _function(env, role) for role in FUNCTIONS}
+        functions = [_function(env, role) for role in FUNCTIONS]
         self.params = list(env.params.items())
         self.state_fields = str(state.dtype.descr)  # a checkpoint's state fits only if these match
         self.state_bytes = np.ndarray(state.itemsize, np.uint8, state)
@@ -43,7 +43,7 @@ class Machine:
         self._frame = frame = np.zeros((), np.dtype(record, align=True))
         frame["state"], frame["params"] = state.ctypes.data, self._packed.ctypes.data
         self.legal = np.ones(ActionLayout(actions).logits, np.int8)
-        self.has_mask = functions["mask"] is not _all_legal
+        self.has_mask = _all_legal not in functions
         if self.has_mask and not len(self.legal):
             raise EnvError(f"{name} has a mask, and {actions} has no choices to forbid. Remove it.")
         layout = Layout(

@@ -18,7 +18,7 @@ from paceline.envs.compiled.checks.places import Place
 from paceline.envs.compiled.compiler import checked, compiling
 from paceline.envs.compiled.draws import RNG, rng_at
 from paceline.envs.compiled.fields import Field, Fields, fields_at, flat
-from paceline.envs.compiled.frozen import freeze, key_of
+from paceline.envs.compiled.frozen import freeze
 from paceline.errors import EnvError
 from paceline.runtime.jit import kernel
 
@@ -44,9 +44,9 @@ class Layout(NamedTuple):
     choices: int  # the length of a mask
 
 
-def program_for(name: str, functions: dict[str, Any], layout: Layout) -> int:
-    """The address of the program. It is compiled unless this process already has the same one."""
-    key = (layout, key_of(list(functions.values())))
+def program_for(name: str, functions: list[Any], layout: Layout) -> int:
+    """The address of the program of these FUNCTIONS. A process compiles equal ones only once."""
+    key = (layout, freeze(functions, lambda function: function)[1])
     draws.load_kernels()  # first, since `compiling` changes settings that kernels must not get
     with compiling(name):
         if key not in _programs:
@@ -85,7 +85,7 @@ def run(program: int, operation: int, frame: int, numbers: int, legal: int) -> t
     return outcome
 
 
-def _compile(name: str, functions: dict[str, Any], layout: Layout) -> Any:
+def _compile(name: str, functions: list[Any], layout: Layout) -> Any:
     *_, action, obs = layout.frame
     inputs, outputs = flat("inputs", action), flat("outputs", obs)
     frame_type = Fields("frame", (*layout.frame, inputs, outputs))
@@ -99,7 +99,7 @@ def _compile(name: str, functions: dict[str, Any], layout: Layout) -> Any:
         "observe": (frame_type.type_of("obs"),),
         "mask": (legal_type.type_of("values"),),
     }
-    reset_state, step_state, observe, mask = compiled = freeze(list(functions.values()), checked)
+    reset_state, step_state, observe, mask = compiled = freeze(functions, checked)[0]
     for role, function in zip(FUNCTIONS, compiled, strict=True):
         _check(name, role, function, (state_type, params_type, *arguments[role]))
 

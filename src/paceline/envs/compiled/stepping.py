@@ -12,7 +12,6 @@ from paceline.runtime.jit import inner, kernel
 
 Integers = NDArray[np.int64]
 
-ENDLESS = -1  # in `Copies.episodes_left`, for a copy that never waits
 _FIRST: Any = np.intp(0)  # a literal 0 would make Numba compile another `map_actions`
 ROW, STEPS = range(2)  # in `Copies.progress`: the current row, and a count of all steps begun
 
@@ -74,9 +73,8 @@ def step_copies(fields: tuple[Any, ...]) -> int:
         if terminated or truncated:
             copies.steps[row] = 0
             call(program, RESET, frame, 0, 0)
-            if copies.episodes_left[row] != ENDLESS:
-                copies.episodes_left[row] -= 1
-                copies.acting[row] = copies.episodes_left[row] > 0
+            copies.episodes_left[row] -= 1
+            copies.acting[row] = copies.episodes_left[row] > 0
         _show(copies, row, copies.table)
     return count
 

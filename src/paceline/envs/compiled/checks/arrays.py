@@ -7,6 +7,7 @@ import numpy as np
 from numba import types
 from numba.core import cgutils
 from numba.core.errors import TypingError
+from numba.cpython.slicing import fix_index
 from numba.np.arrayobj import make_array_flat_cls
 
 from paceline.envs.compiled.checks.numbers import check_fit
@@ -77,10 +78,7 @@ def _flat_index(site: Site, flat: Value, index: Value) -> Any:
     iterator = make_array_flat_cls(flat.type)(site.context, builder, value=flat.code)
     size = site.struct(Value(flat.type.array_type, iterator.array)).nitems
     check_fit(site, index, types.intp)
-    position = site.cast(index, types.intp)
-    position = builder.select(
-        cgutils.is_neg_int(builder, position), builder.add(position, size), position
-    )
+    position = fix_index(builder, site.cast(index, types.intp), size)
     site.require(builder.icmp_unsigned("<", position, size), IndexError, "index is out of bounds")
     return position
 

@@ -48,11 +48,13 @@ class CheckedLower(Lower):
             is_helper = isinstance(called, types.Dispatcher | types.RecursiveCall)
             if not (is_helper or isinstance(inst, ir.Return) or isinstance(value, ir.Yield)):
                 around.enter_context(self._noting_errors())
-            if isinstance(inst, ir.SetAttr | ir.SetItem | ir.StaticSetItem):
+            is_store = isinstance(inst, ir.SetAttr | ir.SetItem | ir.StaticSetItem)
+            if is_store:
                 around.enter_context(numbers.checking_casts(site))
-            if isinstance(inst, ir.SetAttr) and isinstance(self.typeof(inst.target.name), Fields):
+            if is_store and isinstance(self.typeof(inst.target.name), Fields):
                 fields, address = self._value(inst.target)
-                fields.store(self.context, self.builder, address, inst.attr, *self._value(value))
+                name = inst.attr if isinstance(inst, ir.SetAttr) else inst.index
+                fields.store(site, address, name, self._value(value))
             else:
                 super().lower_inst(inst)
         if isinstance(inst, ir.Assign):

@@ -1,4 +1,4 @@
-"""Compiler passes for the checks that must change Numba's IR before code is generated."""
+"""The checks that must change Numba's IR before code is generated."""
 
 import operator
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numba import types
 from numba.core import analysis, ir, ir_utils
-from numba.core.compiler_machinery import FunctionPass, register_pass
+from numba.core.compiler_machinery import register_pass
 from numba.core.imputils import impl_ret_borrowed
 from numba.core.typed_passes import NopythonRewrites
 from numba.extending import intrinsic
@@ -17,11 +17,38 @@ from paceline.envs.compiled.site import Site
 _FORGETFUL = {("ascontiguousarray", "numpy"), ("asfortranarray", "numpy")}
 
 
-class Pass(FunctionPass):
-    """A base class for passes. Numba's FunctionPass declares `__init__` abstract."""
+def check_variables(blocks: Any) -> None:
+    """Raise UnboundLocalError where Numba would read an unassigned variable as zero. Each variable
+    that might be read too early gets a flag, which assignments set and reads test."""
+    first = blocks[min(blocks)]
+    scope, top = first.scope, first.loc
+    flags = {name: scope.make_temp(top) for name in _perhaps_unassigned(blocks)}
+    for block in blocks.values():
+        body = []
+        for statement in block.body:
+            read, loc = [variable.name for variable in statement.list_vars()], statement.loc
+            assigned = statement.target.name if isinstance(statement, ir.Assign) else None
+            if assigned:
+                read.remove(assigned)  # removes one mention only, so `x = x + 1` still reads x
+            for name in sorted(flags.keys() & read):
+                text = scope.make_temp(loc)
+                body.append(ir.Assign(ir.Const(name, loc), text, loc))
+                body += _call(_require_value, [flags[name], text], scope.make_temp(loc), loc)
+            body.append(statement)
+            if assigned in flags:
+                body.append(ir.Assign(ir.Const(True, loc), flags[assigned], loc))
+        block.body = body
+    first.body[:0] = [ir.Assign(ir.Const(False, top), flag, top) for flag in flags.values()]
 
-    def __init__(self) -> None:
-        super().__init__()
+
+def _perhaps_unassigned(blocks: Any) -> list[str]:
+    """The user's variables that some block reads, and that no block which always runs before it
+    assigns. If both branches of an `if` assign one, LLVM removes its needless flag again."""
+    uses, names = analysis.compute_use_defs(blocks), set[str]()
+    for label, dominators in analysis.compute_cfg_from_blocks(blocks).dominators().items():
+        assigned = [uses.defmap[earlier] for earlier in dominators - {label}]
+        names |= uses.usemap[label].difference(*assigned)
+    return sorted(filter(str.isidentifier, names))
 
 
 @intrinsic(prefer_literal=True)
@@ -32,66 +59,6 @@ def _require_value(_: Any, has_value: Any, name: Any) -> Any:
         return context.get_dummy_value()
 
     return types.none(types.boolean, name), generate
-
-
-@register_pass(mutates_CFG=False, analysis_only=False)
-class CheckVariables(Pass):
-    """Raises UnboundLocalError where Numba would read an unassigned variable as zero. Each variable
-    that might be read too early gets a flag, which assignments set and reads test."""
-
-    _name = "paceline_check_variables"
-
-    def run_pass(self, state: Any) -> bool:
-        blocks = state.func_ir.blocks
-        first = blocks[min(blocks)]
-        scope, top = first.scope, first.loc
-        flags = {name: scope.make_temp(top) for name in _perhaps_read_first(blocks)}
-        for block in blocks.values():
-            body = []
-            for statement in block.body:
-                read = {variable.name for variable in _read_by(statement)}
-                for name in sorted(read & flags.keys()):
-                    body += _test(scope, flags[name], name, statement.loc)
-                body.append(statement)
-                if isinstance(statement, ir.Assign) and statement.target.name in flags:
-                    body.append(_set(flags[statement.target.name], True, statement.loc))
-            block.body = body
-        first.body[:0] = [_set(flag, False, top) for flag in flags.values()]
-        state.func_ir._definitions = ir_utils.build_definitions(blocks)
-        return bool(flags)
-
-
-def _perhaps_read_first(blocks: Any) -> list[str]:
-    """The user's variables that some path from the top reads before it assigns them."""
-    uses = analysis.compute_use_defs(blocks)
-    needed = {label: set(names) for label, names in uses.usemap.items()}  # at each block's entry
-    has_grown = True
-    while has_grown:
-        has_grown = False
-        for label, block in blocks.items():
-            for target in block.terminator.get_targets():
-                if more := needed[target] - uses.defmap[label] - needed[label]:
-                    needed[label] |= more
-                    has_grown = True
-    return sorted(name for name in needed[min(blocks)] if name.isidentifier())
-
-
-def _read_by(statement: Any) -> Any:
-    if isinstance(statement, ir.Assign):
-        value = statement.value
-        if isinstance(value, ir.Var):
-            return [value]
-        return value.list_vars() if isinstance(value, ir.Inst) else []
-    return [] if isinstance(statement, ir.Del) else statement.list_vars()
-
-
-def _set(variable: Any, constant: Any, loc: Any) -> Any:
-    return ir.Assign(ir.Const(constant, loc), variable, loc)
-
-
-def _test(scope: Any, flag: Any, name: str, loc: Any) -> list[Any]:
-    text = scope.make_temp(loc)
-    return [_set(text, name, loc), *_call(_require_value, [flag, text], scope.make_temp(loc), loc)]
 
 
 def _call(function: Any, arguments: list[Any], result: Any, loc: Any) -> list[Any]:
@@ -113,24 +80,16 @@ def _as_writable_as(_: Any, source: Any, array: Any) -> Any:
     return result(source, array), generate
 
 
-@register_pass(mutates_CFG=False, analysis_only=False)
-class KeepReadOnly(Pass):
-    """Keeps views of read-only arrays read-only, since environments share their array params."""
-
-    _name = "paceline_keep_read_only"
-
-    def run_pass(self, state: Any) -> bool:
-        code = state.func_ir
-        for block in code.blocks.values():
-            for statement in list(block.find_insts(ir.Assign)):
-                value, loc = statement.value, statement.loc
-                if ir_utils.guard(ir_utils.find_callname, code, value) in _FORGETFUL and value.args:
-                    result, statement.target = statement.target, block.scope.make_temp(loc)
-                    retype = _call(_as_writable_as, [value.args[0], statement.target], result, loc)
-                    after = block.body.index(statement) + 1
-                    block.body[after:after] = retype
-        code._definitions = ir_utils.build_definitions(code.blocks)
-        return True
+def keep_read_only(code: Any) -> None:
+    """Keep views of read-only arrays read-only, since environments share their array params."""
+    for block in code.blocks.values():
+        for statement in list(block.find_insts(ir.Assign)):
+            value, loc = statement.value, statement.loc
+            if ir_utils.guard(ir_utils.find_callname, code, value) in _FORGETFUL and value.args:
+                result, statement.target = statement.target, block.scope.make_temp(loc)
+                retype = _call(_as_writable_as, [value.args[0], statement.target], result, loc)
+                after = block.body.index(statement) + 1
+                block.body[after:after] = retype
 
 
 @register_pass(mutates_CFG=True, analysis_only=False)
