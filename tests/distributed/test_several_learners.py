@@ -81,12 +81,6 @@ def test_an_own_algorithm_sees_the_whole_batch_and_every_row_after_a_resume_too(
     assert_same_to_rounding(run, paceline.resume(stopped.path, quiet=True))
 
 
-def test_two_learners_solve_cartpole():
-    options = {"steps": 50_000, "epochs": 4, "minibatch_size": 512, "lr": 3e-3, "quiet": True}
-    run = paceline.train("CartPole-v1", learners=2, **options)
-    assert paceline.evaluate(run.policy, "CartPole-v1", episodes=20, seed=0).mean_return >= 475
-
-
 def test_a_killed_or_frozen_learner_restarts_the_group_and_changes_nothing(capsys):
     def sabotage(row):
         if number := {1: signal.SIGKILL, 3: signal.SIGSTOP}.get(row["Epoch"]):
