@@ -184,7 +184,7 @@ class Corridor(Toy):
 
 
 def test_sac_learns_a_task_of_many_steps_from_scratch():
-    """The best return is 0.96, and one that counts only each step's own reward is 0.23."""
+    """The best return is 0.96. The first step has that value only if targets bootstrap."""
     policy = small("sac", Corridor, steps=3000, lr=3e-3, tau=0.05, gamma=1).policy
     assert paceline.evaluate(policy, Corridor, 1).mean_return > 0.85
     assert policy.value([0, 0]) == pytest.approx(0.96, abs=0.2)
