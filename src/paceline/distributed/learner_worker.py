@@ -1,15 +1,16 @@
 """The inside of a learner process, one of a group."""
 
 import threading
+import time
 import zlib
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from paceline.acting.config import ActorStart
 from paceline.algorithms import open_learners
-from paceline.algorithms.base import Changes
+from paceline.algorithms.base import Changes, Learner
 from paceline.collectors.worker import POLL_SECONDS, unpickle
 from paceline.data.checks import DataChecks
 from paceline.data.experience import Experience
@@ -42,15 +43,15 @@ class LearnerStart:
 
 
 class UpdateResult(NamedTuple):
-    """What one learner process reports after one policy's update."""
+    """What one learner process reports after an update."""
 
-    metrics: Metrics  # the means over all shards
+    metrics: dict[str, Metrics]  # each policy's means over all shards
     checksum: int  # a checksum of the new weights
-    state: dict[str, Any] | None  # the Learner's new state, which only learner 0 sends
+    states: dict[str, Any]  # each policy's new Learner state, which only learner 0 sends
 
 
 class LearnerWorker:
-    """One learner. After `invite` and `join`, its pool uses it as a Collector and a Learner."""
+    """One learner. After `invite` and `join`, its pool has it collect and update."""
 
     def __init__(self, start: LearnerStart, heartbeat: Heartbeat) -> None:
         from paceline.distributed.peers import Peers  # the trainer itself needs no PyTorch
@@ -70,11 +71,10 @@ class LearnerWorker:
         self._learners = keep(
             open_learners(config.specs, self._algorithm, options, config.seed, wrap=shard)
         )
-        for name, learner in self._learners.items():
-            learner.restore(start.states[name])
+        restore_all(self._learners, start.states)
         self._warnings: list[str] = []
         self._checks = {name: DataChecks(spec) for name, spec in config.specs.items()}
-        self._is_stepping, self._closed = False, threading.Event()
+        self._is_updating = False
 
     def invite(self) -> "Rendezvous | bool":
         """Return the rendezvous on learner 0. The other learners return True once they are up."""
@@ -99,8 +99,7 @@ class LearnerWorker:
 
     def receive(self) -> Experience:
         """Keep this learner's shard, and return it without the fields that only engines read."""
-        with self._stepping():
-            shard = self._collector.receive()
+        shard = self._collector.receive()
         for name, engine in self._engines.items():
             engine.shard = shard.batches[name]
             if not self._peers.rank:
@@ -112,38 +111,46 @@ class LearnerWorker:
         return replace(shard, batches=batches, notices=notices)
 
     def call(self, call: EnvCall) -> list[Any] | str:
-        with self._stepping():
-            return self._collector.call(call)
+        return self._collector.call(call)
 
     def update(
-        self, name: str, batch: SampleBatch, progress: float, changes: Changes, last_row: Row | None
+        self,
+        batches: dict[str, SampleBatch],
+        progress: float,
+        changes: Changes,
+        last_row: Row | None,
     ) -> UpdateResult:
-        """Update one policy. `batch` joins the shards that all the learners' `receive` returned."""
-        learner, peers = self._learners[name], self._peers
+        """Update every policy. Each batch joins the shards from all the learners' `receive`."""
+        self._is_updating = True
         if last_row:
             self._algorithm.after_update(last_row)
-        metrics = learner.update(batch, progress, changes)
-        checksum = zlib.crc32(b"".join(a.tobytes() for a in learner.weights().arrays().values()))
-        state = None if peers.rank else learner.state()
-        if len(set(peers.gather(checksum))) > 1:
-            learner.restore(peers.gather(state)[0] or {})
-        return UpdateResult(metrics, checksum, state)
+        metrics, checksum = {}, 0
+        for name, learner in self._learners.items():
+            metrics[name] = learner.update(batches[name], progress, changes)
+            for array in learner.weights().arrays().values():
+                checksum = zlib.crc32(array.tobytes(), checksum)
+        states = {} if self._peers.rank else states_of(self._learners)
+        if len(set(self._peers.gather(checksum))) > 1:
+            restore_all(self._learners, self._peers.gather(states)[0])
+        self._is_updating = False
+        return UpdateResult(metrics, checksum, states)
 
     def close(self) -> None:
-        self._closed.set()
         self._resources.close()
 
-    @contextmanager
-    def _stepping(self) -> Iterator[None]:
-        self._is_stepping = not self._start.placement.options.actors
-        try:
-            yield
-        finally:
-            self._is_stepping = False
-
     def _show_life(self) -> None:
-        """Send heartbeats, since a learner may wait long for its actors or its peers. While the
-        learner steps environments itself, only their steps count, so that a hang is noticed."""
-        while not self._closed.wait(POLL_SECONDS):
-            if not self._is_stepping:
+        """Send heartbeats while the learner updates or waits for its actors, which may take long.
+        If it steps environments itself, their steps are its heartbeats, so a hang is noticed."""
+        while True:
+            time.sleep(POLL_SECONDS)
+            if self._is_updating or self._start.placement.options.actors:
                 self._heartbeat(0)
+
+
+def states_of(learners: Mapping[str, Learner]) -> dict[str, Any]:
+    return {name: learner.state() for name, learner in learners.items()}
+
+
+def restore_all(learners: Mapping[str, Learner], states: dict[str, Any]) -> None:
+    for name, learner in learners.items():
+        learner.restore(states[name])

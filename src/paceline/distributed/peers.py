@@ -4,6 +4,7 @@ import ipaddress
 import os
 import socket
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -13,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
-from paceline.distributed import PeerLostError
+from paceline.collectors.worker import GRACE_SECONDS, WorkerFailedError
 
 Value = TypeVar("Value")
 Rendezvous = str | tuple[str, int]  # a file, or a host and a port
@@ -92,4 +93,7 @@ def _exchange() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise PeerLostError(f"lost touch with the other learners: {error}") from None
+        # Another learner has probably died. Pause, so that the trainer sees and reports that death
+        # first, but leave this learner time to close before the trainer kills it.
+        time.sleep(GRACE_SECONDS / 2)
+        raise WorkerFailedError(f"lost touch with the other learners: {error}") from None

@@ -14,7 +14,7 @@ from paceline.algorithms.imitation import IMITATION
 from paceline.collectors.base import Collector
 from paceline.data.storage import PathLike
 from paceline.data.values import copy_data
-from paceline.distributed.learner_group import LearnerPool
+from paceline.distributed.learner_pool import LearnerPool
 from paceline.distributed.placement import Placement, open_placement
 from paceline.envs import EnvSource, Task
 from paceline.envs.policy_mapping import map_policies

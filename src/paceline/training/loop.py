@@ -17,7 +17,7 @@ from paceline.data.checks import DataChecks
 from paceline.data.experience import Experience
 from paceline.data.values import encode
 from paceline.data.weights import Weights
-from paceline.distributed.learner_group import LearnerPool
+from paceline.distributed.learner_pool import LearnerPool
 from paceline.envs.calls import EnvCall
 from paceline.errors import EnvError, FileError, OptionError, TrainingError
 from paceline.evaluation.periodic import EVALUATION_COLUMNS, SCORE
@@ -251,11 +251,12 @@ class TrainingLoop:
         state, counters, began = self.state, self.state.counters, time.perf_counter()
         progress, batches = counters.steps / self._options.steps, experience.batches
         state.follow_curriculum()
-        learners = self.learner_pool.learners if self.learner_pool else state.learners
-        learned = [
-            (len(batch) or 1, learners[name].update(batch, progress, state.changes()))
-            for name, batch in batches.items()
-        ]
+        changes = state.changes()
+        if self.learner_pool:
+            metrics = self.learner_pool.update(experience, progress, changes)
+        else:
+            metrics = {n: state.learners[n].update(batches[n], progress, changes) for n in batches}
+        learned = [(len(batch) or 1, metrics[name]) for name, batch in batches.items()]
         current = experience.current or batches
         scores, is_best = state.episode_stats.record(current, by_policy=len(state.learners) > 1)
         infos = chain.from_iterable(experience.infos.values())

@@ -1,31 +1,21 @@
 """Data-parallel learners, as the trainer sees them."""
 
-import time
 from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import cloudpickle
 
 from paceline.acting.config import ActorStart
 from paceline.algorithms.base import BaseAlgorithm, Changes, Learner, UpdateLostError
 from paceline.collectors.base import join_results
-from paceline.collectors.worker import (
-    POLL_SECONDS,
-    Watch,
-    Worker,
-    WorkerFailedError,
-    check_restart,
-    make_opener,
-    stop_all,
-)
+from paceline.collectors.worker import Worker, check_restart, gather, make_opener, stop_all
 from paceline.data.experience import Experience
-from paceline.data.sample_batch import SampleBatch
 from paceline.data.weights import Weights
-from paceline.distributed import PeerLostError
-from paceline.distributed.learner_worker import LearnerStart, LearnerWorker, UpdateResult
+from paceline.distributed.learner_worker import LearnerStart, LearnerWorker, restore_all, states_of
 from paceline.distributed.placement import Placement
 from paceline.engines.base import Metrics
 from paceline.envs.calls import EnvCall
@@ -36,38 +26,6 @@ from paceline.runtime.imports import Reference
 
 # A learner's heartbeat comes from a thread, which an import can block for some seconds.
 _LEAST_TIMEOUT_SECONDS = 5.0
-# When a learner reports a lost peer, the pool waits this long for the failed peer to show itself.
-_FAULT_SECONDS = 3.0
-
-
-class _LearnerFailedError(Exception):
-    def __init__(self, rank: int, cause: Exception) -> None:
-        self.who, self.cause = f"Learner {rank}", str(cause)
-
-
-class LearnerGroup:
-    """One policy's Learner, whose updates the processes of a LearnerPool make together.
-
-    A local copy of the learner takes their state after each update, for checkpoints and
-    for restarting them.
-    """
-
-    def __init__(self, pool: "LearnerPool", name: str, copy: Learner) -> None:
-        self._pool, self._name, self._copy = pool, name, copy
-
-    def update(self, batch: SampleBatch, progress: float, changes: Changes) -> Metrics:
-        result = self._pool.update(self._name, batch, progress, changes)
-        self._copy.restore(result.state or {})
-        return result.metrics
-
-    def weights(self) -> Weights:
-        return self._copy.weights()
-
-    def state(self) -> dict[str, Any]:
-        return self._copy.state()
-
-    def restore(self, state: dict[str, Any]) -> None:
-        self._copy.restore(state)
 
 
 class LearnerPool:
@@ -87,15 +45,13 @@ class LearnerPool:
         copies: Mapping[str, Learner],
         console: Console,
     ) -> None:
-        self.learners = {name: LearnerGroup(self, name, copy) for name, copy in copies.items()}
+        self._copies = copies  # these take learner 0's state, for checkpoints and for restarts
         self._placement, self._options, self._console = placement, options, console
         self._algorithm, self._algorithm_source = algorithm, algorithm_source
-        self._workers: list[Worker] = []
-        self._requests: deque[dict[str, Weights]] = (
-            deque()
-        )  # weights whose rollouts await an update
+        self._workers: dict[int, Worker] = {}  # by rank; empty until launched, and after a failure
+        self._requests = deque[dict[str, Weights]]()  # weights whose rollouts await an update
         self._last_row: Row | None = None  # still to be passed to the learners' `after_update`
-        self._failure: _LearnerFailedError | None = None
+        self._failure: tuple[str, str] | None = None  # who failed last, and the cause
         self._failures = self._dropped = 0  # since the last update
         self._restarts = self._updates = self._checksum = 0
         self._disagreements: set[int] = set()  # the updates after which their weights differed
@@ -110,15 +66,11 @@ class LearnerPool:
 
     def request(self, weights: dict[str, Weights]) -> None:
         self._requests.append(weights)
-        if self._workers:
-            try:
-                self._ask("request", self._placement.backend.share(weights))
-            except _LearnerFailedError as failure:
-                self._stop(failure)
+        with suppress(UpdateLostError):  # restarted learners are sent every open request
+            self._ask("request", self._placement.backend.share(weights))
 
     def receive(self) -> Experience:
-        self._shards = shards = Experience.join(self._ask_with_restarts("receive"))
-        self._states = {name: learner.state() for name, learner in self.learners.items()}
+        shards = Experience.join(self._ask_with_restarts("receive"))
         return replace(shards, dropped=shards.dropped + self._dropped)
 
     def call(self, call: EnvCall) -> list[Any] | str:
@@ -128,29 +80,28 @@ class LearnerPool:
         return results
 
     def update(
-        self, name: str, batch: SampleBatch, progress: float, changes: Changes
-    ) -> UpdateResult:
-        shared, row, self._last_row = self._placement.backend.share(batch), self._last_row, None
+        self, experience: Experience, progress: float, changes: Changes
+    ) -> dict[str, Metrics]:
+        """Update every policy on what `receive` returned, or raise UpdateLostError."""
+        batches = self._placement.backend.share(experience.batches)
+        row, self._last_row = self._last_row, None
         try:
-            results: list[UpdateResult] = self._ask("update", name, shared, progress, changes, row)
-        except _LearnerFailedError as failure:
-            self._stop(failure)
-            self._dropped += self._shards.steps
-            for policy, state in self._states.items():  # undo the other policies' updates too
-                self.learners[policy].restore(state)
-            raise UpdateLostError from None
+            results = self._ask("update", batches, progress, changes, row)
+        except UpdateLostError:
+            self._dropped += experience.steps
+            raise
+        restore_all(self._copies, results[0].states)
         self._compare([result.checksum for result in results])
-        if name == next(reversed(self.learners)):  # the last policy's update completes the rollout
-            self._requests.popleft()
-            self._start = replace(
-                self._start, state=self._shards.state, update=self._start.update + 1, reseeds=0
-            )
-            self._updates, self._step = self._updates + 1, self._step + self._shards.steps
-            self._failures = self._dropped = 0
-        return results[0]
+        self._requests.popleft()
+        self._start = replace(
+            self._start, state=experience.state, update=self._start.update + 1, reseeds=0
+        )
+        self._updates, self._step = self._updates + 1, self._step + experience.steps
+        self._failures = self._dropped = 0
+        return results[0].metrics
 
     def close(self) -> None:
-        self._stop(None)
+        self._stop()
         self._requests.clear()
         if self._updates:
             self._console.say(
@@ -162,21 +113,20 @@ class LearnerPool:
     def _ask_with_restarts(self, method: str, *arguments: Any) -> list[Any]:
         """Call every learner, and restart all of them after a failure, up to `max_restarts`."""
         while True:
-            try:
+            with suppress(UpdateLostError):
                 if not self._workers:
                     self._launch()
                 return self._ask(method, *arguments)
-            except _LearnerFailedError as failure:
-                self._stop(failure)
 
     def _launch(self) -> None:
         placement, allowed = self._placement, self._placement.options.max_restarts
-        if failure := self._failure:
-            check_restart(failure.who, failure.cause, self._failures, self._restarts, allowed)
+        if self._failure:
+            who, cause = self._failure
+            check_restart(who, cause, self._failures, self._restarts, allowed)
             self._restarts += 1
             self._console.warn(
                 f"Restarting the learners from step {self._step:,} "
-                f"({self._restarts} of {allowed}). {failure.who} {failure.cause}"
+                f"({self._restarts} of {allowed}). {who} {cause}"
             )
         algorithm, self._last_row = cloudpickle.dumps(self._algorithm), None
         # The first restart replays the open episodes. Later ones do not, in case the replay fails.
@@ -189,11 +139,11 @@ class LearnerPool:
                 self._options.model_copy(update={"device": device}),
                 algorithm,
                 self._algorithm_source,
-                {name: learner.state() for name, learner in self.learners.items()},
+                states_of(self._copies),
                 actors,
             )
             opener = make_opener(partial(LearnerWorker, start))
-            self._workers.append(placement.backend.launch(opener, placement.options.actors + rank))
+            self._workers[rank] = placement.backend.launch(opener, placement.options.actors + rank)
         self._ask("join", self._ask("invite")[0])
         for weights in self._requests:
             self._ask("request", weights)
@@ -206,29 +156,17 @@ class LearnerPool:
         return f"cuda:{0 if on_ray else int(first or 0) + rank}"
 
     def _ask(self, method: str, *arguments: Any) -> list[Any]:
-        """Call every learner, and wait for all the replies or the first failure."""
-        for worker in self._workers:
+        """Call every learner. If one fails, this stops them all and raises UpdateLostError."""
+        for worker in self._workers.values():
             worker.submit(method, *arguments)
         timeout = max(self._placement.options.actor_timeout, _LEAST_TIMEOUT_SECONDS)
-        waiting = {n: Watch(w, timeout, "sign of life") for n, w in enumerate(self._workers)}
-        replies, lost_touch, deadline = {}, None, float("inf")
-        while waiting and time.monotonic() < deadline:
-            patience = POLL_SECONDS
-            for rank, watch in list(waiting.items()):
-                try:
-                    if (reply := watch.poll(patience)) is None:
-                        patience = 0
-                        continue
-                    replies[rank] = reply
-                except WorkerFailedError as error:
-                    raise _LearnerFailedError(rank, error) from None
-                except PeerLostError as error:
-                    lost_touch = _LearnerFailedError(rank, error)
-                    deadline = min(deadline, time.monotonic() + _FAULT_SECONDS)
-                del waiting[rank]
-        if lost_touch:
-            raise lost_touch
-        return [replies[rank] for rank in sorted(replies)]
+        return gather(self._workers, timeout, "sign of life", self._fail)
+
+    def _fail(self, rank: int, cause: str) -> NoReturn:
+        self._failure = (f"Learner {rank}", cause)
+        self._failures += 1
+        self._stop()
+        raise UpdateLostError
 
     def _compare(self, checksums: list[int]) -> None:
         self._checksum = checksums[0]
@@ -243,7 +181,6 @@ class LearnerPool:
             )
         self._disagreements.add(self._updates)
 
-    def _stop(self, failure: _LearnerFailedError | None) -> None:
-        self._failure, self._failures = failure, self._failures + 1
-        workers, self._workers = self._workers, []
-        stop_all(workers)
+    def _stop(self) -> None:
+        stop_all(self._workers.values())
+        self._workers = {}
