@@ -37,14 +37,14 @@ import paceline
 from paceline import Agent, PacelineError, Server
 from paceline.data.model_spec import ModelSpec
 from paceline.data.spaces import ActionLayout, ObservationLayout
-from paceline.relay.server.intake.experience_queue import Batching, ExperienceQueue
+from paceline.relay.server.intake.experience_queue import ExperienceQueue
 from paceline.relay.server.options import ServeOptions
 from paceline.relay.server.transport.access import Access
 from paceline.runs.config_file import read_toml
 from paceline.runs.progress import open_table
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.codec import decode_fragments
-from paceline.wire.protocol import SERVICE, FragmentConfig
+from paceline.wire.protocol import SERVICE
 from paceline.wire.tensors import pack
 
 LOCAL = {"address": "127.0.0.1:0", "quiet": True}
@@ -269,10 +269,10 @@ def test_a_full_queue_drops_what_came_before_the_latest_update_and_else_pushes_b
 
 
 def test_a_burst_feeds_only_three_updates_while_other_steps_are_coming():
-    queue = ExperienceQueue(Batching(size=4, counts_fragments=False, capacity=100, max_lag=64))
+    queue = ExperienceQueue(size=4, counts_fragments=False, capacity=100, max_lag=64)
     spec = ModelSpec(("agent",), ObservationLayout(OBSERVATIONS), ActionLayout(ACTIONS))
     for _ in range(5):
-        queue.add(decode_fragments(episode_message(4), spec, FragmentConfig(4, 4, False, 4, 4096)))
+        queue.add(decode_fragments(episode_message(4), spec, pb.Terms(longest_fragment=4)))
     while queue.take(100, leftovers=False):
         queue.advance(queue.version + 1)
     assert (queue.version, queue.steps) == (3, 8)

@@ -15,10 +15,10 @@ from strategies import BATCH_SPEC, any_batch
 from paceline.data.sources import Source
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.codec import decode_fragments, encode_fragments
-from paceline.wire.protocol import FragmentConfig, RelayError
+from paceline.wire.protocol import RelayError
 from paceline.wire.tensors import unpack
 
-CONFIG = FragmentConfig(8, 8, False, 8, 1 << 20)
+CONFIG = pb.Terms(longest_fragment=8)
 
 
 def decode_or_refuse(data):

@@ -10,16 +10,13 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
 from paceline.acting.sampler import Sampler
-from paceline.data.sample_batch import Ending
-from paceline.relay.episode_buffer import Fragment
+from paceline.engines.base import Floats
 from paceline.wire.protocol import BLOCK_STEPS
 
 if TYPE_CHECKING:  # importing it needs the relay extra, which `import paceline` must not
@@ -53,15 +50,6 @@ class Lineup(NamedTuple):
     @property
     def released(self) -> Sampler:
         return self.samplers[Side.RELEASED]
-
-    def without_canary(self) -> "Lineup":
-        return self._replace(share=0.0, trial=0)
-
-    def draw(self, rng: random.Random) -> Side:
-        lot = rng.random()
-        if lot >= self.share:
-            return Side.RELEASED
-        return Side.CANDIDATE if self.trial and lot < self.share / 2 else Side.LATEST
 
 
 @dataclass(slots=True)
@@ -109,17 +97,14 @@ class Scoreboard:
 
 
 class Assignment:
-    """The side that one episode plays. The episode's fragments pass through `emit`, which adds
-    their rewards to the scores."""
+    """The side that one episode plays, and the scores of its blocks."""
 
-    def __init__(
-        self, lineup: Lineup, scoreboard: Scoreboard, emit: Callable[[Fragment], None]
-    ) -> None:
-        self.side, self._trial = lineup.draw(scoreboard.rng), lineup.trial
-        self.used_at = -math.inf
-        self._scoreboard, self._emit = scoreboard, emit
-        self._step_type, self._stop = lineup.released.spec.step_type, 0
+    def __init__(self, lineup: Lineup, scoreboard: Scoreboard, frozen: bool) -> None:
+        """A `frozen` episode always plays the released version, and is never scored."""
+        self._scoreboard, self._frozen = scoreboard, frozen
+        self.used_at, self._stop = -math.inf, 0
         self._blocks: list[_Block] = []  # the scored blocks that still wait for rewards
+        self._draw(lineup)
 
     def sampler(self, lineup: Lineup, step: int) -> Sampler:
         """The sampler for the episode's action number `step`. A new block draws a new side."""
@@ -129,20 +114,27 @@ class Assignment:
             self.used_at = time.monotonic()
         return lineup.samplers[self.side]
 
-    def emit(self, fragment: Fragment) -> None:
-        count, ending, _, first, _ = fragment.head
+    def score(self, rewards: Floats, first: int, ended: bool) -> None:
+        """Add the settled `rewards` of the steps from number `first` on to their blocks."""
         while self._blocks:
-            block, steps = self._blocks[0], np.frombuffer(fragment.records, self._step_type, count)
+            block = self._blocks[0]
             inside = slice(max(0, block.steps.start - first), block.steps.stop - first)
-            block.total += float(steps["rewards"][inside].sum(dtype=float))
-            if ending == Ending.OPEN and inside.stop > count:
+            block.total += float(rewards[inside].sum(dtype=float))
+            if not ended and inside.stop > len(rewards):
                 break
             self._blocks.pop(0).done = True
-        self._emit(fragment)
+
+    def _draw(self, lineup: Lineup) -> None:
+        self._trial = 0 if self._frozen else lineup.trial
+        lot = self._scoreboard.rng.random()
+        if self._frozen or lot >= lineup.share:
+            self.side = Side.RELEASED
+        else:
+            self.side = Side.CANDIDATE if self._trial and lot < lineup.share / 2 else Side.LATEST
 
     def _begin_block(self, lineup: Lineup, step: int) -> None:
         if self._stop:
-            self.side, self._trial = lineup.draw(self._scoreboard.rng), lineup.trial
+            self._draw(lineup)
         self._stop = step + lineup.block_steps
         if self._trial and self.side is not Side.LATEST:
             candidate, steps = self.side is Side.CANDIDATE, range(step, self._stop)

@@ -2,8 +2,9 @@
 
 import operator
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +15,11 @@ from paceline.data.sources import Source
 from paceline.data.steps import ONE_ROW, StepTable, UnusableStepError
 from paceline.engines.base import Floats
 from paceline.errors import EnvError
-from paceline.wire.protocol import LARGEST_NUMBER, FragmentConfig, RelayError
+from paceline.relay.canary import Assignment, Lineup, Scoreboard
+from paceline.wire.protocol import LARGEST_NUMBER, RelayError
+
+if TYPE_CHECKING:  # importing it needs the relay extra, which `import paceline` must not
+    from paceline.wire import relay_pb2 as pb
 
 
 class Fragment(NamedTuple):
@@ -55,46 +60,53 @@ class EpisodeBuffer:
 
     def __init__(
         self,
-        spec: ModelSpec,
-        config: FragmentConfig,
+        lineup: Lineup,
+        terms: "pb.Terms",
+        scoreboard: Scoreboard,
         episode: int,
         seed: int,
         emit: Callable[[Fragment], None],
+        frozen: bool,
         first_step: int = 0,
     ) -> None:
-        """Steps before `first_step` were played without a policy, and are not kept."""
+        """A `frozen` episode takes the likeliest actions, and emits nothing. Steps before
+        `first_step` were played without a policy, and are not kept."""
         self.held, self.sent, self._first_step = 0, first_step, first_step
-        self._random = np.array([seed], np.uint64)
-        self._spec, self._config, self._episode, self._emit = spec, config, episode, emit
-        self._return = 0.0
+        self.frozen, self.assignment = frozen, Assignment(lineup, scoreboard, frozen)
+        self._random, self._return = np.array([seed], np.uint64), 0.0
+        self._spec, self._terms = lineup.released.spec, terms
+        self._episode, self._emit = episode, emit
+        self._whole_episodes = terms.whole_episodes and not frozen
         # The latest `_window` steps can still be rewarded. Once `_cut_at` steps are held, the
         # older ones are sent. Both are None where only whole episodes are sent.
-        self._window = None if config.whole_episodes else config.reward_window
-        self._cut_at = self._window + config.fragment_len if self._window else None
-        self._allocate(self._first_bytes // spec.step_type.itemsize + 3)
+        self._window = None if self._whole_episodes else terms.reward_window
+        self._cut_at = self._window + terms.fragment_len if self._window else None
+        self._allocate(self._first_bytes // self._spec.step_type.itemsize + 3)
 
     @property
     def steps(self) -> int:
         return self.sent + self.held
 
-    def act(self, sampler: Sampler, obs: Any, mask: Any, mode: bool) -> Any:
-        """Record one step, and return its action: the likeliest if `mode`, and else a sample."""
+    def act(self, lineup: Lineup, obs: Any, mask: Any) -> Any:
+        """Record one step, and return its action."""
+        sampler = self.assignment.sampler(lineup, self.sent + self.held)
         self._write(obs, mask)
         try:
-            rnn_state = sampler.sample(self._table, ONE_ROW, self._random, mode, self.held)
+            rnn_state = sampler.sample(self._table, ONE_ROW, self._random, self.frozen, self.held)
         except UnusableStepError as error:
             raise EnvError(f"Step {self.steps}: {error}") from None
         action = self._spec.actions.decode_row(self._table.actions, self.held)
         self._advance(rnn_state)
         return action
 
-    def record(self, sampler: Sampler, obs: Any, action: Any, mask: Any) -> None:
+    def record(self, lineup: Lineup, obs: Any, action: Any, mask: Any) -> None:
         """Add a step whose action the program chose."""
         flat, slot = self._spec.actions.encode(action), self.held
         self.stage(obs, mask)
         if not self._spec.actions.legal(flat[None], self._table.masks[slot, None]).all():
             raise EnvError(f"Step {self.steps}: the mask forbids the action {action!r}.")
         # Run the policy all the same, since a recurrent one has to see every observation.
+        sampler = self.assignment.sampler(lineup, self.steps)
         rnn_state = sampler.sample(self._table, ONE_ROW, self._random.copy(), True, slot)
         step = self._table.records[slot]
         step["actions"], step["log_probs"], step["sources"] = flat, 0, Source.RECORDED
@@ -106,22 +118,22 @@ class EpisodeBuffer:
         self._check_staged()
 
     @staticmethod
-    def act_on_staged(
-        buffers: Sequence["EpisodeBuffer"], samplers: Sequence[Sampler], mode: bool
-    ) -> list[Any]:
-        """Choose each buffer's staged action with its sampler, in one pass of each network."""
+    def act_on_staged(buffers: Sequence["EpisodeBuffer"], lineup: Lineup) -> tuple[list[Any], int]:
+        """Choose each buffer's staged action. Also returns how many network passes that took."""
+        groups: dict[tuple[Sampler, bool], list[EpisodeBuffer]] = defaultdict(list)
+        for buffer in buffers:
+            groups[buffer.assignment.sampler(lineup, buffer.steps), buffer.frozen].append(buffer)
         actions: dict[EpisodeBuffer, Any] = {}
-        for sampler in dict.fromkeys(samplers):
-            group = [b for b, player in zip(buffers, samplers, strict=True) if player is sampler]
+        for (sampler, frozen), group in groups.items():
             steps = StepTable(sampler.spec, len(group))
             steps.bytes[:] = [buffer._table.bytes[buffer.held] for buffer in group]
             random = np.concatenate([buffer._random for buffer in group])
-            rnn_state = sampler.sample(steps, np.ones(len(group), bool), random, mode)
+            rnn_state = sampler.sample(steps, np.ones(len(group), bool), random, frozen)
             for row, buffer in enumerate(group):
                 buffer._table.bytes[buffer.held], buffer._random[0] = steps.bytes[row], random[row]
                 buffer._advance(None if rnn_state is None else rnn_state[row])
             actions |= zip(group, sampler.spec.actions.decode_each(steps.actions), strict=True)
-        return [actions[buffer] for buffer in buffers]
+        return [actions[buffer] for buffer in buffers], len(groups)
 
     def stage_final(self, obs: Any, mask: Any) -> None:
         if obs is None:
@@ -177,7 +189,7 @@ class EpisodeBuffer:
         if self.steps == 1:
             self._send(self.held, Ending.TERMINATED)
         else:
-            self._send(self.held, Ending.TRUNCATED if self._config.whole_episodes else Ending.OPEN)
+            self._send(self.held, Ending.TRUNCATED if self._whole_episodes else Ending.OPEN)
 
     def _slot_of(self, step: Any) -> int:
         try:
@@ -199,7 +211,7 @@ class EpisodeBuffer:
         return index - self.sent
 
     def _write(self, obs: Any, mask: Any) -> None:
-        if self._config.whole_episodes and self.held >= self._config.longest_fragment:
+        if self._whole_episodes and self.held >= self._terms.longest_fragment:
             raise RelayError(
                 f"This episode has reached {self.held:,} steps, the most that the server takes: "
                 "without a critic it learns from whole episodes. Call truncate(final_obs), or "
@@ -219,7 +231,7 @@ class EpisodeBuffer:
         if rnn_state is not None:
             self._table.inputs.rnn_state[self.held] = rnn_state
         if self.held == self._cut_at:
-            self._cut(self._config.fragment_len, Ending.OPEN)
+            self._cut(self._terms.fragment_len, Ending.OPEN)
         elif self.held + 2 > len(self._rewards):
             earlier = self._table
             self._allocate(2 * len(earlier.bytes))
@@ -227,7 +239,7 @@ class EpisodeBuffer:
             self._table.masked = earlier.masked
 
     def _send(self, count: int, ending: Ending) -> None:
-        longest = self._config.longest_fragment
+        longest = self._terms.longest_fragment
         while count > longest:
             self._cut(longest, Ending.OPEN)
             count -= longest
@@ -237,7 +249,9 @@ class EpisodeBuffer:
     def _cut(self, count: int, ending: Ending) -> None:
         head = (count, ending.value, self._episode, self.sent, self._return)
         table = self._table.bytes
-        self._emit(Fragment(table[: count + 1].tobytes(), head))
+        if not self.frozen:
+            self.assignment.score(self._rewards[:count], self.sent, ending is not Ending.OPEN)
+            self._emit(Fragment(table[: count + 1].tobytes(), head))
         self.held, self.sent = self.held - count, self.sent + count
         if ending is Ending.OPEN:
             table[: self.held + 1] = table[count : count + self.held + 1]

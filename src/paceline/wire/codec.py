@@ -12,7 +12,7 @@ from paceline.data.spaces import ActionLayout
 from paceline.data.steps import Records
 from paceline.data.weights import Scaling, Weights
 from paceline.wire import relay_pb2 as pb
-from paceline.wire.protocol import LARGEST_NUMBER, FragmentConfig, RelayError
+from paceline.wire.protocol import LARGEST_NUMBER, RelayError
 from paceline.wire.tensors import expect, pack, unpack
 
 _INPUTS = ("features", "pixels", "rnn_state")
@@ -29,11 +29,12 @@ def encode_weights(weights: Weights) -> pb.Weights:
     return pb.Weights(version=weights.version, noise_exponent=weights.noise_exponent, **tensors)
 
 
-def decode_weights(message: pb.Weights) -> dict[str, Any]:
-    """Unpack a message into the dict that `Weights.rebuild` takes."""
+def decode_weights(message: pb.Weights) -> Weights:
     names = ("parameters", *Scaling._fields)
     arrays = {name: unpack(getattr(message, name), name) for name in names}
-    return {"version": message.version, "noise_exponent": message.noise_exponent, **arrays}
+    return Weights.rebuild(
+        {"version": message.version, "noise_exponent": message.noise_exponent, **arrays}
+    )
 
 
 def encode_fragments(batch: SampleBatch) -> pb.Fragments:
@@ -51,9 +52,9 @@ def encode_fragments(batch: SampleBatch) -> pb.Fragments:
     )
 
 
-def decode_fragments(message: pb.Fragments, spec: ModelSpec, config: FragmentConfig) -> SampleBatch:
+def decode_fragments(message: pb.Fragments, spec: ModelSpec, terms: pb.Terms) -> SampleBatch:
     """Check and decode an upload. No size is trusted until the message's bytes bear it out."""
-    heads = _decode_heads(message, config)
+    heads = _decode_heads(message, terms)
     step, count = spec.step_type, int(heads["lengths"].sum())
     columns = _columns(message.inputs, "inputs.", _INPUTS, step, count)
     columns |= _columns(message, "", _OUTCOMES, step, count)
@@ -90,17 +91,17 @@ def check_scores(request: pb.ScoreRequest) -> None:
     _check_range("the ages of scores", ages, 0, LARGEST_NUMBER)
 
 
-def _decode_heads(message: pb.Fragments, config: FragmentConfig) -> Records:
+def _decode_heads(message: pb.Fragments, terms: pb.Terms) -> Records:
     count = unpack(message.lengths, "lengths").size
     if not count:
         raise RelayError("lengths is empty. To send no experience, leave fragments out.")
     columns = {n: expect(getattr(message, n), n, HEAD[n], (count,)) for n in _HEADS}
-    _check_range("lengths", columns["lengths"], 1, config.longest_fragment)
+    _check_range("lengths", columns["lengths"], 1, terms.longest_fragment)
     _check_range("endings", columns["endings"], Ending.OPEN.value, Ending.TRUNCATED.value)
     _check_range("episodes", columns["episodes"], 0, 2**63 - 1)
     _check_range("first_steps", columns["first_steps"], 0, _LARGEST_COUNT)
     _check_range("returns", columns["returns"], -(LARGEST_NUMBER**2), LARGEST_NUMBER**2)
-    if config.whole_episodes and (columns["endings"] == Ending.OPEN.value).any():
+    if terms.whole_episodes and (columns["endings"] == Ending.OPEN.value).any():
         raise RelayError("This algorithm has no critic, so no fragment may be OPEN.")
     return _records(columns, HEAD, count)
 

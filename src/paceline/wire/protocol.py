@@ -2,7 +2,6 @@
 
 import os
 import re
-from typing import NamedTuple
 
 from paceline.errors import OptionError, PacelineError, require
 
@@ -19,14 +18,12 @@ class RelayError(PacelineError):
     """A server cannot be reached or started, or a call or a message breaks the relay's rules."""
 
 
-class FragmentConfig(NamedTuple):
-    """How a server wants episodes cut into fragments. On the wire this is the message Terms."""
+class CallError(RelayError):
+    """A call that has failed or is refused. `status` is the name of its gRPC status code."""
 
-    fragment_len: int  # the steps that an open episode sends at a time
-    longest_fragment: int
-    whole_episodes: bool  # only ended episodes may be sent, as the algorithm has no critic
-    reward_window: int  # how many of an episode's latest actions can still be rewarded
-    max_message_bytes: int
+    def __init__(self, message: str, status: str = "UNKNOWN") -> None:
+        super().__init__(message)
+        self.status = status
 
 
 def require_relay(purpose: str) -> None:

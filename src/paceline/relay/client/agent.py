@@ -113,7 +113,7 @@ class Agent:
         trusted = fallback is None or all(space is not None for space in spaces)
         try:
             self._shared = Shared(
-                PolicySource(cache, connection.greeting, frozen=bool(frozen), trusted=trusted),
+                PolicySource(cache, connection.greeting, trusted=trusted),
                 None if fallback is None else open_fallback(fallback, policy, *spaces),
                 bool(frozen),
                 RewardWaits(await_actions, await_seconds) if await_rewards else None,
@@ -149,7 +149,7 @@ class Agent:
         with self._lock:
             if self._refusal:
                 raise RelayError(self._refusal)
-            self._shared.orphans.end_all()
+            self._shared.end_orphans()
             episode = Episode(self._shared, next(self._numbers), self._seeds.random_raw())
             self._episodes.add(episode)
         return episode
@@ -190,7 +190,7 @@ class Agent:
             shared.waits.expire_all()
         for episode in list(self._episodes):
             interrupt(episode)
-        shared.orphans.end_all()
+        shared.end_orphans()
         self._uploader.close(float(timeout))
 
     def __enter__(self) -> Self:

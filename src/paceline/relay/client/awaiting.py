@@ -129,8 +129,8 @@ class AwaitingBuffer(EpisodeBuffer):
     def _send_settled(self) -> None:
         if self._ending is not Ending.OPEN and not self._waiting:
             self._send(self.held, self._ending)
-        elif not self._config.whole_episodes:
+        elif not self._whole_episodes:
             # Keep the latest step: its observation is the one that the fragment bootstraps from.
             settled = next(iter(self._waiting), self.steps - 1) - self.sent
-            if settled >= self._config.fragment_len:
+            if settled >= self._terms.fragment_len:
                 self._send(settled, Ending.OPEN)

@@ -20,6 +20,7 @@ from paceline.wire import relay_pb2 as pb
 from paceline.wire.protocol import (
     PROTOCOL,
     SERVICE,
+    CallError,
     RelayError,
     authorization,
     join_address,
@@ -30,13 +31,7 @@ Reply = TypeVar("Reply", bound=Message)
 
 CALL_SECONDS = 30.0
 # The statuses of a server that is down, overloaded or restarted. A later call may succeed.
-PASSING = (
-    grpc.StatusCode.UNAVAILABLE,
-    grpc.StatusCode.DEADLINE_EXCEEDED,
-    grpc.StatusCode.CANCELLED,
-    grpc.StatusCode.RESOURCE_EXHAUSTED,
-    grpc.StatusCode.ABORTED,
-)
+PASSING = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED", "RESOURCE_EXHAUSTED", "ABORTED")
 _CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", 1 << 30),  # replies carry weights
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -48,14 +43,6 @@ _CHANNEL_OPTIONS = (
     ("grpc.keepalive_timeout_ms", 15_000),
     ("grpc.http2.ping_timeout_ms", 15_000),  # some releases of gRPC read the timeout from here
 )
-
-
-class NoServerError(RelayError):
-    """No server answered in time."""
-
-
-class WrongTokenError(RelayError):
-    """The server refused the agent's token."""
 
 
 class Connection:
@@ -101,20 +88,23 @@ class Connection:
         self, method: str, request: Message, reply: type[Reply], seconds: float = CALL_SECONDS
     ) -> Reply:
         stub: Any = self._channel.unary_unary(f"/{SERVICE}/{method}")
-        return reply.FromString(stub(request.SerializeToString(), seconds, self._metadata))
+        try:
+            return reply.FromString(stub(request.SerializeToString(), seconds, self._metadata))
+        except grpc.RpcError as error:
+            raise CallError(error.details() or "", error.code().name) from None
 
     def call_and_close(self, method: str, request: Message, reply: type[Reply]) -> Reply:
         """Make an operator's call. It is never retried: a second rollback would go back further."""
         try:
             with self._channel:
                 return self.call(method, request, reply)
-        except grpc.RpcError as error:
-            if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
+        except CallError as error:
+            if error.status in ("UNAVAILABLE", "DEADLINE_EXCEEDED"):
                 raise RelayError(
                     f"No server answered at {self.address}. Check the address, and that both ends "
-                    f"or neither use TLS. ({error.details()})"
+                    f"or neither use TLS. ({error})"
                 ) from None
-            raise RelayError(f"The server at {self.address} refused: {error.details()}") from None
+            raise RelayError(f"The server at {self.address} refused: {error}") from None
 
     def join(self, run: str = "", seconds: float = CALL_SECONDS) -> pb.JoinReply:
         self.greeting.run = run
@@ -128,17 +118,16 @@ class Connection:
         while True:
             try:
                 return self.join(run, max(deadline - time.monotonic(), 1.0))
-            except grpc.RpcError as error:
-                if error.code() not in PASSING:
-                    wrong_token = error.code() is grpc.StatusCode.UNAUTHENTICATED
-                    raise (WrongTokenError if wrong_token else RelayError)(
-                        f"The server at {self.address} refused this agent: {error.details()}"
-                    ) from None
+            except CallError as error:
+                if error.status not in PASSING:
+                    message = f"The server at {self.address} refused this agent: {error}"
+                    raise CallError(message, error.status) from None
                 if time.monotonic() >= deadline:
-                    raise NoServerError(
+                    raise CallError(
                         f"No server answered at {self.address} within {seconds:g} s. Start one "
                         "with `paceline serve`, and check the address, and that both ends or "
-                        f"neither use TLS. ({error.details()})"
+                        f"neither use TLS. ({error})",
+                        error.status,
                     ) from None
             time.sleep(0.05)
 

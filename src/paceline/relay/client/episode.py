@@ -3,13 +3,12 @@
 import threading
 from collections import deque
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from paceline.acting.players import Choice
-from paceline.acting.sampler import Sampler
 from paceline.data.sample_batch import Ending
 from paceline.relay.canary import Assignment, Scoreboard, Side
 from paceline.relay.client.awaiting import AwaitingBuffer, RewardWaits
@@ -33,30 +32,6 @@ _ENDED = (
 )
 
 
-class Orphans:
-    """The steps of episodes that were garbage-collected without an ending.
-
-    Python may collect an episode in any thread, even one that holds the send buffer's lock, where
-    sending would deadlock. So `Episode.__del__` leaves its steps here, and `end_all` sends them.
-    """
-
-    def __init__(self) -> None:
-        self._episodes: deque[tuple[EpisodeBuffer, threading.Lock]] = deque()
-        self._ending = threading.Lock()
-
-    def add(self, buffer: EpisodeBuffer, lock: threading.Lock) -> None:
-        self._episodes.append((buffer, lock))
-
-    def end_all(self) -> None:
-        """End the episodes as terminated, since no reward can reach them any more."""
-        while self._episodes:
-            with self._ending:
-                if self._episodes:  # unless another thread has just taken the last
-                    buffer, lock = self._episodes.popleft()
-                    with lock:
-                        buffer.finish(Ending.TERMINATED)
-
-
 @dataclass(frozen=True)
 class Shared:
     """What the episodes of one agent have in common."""
@@ -67,7 +42,17 @@ class Shared:
     waits: RewardWaits | None
     scoreboard: Scoreboard
     send_buffer: SendBuffer
-    orphans: Orphans = field(default_factory=Orphans)
+    # The buffers and locks of episodes that were garbage-collected without an ending. Python may
+    # collect one in a thread that holds the send buffer's lock, where sending would deadlock.
+    orphans: deque[tuple[EpisodeBuffer, threading.Lock]] = field(default_factory=deque)
+
+    def end_orphans(self) -> None:
+        """End the orphans as terminated, since no reward can reach them any more."""
+        while self.orphans:
+            with suppress(IndexError):  # another thread has just taken the last
+                buffer, lock = self.orphans.popleft()
+                with lock:
+                    buffer.finish(Ending.TERMINATED)
 
 
 class Episode:
@@ -79,13 +64,13 @@ class Episode:
         self._refusal = ""  # the error message for any further step, once the episode is over
         # The buffer is None until the agent has a policy, and again once all steps are sent.
         self._buffer: EpisodeBuffer | None = None
-        self._assignment: Assignment  # which policy plays; it is set along with the buffer
+        self._assignment: Assignment | None = None  # which policy plays; it outlasts the buffer
         self._steps = 0  # the count of steps while there is no buffer
         self._open()
 
     def __del__(self) -> None:
         if self._buffer and not (self._refusal or self._shared.frozen):
-            self._shared.orphans.add(self._buffer, self._lock)
+            self._shared.orphans.append((self._buffer, self._lock))
 
     @property
     def steps(self) -> int:
@@ -96,8 +81,8 @@ class Episode:
     @property
     def released(self) -> bool:
         """Whether the released policy plays this episode, and not a canary or the fallback."""
-        has_policy = hasattr(self, "_assignment") and not self._shared.source.misfit
-        return has_policy and self._assignment.side is Side.RELEASED
+        side = self._assignment.side if self._assignment else None
+        return side is Side.RELEASED and not self._shared.source.misfit
 
     def act(self, obs: Any, mask: Any = None) -> Any:
         """Choose an action for an observation, and record the step.
@@ -114,13 +99,9 @@ class Episode:
         if shared.waits:
             shared.waits.expire_overdue()
         with self._lock:
-            # This path takes microseconds, so it skips the calls of `_open` and `_sampler`.
-            source, buffer = shared.source, self._buffer
-            if self._refusal or not buffer:
-                buffer = self._open()
+            source, buffer = shared.source, self._open()
             if buffer and (source.trusted or source.fits(obs, mask)):
-                sampler = self._assignment.sampler(source.lineup, buffer.sent + buffer.held)
-                return buffer.act(sampler, obs, mask, shared.frozen)
+                return buffer.act(source.lineup, obs, mask)
             action = self._fallback(obs, mask)
             self._skip()
             return action
@@ -140,7 +121,7 @@ class Episode:
         with self._lock:
             buffer = self._open()
             if buffer and self._shared.source.fits(obs, mask):
-                buffer.record(self._sampler(buffer), obs, action, mask)
+                buffer.record(self._shared.source.lineup, obs, action, mask)
             else:
                 self._skip()
 
@@ -185,28 +166,24 @@ class Episode:
         return self._shared.fallback()
 
     def _open(self) -> EpisodeBuffer | None:
+        """The episode's buffer, which is made as soon as the agent has a policy."""
         if self._refusal:
             raise RelayError(self._refusal)
-        return self._buffer or self._make_buffer()
-
-    def _make_buffer(self) -> EpisodeBuffer | None:
-        shared = self._shared
-        if not shared.source.ready:
-            return None
-        lineup, config, emit = shared.source.lineup, shared.source.config, shared.send_buffer.put
-        if shared.frozen:
-            config, emit = config._replace(whole_episodes=False), lambda fragment: None
-        self._assignment = Assignment(lineup, shared.scoreboard, emit)
-        spec, emit = lineup.released.spec, self._assignment.emit
-        arguments = (spec, config, self._number, self._seed, emit, self._steps)
-        if shared.waits:
-            self._buffer = AwaitingBuffer(shared.waits, self._lock, *arguments)
-        else:
-            self._buffer = EpisodeBuffer(*arguments)
+        if not self._buffer and self._shared.source.ready:
+            shared, source, waits = self._shared, self._shared.source, self._shared.waits
+            make = partial(AwaitingBuffer, waits, self._lock) if waits else EpisodeBuffer
+            self._buffer = make(
+                source.lineup,
+                source.terms,
+                shared.scoreboard,
+                self._number,
+                self._seed,
+                shared.send_buffer.put,
+                shared.frozen,
+                self._steps,
+            )
+            self._assignment = self._buffer.assignment
         return self._buffer
-
-    def _sampler(self, buffer: EpisodeBuffer) -> Sampler:
-        return self._assignment.sampler(self._shared.source.lineup, buffer.sent + buffer.held)
 
     def _skip(self) -> None:
         """Count a step as dropped, because the agent has no policy that fits the program yet."""
@@ -263,5 +240,4 @@ def act_together(
             return actions
         for buffer, obs, mask in zip(buffers, observations, masks, strict=True):
             buffer.stage(obs, mask)
-        samplers = list(map(Episode._sampler, episodes, buffers))
-        return EpisodeBuffer.act_on_staged(buffers, samplers, shared.frozen)
+        return EpisodeBuffer.act_on_staged(buffers, shared.source.lineup)[0]

@@ -1,5 +1,6 @@
 """The policies that an agent plays: its server's, or else the one in its cache."""
 
+import copy
 import json
 import logging
 import math
@@ -10,10 +11,8 @@ from typing import Any
 
 from paceline.acting.policy_file import PolicyState
 from paceline.acting.sampler import Sampler
-from paceline.data.model_spec import ModelSpec
 from paceline.data.steps import StepTable
 from paceline.data.storage import PathLike
-from paceline.data.weights import Weights
 from paceline.engines.models import read_spec
 from paceline.errors import MALFORMED, EnvError, FileError, PacelineError
 from paceline.relay.canary import Lineup
@@ -22,7 +21,7 @@ from paceline.relay.samplers import sampler_factory
 from paceline.relay.throttle import Throttle
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.codec import decode_weights
-from paceline.wire.protocol import FragmentConfig, RelayError
+from paceline.wire.protocol import RelayError
 
 log = logging.getLogger("paceline.agent")
 
@@ -30,27 +29,36 @@ _SPACES = ("observation_space", "action_space")
 _SECONDS_BETWEEN_WRITES = 1.0  # limits writes of the cache when every update is released
 
 
+@contextmanager
+def _reading_policy() -> Iterator[None]:
+    try:
+        yield
+    except MALFORMED as error:
+        raise RelayError(
+            f"The server's policy cannot be read ({error}). Use the same release of Paceline at "
+            "both ends."
+        ) from None
+
+
 class PolicySource:
     """An agent's current policies, and their cache.
 
     Only the uploader's thread changes the policies. Once `ready` is true, other threads may read
-    `lineup` and `config`, and call `fits`.
+    `lineup` and `terms`, and call `fits`.
     """
 
     lineup: Lineup
-    config: FragmentConfig
+    terms: pb.Terms
 
-    def __init__(
-        self, cache: PathLike | None, greeting: pb.JoinRequest, *, frozen: bool, trusted: bool
-    ) -> None:
+    def __init__(self, cache: PathLike | None, greeting: pb.JoinRequest, *, trusted: bool) -> None:
         """`trusted` says that the policy's spaces need no check against the program's steps."""
-        self.ready, self._frozen = False, frozen
-        self.trusted, self._refused_a_step = trusted, False
+        self.ready, self.trusted, self._refused_a_step = False, trusted, False
         self._cache = None if cache is None else PolicyCache(cache)
         self._unsaved, self._saved_at, self._warn = False, -math.inf, Throttle(log.warning)
         if self._cache and self._cache.path.exists():
             try:
-                self._adopt(_checked(self._cache.read(), greeting))
+                with _reading_policy():
+                    self._adopt(_checked(self._cache.read(), greeting))
             except PacelineError as error:
                 self._cache.reject(error)
 
@@ -83,9 +91,10 @@ class PolicySource:
                 )
         return self.trusted
 
+    @_reading_policy()
     def join(self, reply: pb.JoinReply, *, in_use: bool) -> None:
         """Adopt a server's policies. If episodes are `in_use`, the layout of a step must stay."""
-        spec = _spec_of(reply)
+        spec = read_spec(json.loads(reply.blueprint))
         same_spaces = self.ready and all(
             self._spec.describe()[key] == spec.describe()[key] for key in _SPACES
         )
@@ -103,6 +112,7 @@ class PolicySource:
         self._unsaved = True
         self.save(at_once=True)
 
+    @_reading_policy()
     def update(self, reply: pb.ExchangeReply) -> None:
         self._take(reply, self.lineup.samplers)
         if reply.HasField("weights"):
@@ -112,7 +122,7 @@ class PolicySource:
     def stop_canary(self) -> None:
         """Stop giving new episodes to canary policies, since no server is there to judge them."""
         if self.ready:
-            self.lineup = self.lineup.without_canary()
+            self.lineup = self.lineup._replace(share=0.0, trial=0)
 
     def save(self, *, at_once: bool = False) -> None:
         due = at_once or time.monotonic() - self._saved_at >= _SECONDS_BETWEEN_WRITES
@@ -138,62 +148,39 @@ class PolicySource:
             )
 
     def _adopt(self, reply: pb.JoinReply) -> None:
-        self._spec = _spec_of(reply)
+        if not 0 <= reply.noise_exponent <= 2:
+            raise ValueError(f"its noise has the exponent {reply.noise_exponent}")
+        self._spec = read_spec(json.loads(reply.blueprint))
         self._make_sampler = sampler_factory(self._spec, reply.graph, reply.noise_exponent)
-        self._sampler_of(reply.weights).warm_up()
-        self.config = FragmentConfig._make(getattr(reply.terms, n) for n in FragmentConfig._fields)
-        self._joined = pb.JoinReply()
-        self._joined.CopyFrom(reply)
+        self._make_sampler(self._decode(reply.weights).weights).warm_up()
+        self._joined = copy.deepcopy(reply)
         self._joined.ClearField("weights")
         self._joined.ClearField("canary")
+        self.terms = self._joined.terms
         self._take(reply, ())
         self.ready = True
 
     def _take(self, reply: pb.JoinReply | pb.ExchangeReply, held: tuple[Sampler, ...]) -> None:
-        canary = pb.Canary() if self._frozen else reply.canary
-        samplers = [*held, *map(self._sampler_of, canary.weights)]
+        policies = [self._decode(message) for message in reply.canary.weights]
         if reply.HasField("weights"):
-            self._released = self._checked_policy(reply.weights)
-            samplers.append(self._make_sampler(self._released.weights))
-        with _reading_policy():
-            self.lineup = Lineup.of(self._released.weights.version, canary, samplers)
+            self._released = self._decode(reply.weights)
+            policies.append(self._released)
+        samplers = [*held, *(self._make_sampler(policy.weights) for policy in policies)]
+        self.lineup = Lineup.of(self._released.weights.version, reply.canary, samplers)
 
-    def _sampler_of(self, message: pb.Weights) -> Sampler:
-        return self._make_sampler(self._checked_policy(message).weights)
-
-    def _checked_policy(self, message: pb.Weights) -> PolicyState:
-        with _reading_policy():
-            policy = PolicyState(self._spec, Weights.rebuild(decode_weights(message)), masked=False)
-            policy.check()
+    def _decode(self, message: pb.Weights) -> PolicyState:
+        policy = PolicyState(self._spec, decode_weights(message), masked=False)
+        policy.check()
         return policy
-
-
-def _spec_of(reply: pb.JoinReply) -> ModelSpec:
-    with _reading_policy():
-        if not 0 <= reply.noise_exponent <= 2:
-            raise ValueError(f"its noise has the exponent {reply.noise_exponent}")
-        return read_spec(json.loads(reply.blueprint))
 
 
 def _checked(cached: pb.JoinReply, greeting: pb.JoinRequest) -> pb.JoinReply:
     """Check that a cached policy has the name and spaces that the agent asks for."""
-    with _reading_policy():
-        spec = json.loads(cached.blueprint)
-        if greeting.policy not in ("", cached.policy, *spec["agents"]):
-            raise RelayError(f"It holds the policy {cached.policy!r}, not {greeting.policy!r}.")
-        for key in _SPACES:
-            wanted = getattr(greeting, key)
-            if wanted and json.loads(wanted) != spec[key]:
-                raise RelayError(f"Its policy has another {key}.")
+    spec = json.loads(cached.blueprint)
+    if greeting.policy not in ("", cached.policy, *spec["agents"]):
+        raise RelayError(f"It holds the policy {cached.policy!r}, not {greeting.policy!r}.")
+    for key in _SPACES:
+        wanted = getattr(greeting, key)
+        if wanted and json.loads(wanted) != spec[key]:
+            raise RelayError(f"Its policy has another {key}.")
     return cached
-
-
-@contextmanager
-def _reading_policy() -> Iterator[None]:
-    try:
-        yield
-    except MALFORMED as error:
-        raise RelayError(
-            f"The server's policy cannot be read ({error}). Use the same release of Paceline at "
-            "both ends."
-        ) from None

@@ -7,17 +7,15 @@ import threading
 import time
 from contextlib import suppress
 
-import grpc
-
 from paceline.data.sources import Source
 from paceline.errors import PacelineError
-from paceline.relay.client.connection import PASSING, Connection, NoServerError, WrongTokenError
+from paceline.relay.client.connection import PASSING, Connection
 from paceline.relay.client.episode import Shared
 from paceline.relay.episode_buffer import join_fragments
 from paceline.relay.throttle import Throttle
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.codec import encode_fragments
-from paceline.wire.protocol import ENVELOPE_BYTES
+from paceline.wire.protocol import ENVELOPE_BYTES, CallError
 
 log = logging.getLogger("paceline.agent")
 
@@ -55,10 +53,9 @@ class Uploader:
             except PacelineError as error:
                 # A wrong token is the program's mistake. Other errors may be fixed at the server,
                 # so the thread keeps trying to join.
-                if not can_play_alone or isinstance(error, WrongTokenError):
+                if not can_play_alone or _status_of(error) == "UNAUTHENTICATED":
                     raise
-                kind = "lost" if isinstance(error, NoServerError) else "unusable"
-                self._warn_of_outage(kind, error)
+                self._note_outage(error)
         if self._shared.frozen and self.connected:
             self.close(0)
         else:
@@ -82,14 +79,14 @@ class Uploader:
     def _run(self) -> None:
         wait = pause = _SHORTEST_WAIT
         while not self._stopped.is_set():
-            self._shared.orphans.end_all()
+            self._shared.end_orphans()
             if self._shared.waits:
                 self._shared.waits.expire_overdue()
             self._source.save()
             self._send_buffer.has_news.clear()
             if self._closing.is_set() and (self.finished or not self._unsent()):
                 self._discard()
-                with suppress(grpc.RpcError, ValueError):  # a closed channel raises ValueError
+                with suppress(CallError, ValueError):  # a closed channel raises ValueError
                     self._send_scores(closing=True)
                 return
             sequence = self._caller.sequence
@@ -118,24 +115,22 @@ class Uploader:
                 return False
             self._send_scores()
             return self._exchange()
-        except grpc.RpcError as error:
-            kind, reason = "lost" if error.code() in PASSING else "unusable", error.details()
-            if self.connected and error.code() is grpc.StatusCode.INVALID_ARGUMENT:
-                self._warn("refusal", f"refused {self.in_flight} steps: {reason}")
-                self._settle(lost=self.in_flight)
-                return False
         except Exception as error:  # log it and retry, since nobody would see this thread die
-            kind = "unusable"
-            reason = str(error) if isinstance(error, PacelineError) else repr(error)
+            if self.connected and _status_of(error) == "INVALID_ARGUMENT":
+                self._warn("refusal", f"refused {self.in_flight} steps: {error}")
+                self._settle(lost=self.in_flight)
+            else:
+                self._note_outage(error)
+            return False
+
+    def _note_outage(self, error: Exception) -> None:
         self.connected = False
         self._source.stop_canary()
+        kind = "lost" if _status_of(error) in PASSING else "unusable"
         if not (self._stopped.is_set() or (self.finished and kind == "lost")):
-            self._warn_of_outage(kind, reason)
-        return False
-
-    def _warn_of_outage(self, kind: str, reason: object) -> None:
-        player = "last policy" if self._source.ready and not self._source.misfit else "fallback"
-        self._warn(kind, f"cannot be used, so the {player} acts meanwhile: {reason}")
+            player = "last policy" if self._source.ready and not self._source.misfit else "fallback"
+            reason = str(error) if isinstance(error, PacelineError) else repr(error)
+            self._warn(kind, f"cannot be used, so the {player} acts meanwhile: {reason}")
 
     def _enter(self, reply: pb.JoinReply, *, in_use: bool) -> None:
         self._source.join(reply, in_use=in_use)
@@ -143,7 +138,7 @@ class Uploader:
         self.connected, self.finished = True, False
 
     def _exchange(self) -> bool:
-        lineup, limit = self._source.lineup, self._source.config.max_message_bytes
+        lineup, limit = self._source.lineup, self._source.terms.max_message_bytes
         if self.finished:
             self._discard()
         elif self._upload is None and self._send_buffer.steps:
@@ -193,7 +188,7 @@ class Uploader:
 
     @property
     def _room(self) -> int:
-        return min(_UPLOAD_BYTES, self._source.config.max_message_bytes - ENVELOPE_BYTES)
+        return min(_UPLOAD_BYTES, self._source.terms.max_message_bytes - ENVELOPE_BYTES)
 
     def _unsent(self) -> int:
         return self.in_flight + self._send_buffer.steps
@@ -213,3 +208,7 @@ class Uploader:
 
     def _warn(self, kind: str, news: str) -> None:
         self._throttle(kind, f"The server at {self._address} {news}")
+
+
+def _status_of(error: Exception) -> str | None:
+    return error.status if isinstance(error, CallError) else None

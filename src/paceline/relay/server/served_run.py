@@ -5,9 +5,7 @@ import threading
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
-from paceline.algorithms import find_algorithm
 from paceline.data.storage import writing
-from paceline.envs.task import Kind
 from paceline.errors import FileError
 from paceline.relay.server.intake.collector import Closed, RemoteCollector
 from paceline.relay.server.intake.journal import (
@@ -19,7 +17,6 @@ from paceline.relay.server.intake.journal import (
 )
 from paceline.relay.server.intake.recording import Recording
 from paceline.relay.server.intake.served_policy import ServedPolicy
-from paceline.relay.server.options import LOCAL_ONLY, ServeOptions
 from paceline.relay.server.releases.decisions import Releases
 from paceline.relay.server.releases.folder import ReleaseFolder
 from paceline.relay.server.settings import Settings
@@ -33,42 +30,33 @@ from paceline.runs.folder import RunFolder, policy_folder
 from paceline.training.loop import Callback
 from paceline.training.opening import open_run
 from paceline.training.run_log import RunLog
-from paceline.training.setup import resolve
 from paceline.training.state import RunState
 
 
 class ServedRun:
     """A run that is open to agents. Everything that it opens is closed by `resources`."""
 
-    def __init__(self, settings: Settings, resources: ExitStack) -> None:
-        """Resolve the options and bind the ports. Nothing is written yet."""
-        options, defaults, access = settings.options, ServeOptions(), settings.access
-        algorithm = find_algorithm(options.algo)
-        local_only = (*LOCAL_ONLY, "max_lag") if algorithm.replays else LOCAL_ONLY
-        unused = [name for name in local_only if getattr(options, name) != getattr(defaults, name)]
-        options = options.with_values(**{name: getattr(defaults, name) for name in unused})
-        task, kind = settings.task, settings.task.kind if settings.task else Kind.SCALAR
-        fresh = not (settings.folder and settings.folder.checkpoints())
-        self.run = run = resolve(
-            settings.policies, kind, algorithm, options, task=task, fresh=fresh
-        )
-        self._config, self._notices = settings.config_file(run.options), list(settings.notices)
-        if unused:
-            self._notices.append(f"A server has no use for {', '.join(unused)}.")
+    def __init__(self, settings: Settings, base: Path, resources: ExitStack) -> None:
+        """Start or carry on the run, and begin to answer calls. A new folder is made in `base`."""
+        self.run, notices = settings.resolve()
+        run, options, access = self.run, self.run.options, settings.access
+        config = settings.config_file(options)
         self.policies = {
-            name: ServedPolicy(name, spec, run.options, run.algorithm)
+            name: ServedPolicy(name, spec, options, run.algorithm)
             for name, spec in run.specs.items()
         }
-        self._services = resources.enter_context(ExitStack())  # closed after the ports
+        services = resources.enter_context(ExitStack())  # closed after the ports
+        # The ports are bound first, so that a port in use leaves no folder behind.
         self.port = resources.enter_context(closing(GrpcPort(access, options.max_message_bytes)))
         self.metrics = None
         if access.metrics_address:
             self.metrics = MetricsPort(access, access.metrics_address)
             resources.callback(self.metrics.close)
+        self.folder = folder = settings.folder or RunFolder.create(options.out, "server", base)
+        services.enter_context(closing(folder))
+        if settings.folder:
+            folder.claim()
 
-    def open(self, folder: RunFolder) -> None:
-        """Start or carry on the run in a claimed folder, and begin to answer calls."""
-        run, options, services = self.run, self.run.options, self._services
         had_canary = folder.config.exists() and folder.read_config().values.get("canary", 1) != 1
         headline = f"Serving at {self.port.address} with {run.method}"
         if self.metrics:
@@ -77,11 +65,11 @@ class ServedRun:
         self._loop = open_run(
             run,
             folder,
-            self._config,
+            config,
             services,
             lambda: self.collector,
             headline=headline,
-            notices=self._notices,
+            notices=notices,
             extras={"backlog": backlog, "ledger": sequences},
             make_log=ServedLog,
         )
@@ -96,7 +84,7 @@ class ServedRun:
         recording = None
         if options.record:
             recording = Recording(folder.episodes, run.specs, options.max_record_mb)
-        left, warn = options.steps - self._state.counters.steps, Throttle(self._log.console.warn)
+        left, warn = options.steps - self._state.counters.steps, self._log.warn
         self.collector = RemoteCollector(
             self.policies, sequences, self._journal, recording, left, self._between_updates, warn
         )
@@ -159,9 +147,7 @@ class ServedRun:
         doubled = options.canary == 1 and self._state.counters.updates > 2 * log.saved_updates
         if decided or doubled or self._journal.needs_checkpoint(max(options.checkpoint_every, 1.0)):
             log.save()
-        if (
-            options.canary < 1
-        ):  # a trial may have begun, and the count of trials must survive a kill
+        if options.canary < 1:  # a trial may have begun, and their count must survive a kill
             for policy in self.policies.values():
                 policy.releases.save()
         if options.max_log_mb:
@@ -193,7 +179,7 @@ class ServedLog(RunLog):
     ) -> None:
         self.release_changed = False  # whether a release has changed since the latest checkpoint
         self._collector: RemoteCollector | None = None
-        self._policies_lock, self._warn = threading.Lock(), Throttle(console.warn)
+        self._policies_lock, self.warn = threading.Lock(), Throttle(console.warn)
         self._private = [folder.root / "checkpoints"]
         if state.run.algorithm.replays:
             self._private.append(folder.root / "replay")
@@ -227,7 +213,7 @@ class ServedLog(RunLog):
         try:
             self._write_policies()
         except FileError as error:
-            self._warn("copy", f"The release has changed, but a copy of it is out of date. {error}")
+            self.warn("copy", f"The release has changed, but a copy of it is out of date. {error}")
 
     def _write_policies(self) -> None:
         # A folder with a policy and no checkpoint would count as damaged.
@@ -248,7 +234,7 @@ class ServedLog(RunLog):
                     with suppress(FileNotFoundError):
                         path.chmod(FOLDER_MODE if path.is_dir() else FILE_MODE)
             except OSError as error:
-                self._warn(
+                self.warn(
                     folder.name,
                     f"{folder} holds what agents have sent, and other users may be able to read "
                     f"it, as its permissions cannot be set: {error.strerror or error}.",

@@ -5,14 +5,13 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from paceline.data.spaces.tree import Space
 from paceline.data.storage import PathLike
 from paceline.errors import require
-from paceline.runs.folder import RunFolder
 from paceline.runtime.machine import working_folder
 from paceline.training.loop import Callback, check_callback
 from paceline.training.run import Run
@@ -72,17 +71,11 @@ class Server:
         base = Path(*working_folder())  # read now, since making an environment may change it
         settings = Settings.gather(options | {"token": token, "admin_token": admin_token}, config)
         with ExitStack() as resources:
-            folder_lock = resources.enter_context(ExitStack())  # entered first, so released last
             resources.enter_context(_short_switch_interval())
-            self._serving = serving = ServedRun(settings, resources)
-            folder = settings.folder or RunFolder.create(serving.run.options.out, "server", base)
-            folder_lock.enter_context(closing(folder))
-            if settings.folder:
-                folder.claim()
-            serving.open(folder)
+            self._serving = serving = ServedRun(settings, base, resources)
             self._resources = resources.pop_all()
 
-        self.path, self._folder, self.address = folder.path, folder, serving.port.address
+        self.path, self.address = serving.folder.path, serving.port.address
         self.metrics_address = serving.metrics.address if serving.metrics else None
         self._closed, self._reported, self._pid = False, False, os.getpid()
         self._outcome: Future[None] = Future()
@@ -132,7 +125,7 @@ class Server:
         if error := self._outcome.exception(timeout):
             self._reported = True
             raise error
-        return Run(self._folder.path, self._serving.run.options.model)
+        return Run(self._serving.folder.path, self._serving.run.options.model)
 
     def close(self) -> None:
         """Finish the update under way, write a checkpoint, and stop listening.

@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from paceline.algorithms import find_algorithm
 from paceline.data.storage import PathLike
 from paceline.envs.policy_mapping import PolicySpaces
-from paceline.envs.task import Task
+from paceline.envs.task import Kind, Task
 from paceline.errors import FileError, OptionError
 from paceline.options import ENDLESS
 from paceline.relay.server.options import LISTENING, LOCAL_ONLY, SPACE_SOURCES, ServeOptions
@@ -21,7 +22,7 @@ from paceline.relay.server.transport.access import Access
 from paceline.runs.config_file import ConfigFile
 from paceline.runs.folder import RunFolder, read_given_config
 from paceline.runtime.paths import user_path
-from paceline.training.setup import is_same_algorithm
+from paceline.training.setup import ResolvedRun, is_same_algorithm, resolve
 from paceline.wire.protocol import ADMIN_TOKEN_VARIABLE, TOKEN_VARIABLE
 
 # The keys of each way to give spaces. Spaces in keywords replace those that a file gives.
@@ -84,6 +85,19 @@ class Settings:
             task = inspect_task(values["env"], options)  # evaluation needs the environment
         env = task.source.text if task else values.get("env")
         return cls(options, policies, task, access, env, folder, notices)
+
+    def resolve(self) -> tuple[ResolvedRun[ServeOptions], list[str]]:
+        """The run with all its defaults chosen, and the warnings to show at its start."""
+        options, defaults = self.options, ServeOptions()
+        algorithm = find_algorithm(options.algo)
+        local_only = (*LOCAL_ONLY, "max_lag") if algorithm.replays else LOCAL_ONLY
+        unused = [name for name in local_only if getattr(options, name) != getattr(defaults, name)]
+        options = options.with_values(**{name: getattr(defaults, name) for name in unused})
+        kind = self.task.kind if self.task else Kind.SCALAR
+        fresh = not (self.folder and self.folder.checkpoints())
+        run = resolve(self.policies, kind, algorithm, options, task=self.task, fresh=fresh)
+        ignored = [f"A server has no use for {', '.join(unused)}."] if unused else []
+        return run, self.notices + ignored
 
     def config_file(self, resolved: ServeOptions) -> ConfigFile:
         """The run's config.toml, with all that a restart needs but addresses and secrets."""

@@ -20,7 +20,7 @@ from paceline.relay.server.intake.recording import Recording
 from paceline.relay.server.intake.served_policy import ServedPolicy
 from paceline.relay.throttle import Throttle
 from paceline.wire import relay_pb2 as pb
-from paceline.wire.protocol import RelayError
+from paceline.wire.protocol import CallError, RelayError
 
 # The learner turns to steps that have waited through several updates when no new steps have come
 # for _SILENCE_SECONDS, or when it has waited _PATIENCE_SECONDS for a batch.
@@ -29,10 +29,6 @@ _SILENCE_SECONDS, _PATIENCE_SECONDS = 0.3, 2.0
 
 class Closed(Exception):  # noqa: N818 - it is how a server stops, not a failure
     """Raised by `receive` to end the training loop, which then writes a checkpoint."""
-
-
-class StoppedError(RelayError):
-    """The server cannot take a request now, and the client should send it again later."""
 
 
 class RemoteCollector:
@@ -77,7 +73,8 @@ class RemoteCollector:
         except FileError as error:
             self.warn("disk", f"Steps are refused, as they cannot be stored. {error}")
             if upload.sequence:
-                raise StoppedError(f"It cannot store steps, so keep them. {error}") from None
+                message = f"It cannot store steps, so keep them. {error}"
+                raise CallError(message, "UNAVAILABLE") from None
             with self._changed:
                 self._queues[upload.policy].dropped["no_room"] += len(rewarded)
             return pb.FULL, 0
@@ -93,7 +90,8 @@ class RemoteCollector:
             if sequence and sequence <= self.sequences.note(client):
                 return pb.TAKEN, 0
             if self._closed and self._steps_left > 0 and sequence:
-                raise StoppedError("It has stopped training. Keep the steps for its next start.")
+                message = "It has stopped training. Keep the steps for its next start."
+                raise CallError(message, "UNAVAILABLE")
             crowded = queue.make_room()
             if queue.full and sequence:
                 return pb.FULL, 0
@@ -145,9 +143,7 @@ class RemoteCollector:
     def score(self, policy: ServedPolicy, report: pb.ScoreRequest) -> None:
         try:
             policy.releases.score(report)
-        except (
-            FileError
-        ) as error:  # a full disk is the server's trouble, so the client's call works
+        except FileError as error:  # the server's trouble, so the client's call succeeds
             self.warn("disk", f"The trial goes on, as its verdict cannot be saved. {error}")
 
     def status(self) -> pb.StatusReply:

@@ -2,7 +2,6 @@
 
 from collections import Counter, deque
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
@@ -15,16 +14,6 @@ _REPLAY_BATCH = 500  # a learner with a replay buffer takes up to this many step
 _REPLAY_BACKLOG = 10_000
 
 
-class Batching(NamedTuple):
-    """How much experience an update needs, and how much may wait."""
-
-    size: int
-    counts_fragments: bool  # whether `size` counts fragments of episodes, and not steps
-    capacity: int  # in steps
-    max_lag: int
-    replays: bool = False  # whether the learner has a replay buffer, and so wants every step
-
-
 @dataclass
 class _Bucket:
     """The uploads that arrived while the learner had one version, oldest first."""
@@ -34,6 +23,7 @@ class _Bucket:
     fragments: int = 0
 
 
+@dataclass(eq=False)
 class ExperienceQueue:
     """The steps that wait for one policy's learner. Not thread-safe.
 
@@ -42,32 +32,39 @@ class ExperienceQueue:
     the steps are weighted.
     """
 
-    def __init__(self, batching: Batching) -> None:
+    size: int  # how much experience an update needs
+    counts_fragments: bool  # whether `size` counts fragments of episodes, and not steps
+    capacity: int  # how many steps may wait
+    max_lag: int
+    replays: bool = False  # whether the learner has a replay buffer, and so wants every step
+
+    def __post_init__(self) -> None:
         self.version = self.steps = self.learned = 0
         self.dropped: Counter[str] = Counter(too_old=0, no_room=0, expired=0, rollback=0)
         self.lag = 0.0  # the mean age of the latest batch's steps, in versions
         # The part of the latest batch that shows how well the policy plays now. It leaves out
         # actions that a program recorded, and leftovers that are learned after newer steps.
         self.current: SampleBatch
-        self._batching, self._newest_taken = batching, 0
+        self._newest_taken = 0
         self._buckets: dict[int, _Bucket] = {}
 
     @property
     def full(self) -> bool:
-        return self.steps >= self._batching.capacity
+        return self.steps >= self.capacity
 
     def available(self, leftovers: bool) -> int:
         return sum(self._buckets[version].steps for version in self._order(leftovers))
 
     def ready(self, leftovers: bool) -> bool:
-        size, counts_fragments, capacity, *_ = self._batching
         steps = self.available(leftovers)
         fragments = sum(self._buckets[version].fragments for version in self._order(leftovers))
-        return steps >= capacity or (fragments if counts_fragments else steps) >= size
+        return self.capacity <= steps or self.size <= (
+            fragments if self.counts_fragments else steps
+        )
 
     def make_room(self) -> bool:
         """While full, drop steps from before the latest update. Returns whether it dropped any."""
-        if self._batching.replays:  # a learner with a replay buffer takes any excess soon
+        if self.replays:  # a learner with a replay buffer takes any excess soon
             return False
         before = self.steps
         while self.full and (oldest := min(self._buckets)) < self.version:
@@ -91,26 +88,25 @@ class ExperienceQueue:
 
     def advance(self, version: int) -> None:
         self.version = version
-        while self._buckets and (oldest := min(self._buckets)) < version - self._batching.max_lag:
+        while self._buckets and (oldest := min(self._buckets)) < version - self.max_lag:
             self.dropped["too_old"] += len(self._pop(oldest))
 
     def take(self, most_steps: int, leftovers: bool) -> SampleBatch | None:
         """Remove a batch of whole fragments, which ends early once it has `most_steps`. Returns
         None if too few steps remain for a batch after the too old ones are dropped."""
-        size, counts_fragments, capacity, _, replays = self._batching
-        most_steps = min(most_steps, capacity)
-        if replays:
-            excess = self.steps - min(_REPLAY_BACKLOG, capacity // 4)
+        size, most_steps = self.size, min(most_steps, self.capacity)
+        if self.replays:
+            excess = self.steps - min(_REPLAY_BACKLOG, self.capacity // 4)
             size = max(size, min(self.steps, _REPLAY_BATCH), excess)
         parts: list[tuple[int, SampleBatch]] = []
         for version in self._order(leftovers):
             while version in self._buckets and size > 0 and most_steps > 0:
                 part = self._fresh(self._pop(version, newest=True))
-                count = int(np.searchsorted(part.stops, most_steps)) + 1
-                enough = size if counts_fragments else int(np.searchsorted(part.stops, size)) + 1
-                part, rest = part.split(min(count, enough))
+                wanted = most_steps if self.counts_fragments else min(most_steps, size)
+                count = int(np.searchsorted(part.stops, wanted)) + 1
+                part, rest = part.split(min(count, size))
                 self._push(version, rest)
-                size -= len(part.heads) if counts_fragments else len(part)
+                size -= len(part.heads) if self.counts_fragments else len(part)
                 most_steps -= len(part)
                 parts.append((version, part))
         if not parts or (size > 0 and most_steps > 0):
@@ -131,12 +127,12 @@ class ExperienceQueue:
     def _order(self, leftovers: bool) -> list[int]:
         """The buckets in the order in which they are learned. The uploads that came during the
         last update go first, so that a learner that keeps up has no leftovers."""
-        now, leftovers = self.version, leftovers or self._batching.replays
+        now, leftovers = self.version, leftovers or self.replays
         recent = [version for version in (now - 1, now, now - 2) if version in self._buckets]
         return recent + sorted(self._buckets.keys() - recent if leftovers else (), reverse=True)
 
     def _fresh(self, batch: SampleBatch) -> SampleBatch:
-        recent = batch.steps["versions"] >= self.version - self._batching.max_lag
+        recent = batch.steps["versions"] >= self.version - self.max_lag
         fresh = select(batch, recent, may_cut=False)
         self.dropped["too_old"] += len(batch) - len(fresh)
         return fresh

@@ -26,7 +26,6 @@ from paceline.data.storage import reading, writing
 from paceline.relay.server.intake.served_policy import LONGEST_FRAGMENT
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.codec import decode_fragments, encode_fragments
-from paceline.wire.protocol import FragmentConfig
 
 FILE_MODE, FOLDER_MODE = 0o600, 0o700  # only the server's user may read what agents have sent
 MOST_CLIENTS = 10_000
@@ -35,7 +34,7 @@ _HEAD = struct.Struct("<QI")  # before each journal entry: its length and its CR
 # A start reads the whole journal, so past these sizes it is time for a checkpoint.
 _MOST_BYTES, _MOST_ENTRIES = 256 << 20, 20_000
 # Stored uploads get the loosest limits, since the server's options may have changed meanwhile.
-_ANY_FRAGMENTS = FragmentConfig(0, LONGEST_FRAGMENT, False, 0, 0)
+_ANY_FRAGMENTS = pb.Terms(longest_fragment=LONGEST_FRAGMENT)
 _PIECE_BYTES = 1 << 20  # a checkpoint joins small uploads into pieces of about this size
 
 

@@ -11,12 +11,12 @@ from paceline.data.model_spec import ModelSpec
 from paceline.data.sample_batch import SampleBatch
 from paceline.errors import OptionError, require
 from paceline.options import ENDLESS
-from paceline.relay.server.intake.experience_queue import Batching, ExperienceQueue, select
+from paceline.relay.server.intake.experience_queue import ExperienceQueue, select
 from paceline.relay.server.options import ServeOptions
 from paceline.relay.server.releases.decisions import Releases
 from paceline.relay.server.releases.served_versions import SideReturns
 from paceline.wire import relay_pb2 as pb
-from paceline.wire.protocol import ENVELOPE_BYTES, FragmentConfig
+from paceline.wire.protocol import ENVELOPE_BYTES
 
 LONGEST_FRAGMENT = 100_000
 # An algorithm that batches by episodes and has a critic counts this many steps as one episode.
@@ -37,7 +37,7 @@ class ServedPolicy:
         self, name: str, spec: ModelSpec, options: ServeOptions, algorithm: BaseAlgorithm
     ) -> None:
         self.name, self.spec, self.noise_exponent = name, spec, options.noise_exponent
-        self.fragment_config = _fragment_config(spec, options, algorithm)
+        self.terms = _terms(spec, options, algorithm)
         self.graph, self.replays = _graph(spec), algorithm.replays
         steps, capacity = options.num_envs * options.rollout_len, options.queue_steps
         if "queue_steps" not in options.model_fields_set:
@@ -45,7 +45,7 @@ class ServedPolicy:
         size = options.episodes_per_update if algorithm.whole_episodes else steps
         max_lag = ENDLESS if self.replays else options.max_lag
         self.queue = ExperienceQueue(
-            Batching(size, algorithm.whole_episodes, capacity, max_lag, self.replays)
+            size, algorithm.whole_episodes, capacity, max_lag, self.replays
         )
         self.returns, self.received, self.updated_at = SideReturns(), 0, time.monotonic()
         self._release_lag = min(options.max_lag, _RELEASE_LAG)
@@ -53,7 +53,7 @@ class ServedPolicy:
     def learnable(self, batch: SampleBatch, skipped: int = 0) -> SampleBatch:
         """The steps that the learner can use. `skipped` is as in `enqueue`."""
         served, withdrawn = self.releases.served, self.releases.history.withdrawn
-        may_cut, count = not self.fragment_config.whole_episodes, len(batch)
+        may_cut, count = not self.terms.whole_episodes, len(batch)
         if withdrawn:
             versions = batch.steps["versions"]
             rolled_back = (
@@ -107,9 +107,7 @@ def _with_versions(batch: SampleBatch, versions: NDArray[np.int64]) -> SampleBat
     return replace(batch, steps=steps)
 
 
-def _fragment_config(
-    spec: ModelSpec, options: ServeOptions, algorithm: BaseAlgorithm
-) -> FragmentConfig:
+def _terms(spec: ModelSpec, options: ServeOptions, algorithm: BaseAlgorithm) -> pb.Terms:
     step_bytes, limit = spec.step_type.itemsize, options.max_message_bytes
     longest = min(LONGEST_FRAGMENT, (limit - ENVELOPE_BYTES) // step_bytes - 1)
     if longest < 1:
@@ -119,7 +117,13 @@ def _fragment_config(
     if not algorithm.critic:
         longest = min(longest, options.max_episode_steps or longest)
     usual = min(longest, _EPISODE_FRAGMENT if algorithm.whole_episodes else options.rollout_len)
-    return FragmentConfig(usual, longest, not algorithm.critic, options.reward_window, limit)
+    return pb.Terms(
+        fragment_len=usual,
+        longest_fragment=longest,
+        whole_episodes=not algorithm.critic,
+        reward_window=options.reward_window,
+        max_message_bytes=limit,
+    )
 
 
 def _graph(spec: ModelSpec) -> bytes:

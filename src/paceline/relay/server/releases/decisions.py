@@ -20,14 +20,10 @@ from paceline.relay.server.releases.folder import History, ReleaseFolder, Snapsh
 from paceline.relay.server.releases.served_versions import ServedVersions
 from paceline.relay.server.releases.trial import ScoreOrder, SequentialTest, Verdict
 from paceline.wire import relay_pb2 as pb
-from paceline.wire.protocol import RelayError
+from paceline.wire.protocol import CallError, RelayError
 
 _KEPT_RELEASES, _KEPT_EVENTS, _KEPT_FROZEN_VERSIONS = 10, 1000, 32
 _TRIAL_BITS = 52  # JavaScript rounds whole numbers above 2^53
-
-
-class NoEarlierReleaseError(RelayError):
-    pass
 
 
 class _Trial(NamedTuple):
@@ -115,9 +111,10 @@ class Releases:
         with self._deciding():
             *earlier, current = self.history.releases
             if not earlier:
-                raise NoEarlierReleaseError(
+                raise CallError(
                     f"Version {current.version} is the earliest release that is kept, so there is "
-                    "none to go back to."
+                    "none to go back to.",
+                    "FAILED_PRECONDITION",
                 )
             self._folder.write_snapshot(current)  # a withdrawn release stays on disk for good
             news = f"Rolled back from version {current.version} to {earlier[-1].version}"

@@ -4,12 +4,12 @@ A side is a group of episodes that play the same thing: the released policy, the
 trial, the latest version, or the actions that a program has recorded.
 """
 
+from collections import deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import fmean
 from typing import Any
-
-from numpy.typing import NDArray
 
 from paceline.data.sample_batch import Ending, SampleBatch
 from paceline.data.sources import Source
@@ -56,34 +56,20 @@ class ServedVersions:
         return {version: encode_weights(weights) for version, weights in distinct.items()}
 
 
-@dataclass
-class _RecentMean:
-    """The plain mean of the first `horizon` values, and an exponential mean from then on."""
-
-    horizon: int
-    count: int = 0
-    value: float | None = None
-
-    def add(self, values: NDArray[Any]) -> None:
-        if len(values):
-            self.count = min(self.count + len(values), max(self.horizon, len(values)))
-            earlier, mean = self.value or 0.0, float(values.sum(dtype=float)) / len(values)
-            self.value = earlier + (mean - earlier) * len(values) / self.count
-
-
 class _Side:
-    """The version that a side plays, and its recent mean return and mean reward."""
+    """The version that a side plays, and its recent returns and rewards."""
 
     def __init__(self, version: int) -> None:
         self.version = version
-        self.returns, self.rewards = _RecentMean(_RECENT_EPISODES), _RecentMean(_RECENT_STEPS)
+        self.returns: deque[float] = deque(maxlen=_RECENT_EPISODES)
+        self.rewards: deque[float] = deque(maxlen=_RECENT_STEPS)
 
     def add(self, batch: SampleBatch, played: Flags) -> None:
         """Count the `played` steps, and the return of each episode whose last step is one."""
         if played.any():
             ended = batch.heads["endings"] != Ending.OPEN
-            self.rewards.add(batch.steps["rewards"][played])
-            self.returns.add(batch.heads["returns"][ended & played[batch.stops - 1]])
+            self.rewards.extend(batch.steps["rewards"][played].tolist())
+            self.returns.extend(batch.heads["returns"][ended & played[batch.stops - 1]].tolist())
 
 
 class SideReturns:
@@ -101,13 +87,13 @@ class SideReturns:
 
     def describe(self, served: ServedVersions) -> list[pb.SideStatus]:
         self._update_sides(served)
-        recorded = {"recorded": self._recorded} if self._recorded.rewards.count else {}
+        recorded = {"recorded": self._recorded} if self._recorded.rewards else {}
         return [
             pb.SideStatus(
                 side=name,
                 version=side.version,
-                mean_return=side.returns.value,
-                reward_per_step=side.rewards.value,
+                mean_return=fmean(side.returns) if side.returns else None,
+                reward_per_step=fmean(side.rewards) if side.rewards else None,
             )
             for name, side in (self._sides | recorded).items()
         ]

@@ -9,16 +9,14 @@ from google.protobuf.message import DecodeError, Message
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from paceline.errors import FileError
-from paceline.relay.server.intake.collector import StoppedError
-from paceline.relay.server.releases.decisions import NoEarlierReleaseError
 from paceline.relay.server.transport.access import Access, port_in_use
-from paceline.relay.server.transport.inference import NoRoomError, UnknownEpisodeError
-from paceline.relay.server.transport.service import MismatchError, RestartedError, Service
+from paceline.relay.server.transport.service import Service
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.protocol import (
     ADMIN_TOKEN_VARIABLE,
     SERVICE,
     TOKEN_VARIABLE,
+    CallError,
     RelayError,
     join_address,
 )
@@ -29,17 +27,6 @@ KEEPALIVE_MS = 60_000
 _GRACE_SECONDS = 2.0
 _LONGEST_REASON = 600  # gRPC fails a call whose error text is too long
 _STATUS, *_ADMIN_ONLY = (f"/{SERVICE}/{name}" for name in ("Status", "Promote", "Rollback"))
-# An error gets the status of the first class here that it is an instance of.
-_CODES = {
-    MismatchError: grpc.StatusCode.FAILED_PRECONDITION,
-    RestartedError: grpc.StatusCode.ABORTED,
-    UnknownEpisodeError: grpc.StatusCode.NOT_FOUND,
-    NoRoomError: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    StoppedError: grpc.StatusCode.UNAVAILABLE,
-    NoEarlierReleaseError: grpc.StatusCode.FAILED_PRECONDITION,
-    FileError: grpc.StatusCode.INTERNAL,
-    RelayError: grpc.StatusCode.INVALID_ARGUMENT,
-}
 
 
 class GrpcPort(grpc.ServerInterceptor):
@@ -47,8 +34,8 @@ class GrpcPort(grpc.ServerInterceptor):
     answers calls from `start` on."""
 
     def __init__(self, access: Access, max_message_bytes: int) -> None:
-        codes = [code.name for code in _CODES.values()] + ["UNAUTHENTICATED", "PERMISSION_DENIED"]
-        self.refusals = dict.fromkeys(codes, 0)  # how many calls have been refused with each status
+        # How many calls have been refused with each status.
+        self.refusals = {code.name: 0 for code in grpc.StatusCode if code.name != "OK"}
         self._access = access
         self._threads = ThreadPoolExecutor(_THREADS, "paceline-server")
         self._health = health.HealthServicer()
@@ -107,14 +94,14 @@ class GrpcPort(grpc.ServerInterceptor):
         header = dict(handler_call_details.invocation_metadata).get("authorization")
         operator = method in (_STATUS, *_ADMIN_ONLY) and access.admits_operator(header)
         if method in _ADMIN_ONLY and not operator:
-            code = grpc.StatusCode.PERMISSION_DENIED
+            code = "PERMISSION_DENIED"
             reason = "This takes the admin token, which is not the agents' token."
             if access.admin_header is None:
                 reason = f"It was started without an admin token ({ADMIN_TOKEN_VARIABLE})."
         elif operator or access.admits(header) or method.startswith(f"/{health.SERVICE_NAME}/"):
             return continuation(handler_call_details)
         else:
-            code = grpc.StatusCode.UNAUTHENTICATED
+            code = "UNAUTHENTICATED"
             reason = (
                 f"The token is missing or wrong. Give the server's, as token= or {TOKEN_VARIABLE}."
             )
@@ -130,13 +117,16 @@ class GrpcPort(grpc.ServerInterceptor):
                 return answer(request_type.FromString(data)).SerializeToString()
             except DecodeError:
                 reason = f"The request is not a {request_type.__name__} of relay.proto."
-                self._refuse(context, grpc.StatusCode.INVALID_ARGUMENT, reason)
-            except (RelayError, FileError) as error:
-                kind = next(kind for kind in _CODES if isinstance(error, kind))
-                self._refuse(context, _CODES[kind], str(error))
+                self._refuse(context, "INVALID_ARGUMENT", reason)
+            except CallError as error:
+                self._refuse(context, error.status, str(error))
+            except RelayError as error:
+                self._refuse(context, "INVALID_ARGUMENT", str(error))
+            except FileError as error:
+                self._refuse(context, "INTERNAL", str(error))
 
         return grpc.unary_unary_rpc_method_handler(serve)
 
-    def _refuse(self, context: grpc.ServicerContext, code: grpc.StatusCode, why: str) -> NoReturn:
-        self.refusals[code.name] += 1
-        context.abort(code, why[:_LONGEST_REASON])
+    def _refuse(self, context: grpc.ServicerContext, code: str, why: str) -> NoReturn:
+        self.refusals[code] += 1
+        context.abort(grpc.StatusCode[code], why[:_LONGEST_REASON])

@@ -18,15 +18,14 @@ from paceline.data.spaces import ActionLayout
 from paceline.data.spaces.tree import Space, assemble, leaves, name_of
 from paceline.data.weights import Weights
 from paceline.errors import PacelineError
-from paceline.relay.canary import IDLE_SECONDS, Assignment, Lineup, Scoreboard, Side
+from paceline.relay.canary import IDLE_SECONDS, Lineup, Scoreboard, Side
 from paceline.relay.episode_buffer import EpisodeBuffer, Fragment, join_fragments
 from paceline.relay.samplers import sampler_factory
-from paceline.relay.server.intake.collector import RemoteCollector, StoppedError
+from paceline.relay.server.intake.collector import RemoteCollector
 from paceline.relay.server.intake.journal import MOST_CLIENTS, Upload
 from paceline.relay.server.intake.served_policy import ServedPolicy
-from paceline.relay.server.releases.served_versions import ServedVersions
 from paceline.wire import relay_pb2 as pb
-from paceline.wire.protocol import RelayError
+from paceline.wire.protocol import CallError, RelayError
 from paceline.wire.tensors import pack, unpack
 
 _MOST_TURNS, _MOST_REWARDS = 1024, 16_384  # in one request
@@ -34,27 +33,10 @@ _MOST_EPISODES, _MOST_BYTES = 10_000, 2 << 30  # for all of a policy's open epis
 _IDLE_CHECK_SECONDS = 1.0  # how often idle episodes are looked for while no calls come
 
 
-class UnknownEpisodeError(RelayError):
-    pass
-
-
-class NoRoomError(RelayError):
-    pass
-
-
-@dataclass
-class _Episode:
-    buffer: EpisodeBuffer
-    assignment: Assignment
-    frozen: bool  # whether it gets the likeliest actions, and is not learned from
-    fragments: list[Fragment]  # finished by the buffer, and not submitted yet
-    used_at: float = 0.0
-
-
 class _Move(NamedTuple):
     """One episode's turn in a request, checked so that applying it cannot fail."""
 
-    episode: _Episode
+    buffer: EpisodeBuffer
     rewards: list[tuple[int, float]]  # each one's slot in the episode's buffer, and its value
     ending: Ending
     acts: bool  # whether the turn asks for an action
@@ -79,17 +61,17 @@ class InferenceServer:
         self._collector, self._policy, self._seeds = collector, policy, np.random.PCG64(seed)
         # The scoreboard must wait for an idle episode until this server has ended and scored it.
         self._scoreboard = Scoreboard(2 * IDLE_SECONDS)
-        config = policy.fragment_config
-        held = config.reward_window + config.fragment_len
-        largest = policy.spec.step_type.itemsize * (
-            config.longest_fragment if config.whole_episodes else held
-        )
+        terms = policy.terms
+        held = terms.reward_window + terms.fragment_len
+        most_held = terms.longest_fragment if terms.whole_episodes else held
+        largest = most_held * policy.spec.step_type.itemsize
         self._most_episodes = max(1, min(_MOST_EPISODES, _MOST_BYTES // largest))
-        self._served: ServedVersions | None = None
         self._lineup = Lineup((), 0.0, 0, 0)
-        # The open episodes, and each client's latest reply. Both have the longest unused first.
-        self._episodes: OrderedDict[tuple[str, int], _Episode] = OrderedDict()
+        # The open episodes with the time of their latest turn, and each client's latest reply with
+        # its sequence number. Both have the longest unused first.
+        self._episodes: OrderedDict[tuple[str, int], tuple[EpisodeBuffer, float]] = OrderedDict()
         self._replies: OrderedDict[str, tuple[int, pb.ActReply]] = OrderedDict()
+        self._unsubmitted: dict[str, list[Fragment]] = defaultdict(list)  # by client
         self._calls, self._closed, self._changed = deque[_Call](), False, threading.Condition()
         self._thread = threading.Thread(target=self._run, name="paceline-acting", daemon=True)
         self._thread.start()
@@ -105,7 +87,7 @@ class InferenceServer:
         call = _Call(request)
         with self._changed:
             if self._closed:
-                raise StoppedError("It is closing. Join it again once it has started.")
+                raise CallError("It is closing. Join it again once it has started.", "UNAVAILABLE")
             self._calls.append(call)
             self._changed.notify()
         return call.answer.result()
@@ -137,29 +119,26 @@ class InferenceServer:
                 for call in batch.values():
                     if not call.answer.done():
                         call.answer.set_exception(error)
-        self._stop_episodes(list(self._episodes), EpisodeBuffer.interrupt)
+        for buffer, _ in self._episodes.values():
+            buffer.interrupt()
+        self._submit_all()
 
     def _serve(self, calls: list[_Call]) -> None:
         self._follow_releases()
         calls = [call for call in calls if self._apply(call)]
-        acting = [move.episode for call in calls for move in call.moves if move.acts]
-        actions: dict[EpisodeBuffer, object] = {}
-        for frozen in {episode.frozen for episode in acting}:
-            group, lineup = [e for e in acting if e.frozen == frozen], self._lineup_for(frozen)
-            buffers = [episode.buffer for episode in group]
-            samplers = [e.assignment.sampler(lineup, e.buffer.steps) for e in group]
-            chosen = EpisodeBuffer.act_on_staged(buffers, samplers, frozen)
-            actions |= zip(buffers, chosen, strict=True)
-            self.steps += len(group)
-            self.batches += len(set(samplers))
+        acting = [move.buffer for call in calls for move in call.moves if move.acts]
+        chosen, passes = EpisodeBuffer.act_on_staged(acting, self._lineup)
+        actions = dict(zip(acting, chosen, strict=True))
+        self.steps += len(acting)
+        self.batches += passes
         for call in calls:
-            caller, episodes = call.request.caller, [move.episode for move in call.moves]
-            intake = self._submit(caller.client, episodes)
+            caller = call.request.caller
+            intake = self._submit(caller.client)
             reply = pb.ActReply(version=self._lineup.released.version, intake=intake)
-            for episode in episodes:
-                action = reply.actions.add(canary=episode.assignment.side is not Side.RELEASED)
-                if episode.buffer in actions:
-                    action.leaves.extend(_pack(self._policy.spec.actions, actions[episode.buffer]))
+            for move in call.moves:
+                action = reply.actions.add(canary=move.buffer.assignment.side is not Side.RELEASED)
+                if move.acts:
+                    action.leaves.extend(_pack(self._policy.spec.actions, actions[move.buffer]))
             self._replies.pop(caller.client, None)
             self._replies[caller.client] = (caller.sequence, reply)
             if len(self._replies) > MOST_CLIENTS:
@@ -183,90 +162,79 @@ class InferenceServer:
                 raise RelayError(f"sequence must be above {latest}, this client's latest.")
             begun = sum((caller.client, turn.episode) not in self._episodes for turn in turns)
             if len(self._episodes) + begun > self._most_episodes:
-                raise NoRoomError(
+                raise CallError(
                     f"The server acts for at most {self._most_episodes:,} open episodes of this "
-                    "policy. End some, or try again later."
+                    "policy. End some, or try again later.",
+                    "RESOURCE_EXHAUSTED",
                 )
             call.moves = [self._check_turn(call.request, turn) for turn in turns]
         except PacelineError as error:
             call.answer.set_exception(error)
             return False
-        for turn, (episode, rewards, ending, _) in zip(turns, call.moves, strict=True):
+        for turn, (buffer, rewards, ending, _) in zip(turns, call.moves, strict=True):
             for reward in rewards:
-                episode.buffer.credit(*reward)
+                buffer.credit(*reward)
             self._episodes.pop((caller.client, turn.episode), None)
             if ending is Ending.OPEN:
-                episode.used_at = time.monotonic()
-                self._episodes[caller.client, turn.episode] = episode
+                self._episodes[caller.client, turn.episode] = (buffer, time.monotonic())
             else:
-                episode.buffer.finish(ending)
+                buffer.finish(ending)
         return True
 
     def _check_turn(self, request: pb.ActRequest, turn: pb.Turn) -> _Move:
-        episode = self._episodes.get((request.caller.client, turn.episode))
-        if episode is None and turn.step:
-            raise UnknownEpisodeError(
+        client = request.caller.client
+        if (client, turn.episode) in self._episodes:
+            buffer, _ = self._episodes[client, turn.episode]
+        elif turn.step:
+            raise CallError(
                 f"Episode {turn.episode} is not open here: it has ended, was idle for "
-                f"{IDLE_SECONDS:g} s, or began before a restart. Begin another, at step 0."
+                f"{IDLE_SECONDS:g} s, or began before a restart. Begin another, at step 0.",
+                "NOT_FOUND",
             )
-        episode = episode or self._begin(turn.episode, request.frozen)
+        else:
+            buffer = EpisodeBuffer(
+                self._lineup,
+                self._policy.terms,
+                self._scoreboard,
+                turn.episode,
+                self._seeds.random_raw(),
+                lambda fragment: self._unsubmitted[client].append(fragment),
+                request.frozen,
+            )
         try:
-            return _stage(turn, episode, self._policy.spec.observations.space)
+            return _stage(turn, buffer, self._policy.spec.observations.space)
         except PacelineError as error:
             raise RelayError(f"Episode {turn.episode}: {error}") from None
 
-    def _begin(self, number: int, frozen: bool) -> _Episode:
-        config, fragments = self._policy.fragment_config, list[Fragment]()
-        config = config._replace(whole_episodes=config.whole_episodes and not frozen)
-        seed = self._seeds.random_raw()
-        assignment = Assignment(self._lineup_for(frozen), self._scoreboard, fragments.append)
-        buffer = EpisodeBuffer(self._policy.spec, config, number, seed, assignment.emit)
-        return _Episode(buffer, assignment, frozen, fragments)
-
-    def _submit(self, client: str, episodes: list[_Episode]) -> pb.Intake:
-        fragments = [fragment for e in episodes if not e.frozen for fragment in e.fragments]
-        for episode in episodes:
-            episode.fragments.clear()
-        if fragments:
+    def _submit(self, client: str) -> pb.Intake:
+        if fragments := self._unsubmitted.pop(client, None):
             batch = join_fragments(fragments, self._policy.spec)
             return self._collector.submit(Upload(self._policy.name, client, 0, batch))[0]
         return pb.FINISHED if self._collector.finished else pb.TAKEN
 
+    def _submit_all(self) -> None:
+        for client in list(self._unsubmitted):
+            self._submit(client)
+
     def _end_idle_episodes(self) -> None:
         """An episode that its client has left can get no more reward, so it has terminated."""
         since = time.monotonic() - IDLE_SECONDS
-        idle = takewhile(lambda key: self._episodes[key].used_at < since, self._episodes)
-        self._stop_episodes(list(idle), lambda buffer: buffer.finish(Ending.TERMINATED))
-
-    def _stop_episodes(
-        self, keys: list[tuple[str, int]], stop: Callable[[EpisodeBuffer], None]
-    ) -> None:
-        """Call `stop` on these open episodes, and submit the steps that they still hold."""
-        by_client: dict[str, list[_Episode]] = {}
-        for client, number in keys:
-            episode = self._episodes.pop((client, number))
-            stop(episode.buffer)
-            by_client.setdefault(client, []).append(episode)
-        for client, episodes in by_client.items():
-            self._submit(client, episodes)
+        for key in list(takewhile(lambda key: self._episodes[key][1] < since, self._episodes)):
+            buffer, _ = self._episodes.pop(key)
+            buffer.finish(Ending.TERMINATED)
+        self._submit_all()
 
     def _follow_releases(self) -> None:
         served = self._policy.releases.served
-        if served is not self._served:
-            samplers = {sampler.version: sampler for sampler in self._lineup.samplers}
-            for weights in served:
-                if weights.version not in samplers:
-                    samplers[weights.version] = self._make_sampler(weights)
-            self._lineup = Lineup.of(served.released.version, served.canary, samplers.values())
-            self._served = served
-
-    def _lineup_for(self, frozen: bool) -> Lineup:
-        return self._lineup.without_canary() if frozen else self._lineup
+        samplers = {sampler.version: sampler for sampler in self._lineup.samplers}
+        for weights in served:
+            if weights.version not in samplers:
+                samplers[weights.version] = self._make_sampler(weights)
+        self._lineup = Lineup.of(served.released.version, served.canary, samplers.values())
 
 
-def _stage(turn: pb.Turn, episode: _Episode, space: Space) -> _Move:
+def _stage(turn: pb.Turn, buffer: EpisodeBuffer, space: Space) -> _Move:
     """Check a turn, and write its observation to the free slot of the episode's buffer."""
-    buffer = episode.buffer
     if turn.step != buffer.steps:
         raise RelayError(f"step must be {buffer.steps}, its number of actions so far.")
     if turn.ending not in pb.Ending.values():
@@ -284,7 +252,7 @@ def _stage(turn: pb.Turn, episode: _Episode, space: Space) -> _Move:
         stage = buffer.stage if acts else buffer.stage_final
         with np.errstate(over="ignore", invalid="ignore"):  # what overflows is refused as infinite
             stage(obs, unpack(turn.mask, "mask") if turn.mask.data else None)
-    return _Move(episode, rewards, ending, acts)
+    return _Move(buffer, rewards, ending, acts)
 
 
 def _unpack_observation(turn: pb.Turn, space: Space) -> Any:

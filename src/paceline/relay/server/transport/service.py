@@ -11,21 +11,14 @@ from paceline.errors import did_you_mean
 from paceline.relay.server.intake.collector import RemoteCollector
 from paceline.relay.server.intake.journal import Upload
 from paceline.relay.server.intake.served_policy import ServedPolicy
+from paceline.relay.server.policy_spaces import SPACE_KEYS
 from paceline.relay.server.transport.inference import InferenceServer
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.codec import check_scores, decode_fragments
-from paceline.wire.protocol import PROTOCOL, RelayError
+from paceline.wire.protocol import PROTOCOL, CallError, RelayError
 
 _LONGEST_NAME = 64
 _BASIC_LAYERS = (DENSE, LSTM, CONVOLUTION)  # assumed of a client that names no kinds of layer
-
-
-class MismatchError(RelayError):
-    """The client and the server disagree about the protocol or the policy."""
-
-
-class RestartedError(RelayError):
-    """The client joined an earlier start of this server, and must join again."""
 
 
 class Service:
@@ -42,24 +35,22 @@ class Service:
 
     def join(self, request: pb.JoinRequest) -> pb.JoinReply:
         if request.protocol != PROTOCOL:
-            raise MismatchError(
+            raise _mismatch(
                 f"The client speaks protocol {request.protocol}, and this server {PROTOCOL}. "
                 "Upgrade the older one."
             )
         policy = self.find_policy(request.policy)
-        history, for_acting = policy.releases.history, {}
+        spec, history, for_acting = policy.spec, policy.releases.history, {}
         if request.acts_locally:
-            _check_can_act(request, policy.spec)
+            _check_can_act(request, spec)
             for_acting = {"graph": policy.graph, **policy.releases.served.reply_fields(None, ())}
-        blueprint = json.dumps(policy.spec.describe())
-        for key, layout in (
-            ("observation_space", policy.spec.observations),
-            ("action_space", policy.spec.actions),
-        ):
+        blueprint = json.dumps(spec.describe())
+        spaces = (spec.observations.space, spec.actions.space)
+        for key, space in zip(SPACE_KEYS, spaces, strict=True):
             expected = getattr(request, key)
             if expected and _read_json(key, expected) != json.loads(blueprint)[key]:
-                raise MismatchError(
-                    f"The {key} of the policy {policy.name!r} is {layout.space}, and the client's "
+                raise _mismatch(
+                    f"The {key} of the policy {policy.name!r} is {space}, and the client's "
                     "differs. Use the same at both ends."
                 )
         if history.from_scratch and request.run not in ("", history.run):
@@ -74,7 +65,7 @@ class Service:
             server=self._id,
             policy=policy.name,
             blueprint=blueprint,
-            terms=pb.Terms(**policy.fragment_config._asdict()),
+            terms=policy.terms,
             run=history.run,
             noise_exponent=policy.noise_exponent,
             from_scratch=history.from_scratch,
@@ -87,7 +78,7 @@ class Service:
         if request.HasField("fragments"):
             if not caller.sequence:
                 raise RelayError("A request with fragments needs a sequence number, from 1.")
-            batch = decode_fragments(request.fragments, policy.spec, policy.fragment_config)
+            batch = decode_fragments(request.fragments, policy.spec, policy.terms)
             upload = Upload(policy.name, caller.client, caller.sequence, batch)
             intake, too_old = self.collector.submit(upload)
         news = policy.releases.served.reply_fields(request.version, request.held or None)
@@ -123,14 +114,16 @@ class Service:
             if name in policy.spec.agents or (not name and len(policies) == 1):
                 return policy
         name = name[:_LONGEST_NAME]
-        raise MismatchError(
+        raise _mismatch(
             f"policy must be one of {list(policies)}, not {name!r}.{did_you_mean(name, policies)}"
         )
 
     def _policy_of(self, caller: pb.Caller) -> ServedPolicy:
         """Check the caller, count it as present, and return the policy that it names."""
         if caller.server != self._id:
-            raise RestartedError("The server has started since this client joined. Join again.")
+            raise CallError(
+                "The server has started since this client joined. Join again.", "ABORTED"
+            )
         if not 0 < len(caller.client) <= _LONGEST_NAME:
             raise RelayError(f"client must be a name of 1 to {_LONGEST_NAME} characters.")
         policy = self.find_policy(caller.policy)
@@ -138,15 +131,20 @@ class Service:
         return policy
 
 
+def _mismatch(message: str) -> CallError:
+    """The error for a client that disagrees with the server about the protocol or the policy."""
+    return CallError(message, "FAILED_PRECONDITION")
+
+
 def _check_can_act(request: pb.JoinRequest, spec: ModelSpec) -> None:
     """Refuse a client that wants to run the policy itself, but lacks one of the policy's parts."""
     if spec.distribution not in (DEFAULT_DISTRIBUTION, *request.distributions):
-        raise MismatchError(
+        raise _mismatch(
             f"This agent is too old to act with a policy of {family_of(spec)}, which the server "
             "trains. Upgrade Paceline in the agent's program."
         )
     if unknown := sorted(spec.layers.kinds.difference(request.layer_kinds or _BASIC_LAYERS)):
-        raise MismatchError(
+        raise _mismatch(
             f"The policy has a kind of layer that this client cannot run: {', '.join(unknown)}. "
             "Upgrade Paceline in the agent's program, or serve a model without that layer. A "
             "client in another language can name the kind in layer_kinds, or call Act."
