@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,6 @@ from paceline.data.model_spec import SOLE_AGENT
 from paceline.data.spaces.tree import Space
 from paceline.envs import EnvSource, Task
 from paceline.envs.policy_mapping import PolicySpaces, map_policies
-from paceline.envs.task import Kind
 from paceline.errors import OptionError
 from paceline.evaluation.play import check_fit
 from paceline.offline.demonstrations import DatasetCollector, from_pairs, minari_pairs, open_minari
@@ -36,7 +34,6 @@ from paceline.training.loop import Callback, check_callback
 from paceline.training.opening import open_run
 from paceline.training.options import Options
 from paceline.training.run import Run
-from paceline.training.run_log import RunLog
 from paceline.training.setup import ResolvedRun, resolve
 
 IMITATION_OPTIONS = (
@@ -105,8 +102,8 @@ def imitate(
             resources,
             open_collector,
             headline=f"Copying the teacher by {run.method}",
-            make_log=partial(RunLog, resume_command=f"imitate again, with init_from={folder.path}"),
         )
+        loop.log.resume_command = f"imitate again, with init_from={folder.path}"
         loop.run(callback)
         return loop.result()
 
@@ -136,7 +133,7 @@ def _dagger(
     steps_an_update = max(options.steps / _UPDATES, min(options.steps / 10, 500))
     options = options.with_defaults(rollout_len=math.ceil(steps_an_update / options.num_envs))
     policies = map_policies(task.spaces, options.policies)
-    run = resolve(policies, task.kind, algorithm, options, task=task)
+    run = resolve(policies, algorithm, options, task)
     examples_an_update = 30_000 if run.options.model == "mlp" else 4_000
     epochs = math.ceil(examples_an_update / (options.rollout_len * options.num_envs))
     options = run.options.with_defaults(epochs=epochs)
@@ -172,7 +169,7 @@ def _cloning(
                 "whose agents share one policy."
             )
     options = options.with_defaults(num_envs=1, epochs=1)
-    run = resolve(policies, task.kind if task else Kind.SCALAR, algorithm, options, task=task)
+    run = resolve(policies, algorithm, options, task)
     if task:
         check_fit(run.specs, task)
     if isinstance(teacher, RecordedEpisodes):

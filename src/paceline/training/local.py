@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +26,10 @@ from paceline.runs.folder import RunFolder, read_given_config
 from paceline.runtime.imports import Reference
 from paceline.runtime.machine import working_folder
 from paceline.runtime.paths import user_path
-from paceline.training.kept_inputs import EarlierRun, keep_opponents, label_opponents
+from paceline.training.kept_inputs import EarlierRun, keep_opponents
 from paceline.training.loop import TrainingLoop
 from paceline.training.opening import open_run
 from paceline.training.options import Options
-from paceline.training.run_log import RunLog
 from paceline.training.setup import is_same_algorithm, resolve
 from paceline.training.workers import check_learners, count_actors, count_threads
 
@@ -103,8 +101,7 @@ class LocalRun:
         # Fingerprint the user's objects now, because using them may change them.
         self._labels = ConfigFile.of(self._env, options).labels
         # config.toml keeps the opponents' paths. The run plays what those paths hold right now.
-        self._named_opponents = options.opponents
-        self._opponent_files = files = earlier.opponents(options.opponents)
+        named_opponents, files = options.opponents, earlier.opponents(options.opponents)
         options = options.with_values(
             opponents={
                 agent: [files.get(p, p) if isinstance(p, str) else p for p in players]
@@ -128,9 +125,7 @@ class LocalRun:
             task.release()  # close the inspected copy, so that all copies are made the same way
         opponents = open_opponents(options.opponents, task)
         policies = map_policies(task.spaces, options.policies, without=opponents)
-        run = resolve(
-            policies, task.kind, algorithm, options, task=task, fresh=fresh, earlier=earlier
-        )
+        run = resolve(policies, algorithm, options, task, fresh=fresh, earlier=earlier)
 
         options = run.options
         if options.past_selves and len(task.spaces) - len(opponents) < 2:
@@ -146,17 +141,18 @@ class LocalRun:
         )
         if options.learners > 1:
             check_learners(self.actor_config, algorithm, options)
-        self.options = options.with_values(actors=count_actors(self.actor_config, options))
-        self._run = replace(run, options=self.options)
+        actors = count_actors(self.actor_config, options)
+        self.options = options.with_values(actors=actors, opponents=named_opponents)
+        self._run = replace(run, options=self.options, opponent_files=files)
 
     def open(self, folder: RunFolder) -> TrainingLoop:
         """Open the run in a claimed folder. The loop takes over the closing of its resources."""
-        config, task = self._config(), self.actor_config.task
+        options, actor_config, task = self.options, self.actor_config, self.actor_config.task
+        config = ConfigFile.of(self._env, options)
         labels = {name: self._labels.get(name, text) for name, text in config.labels.items()}
         if folder.config.exists():
             labels = as_before_use(labels, folder.read_config().labels)
-        self._resources.callback(lambda: note_use(labels, self._config().labels))
-        options, actor_config = self.options, self.actor_config
+        self._resources.callback(lambda: note_use(labels, ConfigFile.of(self._env, options).labels))
         placement = self._resources.enter_context(
             open_placement(actor_config, options, count_threads(actor_config, options))
         )
@@ -167,9 +163,8 @@ class LocalRun:
             self._resources,
             lambda: _open_collector(loop, placement),
             headline=self._headline(),
-            make_log=partial(RunLog, task_labels=label_opponents(self._opponent_files)),
         )
-        keep_opponents(folder, self._opponent_files)
+        keep_opponents(folder, self._run.opponent_files)
         if task.normalizers:  # `resolve` refuses these wrappers in a new run, but not in a resume
             loop.console.warn(explain_normalizers(task.source.name, task.normalizers))
         if options.learners > 1:
@@ -180,9 +175,6 @@ class LocalRun:
             )
         loop.resources.push(self._resources.pop_all())
         return loop
-
-    def _config(self) -> ConfigFile:
-        return ConfigFile.of(self._env, self.options.with_values(opponents=self._named_opponents))
 
     def _headline(self) -> str:
         options, task = self.options, self.actor_config.task

@@ -212,7 +212,7 @@ class TrainingLoop:
 
     def _learn(self, experience: Experience, waited: float) -> Row | None:
         """Make one update and log its row. Returns None if a learner process died during it."""
-        state = self.state
+        state, evaluator = self.state, self._run.evaluator
         for name, batch in experience.batches.items():
             experience.notices.extend(self._checks[name].notices(batch))
         for notice in experience.notices:
@@ -228,9 +228,7 @@ class TrainingLoop:
         self._mid_update = False
         try:
             steps = state.counters.steps
-            if self._run.evaluator and not self._run.evaluator.is_due(
-                steps - experience.steps, steps
-            ):
+            if evaluator and not evaluator.is_due(steps - experience.steps, steps):
                 metrics |= dict.fromkeys(EVALUATION_COLUMNS, nan)
             else:
                 metrics |= self._evaluate(state.requests[-1])

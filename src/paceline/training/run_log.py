@@ -11,30 +11,23 @@ from paceline.runs.fingerprint import changed_options
 from paceline.runs.folder import GoodCheckpoint, RunFolder
 from paceline.runs.progress import ProgressLog, Row
 from paceline.runs.replay_files import ReplayFiles
+from paceline.training.kept_inputs import label_opponents
 from paceline.training.state import RunState
 
 
 class RunLog:
     """Writes a run's history, TensorBoard events, checkpoints and policy files."""
 
-    def __init__(
-        self,
-        state: RunState,
-        folder: RunFolder,
-        config: ConfigFile,
-        console: Console,
-        resume_command: str | None = None,
-        task_labels: dict[str, str] | None = None,
-    ) -> None:
-        """Restore `state` from the folder's newest good checkpoint, if it has one.
+    resume_command: str | None = None  # what to tell the user in place of `paceline resume`
 
-        `task_labels` are fingerprints of task inputs that `config` names only by path.
-        """
+    def __init__(
+        self, state: RunState, folder: RunFolder, config: ConfigFile, console: Console
+    ) -> None:
+        """Restore `state` from the folder's newest good checkpoint, if it has one."""
         from paceline.runs.events import EventLog  # a program that only acts needs no TensorBoard
 
         self.state, self.folder, self.console = state, folder, console
-        self._options = state.run.options
-        self._config, self._resume_command = config, resume_command
+        self._options, self._config = state.run.options, config
         self.latest_row: Row = {}  # the row that `add_user_columns` adds to
         self._unsent: Row = {}  # the columns that TensorBoard has not had yet
         buffers = {
@@ -57,7 +50,10 @@ class RunLog:
                     f"{self._events.path} is not whole. Writing it again from the history."
                 )
             self._events.rewrite(folder.progress)
-        stored_task, state.task = state.task, config.task() | (task_labels or {})
+        stored_task, state.task = (
+            state.task,
+            config.task() | label_opponents(state.run.opponent_files),
+        )
         if checkpoint:
             self._finish_resume(checkpoint, stored_task)
         elif state.run.initial:
@@ -128,7 +124,7 @@ class RunLog:
 
     def how_to_resume(self) -> str:
         step, saved = self.state.counters.steps, self._saved_step
-        command = self._resume_command or self.folder.resume_command(self._config.unsaved)
+        command = self.resume_command or self.folder.resume_command(self._config.unsaved)
         if saved is None:
             return f"Stopped at step {step:,}, with no checkpoint. To start again: {command}"
         earlier = f" from step {saved:,}" if saved != step else ""

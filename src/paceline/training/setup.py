@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from paceline.acting.policy_file import PolicyFile
@@ -46,6 +46,7 @@ class ResolvedRun(Generic[OptionsT_co]):
     evaluator: Evaluator | None
     recorded: dict[str, SampleBatch]  # the steps of `replay_from`, until the learners take them
     lr_followers: list[str]  # the learning rates that change whenever the user changes `lr`
+    opponent_files: dict[str, PolicyFile] = field(default_factory=dict)  # by their paths
     # False if the training returns are not the policy's, as in imitation. They then neither choose
     # the best policy nor cause warnings.
     judge_returns: bool = True
@@ -53,11 +54,10 @@ class ResolvedRun(Generic[OptionsT_co]):
 
 def resolve(
     policies: Mapping[str, PolicySpaces],
-    kind: Kind,
     algorithm: BaseAlgorithm,
     options: OptionsT,
+    task: Task | None,
     *,
-    task: Task | None = None,
     fresh: bool = True,
     earlier: EarlierRun | None = None,
 ) -> ResolvedRun[OptionsT]:
@@ -95,7 +95,7 @@ def resolve(
         for policy in policies.values()
     )
     options = options.with_defaults(model="cnn" if has_images else "mlp")
-    traits = _traits(policies, kind, options)
+    traits = _traits(policies, task.kind if task else Kind.SCALAR, options)
     earlier = earlier or EarlierRun()
     lr_followers = earlier.lr_followers or _lr_followers(options, algorithm, traits)
     options = options.with_defaults(**algorithm.task_defaults(options, traits))

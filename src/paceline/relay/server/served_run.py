@@ -187,8 +187,9 @@ class ServedLog(RunLog):
             with writing(path):
                 path.mkdir(FOLDER_MODE, exist_ok=True)
         self._keep_private([*self._private, folder.episodes])
-        again = f"serve it again, as before, with --out {shlex.quote(str(folder.path))}"
-        super().__init__(state, folder, config, console, again)
+        super().__init__(state, folder, config, console)
+        out = shlex.quote(str(folder.path))
+        self.resume_command = f"serve it again, as before, with --out {out}"
         self.saved_updates = state.counters.updates
 
     def attach(self, collector: RemoteCollector, backlog: Backlog) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from paceline.algorithms import find_algorithm
 from paceline.data.storage import PathLike
 from paceline.envs.policy_mapping import PolicySpaces
-from paceline.envs.task import Kind, Task
+from paceline.envs.task import Task
 from paceline.errors import FileError, OptionError
 from paceline.options import ENDLESS
 from paceline.relay.server.options import LISTENING, LOCAL_ONLY, SPACE_SOURCES, ServeOptions
@@ -93,9 +93,8 @@ class Settings:
         local_only = (*LOCAL_ONLY, "max_lag") if algorithm.replays else LOCAL_ONLY
         unused = [name for name in local_only if getattr(options, name) != getattr(defaults, name)]
         options = options.with_values(**{name: getattr(defaults, name) for name in unused})
-        kind = self.task.kind if self.task else Kind.SCALAR
         fresh = not (self.folder and self.folder.checkpoints())
-        run = resolve(self.policies, kind, algorithm, options, task=self.task, fresh=fresh)
+        run = resolve(self.policies, algorithm, options, self.task, fresh=fresh)
         ignored = [f"A server has no use for {', '.join(unused)}."] if unused else []
         return run, self.notices + ignored
 
