@@ -58,9 +58,8 @@ class ExperienceQueue:
     def ready(self, leftovers: bool) -> bool:
         steps = self.available(leftovers)
         fragments = sum(self._buckets[version].fragments for version in self._order(leftovers))
-        return self.capacity <= steps or self.size <= (
-            fragments if self.counts_fragments else steps
-        )
+        amount = fragments if self.counts_fragments else steps
+        return amount >= self.size or steps >= self.capacity
 
     def make_room(self) -> bool:
         """While full, drop steps from before the latest update. Returns whether it dropped any."""

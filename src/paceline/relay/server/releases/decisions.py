@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
 from datetime import datetime
-from typing import NamedTuple
 
 import numpy as np
 
@@ -24,12 +23,6 @@ from paceline.wire.protocol import CallError, RelayError
 
 _KEPT_RELEASES, _KEPT_EVENTS, _KEPT_FROZEN_VERSIONS = 10, 1000, 32
 _TRIAL_BITS = 52  # JavaScript rounds whole numbers above 2^53
-
-
-class _Trial(NamedTuple):
-    id: int
-    candidate: Snapshot
-    test: SequentialTest
 
 
 class Releases:
@@ -55,7 +48,7 @@ class Releases:
         self._learner, self._folder, self._options = learner, folder, options
         self._announce, self._unannounced = announce, list[str]()
         self._lock, self._order = threading.Lock(), ScoreOrder()
-        self._trial: _Trial | None = None
+        self._candidate: Snapshot | None = None  # the version on trial, if any
         self._test: SequentialTest | None = None  # the latest test against the current release
         first_trial = secrets.randbits(_TRIAL_BITS) + 1
         self._trial_ids = range(first_trial, first_trial)  # every trial since the server started
@@ -102,9 +95,9 @@ class Releases:
 
     def promote(self) -> pb.ReleaseReply:
         with self._deciding():
-            before, candidate = self.served.released, self.served.candidate
+            before, candidate = self.history.releases[-1], self._candidate or self._latest
             if candidate is not before:
-                self._release(self._trial.candidate if self._trial else self._latest, "on request")
+                self._release(candidate, "on request")
             return pb.ReleaseReply(before=before.version, after=candidate.version)
 
     def rollback(self) -> pb.ReleaseReply:
@@ -129,16 +122,17 @@ class Releases:
                     f"There has been no trial {report.trial} of this policy since the server "
                     "started. Send the number in Canary.trial unchanged."
                 )
-            if not (trial := self._trial):
+            candidate, test = self._candidate, self._test
+            if not (candidate and test):
                 return
-            if report.trial != trial.id:  # the client has no open episode in the current trial
+            if report.trial != self._trial_ids[-1]:  # the client has no open episode in this trial
                 report = pb.ScoreRequest(caller=report.caller, open_age=0)
-            for candidate, total in self._order.add(report):
-                verdict = trial.test.add(candidate, total)
-                if not verdict and self._latest is not trial.candidate and trial.test.futile:
+            for is_candidate, total in self._order.add(report):
+                verdict = test.add(is_candidate, total)
+                if not verdict and self._latest is not candidate and test.futile:
                     verdict = Verdict.UNDECIDED
                 if verdict:
-                    return self._conclude(trial, verdict)
+                    return self._conclude(candidate, test, verdict)
 
     def save(self) -> Weights:
         """Write the history if it has changed, and return the released weights."""
@@ -186,19 +180,19 @@ class Releases:
         for text in news:
             self._announce(text)
 
-    def _conclude(self, trial: _Trial, verdict: Verdict) -> None:
-        candidate, released = trial.test.candidate, trial.test.released
+    def _conclude(self, snapshot: Snapshot, test: SequentialTest, verdict: Verdict) -> None:
+        candidate, released = test.candidate, test.released
         finding = (
             f"{verdict.value}: it scored {candidate.mean:.4g} in {candidate.count:,} episodes, "
             f"against {released.mean:.4g} in {released.count:,}"
         )
         if verdict is Verdict.BETTER:
-            self._release(trial.candidate, f"as {finding}")
+            self._release(snapshot, f"as {finding}")
         elif verdict is Verdict.WORSE:
-            news = f"Took learning back from version {trial.candidate.version}, as {finding}"
+            news = f"Took learning back from version {snapshot.version}, as {finding}"
             self._go_back(news, self.history.releases)
         else:
-            self._trial = None
+            self._candidate = None
             self._publish()
 
     def _release(self, snapshot: Snapshot, reason: str) -> None:
@@ -224,7 +218,7 @@ class Releases:
 
     def _decide(self, news: str, history: History) -> None:
         self._commit(replace(history, events=[*history.events, _event(news)][-_KEPT_EVENTS:]))
-        self._trial = None
+        self._candidate = None
         self._unannounced.append(news)
 
     def _commit(self, history: History) -> None:
@@ -234,15 +228,15 @@ class Releases:
     def _publish(self) -> None:
         """Replace `served`, from which every reply to an agent takes its weights."""
         options, released, latest = self._options, self.history.releases[-1], self._latest
-        if options.auto_promote and not self._trial and latest is not released:
+        if options.auto_promote and not self._candidate and latest is not released:
             self._begin_trial()
-        candidate = self._trial.candidate if self._trial else latest
-        for snapshot in (released, candidate) if self._trial else (released,):
+        candidate = self._candidate or latest
+        for snapshot in (released, self._candidate or released):
             if snapshot.version not in self._frozen:
                 self._frozen.append(snapshot.version)
         canary = pb.Canary(
             share=options.canary,
-            trial=self._trial.id if self._trial else 0,
+            trial=self._trial_ids[-1] if self._candidate else 0,
             block_steps=options.block_steps,
             candidate=candidate.version,
             latest=latest.version,
@@ -260,7 +254,7 @@ class Releases:
         first = SequentialTest(half / (1 - half), self.history.candidates)
         self._test = self._test.for_next_candidate() if self._test else first
         self._trial_ids = range(self._trial_ids.start, self._trial_ids.stop + 1)
-        self._trial = _Trial(self._trial_ids[-1], self._latest, self._test)
+        self._candidate = self._latest
         self._order.clear()
 
 
