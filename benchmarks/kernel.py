@@ -32,7 +32,8 @@ CHAINS = TARGET.product_height * TARGET.product_vectors  # enough to hide their 
 PEAK_STEPS = 3_000_000
 
 
-def emit_multiply_adds(emit: Emitter, numbers: object, steps: object) -> None:
+@inlined(TARGET.lanes, pointers=1, numbers=1)
+def multiply_adds(emit: Emitter, numbers: object, steps: object) -> None:
     places = [emit.step(numbers, i, emit.width) for i in range(CHAINS + 1)]
     factor, *starts = map(emit.load, places)
     sums = [emit.register(start) for start in starts]
@@ -41,9 +42,6 @@ def emit_multiply_adds(emit: Emitter, numbers: object, steps: object) -> None:
             emit.accumulate(total, factor, factor)
     for total, place in zip(sums, places[1:], strict=True):
         emit.store(emit.builder.load(total), place)
-
-
-multiply_adds = inlined(emit_multiply_adds, TARGET.lanes, pointers=1, numbers=1)
 
 
 @numba.njit

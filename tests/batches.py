@@ -3,7 +3,7 @@
 import numpy as np
 
 from paceline.algorithms.ppo import Algorithm
-from paceline.algorithms.ppo_fused import FusedPolicyLoss, FusedValueLoss
+from paceline.algorithms.ppo_fused import POLICY_METRICS
 from paceline.algorithms.ppo_loss import PpoLoss
 from paceline.data.layers import ACTOR, CRITIC
 from paceline.data.sample_batch import HEAD, Ending, SampleBatch
@@ -25,5 +25,5 @@ def random_batch(spec, lengths, random, ending=Ending.TERMINATED):
 
 def ppo_loss(options, algorithm=Algorithm, networks=BOTH):
     """Return PPO's loss, with every metric that these networks have."""
-    metrics = {ACTOR: FusedPolicyLoss.metrics(), CRITIC: FusedValueLoss.metrics()}
+    metrics = {ACTOR: POLICY_METRICS, CRITIC: ("LossV",)}
     return PpoLoss(algorithm(), options, networks, sum(map(metrics.get, networks), ()))

@@ -64,8 +64,8 @@ def test_the_fused_gradient_is_pytorchs(algo, activation, minibatch_size, monkey
     """After one step, Adam's first moment is a tenth of the gradient."""
     if activation == "tanh":  # with the large-margin loss of a warm start
 
-        def held_loss(_, spec, options, tally, hold, random):
-            return DqnLoss(spec.actions.branches, hold.actions, 0.5, 0.3)
+        def held_loss(_, learner, hold, random):
+            return DqnLoss(learner.spec.actions.branches, hold.actions, 0.5, 0.3)
 
         monkeypatch.setattr(Dqn, "loss", held_loss)
     options = {"steps": 64, "learning_starts": 63, "updates_per_step": 1, "n_step": 2}

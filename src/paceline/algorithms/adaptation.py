@@ -8,15 +8,17 @@ exploration.py, horizon.py, late_rewards.py and rare_events.py.
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
+
 from paceline.algorithms.advantages import Trajectories
 from paceline.algorithms.exploration import Search
 from paceline.algorithms.freaks import FreakRewards
 from paceline.algorithms.horizon import Horizon
-from paceline.algorithms.late_rewards import WHOLE_RETURNS, PaybackTest, WaitingSteps
+from paceline.algorithms.late_rewards import WHOLE_RETURNS, PaybackTest, wait_for_endings
 from paceline.algorithms.ppo_options import PpoOptions
 from paceline.algorithms.rare_events import AdvantageScale, RewardSpacing, options_for_rare_events
 from paceline.data.model_spec import ModelSpec
-from paceline.data.sample_batch import SampleBatch
+from paceline.data.sample_batch import HEAD, SampleBatch
 from paceline.engines.base import Floats, Metrics
 
 
@@ -33,12 +35,12 @@ class Adaptation:
         # Steps can wait for their episode's end only where one learner holds them all. On a server
         # they do not wait, since agents send short episodes whole anyway.
         self._may_wait = options.learners == 1 and not options.remote
-        self.restore(None)
+        self.restore({})
 
     def admit(self, batch: SampleBatch) -> tuple[SampleBatch, Floats]:
         """The steps to learn from now, which may be none, and their rewards with freaks tamed."""
         if self._payback.detected and self._may_wait:
-            batch = self._waiting.exchange(batch)
+            batch, self._waiting = wait_for_endings(self._waiting, batch)
         return batch, self._freaks.tame(batch.column("rewards"))
 
     def choose_horizon(self, batch: SampleBatch, rewards: Floats) -> dict[str, float]:
@@ -84,28 +86,27 @@ class Adaptation:
 
     def state(self) -> dict[str, Any]:
         return {
-            "freaks": self._freaks.state(),
+            "freaks": self._freaks.largest.tolist(),
             "payback": self._payback.state(),
-            "waiting": self._waiting.state(),
+            "waiting": self._waiting.to_stored(),
             "horizon": asdict(self._horizon),
             "rewards": asdict(self._spacing),
             "search": asdict(self.search),
             "advantage_scale": asdict(self.advantage_scale),
         }
 
-    def restore(self, state: dict[str, Any] | None) -> None:
-        """Go back to a saved `state`. With None, forget all that has been seen of the task."""
-        state = state or {}
+    def restore(self, state: dict[str, Any]) -> None:
+        """Go back to a saved `state`. An empty one forgets all that has been seen of the task."""
         self._horizon = Horizon(**state.get("horizon", {}))
         self._spacing = RewardSpacing(**state.get("rewards", {}))
         self.search = Search(**state.get("search", {}))
         self.advantage_scale = AdvantageScale(**state.get("advantage_scale", {}))
-        self._freaks = FreakRewards(len(self._spec.agents))
-        self._payback, self._waiting = PaybackTest(), WaitingSteps(self._spec.step_type)
+        self._freaks = FreakRewards(len(self._spec.agents), state.get("freaks"))
+        self._payback, no_steps = PaybackTest(), np.zeros(0, self._spec.step_type)
+        self._waiting: SampleBatch = SampleBatch(no_steps, np.zeros(0, HEAD), no_steps)
         if state:
-            self._freaks.restore(state["freaks"])
             self._payback.restore(state["payback"])
-            self._waiting.restore(state["waiting"])
+            self._waiting = SampleBatch.from_stored(self._spec.step_type, **state["waiting"])
 
     def _unless_given(self, proposed: dict[str, float]) -> dict[str, float]:
         """The proposed values of some options, except where the options hold a fixed value."""

@@ -17,6 +17,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.random import Generator
 
 from paceline.algorithms.base import TaskTraits
 from paceline.algorithms.hold import Hold
@@ -24,7 +25,7 @@ from paceline.algorithms.off_policy import (
     SURPRISE,
     OffPolicy,
     OffPolicyOptions,
-    Tally,
+    ReplayLearner,
     budget_of,
     fitting_algorithms,
 )
@@ -43,18 +44,9 @@ from paceline.engines.epsilon_greedy import (
     value_tables,
 )
 from paceline.engines.interface import Transitions
-from paceline.engines.kernels.layers import (
-    NOT_TO_INPUTS,
-    ZERO,
-    Net,
-    aligned,
-    backward,
-    pitch_for,
-    propagate,
-)
+from paceline.engines.kernels.layers import NOT_TO_INPUTS, ZERO, backward, pitch_for, propagate
 from paceline.engines.kernels.replay import Nets, Replayed, copy_inputs, gather
 from paceline.engines.kernels.scheduler import Block
-from paceline.engines.kernels.target import BLOCK_ROWS
 from paceline.engines.kernels.vectors import at
 from paceline.errors import OptionError
 from paceline.options import option
@@ -91,8 +83,7 @@ class Dqn(OffPolicy[DqnOptions]):
     changeable = (*OffPolicy.changeable, "epsilon", "exploration_steps")
     unused = (*OffPolicy.unused, "vf_lr", "noise_exponent")
     columns = ("Epsilon", "GradSteps", "ReplaySize")
-    exploration_parameter = "epsilon"
-    imitated_exploration = 0.02
+    imitated_exploration = ("epsilon", 0.02)
     greedy = True
 
     def check_model(self, spec: ModelSpec) -> None:
@@ -123,33 +114,22 @@ class Dqn(OffPolicy[DqnOptions]):
     def preferred(self, spec: ModelSpec, outputs: Floats, masks: Flags) -> Floats:
         return best_actions(outputs, masks, spec.actions.branches)
 
-    def loss(
-        self,
-        spec: ModelSpec,
-        options: DqnOptions,
-        tally: Tally,
-        hold: Hold,
-        random: np.random.Generator,
-    ) -> "DqnLoss":
-        return DqnLoss(spec.actions.branches, hold.actions, _CAUTION * hold.strength, _MARGIN)
+    def loss(self, learner: ReplayLearner[DqnOptions], hold: Hold, random: Generator) -> "DqnLoss":
+        branches = learner.spec.actions.branches
+        return DqnLoss(branches, hold.actions, _CAUTION * hold.strength, _MARGIN)
 
-    def rates(self, options: DqnOptions, tally: Tally) -> Rates:
-        return {ACTOR: options.lr}
+    def rates(self, learner: ReplayLearner[DqnOptions]) -> Rates:
+        return {ACTOR: learner.options.lr}
 
-    def exploration(self, options: DqnOptions, tally: Tally, current: float | None) -> float:
-        """Return epsilon, which is 1 until a new policy has taken its first gradient step."""
-        if not (tally.warm or tally.gradient_steps):
-            return 1.0
+    def explore(self, learner: ReplayLearner[DqnOptions]) -> Metrics:
+        options, tally = learner.options, learner.tally
         span = options.exploration_steps
         if options.init_from is not None and not tally.warm:  # the task has changed since then
             span = span or _usual_exploration(options)
-        left = 1 - tally.steps / span if span else 0
-        return float(options.epsilon + (1 - options.epsilon) * max(left, 0))
-
-    def report(
-        self, options: DqnOptions, tally: Tally, exploration: float, reward_unit: float
-    ) -> Metrics:
-        return {"Epsilon": exploration}
+        left = max(1 - tally.steps / span, 0) if span else 0
+        epsilon = 1.0 if tally.untrained else options.epsilon + (1 - options.epsilon) * left
+        learner.networks.write("epsilon", epsilon)
+        return {"Epsilon": float(epsilon)}
 
 
 def _usual_exploration(options: DqnOptions) -> int:
@@ -202,32 +182,17 @@ class DqnLoss(NamedTuple):
             loss = loss + self.caution * (total(tables, best(lowered, batch.masks)) - held_values)
         return loss.mean(), (errors, values, targets - values)
 
-    def fused(self, nets: Nets, replayed: Replayed) -> "FusedDqn":
-        memory = aligned(BLOCK_ROWS), aligned(len(self.branches))
-        return FusedDqn(nets.actor, nets.target_actor, replayed, *self, *memory)
-
-
-class FusedDqn(NamedTuple):
-    """DqnLoss for the fused engine, with a hand-written gradient. A block is [output, row]."""
-
-    online: Net
-    target: Net
-    replayed: Replayed
-    branches: Indices
-    held_to: Floats
-    caution: float
-    margin: float
-    targets: Floats  # working memory for each row's target
-    best: Floats  # working memory for one action
-
-    def differentiate_block(self, block: Block) -> None:
+    def differentiate_draws(self, nets: Nets, replayed: Replayed, block: Block) -> None:
+        """The same loss with a hand-written gradient. Outputs are stored as [output, row]."""
         first, count, share = block.units[0], len(block.units), np.float32(block.share)
-        online, replayed, branches, best = self.online, self.replayed, self.branches, self.best
-        width, pitch, targets = online.widths[-1], pitch_for(count), self.targets
+        online, target, branches = nets.actor, nets.target_actor, self.branches
+        width, pitch = online.widths[-1], pitch_for(count)
+        # The target network is never differentiated, so its deltas are free as working memory.
+        targets, best = target.deltas[0], target.deltas[1]
         slots = replayed.next_slots[first : first + count]
         gather(online, replayed, slots, pitch)
-        copy_inputs(online, self.target, pitch)
-        outputs, target_outputs = propagate(online, pitch), propagate(self.target, pitch)
+        copy_inputs(online, target, pitch)
+        outputs, target_outputs = propagate(online, pitch), propagate(target, pitch)
         for r in range(count):
             mask = replayed.bytes[slots[r], replayed.masks_at :]
             choose_best(at(outputs, r), width, pitch, mask, branches, best)

@@ -17,28 +17,22 @@ class FreakRewards:
     first huge reward is cut down, since it may be a glitch that would spoil the scale of returns.
     """
 
-    def __init__(self, agents: int = 1) -> None:
-        """One event may pay all of a policy's `agents` at once, which is not a recurrence."""
-        self._largest = np.zeros(agents + 1, np.float32)  # in rising order
+    def __init__(self, agents: int = 1, largest: list[float] | None = None) -> None:
+        """One event may pay all of a policy's `agents` at once, which is not a recurrence.
+        A resumed run passes the `largest` sizes that it has saved."""
+        self.largest = np.array(largest or [0] * (agents + 1), np.float32)  # in rising order
 
     def tame(self, rewards: Floats) -> Floats:
         """Note the sizes of new rewards, and return the rewards with any freak cut down."""
         sizes = np.abs(rewards)
-        candidates = np.concatenate([self._largest, sizes[sizes > self._largest[0]]])
-        self._largest = np.sort(candidates)[-len(self._largest) :]
+        candidates = np.concatenate([self.largest, sizes[sizes > self.largest[0]]])
+        self.largest = np.sort(candidates)[-len(self.largest) :]
         return self.cap(rewards)
 
     def cap(self, rewards: Floats) -> Floats:
         """Cut down any freak among rewards that `tame` has already counted."""
-        usual, sizes = float(self._largest[0]), np.abs(rewards)
-        if not usual or float(self._largest[-1]) <= FREAK_FACTOR * usual:
+        usual, sizes = float(self.largest[0]), np.abs(rewards)
+        if not usual or float(self.largest[-1]) <= FREAK_FACTOR * usual:
             return rewards
         tamed = np.copysign(np.float32(TAMED_FACTOR * usual), rewards)
         return np.where(sizes > FREAK_FACTOR * usual, tamed, rewards)
-
-    def state(self) -> list[float]:
-        return [float(size) for size in self._largest]
-
-    def restore(self, state: list[float] | None) -> None:
-        """Older checkpoints have no state, and start counting anew."""
-        self._largest = np.array(state or np.zeros_like(self._largest), np.float32)

@@ -77,8 +77,8 @@ class Imitation(BaseAlgorithm[PpoOptions]):
 
     def make_learner(self, options: PpoOptions, setup: LearnerSetup) -> Learner:
         learner = CloningLearner(options, setup)
-        if family := self._family:
-            setup.engine.networks.write(family.exploration_parameter, family.imitated_exploration)
+        if self._family:
+            learner.networks.write(*self._family.imitated_exploration)
         return learner
 
 

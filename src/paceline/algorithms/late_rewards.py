@@ -76,39 +76,24 @@ class PaybackTest:
         return bool(td_errors_fall and confirmed and -lagged[0] > _LEAST_PAYBACK * td_squares)
 
 
-class WaitingSteps:
-    """The steps of open episodes, which wait here until the rest of their episode has come."""
+def wait_for_endings(waiting: SampleBatch, batch: SampleBatch) -> tuple[SampleBatch, SampleBatch]:
+    """Join a rollout to the `waiting` steps of open episodes. Returns the trajectories that are
+    ready to be learned from, and those that must wait for the rest of their episode."""
+    both, before = SampleBatch.join([waiting, batch]), _continued(waiting.heads, batch.heads)
+    joins = before != _NEW
+    # Each new trajectory is sorted behind the waiting one that it continues, and they merge.
+    new_places = np.arange(len(waiting.heads), len(both.heads))
+    sort_keys = np.append(np.arange(len(waiting.heads)), np.where(joins, before, new_places))
+    order = np.argsort(sort_keys, kind="stable")
+    heads = both.heads.copy()
+    heads["lengths"][new_places[joins]] += waiting.heads["lengths"][before[joins]]
+    heads["first_steps"][new_places[joins]] = waiting.heads["first_steps"][before[joins]]
+    kept = order[~np.isin(order, before)]
+    joined = SampleBatch(both.select(order).steps, heads[kept], both.finals[kept])
 
-    def __init__(self, step_type: np.dtype[Any]) -> None:
-        self._waiting = SampleBatch(*(np.zeros(0, kind) for kind in (step_type, HEAD, step_type)))
-
-    def exchange(self, batch: SampleBatch) -> SampleBatch:
-        """Take a rollout, and give back the trajectories that are ready to be learned from."""
-        waiting = self._waiting
-        both, before = SampleBatch.join([waiting, batch]), _continued(waiting.heads, batch.heads)
-        joins = before != _NEW
-        # Each new trajectory is sorted behind the waiting one that it continues, and they merge.
-        new_places = np.arange(len(waiting.heads), len(both.heads))
-        order = np.argsort(
-            np.append(np.arange(len(waiting.heads)), np.where(joins, before, new_places)),
-            kind="stable",
-        )
-        heads = both.heads.copy()
-        heads["lengths"][new_places[joins]] += waiting.heads["lengths"][before[joins]]
-        heads["first_steps"][new_places[joins]] = waiting.heads["first_steps"][before[joins]]
-        kept = order[~np.isin(order, before)]
-        joined = SampleBatch(both.select(order).steps, heads[kept], both.finals[kept])
-
-        goes_on = (kept >= len(waiting.heads)) & (joined.heads["endings"] == Ending.OPEN)
-        waits = goes_on & (joined.heads["lengths"] < LONGEST_WAIT)
-        self._waiting = joined.select(np.flatnonzero(waits))
-        return joined.select(np.flatnonzero(~waits))
-
-    def state(self) -> dict[str, Any]:
-        return self._waiting.to_stored()
-
-    def restore(self, state: dict[str, Any]) -> None:
-        self._waiting = SampleBatch.from_stored(self._waiting.steps.dtype, **state)
+    goes_on = (kept >= len(waiting.heads)) & (joined.heads["endings"] == Ending.OPEN)
+    waits = goes_on & (joined.heads["lengths"] < LONGEST_WAIT)
+    return joined.select(np.flatnonzero(~waits)), joined.select(np.flatnonzero(waits))
 
 
 def _centred_by_time(heads: Records, *columns: Floats) -> NDArray[np.float64]:

@@ -17,11 +17,11 @@ class BaseLearner(ABC):
     """A Learner that publishes and saves an Engine's networks. A subclass says how they learn."""
 
     def __init__(self, setup: LearnerSetup) -> None:
-        self._engine, self._networks = setup.engine, setup.engine.networks
+        self._engine, self.networks = setup.engine, setup.engine.networks
         self._seed, self._version = setup.seed, 0
-        self._moments = dict(self._networks.normalizer.moments)  # a subclass may add statistics
+        self._moments = dict(self.networks.normalizer.moments)  # a subclass may add statistics
         if setup.initial:
-            self._networks.start_from(setup.initial)
+            self.networks.start_from(setup.initial)
 
     def update(self, batch: SampleBatch, progress: float, changes: Changes) -> Metrics:
         metrics = self._update(batch, progress, changes)
@@ -29,45 +29,37 @@ class BaseLearner(ABC):
         return metrics
 
     def weights(self) -> Weights:
-        parameters, scaling = self._networks.read("parameters"), self._moments["features"].scaling()
-        return Weights(self._version, parameters, scaling, **self._extra_weights())
+        parameters, scaling = self.networks.read("parameters"), self._moments["features"].scaling()
+        return Weights(self._version, parameters, scaling)
 
     def state(self) -> dict[str, Any]:
         return {
             "version": self._version,
-            "engine": self._networks.state(),
+            "engine": self.networks.state(),
             "moments": {name: moments.state() for name, moments in self._moments.items()},
-            **self._extra_state(),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         self._version = int(state["version"])
-        self._networks.restore(state["engine"])
+        self.networks.restore(state["engine"])
         for name, moments in self._moments.items():
             moments.restore(state["moments"][name])
-        self._restore_extra(state)
+
+    def leave_task(self) -> None:
+        """Start a new task with the same networks, and forget what was seen of the old task."""
+        for moments in self._moments.values():
+            moments.foreign = True  # so the next batch replaces statistics that no longer fit
 
     @abstractmethod
     def _update(self, batch: SampleBatch, progress: float, changes: Changes) -> Metrics:
         """Train the networks for one update. The batch may be empty."""
-
-    def _extra_weights(self) -> dict[str, Any]:
-        """Return values for the optional fields of the published Weights."""
-        return {}
-
-    def _extra_state(self) -> dict[str, Any]:
-        """Return what a checkpoint must hold of the subclass."""
-        return {}
-
-    def _restore_extra(self, state: dict[str, Any]) -> None:  # noqa: B027 - an optional hook
-        """Take back the entries of `_extra_state`."""
 
     def _update_generator(self) -> np.random.Generator:
         """Return this update's random generator, which depends only on the seed and the version."""
         return np.random.default_rng(derive_seed(self._seed, Stream.MINIBATCHES, self._version))
 
     def _check_finite(self, advice: str) -> None:
-        if not np.isfinite(self._networks.read("parameters")).all():
+        if not np.isfinite(self.networks.read("parameters")).all():
             raise TrainingError(
                 f"Update {self._version + 1} left weights that are not finite. {advice}"
             )

@@ -3,12 +3,13 @@ and takes gradient steps on it."""
 
 import math
 from abc import abstractmethod
-from dataclasses import asdict, dataclass
-from functools import partial
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic
 
 import numpy as np
+from numpy.random import Generator
 from typing_extensions import TypeVar
 
 from paceline.algorithms.base import (
@@ -87,6 +88,11 @@ class Tally:
     progress: float = 0.0  # the share of the whole run that is done
 
     @property
+    def untrained(self) -> bool:
+        """Whether the learner began with a new policy, and has taken no gradient step yet."""
+        return not (self.warm or self.gradient_steps)
+
+    @property
     def fitting(self) -> bool:
         """Whether the learner is still fitting the values of the policy that it began with."""
         return self.warm and self.gradient_steps < FITTING_STEPS
@@ -108,10 +114,8 @@ class OffPolicy(BaseAlgorithm[OptionsT]):
         *("updates_per_step", "tau", "n_step"),
     )
     unused: tuple[str, ...] = ("episodes_per_update", "log_std_init", "sequence_len")
-    # The name of the distribution's parameter that controls exploration, and the value that it has
-    # in a policy from `imitate`.
-    exploration_parameter: ClassVar[str]
-    imitated_exploration: ClassVar[float]
+    # The distribution's parameter that controls exploration, and its value after `imitate`.
+    imitated_exploration: ClassVar[tuple[str, float]]
     # Whether the values are those of always taking the `preferred` action. If so, an n-step return
     # stops before any other action.
     greedy: ClassVar[bool] = False
@@ -121,29 +125,16 @@ class OffPolicy(BaseAlgorithm[OptionsT]):
         """Turn the actor's outputs into actions without exploration, in the form of a Hold."""
 
     @abstractmethod
-    def loss(
-        self,
-        spec: ModelSpec,
-        options: OptionsT,
-        tally: Tally,
-        hold: Hold,
-        random: np.random.Generator,
-    ) -> ReplayLoss:
+    def loss(self, learner: "ReplayLearner[OptionsT]", hold: Hold, random: Generator) -> ReplayLoss:
         """Return the loss for the next gradient steps. `hold` has an action for each draw."""
 
     @abstractmethod
-    def rates(self, options: OptionsT, tally: Tally) -> Rates:
+    def rates(self, learner: "ReplayLearner[OptionsT]") -> Rates:
         """Return the networks that the next gradient steps train, and their unannealed rates."""
 
     @abstractmethod
-    def exploration(self, options: OptionsT, tally: Tally, current: float | None) -> float:
-        """Return the next value of the `exploration_parameter`. A new policy has no `current`."""
-
-    @abstractmethod
-    def report(
-        self, options: OptionsT, tally: Tally, exploration: float, reward_unit: float
-    ) -> Metrics:
-        """Return the history's column for this value of the `exploration_parameter`."""
+    def explore(self, learner: "ReplayLearner[OptionsT]") -> Metrics:
+        """Set how much the next version explores, and return the history's column for that."""
 
     def steps_per_call(self, options: OptionsT) -> int:
         """Return how many gradient steps may share one result of `loss` and `rates`. An algorithm
@@ -198,37 +189,37 @@ def fitting_algorithms(actions: ActionLayout) -> str:
     return f"For {actions.space}, choose from {names}ppo, reinforce and vpg."
 
 
-class ReplayLearner(BaseLearner):
+class ReplayLearner(BaseLearner, Generic[OptionsT]):
     """The Learner of an OffPolicy algorithm.
 
     Its `state` holds only the number of slots in the `replay` buffer, because a server copies that
     state at every update. Checkpoints store the buffer's contents in files of their own.
     """
 
-    def __init__(
-        self, algorithm: OffPolicy, options: OffPolicyOptions, setup: LearnerSetup
-    ) -> None:
+    def __init__(self, algorithm: OffPolicy, options: OptionsT, setup: LearnerSetup) -> None:
         super().__init__(setup)
-        self._networks.add_targets()
+        self.networks.add_targets()
         spec, initial = setup.spec, setup.initial
-        self._algorithm, self._spec, self._options = algorithm, spec, options
+        self._algorithm, self.spec, self.options = algorithm, spec, options
         self.replay = ReplayBuffer(spec, options.buffer_size)
-        self._tally = Tally(warm=initial is not None)
+        self.tally = Tally(warm=initial is not None)
         self._freaks = FreakRewards(len(spec.agents))
         self._value_scale = initial.value_scale if initial else (0.0, 0.0)
-        self._set_exploration(is_new=initial is None)
-        self._copy_policy = partial(PolicyCopy, spec, options, algorithm.preferred)
-        self._current_policy: PolicyCopy | None = None
+        algorithm.explore(self)
         # The policy that the run began with, for as long as the run is held near it.
-        self._origin = self._copy_policy(self.weights()) if initial else None
+        self._origin = self.weights() if initial else None
         self._easing = Easing()
+
+    @cached_property
+    def _copy(self) -> PolicyCopy:
+        return PolicyCopy(self.spec, self.options, self._algorithm.preferred)
 
     def remember(self, batch: SampleBatch) -> None:
         """Put steps in the buffer, and count the gradient steps that become due for them."""
-        options, tally = self._options, self._tally
+        options, tally = self.options, self.tally
         self.replay.add(batch)
         self._engine.update_normalizer(batch)
-        rewards, largest = batch.steps["rewards"], self._freaks.state()
+        rewards, largest = batch.steps["rewards"], self._freaks.largest
         self._freaks.tame(rewards)
         sizes = np.sort(np.concatenate([largest, np.abs(rewards)], dtype=float))
         tally.reward_squares += float(np.square(sizes[: -len(largest)]).sum())
@@ -238,13 +229,13 @@ class ReplayLearner(BaseLearner):
         tally.owed += options.updates_per_step * due
 
     def leave_task(self) -> None:
-        """Start a new task with the same networks. The buffer, the scale of rewards, the wait for
-        `learning_starts` and exploration all begin anew."""
+        """The buffer, the rewards' scale, `learning_starts` and exploration all begin anew."""
+        super().leave_task()
         self.replay.keep_latest(0)
-        done = self._tally.earlier_gradient_steps + self._tally.gradient_steps
-        self._tally = Tally(earlier_gradient_steps=done)
-        self._freaks, self._origin = FreakRewards(len(self._spec.agents)), None
-        self._set_exploration(is_new=True)
+        done = self.tally.earlier_gradient_steps + self.tally.gradient_steps
+        self.tally = Tally(earlier_gradient_steps=done)
+        self._freaks, self._origin = FreakRewards(len(self.spec.agents)), None
+        self._algorithm.explore(self)
 
     def forget_steps_after(self, state: dict[str, Any]) -> None:
         """Drop the steps that came after `state`, which is an earlier result of `state()`."""
@@ -253,66 +244,59 @@ class ReplayLearner(BaseLearner):
 
     def _update(self, batch: SampleBatch, progress: float, changes: Changes) -> Metrics:
         if changes:
-            self._options = self._options.model_copy(update=changes)
-        self._networks.max_grad_norm, tally = self._options.max_grad_norm, self._tally
+            self.options = self.options.model_copy(update=changes)
+        self.networks.max_grad_norm = self.options.max_grad_norm
+        self.networks.tau = self.options.tau
         metrics: Metrics = {}
-        tally.progress = progress
+        self.tally.progress = progress
         if len(batch):
             self.remember(batch)
             count = self._count_gradient_steps(len(batch))
             self._ease(batch, count)
             metrics = self._learn(count, progress)
-        exploration, unit = self._set_exploration(is_new=False), self._reward_unit
+        tally, unit = self.tally, self.reward_unit
         units = {"LossV": unit**2, "AverageVVals": unit, "LossPi": unit}
         metrics = {name: value * units.get(name, 1) for name, value in metrics.items()}
-        metrics |= self._algorithm.report(self._options, tally, exploration, unit)
+        metrics |= self._algorithm.explore(self)
         if batch.sampled.any():
             versions = batch.steps["versions"][batch.sampled]
             metrics["PolicyLag"] = float(self._version - versions.mean())
         gradient_steps = tally.earlier_gradient_steps + tally.gradient_steps
         return metrics | {"GradSteps": gradient_steps, "ReplaySize": len(self.replay)}
 
-    def _extra_weights(self) -> dict[str, Any]:
-        return {"value_scale": self._value_scale}
+    def weights(self) -> Weights:
+        return replace(super().weights(), value_scale=self._value_scale)
 
-    def _extra_state(self) -> dict[str, Any]:
-        return {
-            "tally": asdict(self._tally),
-            "largest_rewards": self._freaks.state(),
-            "origin": self._origin.weights.describe() if self._origin else None,
+    def state(self) -> dict[str, Any]:
+        return super().state() | {
+            "tally": asdict(self.tally),
+            "largest_rewards": self._freaks.largest.tolist(),
+            "origin": self._origin.describe() if self._origin else None,
             "easing": asdict(self._easing),
             "slots": self.replay.added,
             "value_scale": self._value_scale,
         }
 
-    def _restore_extra(self, state: dict[str, Any]) -> None:
-        self._tally, self._easing = Tally(**state["tally"]), Easing(**state.get("easing", {}))
+    def restore(self, state: dict[str, Any]) -> None:
+        super().restore(state)
+        self.tally, self._easing = Tally(**state["tally"]), Easing(**state.get("easing", {}))
         self._value_scale = tuple(state["value_scale"]) if state["value_scale"] else None
-        self._freaks.restore(state.get("largest_rewards"))
-        origin = state.get("origin")
-        self._origin = self._copy_policy(Weights.rebuild(origin)) if origin else None
-
-    def _set_exploration(self, *, is_new: bool) -> float:
-        """Give the exploration parameter its value for the next version, and return that value."""
-        name = self._algorithm.exploration_parameter
-        current = None if is_new else self._networks.read(name).item()
-        value = self._algorithm.exploration(self._options, self._tally, current)
-        self._networks.write(name, value)
-        return value
+        self._freaks = FreakRewards(len(self.spec.agents), state.get("largest_rewards"))
+        self._origin = Weights.rebuild(state["origin"]) if state.get("origin") else None
 
     @property
     def _measured_unit(self) -> float:
         """The size of reward that the networks should see as 1, or 0 while all rewards are 0."""
-        largest = self._freaks.cap(np.array(self._freaks.state(), np.float32))
-        squares = self._tally.reward_squares + float(np.square(largest, dtype=float).sum())
-        return math.sqrt(squares / max(1, self._tally.rewards)) / REWARD_SIZE
+        largest = self._freaks.cap(self._freaks.largest)
+        squares = self.tally.reward_squares + float(np.square(largest, dtype=float).sum())
+        return math.sqrt(squares / max(1, self.tally.rewards)) / REWARD_SIZE
 
     @property
-    def _reward_unit(self) -> float:
-        return (self._measured_unit or 1.0) if self._options.normalize_returns else 1.0
+    def reward_unit(self) -> float:
+        return (self._measured_unit or 1.0) if self.options.normalize_returns else 1.0
 
     def _count_gradient_steps(self, new_steps: int) -> int:
-        options, tally, turn = self._options, self._tally, _CATCHING_UP * new_steps
+        options, tally, turn = self.options, self.tally, _CATCHING_UP * new_steps
         if options.remote:
             turn = min(turn, max(_LONGEST_TURN, 2 * options.num_envs * options.rollout_len))
         # The 1e-6 allows for rounding: ten times 0.1 adds up to slightly less than 1.
@@ -325,72 +309,69 @@ class ReplayLearner(BaseLearner):
         if not count:
             return {}
         random = self._update_generator()
-        if self._tally.fitting:
+        if self.tally.fitting:
             self._try_inherited_values(random)
-            self._descend(FITTING_STEPS - self._tally.gradient_steps, 1.0, random)
-        metrics = self._descend(count, 1 - progress if self._options.anneal_lr else 1.0, random)
+            self._descend(FITTING_STEPS - self.tally.gradient_steps, 1.0, random)
+        metrics = self._descend(count, 1 - progress if self.options.anneal_lr else 1.0, random)
         del metrics[SURPRISE]
         self._check_finite("Lower lr, or scale the rewards down.")
-        self._value_scale = (0.0, self._reward_unit if self._measured_unit else 0.0)
+        self._value_scale = (0.0, self.reward_unit if self._measured_unit else 0.0)
         return metrics
 
-    def _try_inherited_values(self, random: np.random.Generator) -> None:
+    def _try_inherited_values(self, random: Generator) -> None:
         """Check the values from `init_from` against the new rewards.
 
         If the policy earns clearly less than its values expect, the task has changed, and the hold
         ends. The inherited reward scale is kept unless the new rewards differ from it tenfold.
         """
-        tally, unit = self._tally, self._value_scale[1] if self._value_scale else 0.0
+        tally, unit = self.tally, self._value_scale[1] if self._value_scale else 0.0
         if not unit:
             return
         measured, new_rewards = self._measured_unit, (tally.rewards, tally.reward_squares)
         tally.rewards = _INHERITED_REWARDS
         tally.reward_squares = _INHERITED_REWARDS * (unit * REWARD_SIZE) ** 2
-        surprise = self._descend(_PROBING_STEPS, 0.0, random)[SURPRISE] * self._reward_unit
+        surprise = self._descend(_PROBING_STEPS, 0.0, random)[SURPRISE] * self.reward_unit
         if surprise < -0.5 * REWARD_SIZE * max(unit, measured):
             self._origin = None
         if measured and not unit / 10 < measured < 10 * unit:
             tally.rewards, tally.reward_squares = new_rewards
 
-    def _descend(self, count: int, rate_share: float, random: np.random.Generator) -> Metrics:
-        algorithm, options, tally = self._algorithm, self._options, self._tally
+    def _descend(self, count: int, rate_share: float, random: Generator) -> Metrics:
+        algorithm, options, tally = self._algorithm, self.options, self.tally
         assert options.minibatch_size is not None  # `check_options` has refused None
         size, at_once = options.minibatch_size, algorithm.steps_per_call(options)
         means: Metrics = {}
         for done in range(0, count, at_once):
             steps = min(at_once, count - done)
             draws = self._draw(steps * size, random)
-            loss = algorithm.loss(self._spec, options, tally, self._hold(draws.slots), random)
-            rates = {n: rate * rate_share for n, rate in algorithm.rates(options, tally).items()}
-            metrics = self._engine.replay(loss, self.replay, draws, steps, rates, options.tau)
+            loss = algorithm.loss(self, self._hold(draws.slots), random)
+            rates = {n: rate * rate_share for n, rate in algorithm.rates(self).items()}
+            metrics = self._engine.replay(loss, self.replay, draws, steps, rates)
             tally.gradient_steps += steps
             means = {n: means.get(n, 0.0) + mean * steps / count for n, mean in metrics.items()}
         return means
 
-    def _draw(self, count: int, random: np.random.Generator) -> Draws:
+    def _draw(self, count: int, random: Generator) -> Draws:
         """Draw steps from the buffer, with their returns scaled to the networks' units."""
-        options, agrees = self._options, None
+        options, agrees = self.options, None
         if self._algorithm.greedy and options.n_step > 1:
-            weights = self.weights()
-            self._current_policy = self._current_policy or self._copy_policy(weights)
-            self._current_policy.load(weights)
-            agrees = partial(self._current_policy.agrees, self.replay)
+            agrees = partial(self._copy.agrees, self.weights(), self.replay)
         draws = self.replay.draw(
             count, options.n_step, options.gamma, random, cap=self._freaks.cap, on_policy=agrees
         )
-        return draws._replace(returns=draws.returns / np.float32(self._reward_unit))
+        return draws._replace(returns=draws.returns / np.float32(self.reward_unit))
 
     def _hold(self, slots: Slots) -> Hold:
         if not (self._origin and self._easing.strength):
-            return Hold(np.zeros((len(slots), self._spec.actions.width), np.float32), 0.0)
-        return Hold(self._origin.actions(self.replay, slots), self._easing.strength)
+            return Hold(np.zeros((len(slots), self.spec.actions.width), np.float32), 0.0)
+        return Hold(self._copy.actions(self._origin, self.replay, slots), self._easing.strength)
 
     def _ease(self, batch: SampleBatch, gradient_steps: int) -> None:
         if not self._origin:
             return
-        half_run = budget_of(self._options) * self._options.updates_per_step / 2
+        half_run = budget_of(self.options) * self.options.updates_per_step / 2
         length = max(_SHORTEST_EASING, min(half_run, _LONGEST_EASING))
         returns, _ = batch.finished_episodes()
-        self._easing.follow(returns, gradient_steps / length, self._tally.progress)
+        self._easing.follow(returns, gradient_steps / length, self.tally.progress)
         if self._easing.over:
             self._origin = None

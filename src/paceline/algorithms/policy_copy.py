@@ -16,40 +16,32 @@ from paceline.options import EngineOptions
 # The most that the network runs on at a time, so that images take little memory.
 _MOST_BYTES, _MOST_ROWS = 1 << 22, 4096
 
+Preferred = Callable[[ModelSpec, Floats, Flags], Floats]  # from outputs and masks to actions
+
 
 class PolicyCopy:
-    """One version of a policy, which stays unchanged while the learner's networks are trained."""
+    """A network that runs fixed versions of a policy, while the learner's networks are trained."""
 
-    def __init__(
-        self,
-        spec: ModelSpec,
-        options: EngineOptions,
-        preferred: Callable[[ModelSpec, Floats, Flags], Floats],
-        weights: Weights,
-    ) -> None:
-        """`preferred` turns the network's outputs, and their masks, into actions."""
+    def __init__(self, spec: ModelSpec, options: EngineOptions, preferred: Preferred) -> None:
         self._spec, self._preferred = spec, preferred
         self._network = make_network(spec, options.engine, options.device)
-        self.load(weights)
+        self._weights: Weights | None = None
 
-    def load(self, weights: Weights) -> None:
-        self.weights = weights
-        self._network.load(weights.parameters)
-
-    def actions(self, buffer: ReplayBuffer, slots: Slots) -> Floats:
-        """Return the policy's preferred action for the observation in each slot."""
+    def actions(self, weights: Weights, buffer: ReplayBuffer, slots: Slots) -> Floats:
+        """Return the action that these weights prefer for the observation in each slot."""
+        if weights is not self._weights:
+            self._network.load(weights.parameters)
+            self._weights = weights
         distinct, places = np.unique(slots, return_inverse=True)
-        rows = min(_MOST_ROWS, 1 + _MOST_BYTES // buffer.bytes.shape[1])
-        parts = np.split(distinct, range(rows, len(distinct), rows))
-        return np.concatenate([self._actions(buffer, part) for part in parts])[places]
+        rows, actions = min(_MOST_ROWS, 1 + _MOST_BYTES // buffer.bytes.shape[1]), []
+        for part in np.split(distinct, range(rows, len(distinct), rows)):
+            inputs = buffer.inputs(part)
+            inputs = inputs._replace(features=standardize(inputs.features, *weights.scaling))
+            outputs = self._network.forward(inputs)[0]
+            actions.append(self._preferred(self._spec, outputs, buffer.records["masks"][part]))
+        return np.concatenate(actions)[places]
 
-    def agrees(self, buffer: ReplayBuffer, slots: Slots) -> Flags:
-        """Return, for each slot, whether the stored action is the one that the policy prefers."""
-        same = self.actions(buffer, slots) == buffer.records["actions"][slots]
+    def agrees(self, weights: Weights, buffer: ReplayBuffer, slots: Slots) -> Flags:
+        """Return, for each slot, whether the stored action is the one that the weights prefer."""
+        same = self.actions(weights, buffer, slots) == buffer.records["actions"][slots]
         return np.asarray(same.all(axis=1))
-
-    def _actions(self, buffer: ReplayBuffer, slots: Slots) -> Floats:
-        inputs = buffer.inputs(slots)
-        inputs = inputs._replace(features=standardize(inputs.features, *self.weights.scaling))
-        outputs = self._network.forward(inputs)[0]
-        return self._preferred(self._spec, outputs, buffer.records["masks"][slots])

@@ -19,6 +19,8 @@ MAX_LOG_RATIO = 20.0
 # Under a KL penalty, a step whose advantage is larger than this gets a proportionally wider clip
 # range. Otherwise a rare, very large advantage would be clipped as early as an ordinary one.
 LARGE_ADVANTAGE = 3.0
+POLICY_METRICS = ("LossPi", "KL", "Entropy", "ClipFrac")
+METRICS = (*POLICY_METRICS, "LossV")  # in the order in which a block's `totals` holds them
 
 
 class Objective(Protocol):
@@ -63,10 +65,6 @@ class FusedPolicyLoss(NamedTuple):
     old_log_probs: Floats
     advantages: Floats
 
-    @staticmethod
-    def metrics() -> tuple[str, ...]:
-        return ("LossPi", "KL", "Entropy", "ClipFrac")
-
     def differentiate(self, net: Net, outputs: Pointer, block: Block) -> None:
         rows, share, totals = block.units, block.share, block.totals
         bonus, count, cap = np.float32(self.ent_coef * share), len(rows), np.float32(MAX_LOG_RATIO)
@@ -103,10 +101,6 @@ class FusedValueLoss(NamedTuple):
     vf_coef: float
     returns: Floats
 
-    @staticmethod
-    def metrics() -> tuple[str, ...]:
-        return ("LossV",)
-
     def differentiate(self, net: Net, outputs: Pointer, block: Block) -> None:
         rows, share = block.units, block.share
         delta, slope, loss = at(net.deltas, 0), np.float32(2 * self.vf_coef * share), ZERO
@@ -116,4 +110,4 @@ class FusedValueLoss(NamedTuple):
             delta[r] = slope * error
         for r in range(len(rows), BLOCK_ROWS):
             delta[r] = ZERO
-        block.totals[0] += loss
+        block.totals[4] += loss

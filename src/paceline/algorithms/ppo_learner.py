@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict
-from typing import Any, ClassVar, Protocol
+from dataclasses import asdict, replace
+from typing import Any
 
 import numpy as np
 
@@ -11,8 +11,8 @@ from paceline.algorithms.adaptation import Adaptation
 from paceline.algorithms.advantages import Trajectories
 from paceline.algorithms.base import Changes, LearnerSetup
 from paceline.algorithms.learner import BaseLearner
-from paceline.algorithms.ppo_fused import FusedPolicyLoss, FusedValueLoss
-from paceline.algorithms.ppo_loss import Losses, PpoLoss
+from paceline.algorithms.ppo_fused import METRICS, POLICY_METRICS
+from paceline.algorithms.ppo_loss import PpoLoss, PpoVariant
 from paceline.algorithms.ppo_options import PpoOptions
 from paceline.algorithms.return_scale import ReturnScale
 from paceline.algorithms.warm_start import (
@@ -25,6 +25,7 @@ from paceline.algorithms.warm_start import (
 from paceline.data.layers import ACTOR, CRITIC
 from paceline.data.sample_batch import SampleBatch
 from paceline.data.values import decode, encode
+from paceline.data.weights import Weights
 from paceline.engines.base import GRAD_NORM, Floats, Indices, Metrics
 from paceline.engines.interface import LoadedBatch
 from paceline.errors import TrainingError
@@ -38,19 +39,6 @@ SAMPLE_STEPS, SAMPLE_SHARE = 256, 1 / 16
 # policy would settle within a few hundred short episodes, before their rare outcomes had shown.
 FULL_RATE_STEPS = 128
 _MOST_UNITS = 1 << 20  # the most shuffled units in the epochs of one call to the engine
-
-
-class PpoVariant(Losses, Protocol):
-    """The members of `paceline.Algorithm` that its learner uses."""
-
-    critic: ClassVar[bool]
-    whole_episodes: ClassVar[bool]
-    anchors_features: ClassVar[bool]
-
-    def advantages(self, steps: Trajectories, options: PpoOptions) -> tuple[Floats, Floats]: ...
-    def metrics(self, steps: Trajectories, options: PpoOptions) -> Mapping[str, float]: ...
-    def save_state(self) -> Any: ...
-    def load_state(self, state: Any) -> None: ...
 
 
 class PpoLearner(BaseLearner):
@@ -73,24 +61,28 @@ class PpoLearner(BaseLearner):
         metrics = self._learn(batch, rewards, progress, changes) if len(batch) else {}
         return self._adaptation.columns(self._options.gamma, self._options.lam) | metrics
 
-    def _extra_weights(self) -> dict[str, Any]:
-        return {
-            "value_scale": self._returns.value_scale() if self._algorithm.critic else None,
-            "noise_exponent": self._adaptation.search.noise_exponent,
-        }
+    def weights(self) -> Weights:
+        value_scale = self._returns.value_scale() if self._algorithm.critic else None
+        noise_exponent = self._adaptation.search.noise_exponent
+        return replace(super().weights(), value_scale=value_scale, noise_exponent=noise_exponent)
 
-    def _extra_state(self) -> dict[str, Any]:
-        return {
+    def state(self) -> dict[str, Any]:
+        return super().state() | {
             "warm_start": asdict(self._warm_start) if self._warm_start else None,
             "adaptation": self._adaptation.state(),
             "algorithm": encode(self._algorithm.save_state(), "What save_state() returns"),
         }
 
-    def _restore_extra(self, state: dict[str, Any]) -> None:
+    def restore(self, state: dict[str, Any]) -> None:
+        super().restore(state)
         self._warm_start = WarmStart(**state["warm_start"]) if state.get("warm_start") else None
-        self._adaptation.restore(state.get("adaptation"))
+        self._adaptation.restore(state.get("adaptation", {}))
         if state.get("algorithm") is not None:
             self._algorithm.load_state(decode(state["algorithm"]))
+
+    def leave_task(self) -> None:
+        super().leave_task()
+        self._adaptation.restore({})
 
     def _adopt(self, adapted: Mapping[str, float], changes: Changes) -> PpoOptions:
         """Update the options with adapted values. The user's `changes` take precedence."""
@@ -106,7 +98,7 @@ class PpoLearner(BaseLearner):
 
         # A run's first batch sets the normaliser. That changes the policy a little, so the batch
         # counts as stale.
-        is_first = self._networks.normalizer.blank
+        is_first = self.networks.normalizer.blank
         if is_first:
             self._engine.update_normalizer(batch)
         has_trained_critic = self._returns.prime(batch, rewards, options.gamma)
@@ -117,11 +109,11 @@ class PpoLearner(BaseLearner):
         steps, old_log_probs = self._evaluate(loaded, batch, rewards, is_stale=is_stale)
         adaptation.look_for_late_rewards(batch, steps, options.gamma, options.lam)
         options = self._adopt(adaptation.choose_step_limits(batch), changes)
-        self._networks.max_grad_norm = options.max_grad_norm
+        self.networks.max_grad_norm = options.max_grad_norm
         advantages, returns = self._estimate(steps)
         if adaptation.advantage_scale.has_jumped:
             # The unit of advantages has grown, so Adam's moments are far too large for it.
-            self._networks.restart_optimizer()
+            self.networks.restart_optimizer()
         loaded.set_targets(
             old_log_probs=old_log_probs,
             advantages=advantages * steps.weights,
@@ -134,8 +126,8 @@ class PpoLearner(BaseLearner):
         if warm_start and has_trained_critic and falls_short(steps.values, returns):
             warm_start.gentle = False
             if options.log_std_init is None:
-                widened = np.maximum(self._networks.read("log_std"), EXPLORING_LOG_STD)
-                self._networks.write("log_std", widened)
+                widened = np.maximum(self.networks.read("log_std"), EXPLORING_LOG_STD)
+                self.networks.write("log_std", widened)
         if not is_first:  # only now, because training had to see the observations as actors did
             self._engine.update_normalizer(batch)
 
@@ -182,7 +174,7 @@ class PpoLearner(BaseLearner):
         random, share = self._update_generator(), SAMPLE_STEPS / int(loaded.lengths.sum())
         sample_size = min(units, math.ceil(units * max(SAMPLE_SHARE, share)))
         sample = random.choice(units, sample_size, replace=False)
-        names = FusedPolicyLoss.metrics() + (FusedValueLoss.metrics() if has_critic else ())
+        names = METRICS if has_critic else POLICY_METRICS
         loss = PpoLoss(
             self._algorithm, self._options, _chosen(actor=True, critic=has_critic), names
         )

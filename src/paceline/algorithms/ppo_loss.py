@@ -1,14 +1,16 @@
 """PPO's losses, as the Loss that engines take."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
-from paceline.algorithms.ppo_fused import MAX_LOG_RATIO, FusedPolicyLoss, FusedValueLoss, Objective
+from paceline.algorithms import ppo_fused
+from paceline.algorithms.advantages import Trajectories
 from paceline.algorithms.ppo_options import PpoOptions
 from paceline.data.layers import ACTOR, CRITIC
+from paceline.engines.base import Floats
 from paceline.engines.distributions import Distribution
 from paceline.engines.interface import Columns
-from paceline.engines.kernels.network import FusedLoss
+from paceline.engines.kernels.network import FusedLosses
 from paceline.errors import TrainingError
 
 if TYPE_CHECKING:
@@ -32,23 +34,30 @@ class Minibatch(NamedTuple):
 
     def log_ratios(self) -> "Tensor":
         """Return log(new probability / old probability) of each step's action."""
-        return (self.log_probs - self.old_log_probs).clamp(max=MAX_LOG_RATIO)
+        return (self.log_probs - self.old_log_probs).clamp(max=ppo_fused.MAX_LOG_RATIO)
 
 
-class Losses(Protocol):
-    """The members of `paceline.Algorithm` that define its losses."""
+class PpoVariant(Protocol):
+    """The members of `paceline.Algorithm` that its loss and its learner use."""
 
-    fused_objective: ClassVar[type[Objective]]
+    critic: ClassVar[bool]
+    whole_episodes: ClassVar[bool]
+    anchors_features: ClassVar[bool]
+    fused_objective: ClassVar[type[ppo_fused.Objective]]
 
+    def advantages(self, steps: Trajectories, options: PpoOptions) -> tuple[Floats, Floats]: ...
     def policy_loss(self, batch: Minibatch, options: PpoOptions) -> "Tensor": ...
     def value_loss(self, batch: Minibatch, options: PpoOptions) -> "Tensor": ...
+    def metrics(self, steps: Trajectories, options: PpoOptions) -> Mapping[str, float]: ...
     def has_fused_loss(self) -> bool: ...
+    def save_state(self) -> Any: ...
+    def load_state(self, state: Any) -> None: ...
 
 
 class PpoLoss(NamedTuple):
     """The policy loss plus `vf_coef` times the value loss, of whichever `networks` are trained."""
 
-    algorithm: Losses
+    algorithm: PpoVariant
     options: PpoOptions
     networks: tuple[str, ...]
     metrics: tuple[str, ...]
@@ -82,10 +91,10 @@ class PpoLoss(NamedTuple):
             raise TrainingError(f"{method}() must return one number as a tensor, not {got}.")
         return loss
 
-    def fused(self, network: str, columns: Columns, distribution: Distribution) -> FusedLoss:
+    def fused(self, columns: Columns, distribution: Distribution) -> FusedLosses:
         clip, ent_coef = float(self.options.clip), float(self.options.ent_coef)
-        if network == CRITIC:
-            return FusedValueLoss(float(self.options.vf_coef), columns["returns"])
         data = (columns[name] for name in ("masks", "actions", "old_log_probs", "advantages"))
         objective = self.algorithm.fused_objective(clip, float(self.options.kl_coef))
-        return FusedPolicyLoss(objective, distribution, clip, ent_coef, *data)
+        policy_loss = ppo_fused.FusedPolicyLoss(objective, distribution, clip, ent_coef, *data)
+        value_loss = ppo_fused.FusedValueLoss(float(self.options.vf_coef), columns["returns"])
+        return FusedLosses(policy_loss, value_loss, ppo_fused.METRICS)

@@ -18,6 +18,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.random import Generator
 
 from paceline.algorithms.base import TaskTraits
 from paceline.algorithms.hold import Hold
@@ -26,7 +27,7 @@ from paceline.algorithms.off_policy import (
     SURPRISE,
     OffPolicy,
     OffPolicyOptions,
-    Tally,
+    ReplayLearner,
     fitting_algorithms,
 )
 from paceline.data.layers import ACTOR, CRITIC
@@ -42,7 +43,6 @@ from paceline.engines.kernels.layers import (
     ONE,
     ZERO,
     Net,
-    aligned,
     backward,
     input_slopes,
     pitch_for,
@@ -90,8 +90,7 @@ class Sac(OffPolicy[SacOptions]):
     critics = Critics(2, reads_action=True)
     changeable = (*OffPolicy.changeable, "vf_lr", "target_entropy")
     columns = ("Alpha", "GradSteps", "ReplaySize")
-    exploration_parameter = "log_temperature"
-    imitated_exploration = math.log(FIRST_TEMPERATURE / 4)
+    imitated_exploration = ("log_temperature", math.log(FIRST_TEMPERATURE / 4))
 
     def check_model(self, spec: ModelSpec) -> None:
         super().check_model(spec)
@@ -119,40 +118,31 @@ class Sac(OffPolicy[SacOptions]):
         """Return the Gaussians' means, before the tanh."""
         return outputs[:, : spec.actions.width]
 
-    def loss(
-        self,
-        spec: ModelSpec,
-        options: SacOptions,
-        tally: Tally,
-        hold: Hold,
-        random: np.random.Generator,
-    ) -> "SacLoss":
-        width, target = spec.actions.width, options.target_entropy
+    def loss(self, learner: ReplayLearner[SacOptions], hold: Hold, random: Generator) -> "SacLoss":
+        width, target = learner.spec.actions.width, learner.options.target_entropy
         noise = random.standard_normal((2, width, len(hold.actions)), np.float32)
         target, pull = float(-width if target is None else target), _PULL * hold.strength
-        return SacLoss(noise, target, hold.actions, pull, _cooling(options, tally))
+        return SacLoss(noise, target, hold.actions, pull, _cooling(learner))
 
-    def rates(self, options: SacOptions, tally: Tally) -> Rates:
+    def rates(self, learner: ReplayLearner[SacOptions]) -> Rates:
+        options, tally = learner.options, learner.tally
         if tally.fitting:
             return {CRITIC: options.vf_lr}
         warmed = (tally.gradient_steps - FITTING_STEPS) / _WARM_UP_STEPS if tally.warm else 1
         return {ACTOR: options.lr * min(max(warmed, 0.02), 1), CRITIC: options.vf_lr}
 
-    def exploration(self, options: SacOptions, tally: Tally, current: float | None) -> float:
-        """The loss learns the temperature, so only a new policy needs one to be set."""
-        return math.log(FIRST_TEMPERATURE) if current is None else current
-
-    def report(
-        self, options: SacOptions, tally: Tally, exploration: float, reward_unit: float
-    ) -> Metrics:
-        return {"Alpha": math.exp(exploration) * _cooling(options, tally) * reward_unit}
+    def explore(self, learner: ReplayLearner[SacOptions]) -> Metrics:
+        if learner.tally.untrained:  # later, the loss learns the temperature
+            learner.networks.write("log_temperature", math.log(FIRST_TEMPERATURE))
+        temperature = math.exp(learner.networks.read("log_temperature").item())
+        return {"Alpha": temperature * _cooling(learner) * learner.reward_unit}
 
 
-def _cooling(options: SacOptions, tally: Tally) -> float:
+def _cooling(learner: ReplayLearner[SacOptions]) -> float:
     """Return the factor on the learned temperature. It stays 1 if the user set a target entropy."""
-    if options.target_entropy is not None:
+    if learner.options.target_entropy is not None:
         return 1.0
-    late = (tally.progress - _COOLING_STARTS) / (_COOLING_ENDS - _COOLING_STARTS)
+    late = (learner.tally.progress - _COOLING_STARTS) / (_COOLING_ENDS - _COOLING_STARTS)
     return float(_COOLEST ** min(max(late, 0.0), 1.0))
 
 
@@ -209,54 +199,33 @@ class SacLoss(NamedTuple):
         metrics = (errors, values, alpha * log_probs - min_q, -log_probs, targets - values)
         return loss.mean(), metrics
 
-    def fused(self, nets: Nets, replayed: Replayed) -> "FusedSac":
-        networks = (nets.actor, nets.critics, nets.target_critics)
-        log_alpha, lines = nets.parameters["log_temperature"], aligned(2, BLOCK_ROWS)
-        return FusedSac._make((*networks, log_alpha, replayed, *self, lines))
-
-
-class FusedSac(NamedTuple):
-    """SacLoss for the fused engine, with hand-written gradients. A block is [feature, row]."""
-
-    actor: Net
-    critics: tuple[Net, ...]
-    targets: tuple[Net, ...]
-    log_alpha: Floats
-    replayed: Replayed
-    noise: Floats
-    target_entropy: float
-    held_to: Floats
-    pull: float
-    cooling: float
-    lines: Floats  # working memory for each row's log-probability and its target
-
-    def differentiate_block(self, block: Block) -> None:
+    def differentiate_draws(self, nets: Nets, replayed: Replayed, block: Block) -> None:
+        """The same losses with hand-written gradients. Values are stored as [feature, row]."""
         if block.network:  # 0 is the actor, and 1 the critics
-            _differentiate_critics(self, block)
+            _differentiate_critics(self, nets, replayed, block)
         else:
-            _differentiate_actor(self, block)
+            _differentiate_actor(self, nets, replayed, block)
 
 
 @inner
-def _differentiate_critics(sac: FusedSac, block: Block) -> None:
+def _differentiate_critics(sac: SacLoss, nets: Nets, replayed: Replayed, block: Block) -> None:
     first, count, share = block.units[0], len(block.units), np.float32(block.share)
-    replayed, pitch = sac.replayed, pitch_for(count)
-    log_probs, targets = at(sac.lines, 0), at(sac.lines, BLOCK_ROWS)
-    gather(sac.actor, replayed, replayed.next_slots[first : first + count], pitch)
-    noise = at(sac.noise, _NEXT * sac.noise[0].size + first)
-    _, q1, q2 = _try_actions(sac.actor, sac.targets, noise, sac.noise.shape[2], count, log_probs)
+    pitch, targets = pitch_for(count), at(nets.actor.scratch, BLOCK_ROWS)  # a free line
+    gather(nets.actor, replayed, replayed.next_slots[first : first + count], pitch)
+    noise, draws = at(sac.noise, _NEXT * sac.noise[0].size + first), sac.noise.shape[2]
+    _, _, q1, q2 = _try_actions(nets.actor, nets.target_critics, noise, draws, count)
     for r in range(count):
         next_q = min(q1[r], q2[r])
         targets[r] = replayed.returns[first + r] + replayed.discounts[first + r] * next_q
 
     slots = replayed.slots[first : first + count]
-    actions, features = gather(sac.critics[0], replayed, slots, pitch), len(replayed.float_columns)
+    actions = gather(nets.critics[0], replayed, slots, pitch)
     for r in range(count):
         for j in range(sac.noise.shape[1]):
-            actions[j * pitch + r] = replayed.floats[slots[r], features + j]
-    copy_inputs(sac.critics[0], sac.critics[1], pitch)
+            actions[j * pitch + r] = replayed.floats[slots[r], len(replayed.float_columns) + j]
+    copy_inputs(nets.critics[0], nets.critics[1], pitch)
     start, squares, total = 0, ZERO, ZERO
-    for critic in sac.critics:
+    for critic in nets.critics:
         values, delta = propagate(critic, pitch), at(critic.deltas, 0)
         for r in range(pitch):
             delta[r] = share * (values[r] - targets[r]) if r < count else ZERO
@@ -273,14 +242,14 @@ def _differentiate_critics(sac: FusedSac, block: Block) -> None:
 
 
 @inner
-def _differentiate_actor(sac: FusedSac, block: Block) -> None:
+def _differentiate_actor(sac: SacLoss, nets: Nets, replayed: Replayed, block: Block) -> None:
     first, count, share = block.units[0], len(block.units), np.float32(block.share)
-    actor, critics, pitch = sac.actor, sac.critics, pitch_for(count)
-    alpha, log_probs = exp(sac.log_alpha[0]) * np.float32(sac.cooling), at(sac.lines, 0)
+    actor, critics, pitch = nets.actor, nets.critics, pitch_for(count)
+    alpha = exp(nets.distribution_parameters[0]) * np.float32(sac.cooling)
     _, width, draws = sac.noise.shape
-    gather(actor, sac.replayed, sac.replayed.slots[first : first + count], pitch)
+    gather(actor, replayed, replayed.slots[first : first + count], pitch)
     noise = at(sac.noise, first)
-    outputs, q1, q2 = _try_actions(actor, critics, noise, draws, count, log_probs)
+    outputs, log_probs, q1, q2 = _try_actions(actor, critics, noise, draws, count)
     min_q, entropy = ZERO, ZERO
     for r in range(count):
         min_q += min(q1[r], q2[r])
@@ -321,12 +290,12 @@ def _differentiate_actor(sac: FusedSac, block: Block) -> None:
 
 @inner
 def _try_actions(
-    actor: Net, critics: tuple[Net, ...], noise: Pointer, draws: int, count: int, log_probs: Pointer
-) -> tuple[Pointer, Pointer, Pointer]:
-    """Sample an action for each of the actor's inputs, and fill in their `log_probs`. Returns the
-    actor's outputs, and each critic's values of those actions."""
+    actor: Net, critics: tuple[Net, ...], noise: Pointer, draws: int, count: int
+) -> tuple[Pointer, Pointer, Pointer, Pointer]:
+    """Sample an action for each of the actor's inputs. Returns the actor's outputs, the actions'
+    log-probabilities (in the first line of its scratch), and each critic's values of them."""
     pitch, width = pitch_for(count), actor.widths[-1] // 2
-    outputs = propagate(actor, pitch)
+    outputs, log_probs = propagate(actor, pitch), at(actor.scratch, 0)
     copy_inputs(actor, critics[0], pitch)
     for r in range(count):
         log_probs[r] = ZERO
@@ -344,4 +313,4 @@ def _try_actions(
             gaussian = _HALF * z[r] * z[r] + log_std
             log_probs[r] += _TWO * (abs(u) + log(ONE + e)) - gaussian - _OFFSET
     copy_inputs(critics[0], critics[1], pitch)
-    return outputs, propagate(critics[0], pitch), propagate(critics[1], pitch)
+    return outputs, log_probs, propagate(critics[0], pitch), propagate(critics[1], pitch)

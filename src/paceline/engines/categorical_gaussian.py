@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 # Stands in for minus infinity: its probability is exactly 0, and 0 times it is not NaN.
 MASKED_LOGIT = -1e30
 INITIAL_LOG_STD = -0.5
+CHOSEN = 2 * BLOCK_ROWS  # where `score_choices` reads each row's choice in a Net's scratch
 LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 MASKED32, _HALF, _NORMALIZER = map(np.float32, (MASKED_LOGIT, 0.5, LOG_ROOT_TWO_PI))
 
@@ -83,28 +84,18 @@ class CategoricalGaussian(NamedTuple):
         """The entropy does not depend on a mean, so a mean's entry in `outputs` is overwritten with
         the action's z-score instead, from which `backpropagate` finds the gradient of `log_std`."""
         branches, pitch = self.branches, pitch_for(len(rows))
-        log_prob, entropy = at(net.scratch, 0), at(net.scratch, BLOCK_ROWS)
-        for r in range(pitch):
-            log_prob[r], entropy[r] = ZERO, ZERO
-
+        log_prob, entropy = clear_scores(net, pitch)
+        chosen = at(net.scratch, CHOSEN)
         first = 0
         for branch in range(len(branches)):
             size = branches[branch]
             z, p = at(outputs, first * pitch), at(net.deltas, first * pitch)
             for r in range(len(rows)):
+                chosen[r] = actions[rows[r], branch]
                 for j in range(size):
                     if not masks[rows[r], first + j]:
                         z[j * pitch + r] = MASKED32
-            branch_entropy = softmax(net, z, p, size, pitch)
-            for r in range(len(rows)):
-                log_prob[r] += z[int(actions[rows[r], branch]) * pitch + r]
-                entropy[r] += branch_entropy[r]
-            for j in range(0, size * pitch, pitch):
-                for r in range(pitch):
-                    z[j + r] = bonus * (p[j + r] * (z[j + r] + branch_entropy[r]))
-                    p[j + r] = -p[j + r]
-            for r in range(len(rows)):
-                p[int(actions[rows[r], branch]) * pitch + r] += ONE
+            score_choices(net, z, p, size, len(rows), bonus)
             first += size
 
         for g in range(len(self.log_std)):
@@ -183,11 +174,20 @@ def backpropagate_outputs(
 
 
 @inner
-def softmax(net: Net, z: Pointer, p: Pointer, size: int, pitch: int) -> Pointer:
-    """Turn one branch's logits `z` into log-probabilities, put the probabilities in `p`, and
-    return each row's entropy. `z` and `p` have `size` lines of `pitch` rows, one to a choice."""
+def clear_scores(net: Net, pitch: int) -> tuple[Pointer, Pointer]:
+    """Return the lines of `net.scratch` for the rows' log-probabilities and entropies, at 0."""
+    log_prob, entropy = at(net.scratch, 0), at(net.scratch, BLOCK_ROWS)
+    for r in range(pitch):
+        log_prob[r], entropy[r] = ZERO, ZERO
+    return log_prob, entropy
+
+
+@inner
+def score_choices(net: Net, z: Pointer, p: Pointer, size: int, count: int, bonus: Any) -> None:
+    """Do `evaluate` for one softmax over `size` lines of logits `z`, whose deltas are `p`. Each
+    row's CHOSEN log-probability and its entropy are added to the lines of `clear_scores`."""
     top, total = at(net.scratch, 3 * BLOCK_ROWS), at(net.scratch, 4 * BLOCK_ROWS)
-    entropy = at(net.scratch, 5 * BLOCK_ROWS)
+    entropy, pitch = at(net.scratch, 5 * BLOCK_ROWS), pitch_for(count)
     for r in range(pitch):
         top[r], total[r], entropy[r] = MASKED32, ZERO, ZERO
     for j in range(0, size * pitch, pitch):
@@ -205,7 +205,18 @@ def softmax(net: Net, z: Pointer, p: Pointer, size: int, pitch: int) -> Pointer:
             z[j + r] -= top[r]
             p[j + r] /= total[r]
             entropy[r] -= p[j + r] * z[j + r]
-    return entropy
+
+    # Now `z` holds log-probabilities and `p` probabilities. Both give way to gradients.
+    scores, chosen = at(net.scratch, 0), at(net.scratch, CHOSEN)
+    for r in range(count):
+        scores[r] += z[int(chosen[r]) * pitch + r]
+        scores[BLOCK_ROWS + r] += entropy[r]
+    for j in range(0, size * pitch, pitch):
+        for r in range(pitch):
+            z[j + r] = bonus * (p[j + r] * (z[j + r] + entropy[r]))
+            p[j + r] = -p[j + r]
+    for r in range(count):
+        p[int(chosen[r]) * pitch + r] += ONE
 
 
 def _columns(table: "Tensor", first: int, count: int) -> "Tensor":

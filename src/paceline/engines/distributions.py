@@ -20,10 +20,10 @@ from paceline.engines.categorical_gaussian import (
     LOG_ROOT_TWO_PI,
     CategoricalGaussian,
     backpropagate_outputs,
+    clear_scores,
 )
 from paceline.engines.epsilon_greedy import EpsilonGreedy, JointEpsilonGreedy
 from paceline.engines.kernels.layers import ZERO, Net, pitch_for
-from paceline.engines.kernels.target import BLOCK_ROWS
 from paceline.engines.kernels.vectors import Pointer, at
 from paceline.engines.noise import gaussian
 from paceline.runtime.jit import compiled_method, inner
@@ -132,9 +132,7 @@ class SquashedGaussian(NamedTuple):
         self, net: Net, masks: Flags, actions: Floats, rows: Indices, outputs: Pointer, bonus: Any
     ) -> tuple[Pointer, Pointer]:
         width, pitch = actions.shape[1], pitch_for(len(rows))
-        log_prob, entropy = at(net.scratch, 0), at(net.scratch, BLOCK_ROWS)
-        for r in range(pitch):
-            log_prob[r], entropy[r] = ZERO, ZERO
+        log_prob, entropy = clear_scores(net, pitch)
         for g in range(width):
             mean, unclamped = at(outputs, g * pitch), at(outputs, (width + g) * pitch)
             mean_slope, std_slope = at(net.deltas, g * pitch), at(net.deltas, (width + g) * pitch)

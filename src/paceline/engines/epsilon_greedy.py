@@ -18,14 +18,15 @@ from paceline.data.spaces import ActionLayout
 from paceline.data.steps import Flags
 from paceline.engines.base import Floats, Indices
 from paceline.engines.categorical_gaussian import (
+    CHOSEN,
     MASKED32,
     MASKED_LOGIT,
     CategoricalGaussian,
     backpropagate_outputs,
-    softmax,
+    clear_scores,
+    score_choices,
 )
-from paceline.engines.kernels.layers import ONE, ZERO, Net, pitch_for
-from paceline.engines.kernels.target import BLOCK_ROWS
+from paceline.engines.kernels.layers import ZERO, Net, pitch_for
 from paceline.engines.kernels.vectors import Pointer, at
 from paceline.engines.noise import MODE, uniform
 from paceline.runtime.jit import inner, kernel
@@ -128,18 +129,10 @@ class JointEpsilonGreedy(EpsilonGreedy):
                 for r in range(pitch):
                     z[k * pitch + r] += outputs[j * pitch + r]
 
-        log_prob, entropy = at(net.scratch, 0), at(net.scratch, BLOCK_ROWS)
-        entropies = softmax(net, z, p, combinations, pitch)
-        for r in range(pitch):
-            log_prob[r], entropy[r] = ZERO, entropies[r]
+        log_prob, entropy = clear_scores(net, pitch)
         for r in range(len(rows)):
-            log_prob[r] = z[_combination(branches, actions[rows[r]]) * pitch + r]
-        for k in range(0, combinations * pitch, pitch):
-            for r in range(pitch):
-                z[k + r] = bonus * (p[k + r] * (z[k + r] + entropy[r]))
-                p[k + r] = -p[k + r]
-        for r in range(len(rows)):
-            p[_combination(branches, actions[rows[r]]) * pitch + r] += ONE
+            at(net.scratch, CHOSEN)[r] = _combination(branches, actions[rows[r]])
+        score_choices(net, z, p, combinations, len(rows), bonus)
 
         # A choice's output is a part of every combination that has it, so it gets their gradients.
         for n in range(choices * pitch):

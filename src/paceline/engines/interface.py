@@ -16,10 +16,11 @@ from paceline.data.replay_buffer import Draws, ReplayBuffer
 from paceline.data.sample_batch import SampleBatch
 from paceline.engines.base import Floats, Indices, Metrics, Rates
 from paceline.engines.distributions import Distribution
-from paceline.engines.kernels.network import FusedLoss
+from paceline.engines.kernels.network import FusedLosses
 from paceline.engines.kernels.replay import Nets, Replayed
-from paceline.engines.kernels.scheduler import Model
+from paceline.engines.kernels.scheduler import Block
 from paceline.engines.networks import Networks
+from paceline.runtime.jit import compiled_method
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -42,9 +43,8 @@ class Loss(Protocol):
         """Return every Python value that `torch` reads, since a CUDA graph records them as
         constants. Return None if the loss is a user's code, which may read anything."""
 
-    def fused(self, network: str, columns: Columns, distribution: Distribution) -> FusedLoss:
-        """Return one network's loss for the fused engine. The engine asks for both networks'
-        losses, but runs only those of `networks`."""
+    def fused(self, columns: Columns, distribution: Distribution) -> FusedLosses:
+        """Return both networks' losses for the fused engine, which runs those of `networks`."""
 
     def torch(self, forward: Mapping[str, "Tensor"]) -> "Tensor":
         """Return the loss of a minibatch. `forward` holds the minibatch's `log_probs`, `entropy`,
@@ -68,15 +68,16 @@ class Transitions(NamedTuple):
 
 
 class ReplayLoss(Protocol):
-    """What to minimise on steps drawn from a replay buffer, in a form for each engine."""
+    """What to minimise on replayed steps: a NamedTuple with a method for each engine."""
 
     @property
     def metrics(self) -> Sequence[str]:
         """The names of the metrics whose means the engine reports."""
 
-    def fused(self, nets: Nets, replayed: Replayed) -> Model:
-        """Return the loss for one thread of the fused engine. The units of its blocks are the
-        indices of at most BLOCK_ROWS consecutive draws."""
+    @compiled_method
+    def differentiate_draws(self, nets: Nets, replayed: Replayed, block: Block) -> None:
+        """For the fused engine: add the block's metrics to its `totals`, and the loss's gradient to
+        its `gradient`. Its units are the indices of at most BLOCK_ROWS consecutive draws."""
 
     def torch(
         self, model: Any, target: Any, batch: Transitions
@@ -108,13 +109,12 @@ class LoadedBatch(Protocol):
         """Take an Adam step on each part of `split(units, minibatches)`. Returns the means of the
         loss's metrics, and GRAD_NORM of the first network in `rates`."""
 
-
-class LocalBatch(LoadedBatch, Protocol):
-    """A LoadedBatch that lies in one process, and can be one shard of a group of learners."""
-
     def gradient(self, loss: Loss, units: Indices) -> "tuple[Floats | Tensor, Floats | Tensor]":
         """Return the flat gradient of the mean loss and the means of the loss's metrics, as
-        arrays on the engine's device."""
+        arrays on the engine's device. A group of learners averages these."""
+
+
+LocalBatch = LoadedBatch
 
 
 class Engine(ABC):
@@ -128,18 +128,12 @@ class Engine(ABC):
 
     @abstractmethod
     def replay(
-        self,
-        loss: ReplayLoss,
-        buffer: ReplayBuffer,
-        draws: Draws,
-        steps: int,
-        rates: Rates,
-        tau: float,
+        self, loss: ReplayLoss, buffer: ReplayBuffer, draws: Draws, steps: int, rates: Rates
     ) -> Metrics:
         """Split `draws` into `steps` equal minibatches, and take an Adam step on each.
 
-        After each step, the target networks move `tau` of the way to the networks that were
-        stepped. Returns the same metrics as `LoadedBatch.epoch`.
+        After each step, the target networks move `networks.tau` of the way to the networks that
+        were stepped. Returns the same metrics as `LoadedBatch.epoch`.
         """
 
     @abstractmethod

@@ -1,6 +1,6 @@
 """The built-in models: from options to a table of layers, and from that to the first weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -49,7 +49,8 @@ def make_spec(
     critics: Critics,
 ) -> ModelSpec:
     """The model that the user's options ask for, for one policy. `with_layers` completes it."""
-    model, factory = OWN_MODEL, None
+    model = OWN_MODEL
+    factory: Callable[..., Any] | Reference | None = None
     if not isinstance(options.model, str):
         factory = options.model
     elif options.model in BUILT_IN_MODELS:

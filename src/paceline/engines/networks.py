@@ -32,6 +32,7 @@ class Networks(ABC):
     def __init__(self, spec: ModelSpec, options: EngineOptions) -> None:
         self.normalizer = Normalizer(spec, options.normalize_obs)
         self.max_grad_norm = options.max_grad_norm  # a learner may change it between steps
+        self.tau = 0.0  # how far the target networks move towards the parameters at each step
         self._saved_names = ["parameters", *_ADAM_STATE]
 
     @abstractmethod

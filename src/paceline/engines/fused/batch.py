@@ -2,22 +2,22 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from paceline.data.layers import ACTOR, CRITIC
+from paceline.data.layers import ACTOR
 from paceline.data.model_spec import ModelSpec
 from paceline.data.sample_batch import SampleBatch
 from paceline.data.spaces import Inputs
 from paceline.data.steps import Flags
 from paceline.engines.base import GRAD_NORM, NETWORKS, Floats, Indices, Metrics, Rates
 from paceline.engines.distributions import Distribution, distribution_of
-from paceline.engines.fused.scheduler import Job, Scheduler
+from paceline.engines.fused.scheduler import Job, Scheduler, Work
 from paceline.engines.interface import Loss, unit_bounds
 from paceline.engines.kernels.layers import ZERO, Net
-from paceline.engines.kernels.network import FusedLoss
+from paceline.engines.kernels.network import FusedLosses
 from paceline.engines.kernels.scheduler import GRADIENT, MEASURE, STEP, Block, Model, cut_blocks
 from paceline.engines.kernels.vectors import Pointer
 
@@ -26,11 +26,9 @@ from paceline.engines.kernels.vectors import Pointer
 _WORTH_WAKING, _WORTH_SHARING = 3_000_000, 500_000
 _PARTIALS_PER_THREAD = 4
 
-Losses = Mapping[str, FusedLoss]  # by the network's name
-
 
 class FusedBatch(ABC):
-    """A LocalBatch that an engine refills for every update. A subclass supplies the Models."""
+    """A LoadedBatch that an engine refills for every update. A subclass supplies the Models."""
 
     block_steps: int  # the most steps in a block, unless a single unit has more
     joint: bool  # whether the actor and the critic share layers, and so are one Job
@@ -47,7 +45,7 @@ class FusedBatch(ABC):
         """Keep the standardised inputs for the Models. Unit `u` begins at row `bounds[u]`."""
 
     @abstractmethod
-    def _model(self, networks: Sequence[str], losses: Losses, thread: int) -> Model:
+    def _model(self, networks: Sequence[str], losses: FusedLosses, thread: int) -> Model:
         """Return one thread's Model for a Job that runs these networks."""
 
     def refill(self, batch: SampleBatch) -> None:
@@ -68,69 +66,55 @@ class FusedBatch(ABC):
                 np.resize(array, (rows, array.shape[1])) for array in (masks, actions)
             )
         log_probs, values = np.empty(rows, np.float32), np.empty(rows, np.float32)
-        losses: dict[str, FusedLoss] = {
-            ACTOR: LogProbs(self._distribution, masks, actions, log_probs),
-            CRITIC: Values(values),
-        }
+        actor = LogProbs(self._distribution, masks, actions, log_probs)
         if networks:
-            self._run(losses, networks, np.arange(len(self._all_lengths)), MEASURE)
+            work = Work(MEASURE, np.arange(len(self._all_lengths)), self._all_lengths)
+            self._run(FusedLosses(actor, Values(values)), networks, work)
         return {name: log_probs[:steps] if name == ACTOR else values for name in networks}
 
     def measure(self, loss: Loss, units: Indices) -> Metrics:
-        metrics = self._run(self._fuse(loss), loss.networks, units, MEASURE)
-        return {name: metrics[name] for name in loss.metrics}
+        return self._run_loss(loss, loss.networks, Work(MEASURE, units, self.lengths[units]))
 
     def gradient(self, loss: Loss, units: Indices) -> tuple[Floats, Floats]:
-        metrics = self._run(self._fuse(loss), loss.networks, units, GRADIENT)
+        metrics = self._run_loss(loss, loss.networks, Work(GRADIENT, units, self.lengths[units]))
         gradient = np.zeros_like(self._parameters)
         for span in (self._networks.spans[name] for name in loss.networks):
             gradient[span] = self._networks.adam.gradient[span]
-        return gradient, np.array([metrics[name] for name in loss.metrics], np.float32)
+        return gradient, np.array(list(metrics.values()), np.float32)
 
     def epoch(self, loss: Loss, units: Indices, minibatches: int, rates: Rates) -> Metrics:
-        metrics = self._run(self._fuse(loss), rates, units, STEP, minibatches, rates)
-        return {name: metrics.get(name, math.nan) for name in (*loss.metrics, GRAD_NORM)}
+        work = Work(STEP, units, self.lengths[units], minibatches, rates)
+        return self._run_loss(loss, rates, work)
 
-    def _fuse(self, loss: Loss) -> Losses:
-        return {name: loss.fused(name, self._columns, self._distribution) for name in NETWORKS}
+    def _run_loss(self, loss: Loss, networks: Collection[str], work: Work) -> Metrics:
+        metrics = self._run(loss.fused(self._columns, self._distribution), networks, work)
+        return {name: metrics[name] for name in (*loss.metrics, GRAD_NORM) if name in metrics}
 
-    def _run(
-        self,
-        losses: Losses,
-        networks: Collection[str],
-        units: Indices,
-        goal: int,
-        minibatches: int = 1,
-        rates: Rates | None = None,
-    ) -> Metrics:
+    def _run(self, losses: FusedLosses, networks: Collection[str], work: Work) -> Metrics:
         running = [name for name in NETWORKS if name in networks]
         groups = [running] if self.joint else [[name] for name in running]
-        lengths, jobs = self._all_lengths[units], []
-        worthwhile = self._worthwhile_threads(groups, int(lengths.sum()), minibatches, goal)
-        threads = self._scheduler.count_threads(worthwhile, len(groups))
-        bounds = cut_blocks(lengths, minibatches, self.block_steps)
+        threads = self._scheduler.count_threads(self._worthwhile_threads(groups, work), len(groups))
+        bounds, jobs = cut_blocks(work.lengths, work.minibatches, self.block_steps), []
         for index, group in enumerate(groups):
             job_threads = max(1, len(range(index, threads, len(groups))))
             models = [self._model(group, losses, thread) for thread in range(job_threads)]
-            metrics = [metric for name in group for metric in losses[name].metrics()]
             # A joint model adds to an element of the gradient several times in a block. Adding
             # those in place would round differently than adding the block's sum.
             in_place = job_threads == 1 and not self.joint
             partials = 0 if in_place else _PARTIALS_PER_THREAD * job_threads
-            jobs.append(Job(models, group, metrics, bounds, partials, self.joint))
-        return self._scheduler.run(jobs, threads, units, lengths, goal, minibatches, rates or {})
+            jobs.append(Job(models, group, bounds, partials, self.joint))
+        return self._scheduler.run(jobs, work, losses.metrics, threads)
 
-    def _worthwhile_threads(
-        self, groups: list[list[str]], steps: int, minibatches: int, goal: int
-    ) -> int:
-        if goal == GRADIENT:  # only groups of learners ask for this, and each has one core
+    def _worthwhile_threads(self, groups: list[list[str]], work: Work) -> int:
+        if work.goal == GRADIENT:  # only groups of learners ask for this, and each has one core
             return 1
         running = NETWORKS if self.joint else [name for (name,) in groups]
         size = sum(len(self._parameters[self._networks.spans[name]]) for name in running)
-        minibatch = steps // minibatches
+        steps = int(work.lengths.sum())
+        minibatch = steps // work.minibatches
         blocks = len(groups) * math.ceil(minibatch / self.block_steps)
         sharing = max(len(groups), min(blocks, minibatch * size // _WORTH_SHARING))
-        passes = 3 if goal == STEP else 1  # a backward pass costs two forward passes
+        passes = 3 if work.goal == STEP else 1  # a backward pass costs two forward passes
         return min(sharing, passes * steps * size // _WORTH_WAKING)
 
 
@@ -141,10 +125,6 @@ class LogProbs(NamedTuple):
     masks: Flags
     actions: Floats
     log_probs: Floats
-
-    @staticmethod
-    def metrics() -> tuple[str, ...]:
-        return ()
 
     def differentiate(self, net: Net, outputs: Pointer, block: Block) -> None:
         rows = block.units
@@ -157,10 +137,6 @@ class Values(NamedTuple):
     """A FusedLoss with no gradient, which stores the critic's outputs in `values`."""
 
     values: Floats
-
-    @staticmethod
-    def metrics() -> tuple[str, ...]:
-        return ()
 
     def differentiate(self, net: Net, outputs: Pointer, block: Block) -> None:
         for r in range(len(block.units)):

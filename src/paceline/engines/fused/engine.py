@@ -2,6 +2,7 @@
 
 import math
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,10 +14,11 @@ from paceline.engines.base import Indices, Metrics, Rates
 from paceline.engines.fused.batch import FusedBatch
 from paceline.engines.fused.lstm import LstmBatch
 from paceline.engines.fused.mlp import MlpBatch
-from paceline.engines.fused.scheduler import FusedNetworks, Job, Scheduler
+from paceline.engines.fused.scheduler import FusedNetworks, Job, Scheduler, Work
 from paceline.engines.interface import Engine, ReplayLoss
-from paceline.engines.kernels.replay import Nets, Replayed, ReplayModel
-from paceline.engines.kernels.scheduler import STEP
+from paceline.engines.kernels.replay import Nets, Replayed
+from paceline.engines.kernels.scheduler import STEP, Block
+from paceline.engines.kernels.target import BLOCK_ROWS
 from paceline.options import EngineOptions
 
 # A replayed minibatch is cut into a few blocks, since each costs a gradient to clear and to add.
@@ -43,13 +45,7 @@ class FusedEngine(Engine):
         return self._batch
 
     def replay(
-        self,
-        loss: ReplayLoss,
-        buffer: ReplayBuffer,
-        draws: Draws,
-        steps: int,
-        rates: Rates,
-        tau: float,
+        self, loss: ReplayLoss, buffer: ReplayBuffer, draws: Draws, steps: int, rates: Rates
     ) -> Metrics:
         count, spans = len(draws.slots), self.networks.spans
         size = count // steps
@@ -57,19 +53,34 @@ class FusedEngine(Engine):
         bounds = np.append(np.arange(0, count, size)[:, None] + starts, count)
         # The critics' blocks take longer, so they begin first.
         moving = [name for name in (CRITIC, ACTOR) if name in rates]
-        work = size * sum(spans[name].stop - spans[name].start for name in moving)
-        threads = self._scheduler.count_threads(work // _WORTH_A_THREAD)
+        effort = size * sum(spans[name].stop - spans[name].start for name in moving)
+        threads = self._scheduler.count_threads(effort // _WORTH_A_THREAD)
         threads = min(threads, len(starts) * len(moving))
 
         scaling = self.networks.normalizer.moments["features"].scaling()
         replayed = Replayed.of(buffer, scaling, draws)
-        models = [ReplayModel(loss.fused(self._nets_of(n), replayed)) for n in range(threads)]
-        job = Job(models, moving, loss.metrics, bounds, partials=len(starts) - 1)
-        units, lengths = np.arange(count), np.ones(count, np.int64)
-        return self._scheduler.run([job], threads, units, lengths, STEP, steps, rates, tau)
+        models = [ReplayModel(loss, self._nets_of(thread), replayed) for thread in range(threads)]
+        job = Job(models, moving, bounds, partials=len(starts) - 1)
+        work = Work(STEP, np.arange(count), np.ones(count, np.int64), steps, rates)
+        return self._scheduler.run([job], work, loss.metrics, threads)
 
     def close(self) -> None:
         self._scheduler.team.close()
+
+
+class ReplayModel(NamedTuple):
+    """A Model that passes its blocks on to a `loss` in pieces of at most BLOCK_ROWS draws."""
+
+    loss: ReplayLoss
+    nets: Nets
+    replayed: Replayed
+
+    def differentiate_block(self, block: Block) -> None:
+        network, draws, share, needs_gradient, gradient, totals = block
+        for first in range(0, len(draws), BLOCK_ROWS):
+            rows = draws[first : first + BLOCK_ROWS]
+            piece = Block(network, rows, share, needs_gradient, gradient, totals)
+            self.loss.differentiate_draws(self.nets, self.replayed, piece)
 
 
 def _block_starts(rows: int) -> Indices:

@@ -5,23 +5,21 @@ from functools import cache
 
 import numpy as np
 
-from paceline.data.layers import ACTOR, CRITIC, ENCODER
+from paceline.data.layers import ACTOR, CRITIC
 from paceline.data.model_spec import ModelSpec
 from paceline.data.spaces import Inputs
 from paceline.engines.base import Floats, Indices
-from paceline.engines.fused.batch import FusedBatch, Losses
+from paceline.engines.fused.batch import FusedBatch
 from paceline.engines.kernels.layers import Net, aligned
 from paceline.engines.kernels.lstm import Lstm, transpose_weights
+from paceline.engines.kernels.network import FusedLosses
 from paceline.engines.kernels.recurrent import Head, RecurrentModel, infer_step
 
 
-def _networks(spec: ModelSpec, parameters: Floats, rows: int) -> tuple[Lstm, Net, Net, Net]:
-    """Return the Lstm, the encoder, the actor and the critic, with working memory for `rows`."""
-    table = spec.layers
-    encoder, actor, critic = (
-        Net.over(parameters, table.network(name)) for name in (ENCODER, ACTOR, CRITIC)
-    )
-    return Lstm.over(parameters, table, spec.state_size, rows), encoder, actor, critic
+def _networks(spec: ModelSpec, flat: Floats, rows: int) -> tuple[Lstm, Net, Net]:
+    """Return the Lstm, with working memory for `rows`, and the actor and the critic."""
+    actor, critic = (Net.over(flat, spec.layers.network(name)) for name in (ACTOR, CRITIC))
+    return Lstm.over(flat, spec.layers, spec.state_size, rows), actor, critic
 
 
 class FusedLstmNetwork:
@@ -29,8 +27,7 @@ class FusedLstmNetwork:
 
     def __init__(self, spec: ModelSpec) -> None:
         self._parameters = aligned(spec.layers.size)
-        self._lstm, encoder, self._actor, self._critic = _networks(spec, self._parameters, rows=32)
-        self._shared = (self._lstm[:], encoder[:])
+        self._lstm, self._actor, self._critic = _networks(spec, self._parameters, rows=32)
         self._distribution_parameters = self._parameters[spec.layers.distribution]
 
     def load(self, parameters: Floats) -> None:
@@ -38,12 +35,12 @@ class FusedLstmNetwork:
         transpose_weights(self._lstm)
 
     def value(self, inputs: Inputs) -> Floats:
-        values, _ = infer_step(*self._shared, self._critic[:], inputs.features, inputs.rnn_state)
+        values, _ = infer_step(self._lstm[:], self._critic[:], inputs.features, inputs.rnn_state)
         return values[:, 0]
 
     def forward(self, inputs: Inputs) -> tuple[Floats, Floats, Floats]:
         outputs, state = infer_step(
-            *self._shared, self._actor[:], inputs.features, inputs.rnn_state
+            self._lstm[:], self._actor[:], inputs.features, inputs.rnn_state
         )
         return outputs, self._distribution_parameters, state
 
@@ -62,12 +59,9 @@ class LstmBatch(FusedBatch):
             spec, flat, self._rows = self._spec, self._parameters, np.arange(rows)
             self._networks_of = cache(lambda thread: _networks(spec, flat, rows))
 
-    def _model(self, networks: Sequence[str], losses: Losses, thread: int) -> RecurrentModel:
-        lstm, encoder, actor_net, critic_net = self._networks_of(thread)
-        table, actor_loss = self._spec.layers, losses[ACTOR]
-        actor_span = (table.network(ACTOR).span.start, table.actor.stop)
-        actor = Head(actor_net, actor_loss, ACTOR in networks, *actor_span, 0)
-        first_metric = len(actor_loss.metrics()) if actor.runs else 0
-        critic_span = (table.critic.start, table.size)
-        critic = Head(critic_net, losses[CRITIC], CRITIC in networks, *critic_span, first_metric)
-        return RecurrentModel(lstm, encoder, actor, critic, *self._data, self._rows)
+    def _model(self, networks: Sequence[str], losses: FusedLosses, thread: int) -> RecurrentModel:
+        (lstm, actor_net, critic_net), table = self._networks_of(thread), self._spec.layers
+        actor_start = table.network(ACTOR).span.start
+        actor = Head(actor_net, losses.actor, ACTOR in networks, actor_start, table.actor.stop)
+        critic = Head(critic_net, losses.critic, CRITIC in networks, table.critic.start, table.size)
+        return RecurrentModel(lstm, actor, critic, *self._data, self._rows)

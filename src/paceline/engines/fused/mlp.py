@@ -9,10 +9,10 @@ from paceline.data.layers import ACTOR, CRITIC
 from paceline.data.model_spec import ModelSpec
 from paceline.data.spaces import Inputs
 from paceline.engines.base import Floats, Indices
-from paceline.engines.fused.batch import FusedBatch, Losses
+from paceline.engines.fused.batch import FusedBatch
 from paceline.engines.fused.scheduler import Scheduler
 from paceline.engines.kernels.layers import Net, aligned
-from paceline.engines.kernels.network import MlpModel, infer
+from paceline.engines.kernels.network import FusedLosses, MlpModel, infer
 from paceline.engines.kernels.target import BLOCK_ROWS
 
 
@@ -50,6 +50,7 @@ class MlpBatch(FusedBatch):
         if inputs.states.size:
             self._inputs[CRITIC] = np.concatenate([inputs.features, inputs.states], axis=1)
 
-    def _model(self, networks: Sequence[str], losses: Losses, thread: int) -> MlpModel:
+    def _model(self, networks: Sequence[str], losses: FusedLosses, thread: int) -> MlpModel:
         (name,) = networks
-        return MlpModel(self._net_of(name, thread), losses[name], self._inputs[name])
+        loss = losses.actor if name == ACTOR else losses.critic
+        return MlpModel(self._net_of(name, thread), loss, self._inputs[name])

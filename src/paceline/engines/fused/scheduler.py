@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import cache, partial
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -57,12 +58,21 @@ class FusedNetworks(Networks):
         return norms[0]
 
 
+class Work(NamedTuple):
+    """What to do in one call: cut some units into minibatches, and take each to a goal."""
+
+    goal: int
+    units: Indices
+    lengths: Indices  # the number of steps in each of the units
+    minibatches: int = 1
+    rates: Rates = MappingProxyType({})
+
+
 class Job(NamedTuple):
-    """Work on some networks that move in step. Two jobs never wait for each other."""
+    """The Work of some networks that move in step. Two jobs never wait for each other."""
 
     models: Sequence[Model]  # one for each thread
     networks: Sequence[str]  # in the order in which their blocks begin
-    metrics: Sequence[str]  # the names of the totals that the models add up
     bounds: Indices  # of the blocks, as indices of the units
     partials: int  # how many blocks may have a gradient of their own at a time
     joint: bool = False  # whether a model differentiates all networks in one call
@@ -83,49 +93,35 @@ class Scheduler:
         # A job with fewer threads than another job would keep that job waiting.
         return self._fixed_threads or threads - threads % jobs or 1
 
-    def run(
-        self,
-        jobs: Sequence[Job],
-        threads: int,
-        units: Indices,
-        lengths: Indices,
-        goal: int,
-        minibatches: int,
-        rates: Rates,
-        tau: float = 0.0,
-    ) -> Metrics:
-        """Take each job to `goal` on each minibatch of `units`, which have these `lengths`.
+    def run(self, jobs: Sequence[Job], work: Work, names: Sequence[str], threads: int) -> Metrics:
+        """Do the work in each job. `names` are those of the totals that the models add up.
 
-        Returns the means of the jobs' metrics and, if the goal is STEP, the first job's GRAD_NORM.
+        Returns the means of those totals and, if the goal is STEP, the first job's GRAD_NORM.
         """
-        adam, calls, all_totals = self.networks.adam, [], []
+        goal, units, lengths, minibatches, rates = work
+        adam, max_norm = self.networks.adam, self.networks.max_grad_norm or math.inf
         step_rates = np.array([rates.get(name, 0.0) for name in NETWORKS], float)
-        settings = (
-            goal != MEASURE,
-            step_rates,
-            self.networks.max_grad_norm or math.inf,
-            float(tau),
-        )
+        settings = (goal != MEASURE, step_rates, max_norm, float(self.networks.tau))
         partials = self._partial_gradients(max(job.partials for job in jobs))
+        calls, all_totals = [], []
         for job in jobs:
             numbers, spans, segments = self._places(tuple(job.networks), job.joint)
             blocks = (lengths, job.bounds, minibatches, numbers)
             tasks = tuple(plan_tasks(*blocks, segments, job.partials, goal))
-            totals = np.zeros((len(tasks[0]), len(job.metrics) + 1), np.float32)
+            totals = np.zeros((len(tasks[0]), len(names) + 1), np.float32)
             schedule = Schedule(tasks, new_counters(), units, spans, *settings, partials, totals)
             calls += [partial(work_through, model, schedule[:], adam[:]) for model in job.models]
             all_totals.append(totals)
         for first in range(0, len(calls), threads):
             self.team.run(calls[first : first + threads])
 
-        metrics, steps = dict[str, float](), int(lengths.sum())
-        for job, totals in zip(jobs, all_totals, strict=True):
-            *sums, norms = totals.sum(axis=0, dtype=float).tolist()
-            metrics |= {name: total / steps for name, total in zip(job.metrics, sums, strict=True)}
-            if goal == STEP:
-                metrics.setdefault(GRAD_NORM, norms / minibatches)
-                for name in job.networks:
-                    adam.steps[NETWORKS.index(name)] += minibatches
+        sums = [totals.sum(axis=0, dtype=float) for totals in all_totals]
+        means = sum(sums[1:], sums[0])[:-1] / lengths.sum()
+        metrics = dict(zip(names, means.tolist(), strict=True))
+        if goal == STEP:
+            metrics[GRAD_NORM] = float(sums[0][-1]) / minibatches
+            for name in rates:
+                adam.steps[NETWORKS.index(name)] += minibatches
         return metrics
 
     def _partial_gradients(self, count: int) -> Floats:

@@ -8,12 +8,13 @@ import numpy as np
 
 from paceline.data.layers import LAYER_NORM_EPSILON
 from paceline.engines.kernels import tiles
+from paceline.engines.kernels.products import Sizes
 from paceline.engines.kernels.vectors import Pointer, at
 from paceline.runtime.jit import inner
 
 SCRATCH_LINES = 3  # of `pitch` floats each
 _ZERO, _EPSILON = np.float32(0), np.float32(LAYER_NORM_EPSILON)
-_tanh, _add_dot_product = tiles.tanh_tile(), tiles.outer_tile(1, 1)
+_add_dot_product = tiles.outer_tile(1, 1)
 
 
 @inner
@@ -38,15 +39,10 @@ def standardize(out: Pointer, x: Pointer, scratch: Pointer, width: int, pitch: i
 
 @inner
 def outputs(
-    y: Pointer,
-    gains: Pointer,
-    x: Pointer,
-    scratch: Pointer,
-    width: int,
-    pitch: int,
-    activation: int,
+    y: Pointer, gains: Pointer, x: Pointer, scratch: Pointer, sizes: Sizes, activation: int
 ) -> None:
     """y = activation(gain * standardised x + bias), where the biases follow the gains."""
+    _, width, pitch = sizes
     standardize(y, x, scratch, width, pitch)
     least = _ZERO if activation == tiles.RELU else np.float32(-np.inf)
     for j in range(width):
@@ -55,7 +51,7 @@ def outputs(
             value = gain * y[j * pitch + r] + bias
             y[j * pitch + r] = least if value < least else value
     if activation == tiles.TANH:
-        _tanh((y,), (width * pitch,))
+        tiles.tanh((y,), (width * pitch,))
 
 
 @inner

@@ -99,13 +99,16 @@ def propagate(net: Net, pitch: int) -> Pointer:
     """Like `forward`, for inputs that are already at the start of `net.activations`."""
     x, spare = at(net.activations, 0), at(net.scratch, STRIP * BLOCK_ROWS)
     for layer in range(len(net.layers)):
-        width, height = net.widths[layer], net.widths[layer + 1]
-        y, weights = at(x, width * pitch), at(net.parameters, net.layers[layer, _OFFSET])
+        sizes = (net.widths[layer + 1], net.widths[layer], pitch)
+        y, weights = (
+            at(x, net.widths[layer] * pitch),
+            at(net.parameters, net.layers[layer, _OFFSET]),
+        )
         activation = net.layers[layer, _ACTIVATION]
         if net.layers[layer, _KIND] == _DENSE:
-            layer_outputs(y, weights, x, height, width, pitch, activation)
+            layer_outputs(y, weights, x, sizes, activation)
         else:
-            layer_norm.outputs(y, weights, x, spare, width, pitch, activation)
+            layer_norm.outputs(y, weights, x, spare, sizes, activation)
         x = y
     return x
 
@@ -128,10 +131,10 @@ def backward(net: Net, gradient: Floats, outputs: Pointer, pitch: int, to_inputs
         if net.layers[layer, _KIND] == _DENSE:
             into_biases = at(into, height * width)
             if len(gradient):
-                add_weight_gradient(into, delta, x, scratch, height, width, pitch)
+                add_weight_gradient(into, delta, x, scratch, (height, width, pitch))
             if layer > 0 or to_inputs:
                 activation = net.layers[layer - 1, _ACTIVATION] if layer > 0 else LINEAR
-                input_deltas(earlier, weights, delta, x, height, width, pitch, activation)
+                input_deltas(earlier, weights, delta, x, (height, width, pitch), activation)
         else:
             into_biases = at(into, width)
             layer_norm.standardize(earlier, x, spare, width, pitch)
@@ -141,7 +144,7 @@ def backward(net: Net, gradient: Floats, outputs: Pointer, pitch: int, to_inputs
         if len(gradient):
             for r in range(pitch):
                 scratch[r] = ONE  # a bias is the weight of an input that is always 1
-            add_weight_gradient(into_biases, scratch, delta, scratch, _UNIT, height, pitch)
+            add_weight_gradient(into_biases, scratch, delta, scratch, (_UNIT, height, pitch))
         delta, earlier = earlier, delta
     return delta
 

@@ -28,22 +28,23 @@ from paceline.engines.kernels.vectors import Pointer, at
 from paceline.runtime.jit import inner, kernel
 
 _FIRST = -1  # in `Lstm.earlier`: this row is a sequence's first step
-_adding, _tanh = tiles.adding_tiles(), tiles.tanh_tile()
-_gates, _gates_gradient = lstm_tiles.gates_tile(), lstm_tiles.gates_gradient_tile()
 # What each line of `Lstm.lines` holds. SQUASHED is the tanh of the cell, and AT_X is the gradient
 # at X. These are NumPy scalars, as Numba compiles a function anew for each Python constant.
 _LINES: Any = np.arange(8)
 _ENCODED, _LAST_OUTPUT, _LAST_CELL, CELL, _SQUASHED, AT_OUTPUT, _AT_CELL, _AT_EARLIER = _LINES
 _TOP = _LINES[0]  # the first row, as a NumPy scalar too
 
+Matrix = tuple[Pointer, int]  # its first element, and the distance from one row to the next
+
 
 class Lstm(NamedTuple):
     """An encoder, an LSTM, and their working memory for one block.
 
     The usual encoder is one dense layer, which runs here in the LSTM's own layout and so wastes no
-    lanes on a single row. Any other encoder runs as the Net that the kernels are also given.
+    lanes on a single row. Any other encoder runs as a Net.
     """
 
+    encoder: tuple[Any, ...]  # the fields of that Net
     features: int
     width: int
     activation: int  # of the encoder's last layer
@@ -65,6 +66,7 @@ class Lstm(NamedTuple):
         features, *_, width = encoder.widths
         padded, padded_features = (-(-size // STRIP) * STRIP for size in (width, features))
         return cls(
+            Net.over(flat, encoder)[:],
             features,
             width,
             ACTIVATION_CODES[encoder.rows[-1].activation],
@@ -100,12 +102,7 @@ def transpose_weights(lstm: Lstm) -> None:
 
 @kernel(nogil=True, variant=TARGET.name)
 def unroll(
-    lstm: Lstm,
-    encoder: Net,
-    features: Floats,
-    rnn_state: Floats,
-    bounds: Indices,
-    sequences: Indices,
+    lstm: Lstm, features: Floats, rnn_state: Floats, bounds: Indices, sequences: Indices
 ) -> int:
     """Run some sequences, each from the state of its first step. Returns their number of rows.
 
@@ -121,18 +118,18 @@ def unroll(
         _copy(at(lstm.inputs, row * pitch), source, lstm.features)
         _copy(at(encoded, row * padded), biases, padded)
         _copy(at(gates, row * stride), at(biases, padded), 4 * padded)
-    if len(encoder.layers) > 1:
-        _encode_with_net(lstm, encoder, features, rows)
+    if len(Net(*lstm.encoder).layers) > 1:
+        _encode_with_net(lstm, features, rows)
     else:
-        inputs = at(lstm.inputs, 0)
-        _add_product(encoded, padded, inputs, pitch, transposed, rows, padded, lstm.features)
+        inputs = (at(lstm.inputs, 0), pitch)
+        _add_product((encoded, padded), inputs, transposed, rows, padded, lstm.features)
         if lstm.activation == tiles.TANH:
-            _tanh((encoded,), (rows * padded,))
+            tiles.tanh((encoded,), (rows * padded,))
         else:
             for n in range(rows * padded):
                 encoded[n] = max(encoded[n], ZERO)
     transposed = at(transposed, lstm.features * padded)
-    _add_product(gates, stride, encoded, padded, transposed, rows, 4 * padded, width)
+    _add_product((gates, stride), (encoded, padded), transposed, rows, 4 * padded, width)
 
     transposed, time = at(transposed, 4 * width * padded), 0
     while lstm.times[time] < rows:
@@ -148,9 +145,8 @@ def unroll(
             _copy(_line(lstm, _LAST_OUTPUT, row), output, width)
             _copy(_line(lstm, _LAST_CELL, row), cell, width)
         last, count = _line(lstm, _LAST_OUTPUT, first), lstm.times[time] - first
-        _add_product(
-            at(gates, first * stride), stride, last, padded, transposed, count, 4 * padded, width
-        )
+        new_gates = (at(gates, first * stride), stride)
+        _add_product(new_gates, (last, padded), transposed, count, 4 * padded, width)
         for row in range(first, lstm.times[time]):
             places = (
                 at(gates, row * stride),
@@ -159,14 +155,12 @@ def unroll(
                 _line(lstm, _SQUASHED, row),
                 at(lstm.outputs, row * lstm.outputs.shape[1]),
             )
-            _gates(places, (padded,))
+            lstm_tiles.apply_gates(places, (padded,))
     return rows
 
 
 @kernel(nogil=True, variant=TARGET.name)
-def backpropagate_through_time(
-    lstm: Lstm, encoder: Net, features: Floats, rows: int, gradient: Floats
-) -> None:
+def backpropagate_through_time(lstm: Lstm, features: Floats, rows: int, gradient: Floats) -> None:
     """After `unroll`: backpropagate from the line AT_OUTPUT, and add to the flat `gradient`.
 
     The weights and their gradient are not padded, so a whole strip may run past the end of a row of
@@ -189,7 +183,7 @@ def backpropagate_through_time(
                 _line(lstm, AT_OUTPUT, row),
                 _line(lstm, _AT_CELL, row),
             )
-            _gates_gradient(places, (padded,))
+            lstm_tiles.gates_gradient(places, (padded,))
         time -= 1
         if time:
             _to_inputs(lstm, at(weights, 4 * width * width), first, stop)
@@ -205,7 +199,7 @@ def backpropagate_through_time(
         slopes = at(gates, part % 4 * padded)
         inputs = encoded if part < 4 else _line(lstm, _LAST_OUTPUT, _TOP)
         at_weights = at(into, part * width * width)
-        _add_outer(at_weights, slopes, stride, inputs, padded, width, width, rows)
+        _add_outer(at_weights, (slopes, stride), (inputs, padded), width, width, rows)
     for gate in range(4):  # a gate's two biases are added, so they have the same gradient
         at_biases = at(into, (8 * width + gate) * width)
         _add_rows(at_biases, at(gates, gate * padded), stride, width, rows)
@@ -215,16 +209,17 @@ def backpropagate_through_time(
     slopes, tanh = _line(lstm, _AT_EARLIER, _TOP), lstm.activation == tiles.TANH
     for n in range(rows * padded):
         slopes[n] *= ONE - encoded[n] * encoded[n] if tanh else np.float32(encoded[n] > 0)
-    if len(encoder.layers) > 1:
-        _backpropagate_through_net(lstm, encoder, features, rows, gradient)
+    if len(Net(*lstm.encoder).layers) > 1:
+        _backpropagate_through_net(lstm, features, rows, gradient)
     else:
-        inputs, pitch = at(lstm.inputs, 0), lstm.inputs.shape[1]
-        _add_outer(at(gradient, 0), slopes, padded, inputs, pitch, width, lstm.features, rows)
+        input_rows = (at(lstm.inputs, 0), lstm.inputs.shape[1])
+        _add_outer(at(gradient, 0), (slopes, padded), input_rows, width, lstm.features, rows)
         _add_rows(at(gradient, width * lstm.features), slopes, padded, width, rows)
 
 
 @inner
-def _encode_with_net(lstm: Lstm, encoder: Net, features: Floats, rows: int) -> None:
+def _encode_with_net(lstm: Lstm, features: Floats, rows: int) -> None:
+    encoder = Net(*lstm.encoder)
     for first in range(0, rows, BLOCK_ROWS):
         steps = lstm.steps[first : min(first + BLOCK_ROWS, rows)]
         pitch = pitch_for(len(steps))
@@ -236,10 +231,9 @@ def _encode_with_net(lstm: Lstm, encoder: Net, features: Floats, rows: int) -> N
 
 
 @inner
-def _backpropagate_through_net(
-    lstm: Lstm, encoder: Net, features: Floats, rows: int, gradient: Floats
-) -> None:
+def _backpropagate_through_net(lstm: Lstm, features: Floats, rows: int, gradient: Floats) -> None:
     """From the line _AT_EARLIER. A Net remembers only one block, so each runs forward again."""
+    encoder = Net(*lstm.encoder)
     deltas = at(encoder.deltas, 0)
     for first in range(0, rows, BLOCK_ROWS):
         steps = lstm.steps[first : min(first + BLOCK_ROWS, rows)]
@@ -289,40 +283,27 @@ def _to_inputs(lstm: Lstm, weights: Pointer, first: int, stop: int) -> None:
         gate_weights = at(weights, gate * width**2)
         for strip in range(0, padded, STRIP):
             sizes = (stop - first, padded, stride, 1, width, width)
-            _adding((at(out, strip), slopes, at(gate_weights, strip)), sizes)
+            tiles.add_product((at(out, strip), slopes, at(gate_weights, strip)), sizes)
 
 
 @inner
 def _add_product(
-    out: Pointer,
-    stride: int,
-    x: Pointer,
-    pitch: int,
-    transposed: Pointer,
-    rows: int,
-    width: int,
-    depth: int,
+    out: Matrix, x: Matrix, transposed: Pointer, rows: int, width: int, depth: int
 ) -> None:
     """out[rows, width] += x[rows, depth] times weights that `transpose_weights` has arranged."""
+    (out_start, stride), (x_start, pitch) = out, x
     for strip in range(0, width, STRIP):
-        sizes = (rows, stride, pitch, 1, STRIP, depth)
-        _adding((at(out, strip), x, at(transposed, strip * depth)), sizes)
+        places = (at(out_start, strip), x_start, at(transposed, strip * depth))
+        tiles.add_product(places, (rows, stride, pitch, 1, STRIP, depth))
 
 
 @inner
-def _add_outer(
-    out: Pointer,
-    slopes: Pointer,
-    stride: int,
-    x: Pointer,
-    pitch: int,
-    height: int,
-    width: int,
-    rows: int,
-) -> None:
+def _add_outer(out: Pointer, slopes: Matrix, x: Matrix, height: int, width: int, rows: int) -> None:
     """out[height, width] += the transpose of slopes[rows, height] times x[rows, width]"""
+    (slopes_start, stride), (x_start, pitch) = slopes, x
     for strip in range(0, pitch_for(width), STRIP):
-        _adding((at(out, strip), slopes, at(x, strip)), (height, width, 1, stride, pitch, rows))
+        places = (at(out, strip), slopes_start, at(x_start, strip))
+        tiles.add_product(places, (height, width, 1, stride, pitch, rows))
 
 
 @inner

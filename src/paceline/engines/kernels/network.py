@@ -15,10 +15,6 @@ from paceline.runtime.jit import compiled_method, kernel
 class FusedLoss(Protocol):
     """A loss on one network's outputs: a NamedTuple of its settings and of every step's data."""
 
-    @staticmethod
-    def metrics() -> tuple[str, ...]:
-        """Return the names of the metrics, in the order in which `totals` holds them."""
-
     @compiled_method
     def differentiate(self, net: Net, outputs: Pointer, block: Block) -> None:
         """Add the block's metrics to its `totals`, and write the loss's gradient with respect to
@@ -26,6 +22,14 @@ class FusedLoss(Protocol):
 
         The loss may also add once to the gradient of each of the distribution's parameters.
         """
+
+
+class FusedLosses(NamedTuple):
+    """A loss for each network. Both add their metrics to the same `totals`."""
+
+    actor: FusedLoss
+    critic: FusedLoss
+    metrics: tuple[str, ...] = ()  # the names of those totals, in order
 
 
 class MlpModel(NamedTuple):

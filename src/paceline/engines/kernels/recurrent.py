@@ -30,7 +30,6 @@ class Head(NamedTuple):
     # The head's span of the flat gradient. The actor's ends with the distribution's parameters.
     start: int
     stop: int
-    first_metric: int  # where the head's metrics begin in `totals`
 
 
 class RecurrentModel(NamedTuple):
@@ -40,7 +39,6 @@ class RecurrentModel(NamedTuple):
     """
 
     lstm: Lstm
-    encoder: Net
     actor: Head
     critic: Head
     features: Floats
@@ -52,7 +50,7 @@ class RecurrentModel(NamedTuple):
     def differentiate_block(self, block: Block) -> None:
         lstm, to_lstm = self.lstm, block.needs_gradient and self.actor.runs
         transpose_weights(lstm)
-        count = unroll(lstm, self.encoder, self.features, self.rnn_state, self.bounds, block.units)
+        count = unroll(lstm, self.features, self.rnn_state, self.bounds, block.units)
         for row in range(count):
             for j in range(self.states.shape[1]):
                 lstm.outputs[row, lstm.width + j] = self.states[lstm.steps[row], j]
@@ -64,7 +62,7 @@ class RecurrentModel(NamedTuple):
             _run_head(self.actor, lstm, rows, block, to_lstm)
             _run_head(self.critic, lstm, rows, block, to_lstm)
         if to_lstm:
-            backpropagate_through_time(lstm, self.encoder, self.features, count, block.gradient)
+            backpropagate_through_time(lstm, self.features, count, block.gradient)
 
 
 @inner
@@ -73,7 +71,7 @@ def _run_head(head: Head, lstm: Lstm, rows: Indices, block: Block, to_lstm: bool
         return
     net, pitch, steps = head.net, pitch_for(len(rows)), lstm.steps[rows[0] : rows[-1] + 1]
     outputs = forward(net, lstm.outputs, rows, pitch)
-    gradient, totals = block.gradient[head.start : head.stop], block.totals[head.first_metric :]
+    gradient, totals = block.gradient[head.start : head.stop], block.totals
     head_block = Block(block.network, steps, block.share, block.needs_gradient, gradient, totals)
     head.loss.differentiate(net, outputs, head_block)
     if block.needs_gradient:
@@ -86,23 +84,19 @@ def _run_head(head: Head, lstm: Lstm, rows: Indices, block: Block, to_lstm: bool
 
 @kernel(variant=TARGET.name)
 def infer_step(
-    lstm_fields: tuple[Any, ...],
-    encoder_fields: tuple[Any, ...],
-    head_fields: tuple[Any, ...],
-    features: Floats,
-    rnn_state: Floats,
+    lstm_fields: tuple[Any, ...], head_fields: tuple[Any, ...], features: Floats, rnn_state: Floats
 ) -> tuple[Floats, Floats]:
     """One step of each row through the encoder, the LSTM and a head, after `transpose_weights`.
 
     Returns the head's outputs and the next recurrent state. The networks come as plain tuples of
     their fields, which Numba accepts from Python much faster than NamedTuples.
     """
-    lstm, encoder = Lstm(*lstm_fields), Net(*encoder_fields)
+    lstm = Lstm(*lstm_fields)
     bounds = np.arange(len(features) + 1)
     next_state, width, room = np.empty_like(rnn_state), lstm.width, len(lstm.inputs)
     for first in range(0, len(features), room):
         rows = bounds[first : min(first + room, len(features))]
-        for row in range(unroll(lstm, encoder, features, rnn_state, bounds, rows)):
+        for row in range(unroll(lstm, features, rnn_state, bounds, rows)):
             for j in range(width):
                 next_state[first + row, j] = lstm.outputs[row, j]
                 next_state[first + row, width + j] = lstm.lines[CELL, row, j]

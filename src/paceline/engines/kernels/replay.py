@@ -1,4 +1,4 @@
-"""The parts from which a ReplayLoss builds its form for the fused engine."""
+"""The parts from which a ReplayLoss computes its gradient on the fused engine."""
 
 from typing import Any, NamedTuple
 
@@ -11,8 +11,6 @@ from paceline.data.weights import Scaling
 from paceline.engines.base import Floats, Indices
 from paceline.engines.kernels.adam import Adam
 from paceline.engines.kernels.layers import ZERO, Net
-from paceline.engines.kernels.scheduler import Block, Model
-from paceline.engines.kernels.target import BLOCK_ROWS
 from paceline.engines.kernels.vectors import Pointer, at
 from paceline.runtime.jit import inner
 
@@ -24,7 +22,7 @@ class Nets(NamedTuple):
     critics: tuple[Net, ...]
     target_actor: Net
     target_critics: tuple[Net, ...]
-    parameters: dict[str, Floats]  # the action distribution's, by name
+    distribution_parameters: Floats
 
     @classmethod
     def over(cls, adam: Adam, table: LayerTable) -> "Nets":
@@ -32,8 +30,7 @@ class Nets(NamedTuple):
             critics = tuple(Net.over(flat, critic) for critic in table.critics)
             return Net.over(flat, table.network(ACTOR)), critics
 
-        parameters = {name: adam.parameters[place] for name, place in table.parameters.items()}
-        return cls(*nets(adam.parameters), *nets(adam.targets), parameters)
+        return cls(*nets(adam.parameters), *nets(adam.targets), adam.parameters[table.distribution])
 
 
 class Replayed(NamedTuple):
@@ -58,19 +55,6 @@ class Replayed(NamedTuple):
         columns = (buffer.float_columns, buffer.byte_columns)
         offsets = (fields["masks"][1], fields["bytes"][1])
         return cls._make((*memory, *columns, *offsets, np.array(scaling), *draws))
-
-
-class ReplayModel(NamedTuple):
-    """A Model that passes its blocks on to a `loss` in pieces of at most BLOCK_ROWS draws."""
-
-    loss: Model
-
-    def differentiate_block(self, block: Block) -> None:
-        network, draws, share, needs_gradient, gradient, totals = block
-        for first in range(0, len(draws), BLOCK_ROWS):
-            rows = draws[first : first + BLOCK_ROWS]
-            piece = Block(network, rows, share, needs_gradient, gradient, totals)
-            self.loss.differentiate_block(piece)
 
 
 @inner

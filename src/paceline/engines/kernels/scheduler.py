@@ -17,7 +17,7 @@ from paceline.engines.kernels.layers import ZERO
 from paceline.engines.kernels.target import TARGET
 from paceline.engines.kernels.team import NO_TASK, claim, finish
 from paceline.engines.kernels.vectors import at
-from paceline.runtime.jit import compiled_method, inner, kernel
+from paceline.runtime.jit import compiled_method, kernel
 
 # The goal for each minibatch: only its metrics, also its gradient, or also an Adam step.
 MEASURE, GRADIENT, STEP = range(3)
@@ -108,11 +108,7 @@ def plan_tasks(
     Blocks are planned in rounds, each of which fills up to `partials` partial gradients. With no
     partial gradients the blocks add in place, so a network's blocks must not run side by side.
     """
-    blocks = len(bounds) - 1
-    most_rounds = minibatches + (blocks // partials if partials else 0)
-    most_tasks = blocks * len(networks) + (most_rounds + minibatches) * len(segments)
-    tasks = np.empty((8, most_tasks), np.int64)
-    count = after = block = 0
+    tasks, after, block = [], 0, 0
     for minibatch in range(minibatches):
         start, stop = bounds[block], (minibatch + 1) * len(lengths) // minibatches
         steps, last = lengths[start:stop].sum(), int(np.searchsorted(bounds, stop))
@@ -124,22 +120,15 @@ def plan_tasks(
                     row = b - first_partial if partials else _IN_PLACE
                     destination = _NEW_GRADIENT if b < first_partial else row
                     place = (network, bounds[b], bounds[b + 1], destination, steps)
-                    count = _add(tasks, count, (after, _BLOCK, minibatch, *place))
+                    tasks.append((after, _BLOCK, minibatch, *place))
             filled = round_stop - first_partial if partials else 0
             for kind in range(_SUM, (goal if round_stop == last else min(goal, _SUM)) + 1):
-                after = count
+                after = len(tasks)
                 for segment in segments:
-                    count = _add(tasks, count, (after, kind, minibatch, 0, segment, filled, 0, 0))
-                after = count
+                    tasks.append((after, kind, minibatch, 0, segment, filled, 0, 0))
+                after = len(tasks)
             block = first_partial = round_stop
-    return tasks[:, :count].copy()
-
-
-@inner
-def _add(tasks: Indices, count: int, task: tuple[int, ...]) -> int:
-    for field in range(len(task)):
-        tasks[field, count] = task[field]
-    return count + 1
+    return np.array(tasks).T.copy()
 
 
 @kernel(nogil=True, variant=TARGET.name)

@@ -10,6 +10,7 @@ from numba.extending import intrinsic
 
 # A float32 pointer inside a kernel. Unlike a slice of an array, it costs no reference counting.
 Pointer = Any
+Tile = Callable[..., None]
 
 _FLOAT, _INT32, _ZERO = ir.FloatType(), ir.IntType(32), cgutils.intp_t(0)
 _POINTER = types.CPointer(types.float32)
@@ -30,23 +31,22 @@ def _at(_: Any, base: Any, offset: Any) -> Any:
 at: Callable[[Any, int], Pointer] = _at
 
 
-def inlined(
-    generate: Callable[..., None], width: int, pointers: int, numbers: int
-) -> Callable[..., None]:
-    """A function for kernels, whose code is what `generate(emitter, *arguments)` emits.
+def inlined(width: int, pointers: int, numbers: int) -> Callable[[Tile], Tile]:
+    """Turn `generate(emitter, *arguments)` into a function for kernels, whose code is what it
+    emits. That function takes two tuples: one of so many `pointers`, and one of integers."""
 
-    The function takes two tuples: one of `pointers` pointers, and one of `numbers` integers.
-    """
+    def decorate(generate: Tile) -> Tile:
+        def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+            values = [value for both in arguments for value in cgutils.unpack_tuple(builder, both)]
+            generate(Emitter(builder, width), *values)
 
-    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        unpacked = [value for both in arguments for value in cgutils.unpack_tuple(builder, both)]
-        generate(Emitter(builder, width), *unpacked)
+        def typed(_: Any, addresses: Any, sizes: Any) -> Any:
+            groups = types.UniTuple(_POINTER, pointers), types.UniTuple(types.intp, numbers)
+            return types.void(*groups), lower
 
-    def typed(_: Any, addresses: Any, sizes: Any) -> Any:
-        groups = types.UniTuple(_POINTER, pointers), types.UniTuple(types.intp, numbers)
-        return types.void(*groups), lower
+        return intrinsic(typed)  # type: ignore[no-any-return]
 
-    return intrinsic(typed)  # type: ignore[no-any-return]
+    return decorate
 
 
 def multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:

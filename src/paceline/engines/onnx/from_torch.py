@@ -8,26 +8,11 @@ from typing import Any
 
 import onnx
 import torch
-from onnxscript.optimizer import optimize
 
 from paceline.data.model_spec import ModelSpec
-from paceline.engines.base import Floats
 from paceline.engines.onnx.graph import OPSET
-from paceline.engines.onnx.parameters import PREFIX, as_inputs
+from paceline.engines.onnx.parameters import PREFIX
 from paceline.engines.torch.model import build_model
-
-
-def network_graph(spec: ModelSpec, parameters: Floats) -> onnx.ModelProto:
-    model = open_graph(spec)
-    graph = model.graph
-    shapes = {v.name: [d.dim_value for d in v.type.tensor_type.shape.dim] for v in graph.input}
-    weights = as_inputs(parameters, shapes)
-    graph.initializer.extend(onnx.numpy_helper.from_array(w, name) for name, w in weights.items())
-    for values in (graph.input, graph.output):
-        for value in [port for port in values if port.name in (*weights, "log_std")]:
-            values.remove(value)
-    # The optimiser drops the unused critic, and precomputes whatever depends on the weights alone.
-    return optimize(model, input_size_limit=len(parameters), output_size_limit=len(parameters))
 
 
 def open_graph(spec: ModelSpec) -> onnx.ModelProto:

@@ -1,9 +1,6 @@
 """A policy's network alone as an ONNX graph. The fused models need no PyTorch for it."""
 
-import math
 from collections.abc import Callable
-from types import ModuleType
-from typing import Any
 
 import numpy as np
 import onnx
@@ -16,16 +13,12 @@ from paceline.data.layers import (
     LAYER_NORM_EPSILON,
     LSTM,
     RECURRENT,
-    Shape,
 )
 from paceline.data.model_spec import ModelSpec
 from paceline.engines.base import Floats
 from paceline.engines.onnx.graph import Graph
-from paceline.engines.onnx.parameters import PREFIX
+from paceline.engines.onnx.parameters import PREFIX, as_inputs
 from paceline.errors import require
-
-# From a tensor's offset in the flat parameters, and its shape, to an operand of the graph.
-TensorAt = Callable[[int, Shape], Any]
 
 
 def network_graph(spec: ModelSpec, parameters: Floats) -> onnx.ModelProto:
@@ -34,12 +27,20 @@ def network_graph(spec: ModelSpec, parameters: Floats) -> onnx.ModelProto:
     Its inputs are the standardised `features`, `pixels` and `memory`, each if the model has any.
     Its outputs are `outputs` and, for a recurrent model, `next_memory`.
     """
-    if not spec.fusable:
-        model: onnx.ModelProto = _from_torch().network_graph(spec, parameters)
+    model = _graph_of_table(spec).model() if spec.fusable else open_graph(spec)
+    graph = model.graph
+    shapes = {v.name: [d.dim_value for d in v.type.tensor_type.shape.dim] for v in graph.input}
+    weights = as_inputs(parameters, shapes)
+    graph.initializer.extend(onnx.numpy_helper.from_array(w, name) for name, w in weights.items())
+    for values in (graph.input, graph.output):
+        for value in [port for port in values if port.name in (*weights, "log_std")]:
+            values.remove(value)
+    if spec.fusable:
         return model
-    graph = Graph()
-    _add_model(graph, spec, lambda at, shape: parameters[at : at + math.prod(shape)].reshape(shape))
-    return graph.model()
+    from onnxscript.optimizer import optimize
+
+    # The optimiser drops the unused critic, and precomputes whatever depends on the weights alone.
+    return optimize(model, input_size_limit=len(parameters), output_size_limit=len(parameters))
 
 
 def open_graph(spec: ModelSpec) -> onnx.ModelProto:
@@ -49,42 +50,38 @@ def open_graph(spec: ModelSpec) -> onnx.ModelProto:
     names `log_std` whatever they are.
     """
     if not spec.fusable:
-        model: onnx.ModelProto = _from_torch().open_graph(spec)
-        return model
-    graph, place = Graph(), spec.layers.distribution
-    _add_model(graph, spec, lambda at, shape: graph.weights(f"{PREFIX}{at}", shape))
+        require("onnxscript", "onnx", "Exporting a PyTorch model")
+        from paceline.engines.onnx import from_torch
+
+        return from_torch.open_graph(spec)
+    graph, place = _graph_of_table(spec), spec.layers.distribution
     if size := place.stop - place.start:
         graph.unbatched_output("log_std", graph.weights(f"{PREFIX}{place.start}", [size]), size)
     return graph.model()
 
 
-def _from_torch() -> ModuleType:
-    require("onnxscript", "onnx", "Exporting a PyTorch model")
-    from paceline.engines.onnx import from_torch
-
-    return from_torch
-
-
-def _add_model(graph: Graph, spec: ModelSpec, tensor_at: TensorAt) -> None:
+def _graph_of_table(spec: ModelSpec) -> Graph:
+    graph = Graph()
     value = graph.input("features", np.float32, [spec.observations.features])
     for network in (ENCODER, RECURRENT, ACTOR):
         for layer in spec.layers.network(network).rows:
-            tensors = [tensor_at(offset, shape) for offset, shape in layer.tensors()]
+            tensors = [graph.weights(f"{PREFIX}{start}", shape) for start, shape in layer.tensors()]
             value = _LAYERS[layer.kind](graph, value, layer.shape[0], *tensors)
             if layer.activation != "linear":
                 value = graph.add(layer.activation.title(), value)
     graph.output("outputs", value, np.float32, spec.layers.network(ACTOR).widths[-1:], first=True)
+    return graph
 
 
-def _add_dense(graph: Graph, value: str, width: int, weights: Any, biases: Any) -> str:
+def _add_dense(graph: Graph, value: str, width: int, weights: str, biases: str) -> str:
     return graph.add("Gemm", value, weights, biases, transB=1)
 
 
-def _add_layer_norm(graph: Graph, value: str, width: int, gains: Any, biases: Any) -> str:
+def _add_layer_norm(graph: Graph, value: str, width: int, gains: str, biases: str) -> str:
     return graph.add("LayerNormalization", value, gains, biases, epsilon=LAYER_NORM_EPSILON)
 
 
-def _add_lstm(graph: Graph, value: str, width: int, *tensors: Any) -> str:
+def _add_lstm(graph: Graph, value: str, width: int, *tensors: str) -> str:
     """One step. The recurrent state, which is the last output and the cell, goes in and out."""
     input_weights, last_weights, input_biases, last_biases = tensors
     state = graph.input("memory", np.float32, [2 * width])

@@ -32,7 +32,7 @@ class Selection(NamedTuple):
 
 
 class TorchBatch:
-    """A LocalBatch that an engine refills for every update.
+    """A LoadedBatch that an engine refills for every update.
 
     On an accelerator each array goes into the same buffer as last time, because a recorded CUDA
     graph reads from fixed addresses.

@@ -35,13 +35,7 @@ class TorchEngine(Engine):
 
     @torch.no_grad()
     def replay(
-        self,
-        loss: ReplayLoss,
-        buffer: ReplayBuffer,
-        draws: Draws,
-        steps: int,
-        rates: Rates,
-        tau: float,
+        self, loss: ReplayLoss, buffer: ReplayBuffer, draws: Draws, steps: int, rates: Rates
     ) -> Metrics:
         networks, model, target = self.networks, self.networks.model, self.networks.target
         size, means = len(draws.slots) // steps, []
@@ -62,7 +56,7 @@ class TorchEngine(Engine):
             norm = networks.apply(gradient, rates)
             means.append(torch.stack([*(metric.mean() for metric in metrics), norm]))
             for target_parameter, parameter in pairs:
-                target_parameter.lerp_(parameter, tau)
+                target_parameter.lerp_(parameter, networks.tau)
         model.eval()
         names = (*loss.metrics, GRAD_NORM)
         return dict(zip(names, torch.stack(means).mean(dim=0).tolist(), strict=True))

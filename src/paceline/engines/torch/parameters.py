@@ -2,8 +2,8 @@
 
 import copy
 from collections.abc import Collection
-from functools import cached_property
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,16 +19,6 @@ from paceline.engines.torch.model import Model, build_model, find_device, flatte
 from paceline.options import EngineOptions
 
 
-class _AdamGroup(NamedTuple):
-    """The arguments of `adam` for one network. Each list has an entry for each parameter tensor."""
-
-    parameters: list[Tensor]
-    first_moments: list[Tensor]
-    second_moments: list[Tensor]
-    steps: list[Tensor]
-    rate: Tensor
-
-
 class TorchNetworks(Networks):
     """The gradient and Adam's moments are each one flat tensor. Learning rates and step counts
     stay on the device, where a recorded CUDA graph can read their current values.
@@ -41,7 +31,7 @@ class TorchNetworks(Networks):
         super().__init__(spec, options)
         self.device = find_device(options.device)
         self.model = build_model(spec, seed).to(self.device)
-        groups = self.model.groups()[: len(NETWORKS)]
+        self._groups = groups = self.model.groups()[: len(NETWORKS)]
         self._trained = [parameter for group in groups for parameter in group]
         for parameter in self._trained:  # the fused step pairs elements by their order in memory
             parameter.data = parameter.data.contiguous()
@@ -51,13 +41,23 @@ class TorchNetworks(Networks):
         self._rates = zeros(len(groups))
         # PyTorch counts steps for each parameter tensor. A network's counts are one equal row.
         self._steps = zeros(len(groups), max(map(len, groups)))
-        self._groups = [
-            _AdamGroup(
+        self._adams = [
+            partial(
+                adam,
                 group,
-                _shaped_like(group, first.split(self.sizes)[index]),
-                _shaped_like(group, second.split(self.sizes)[index]),
-                list(self._steps[index, : len(group)]),
-                self._rates[index],
+                exp_avgs=_shaped_like(group, first.split(self.sizes)[index]),
+                exp_avg_sqs=_shaped_like(group, second.split(self.sizes)[index]),
+                max_exp_avg_sqs=[],
+                state_steps=list(self._steps[index, : len(group)]),
+                fused=True,
+                capturable=self.device.type == "cuda",
+                amsgrad=False,
+                beta1=ADAM_BETAS[0],
+                beta2=ADAM_BETAS[1],
+                lr=self._rates[index],
+                weight_decay=0,
+                eps=ADAM_EPSILON,
+                maximize=False,
             )
             for index, group in enumerate(groups)
         ]
@@ -118,31 +118,12 @@ class TorchNetworks(Networks):
     def apply(self, gradient: Tensor, networks: Collection[str]) -> Tensor:
         """Do `step` at the rates that were last set, without any copy to or from the device."""
         norms = []
-        for name, group, part in zip(
-            NETWORKS, self._groups, gradient.split(self.sizes), strict=True
-        ):
-            if name not in networks:
-                continue
-            norms.append(torch.linalg.vector_norm(part))
-            if self.max_grad_norm is not None:
-                part.div_(((norms[-1] + 1e-6) / self.max_grad_norm).clamp_(min=1))
-            adam(
-                group.parameters,
-                _shaped_like(group.parameters, part),
-                group.first_moments,
-                group.second_moments,
-                [],
-                group.steps,
-                fused=True,
-                capturable=part.is_cuda,
-                amsgrad=False,
-                beta1=ADAM_BETAS[0],
-                beta2=ADAM_BETAS[1],
-                lr=group.rate,
-                weight_decay=0,
-                eps=ADAM_EPSILON,
-                maximize=False,
-            )
+        for index, part in enumerate(gradient.split(self.sizes)):
+            if NETWORKS[index] in networks:
+                norms.append(torch.linalg.vector_norm(part))
+                if self.max_grad_norm is not None:
+                    part.div_(((norms[-1] + 1e-6) / self.max_grad_norm).clamp_(min=1))
+                self._adams[index](_shaped_like(self._groups[index], part))
         first_norm: Tensor = norms[0]
         return first_norm
 
