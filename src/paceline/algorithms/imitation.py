@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from paceline.algorithms.base import BaseAlgorithm, Changes, Learner, LearnerSetup, TaskTraits
-from paceline.algorithms.learner import BaseLearner
 from paceline.algorithms.off_policy import OffPolicy
 from paceline.algorithms.ppo_defaults import ONE_AGENT, choose_defaults
 from paceline.algorithms.ppo_loss import PpoLoss
@@ -82,7 +81,7 @@ class Imitation(BaseAlgorithm[PpoOptions]):
         return learner
 
 
-class CloningLearner(BaseLearner):
+class CloningLearner(Learner):
     """Keeps every step that it is given, and trains on `epochs` rollouts' worth in each update.
 
     Its state leaves those steps out, so an imitation cannot be resumed.

@@ -22,7 +22,6 @@ from paceline.algorithms.base import (
 )
 from paceline.algorithms.freaks import FreakRewards
 from paceline.algorithms.hold import Easing, Hold
-from paceline.algorithms.learner import BaseLearner
 from paceline.algorithms.policy_copy import PolicyCopy
 from paceline.data.model_spec import ModelSpec
 from paceline.data.replay_buffer import Draws, ReplayBuffer, Slots
@@ -189,7 +188,7 @@ def fitting_algorithms(actions: ActionLayout) -> str:
     return f"For {actions.space}, choose from {names}ppo, reinforce and vpg."
 
 
-class ReplayLearner(BaseLearner, Generic[OptionsT]):
+class ReplayLearner(Learner, Generic[OptionsT]):
     """The Learner of an OffPolicy algorithm.
 
     Its `state` holds only the number of slots in the `replay` buffer, because a server copies that

@@ -9,8 +9,7 @@ import numpy as np
 
 from paceline.algorithms.adaptation import Adaptation
 from paceline.algorithms.advantages import Trajectories
-from paceline.algorithms.base import Changes, LearnerSetup
-from paceline.algorithms.learner import BaseLearner
+from paceline.algorithms.base import Changes, Learner, LearnerSetup
 from paceline.algorithms.ppo_fused import METRICS, POLICY_METRICS
 from paceline.algorithms.ppo_loss import PpoLoss, PpoVariant
 from paceline.algorithms.ppo_options import PpoOptions
@@ -41,7 +40,7 @@ FULL_RATE_STEPS = 128
 _MOST_UNITS = 1 << 20  # the most shuffled units in the epochs of one call to the engine
 
 
-class PpoLearner(BaseLearner):
+class PpoLearner(Learner):
     """The Learner of PPO and of every algorithm that derives from it."""
 
     def __init__(self, algorithm: PpoVariant, options: PpoOptions, setup: LearnerSetup) -> None:
