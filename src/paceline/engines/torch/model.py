@@ -93,9 +93,10 @@ class Model(nn.Module):
         return values.reshape(-1)
 
     def values(self, hidden: Tensor, actions: Tensor) -> Tensor:
-        """Those of Q-functions, as [critic, row]."""
+        """Return each Q-function's value of the actions, as [critic, row]."""
         seen = torch.cat([hidden, actions], dim=1)
-        return torch.stack([own(seen).reshape(-1) for own in (self.module.critic, *self.twins)])
+        critics = (self.module.critic, *self.twins)
+        return torch.stack([critic(seen).reshape(-1) for critic in critics])
 
     def forward(self, features: Tensor, pixels: Tensor, rnn_state: Tensor) -> tuple[Tensor, Tensor]:
         """One step of acting: the actor's outputs and the next recurrent state."""
