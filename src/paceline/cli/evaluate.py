@@ -60,16 +60,15 @@ def _evaluate(
         flags["opponents"] = {}
     values = _with_stored(run, flags, keep_opponents=not random_agents)
     env, model = values.pop("env", None), values.pop("model", None)
-    arguments = Options.parse(values).explicit_values() | {"video": video}
+    arguments = Options.parse(values).explicit_values()
+    arguments.update(deterministic=not sample, random_agents=random_agents, video=video)
     if in_every_seat:
         arguments["opponents"] = words
     is_path = run.exists() or not (str(run) == RANDOM or names_code(str(run)))
     policy = read_policy(run, model) if is_path else str(run)
     if env is None:
         raise OptionError(f"No config.toml beside {run} names an environment. Pass --env.")
-    result = evaluate(
-        policy, env, episodes, deterministic=not sample, random_agents=random_agents, **arguments
-    )
+    result = evaluate(policy, env, episodes, **arguments)
     _print(result, random_agents, against_others=bool(arguments.get("opponents")))
     if video:
         print(f"Wrote {video}")

@@ -8,7 +8,6 @@ from typing import Any, Protocol
 
 from paceline.acting.policy_file import PolicyFile, PolicyState
 from paceline.algorithms.base import Learner
-from paceline.algorithms.off_policy import ReplayLearner
 from paceline.data.experience import ActorState
 from paceline.data.weights import Weights
 from paceline.envs.calls import EnvCall
@@ -142,13 +141,7 @@ class RunState:
         self.health.forget_returns()
         self.counters.reseeds += 1
         for learner in self.learners.values():
-            saved = learner.state()
-            for moments in saved["moments"].values():
-                moments["foreign"] = True  # the next batch replaces statistics that no longer fit
-            saved.pop("adaptation", None)  # what PPO had seen of the old task's rewards
-            learner.restore(saved)
-            if isinstance(learner, ReplayLearner):
-                learner.leave_task()
+            learner.leave_task()
         self.requests.extend([self.weights()] * len(self.requests))
         if self.pool:
             self.pool = self._parts["snapshots"] = SnapshotPool(
