@@ -15,7 +15,13 @@ from paceline.collectors.base import join_results
 from paceline.collectors.worker import Worker, check_restart, gather, make_opener, stop_all
 from paceline.data.experience import Experience
 from paceline.data.weights import Weights
-from paceline.distributed.learner_worker import LearnerStart, LearnerWorker, restore_all, states_of
+from paceline.distributed.learner_worker import (
+    LearnerStart,
+    LearnerWorker,
+    UpdateResult,
+    restore_all,
+    states_of,
+)
 from paceline.distributed.placement import Placement
 from paceline.engines.base import Metrics
 from paceline.envs.calls import EnvCall
@@ -86,7 +92,7 @@ class LearnerPool:
         batches = self._placement.backend.share(experience.batches)
         row, self._last_row = self._last_row, None
         try:
-            results = self._ask("update", batches, progress, changes, row)
+            results: list[UpdateResult] = self._ask("update", batches, progress, changes, row)
         except UpdateLostError:
             self._dropped += experience.steps
             raise
