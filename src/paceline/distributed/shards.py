@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection
-from typing import NoReturn, cast
+from typing import NoReturn
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from paceline.data.sample_batch import SampleBatch
 from paceline.distributed.peers import Peers
 from paceline.engines.base import GRAD_NORM, Floats, Indices, Metrics, Rates
-from paceline.engines.interface import Engine, LocalBatch, Loss, split
+from paceline.engines.interface import Engine, LoadedBatch, Loss, split
 from paceline.engines.networks import Networks
 
 
@@ -30,7 +30,7 @@ class ShardedEngine(Engine):
         self._engine, self._peers, self.networks = engine, peers, engine.networks
 
     def load(self, batch: SampleBatch) -> "ShardedBatch":
-        local = cast(LocalBatch, self._engine.load(self.shard)) if len(self.shard) else None
+        local = self._engine.load(self.shard) if len(self.shard) else None
         return ShardedBatch(local, self.networks, self._peers)
 
     def replay(self, *arguments: object, **keywords: object) -> NoReturn:
@@ -47,7 +47,7 @@ class ShardedEngine(Engine):
 class ShardedBatch:
     """The LoadedBatch of all shards. `local` is this learner's shard, or None if that is empty."""
 
-    def __init__(self, local: LocalBatch | None, networks: Networks, peers: Peers) -> None:
+    def __init__(self, local: LoadedBatch | None, networks: Networks, peers: Peers) -> None:
         self._local, self._networks, self._peers = local, networks, peers
         self._gradient_size = len(networks.read("first_moments"))
         lengths = peers.gather(local.lengths if local else np.zeros(0, np.int64))
