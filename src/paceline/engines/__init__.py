@@ -4,17 +4,14 @@ PyTorch is imported only if it is used.
 """
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from paceline.data.model_spec import ModelSpec
+from paceline.engines.base import Network
 from paceline.engines.fused import FusedEngine, FusedLstmNetwork, FusedNetwork
 from paceline.engines.interface import Engine
 from paceline.engines.models import with_layers
 from paceline.errors import require
 from paceline.options import EngineOptions
-
-if TYPE_CHECKING:
-    from paceline.engines.torch.network import TorchNetwork
 
 
 def complete_spec(spec: ModelSpec) -> ModelSpec:
@@ -36,9 +33,7 @@ def make_engine(spec: ModelSpec, options: EngineOptions, seed: int) -> Engine:
     return TorchEngine(spec, options, seed)
 
 
-def make_network(
-    spec: ModelSpec, engine: str, device: str = "cpu"
-) -> "FusedNetwork | FusedLstmNetwork | TorchNetwork":
+def make_network(spec: ModelSpec, engine: str, device: str = "cpu") -> Network:
     if engine == "fused":
         return FusedLstmNetwork(spec) if spec.rnn_size else FusedNetwork(spec)
     require("torch", "torch", f"The model {spec.model!r} on the torch engine")
