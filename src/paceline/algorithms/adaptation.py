@@ -29,6 +29,8 @@ class Adaptation:
     in that order.
     """
 
+    _waiting: SampleBatch  # the steps of open episodes, where rewards come late
+
     def __init__(self, spec: ModelSpec, options: PpoOptions, *, whole_episodes: bool) -> None:
         self._spec, self._options, self._whole_episodes = spec, options, whole_episodes
         self._adaptive = options.adaptive()
@@ -103,7 +105,7 @@ class Adaptation:
         self.advantage_scale = AdvantageScale(**state.get("advantage_scale", {}))
         self._freaks = FreakRewards(len(self._spec.agents), state.get("freaks"))
         self._payback, no_steps = PaybackTest(), np.zeros(0, self._spec.step_type)
-        self._waiting: SampleBatch = SampleBatch(no_steps, np.zeros(0, HEAD), no_steps)
+        self._waiting = SampleBatch(no_steps, np.zeros(0, HEAD), no_steps)
         if state:
             self._payback.restore(state["payback"])
             self._waiting = SampleBatch.from_stored(self._spec.step_type, **state["waiting"])
