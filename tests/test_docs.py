@@ -37,3 +37,21 @@ def test_each_generated_page_is_current(script):
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_architecture_names_only_files_and_code_that_exist():
+    package = ROOT / "src/paceline"
+    files = [path.relative_to(ROOT).as_posix() for path in (*package.rglob("*"), *ROOT.glob("*"))]
+    files += [path.relative_to(ROOT).as_posix() for path in (ROOT / "tests").rglob("*")]
+    words = {
+        word for path in package.rglob("*.py") for word in re.findall(r"\w+", path.read_text())
+    }
+    prose = re.sub(r"```.*?```", "", (ROOT / "docs/architecture.md").read_text(), flags=re.DOTALL)
+    missing = []
+    for name in re.findall(r"`([^`]+)`", prose):
+        if re.fullmatch(r"\w[\w/]*(\.py|/)", name):
+            if not any(f"/{file}".endswith(f"/{name.rstrip('/')}") for file in files):
+                missing.append(name)
+        elif re.fullmatch(r"[A-Z][\w.]*|[a-z]+_\w+", name) and set(name.split(".")) - words:
+            missing.append(name)
+    assert not missing
