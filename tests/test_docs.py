@@ -41,7 +41,7 @@ def test_links_lead_to_files(page):
 
 def test_the_architecture_names_only_files_and_code_that_exist():
     package = ROOT / "src/paceline"
-    files = [path.relative_to(ROOT).as_posix() for path in (*package.rglob("*"), *ROOT.glob("*"))]
+    files = [path.relative_to(ROOT).as_posix() for path in (package, *package.rglob("*"))]
     files += [path.relative_to(ROOT).as_posix() for path in (ROOT / "tests").rglob("*")]
     words = {
         word for path in package.rglob("*.py") for word in re.findall(r"\w+", path.read_text())
