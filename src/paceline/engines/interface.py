@@ -114,9 +114,6 @@ class LoadedBatch(Protocol):
         arrays on the engine's device. A group of learners averages these."""
 
 
-LocalBatch = LoadedBatch
-
-
 class Engine(ABC):
     """Computes the gradients of a loss, and applies them to its `networks`."""
 
