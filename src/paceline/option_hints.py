@@ -91,7 +91,7 @@ def hint_for(
     meant = nearest[0]
     if meant in options:
         return f" Did you mean {spell(meant)!r}?"
-    if meant == "n_steps" and algo in ("sac", "dqn"):
+    if meant == "n_steps" and str(algo).lower() in ("sac", "dqn"):
         # For sac and dqn, Stable-Baselines3 means the number of rewards in a target.
         return hint_for("n_step", options, algo, spell)
 

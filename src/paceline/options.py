@@ -229,6 +229,12 @@ class ModelOptions(OptionGroup):
     )
 
 
+# The options that a ModelSpec keeps unchanged, in fields of the same names.
+SHAPE_OPTIONS = tuple(
+    n for n in ModelOptions.model_fields if n not in ("model", "normalize_images")
+)
+
+
 class EngineOptions(OptionGroup):
     """The engine"""
 

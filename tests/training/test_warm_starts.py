@@ -96,6 +96,16 @@ def test_a_central_critic_starts_anew_beside_the_old_actor():
         new.value([0, 1])
 
 
+@pytest.mark.parametrize(("old", "new"), [("ippo", "mappo"), ("mappo", "ippo")])
+def test_a_model_with_shared_layers_is_refused_a_critic_with_other_inputs(old, new):
+    def make():
+        return Scripted({"a_0": [(0, 3)], "a_1": [(0, 3)]})
+
+    policy = train(make, algo=old, model="lstm", steps=1).policy
+    with pytest.raises(PacelineError, match="global state of size"):
+        train(make, algo=new, init_from=policy, steps=1)
+
+
 def test_dagger_copies_a_rule_and_ppo_does_not_wreck_the_copy():
     copy = paceline.imitate(balance, "CartPole-v1", steps=4000, quiet=True)
     assert paceline.evaluate(copy.policy, "CartPole-v1", 5).mean_return == 500

@@ -2,8 +2,7 @@
 
 A model's weights are one flat vector of floats, and the table says where each layer lies in it.
 The fused engine, PyTorch, ONNX and the memory estimate all read this table, and policy files
-carry it. A new kind of layer needs an entry in KINDS below, and one in each engine:
-engines/kernels/layers.py, engines/torch/builtin.py and engines/onnx/network.py.
+carry it. docs/architecture.md lists the entries that a new kind of layer needs.
 """
 
 import math

@@ -25,6 +25,7 @@ OWN_MODEL = "own"
 # The names of action distributions: that of PPO, that of SAC, and the two of DQN.
 DEFAULT_DISTRIBUTION, SQUASHED_GAUSSIAN = "CategoricalGaussian", "SquashedGaussian"
 EPSILON_GREEDY, JOINT_EPSILON_GREEDY = "EpsilonGreedy", "JointEpsilonGreedy"
+_SWITCHES = ("normalize_images", "layer_norm")  # the fields of a spec that are off by default
 _MOST_CRITICS = 64  # so that a damaged file cannot ask for an endless table of layers
 
 
@@ -155,7 +156,7 @@ class ModelSpec:
         """
         choices: dict[str, Any] = {
             name: getattr(self, name)
-            for name in ("distribution", "normalize_images", "layer_norm")
+            for name in ("distribution", *_SWITCHES)
             if getattr(self, name) != getattr(ModelSpec, name)
         }
         return choices | {
@@ -190,6 +191,7 @@ class ModelSpec:
         critics = replace(critics, **description.get("critics", {}))
         if critics.count not in range(1, _MOST_CRITICS + 1):
             raise ValueError(f"it has {critics.count} critics")
+        switches: dict[str, Any] = {name: bool(description.get(name)) for name in _SWITCHES}
         observation_space = rebuild(description["observation_space"])
         return cls(
             tuple(description["agents"]),
@@ -201,7 +203,6 @@ class ModelSpec:
             state_size,
             rnn_size,
             distribution,
-            bool(description.get("normalize_images")),
-            bool(description.get("layer_norm")),
-            critics,
+            critics=critics,
+            **switches,
         )

@@ -44,7 +44,7 @@ class RolloutBuffer:
         self._latest[:] = np.where(self._valid[0], 0, NONE)
 
     def add(self, steps: StepTable, acting: Flags) -> None:
-        """Record a step of each row, with its action. Only those of `acting` rows count."""
+        """Copy every row's step into the next slot, and mark it valid where `acting` is true."""
         self._slot += 1
         if self._slot == len(self._valid):  # a rollout of whole episodes has no fixed length
             for name in _ARRAYS:

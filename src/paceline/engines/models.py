@@ -27,7 +27,7 @@ from paceline.data.spaces.observations import channels_first
 from paceline.data.spaces.tree import Space
 from paceline.engines.distributions import DISTRIBUTIONS, distribution_of
 from paceline.errors import EnvError, OptionError, did_you_mean
-from paceline.options import ModelOptions
+from paceline.options import SHAPE_OPTIONS, ModelOptions
 from paceline.runtime.imports import Reference
 
 # By the least side of an image, in pixels: each convolution's filters, their side, and its stride.
@@ -73,14 +73,12 @@ def make_spec(
         observations,
         ActionLayout(action_space),
         model,
-        options.hidden,
-        options.activation,
-        state_size,
+        state_size=state_size,
         distribution=distribution,
         normalize_images=options.normalize_images and convolves,
-        layer_norm=options.layer_norm,
         critics=critics,
         factory=factory,
+        **{name: getattr(options, name) for name in SHAPE_OPTIONS},
     )
     if convolves and not spec.images:
         raise OptionError(

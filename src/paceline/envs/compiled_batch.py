@@ -82,7 +82,8 @@ class CompiledEnvs(Envs):
         return self.count(self.run(step_copies))
 
     def run(self, kernel: Callable[..., Any], *arguments: Any) -> Any:
-        """Call `kernel(arrays, *arguments)`. A fault in the user's code gets its copy and step."""
+        """Call `kernel(arrays, *arguments)`. If the user's code raises, the error is raised again
+        with the number of the environment and of the step."""
         try:
             return kernel(self.arrays[:], *arguments)
         except (Exception, KeyboardInterrupt) as error:

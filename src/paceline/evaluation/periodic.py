@@ -26,7 +26,8 @@ _NEEDS_OWN_ENV = (
     "eval_every needs an environment that training does not step. Give a separate one as "
     "eval_env, or leave eval_every out and evaluate after the run."
 )
-_TRIAL_GAMES = 32  # enough that agents who earn independently are not taken for rivals
+# So many games test whether a game is zero-sum. In fewer, returns could look opposed by chance.
+_TRIAL_GAMES = 32
 
 
 class Evaluator:

@@ -12,7 +12,7 @@ from paceline.acting.actor import Actor
 from paceline.acting.config import ActorConfig, ActorStart
 from paceline.acting.players import RANDOM, OpenPlayer, PlayerRows
 from paceline.acting.policy_file import PolicyFile
-from paceline.algorithms import find_algorithm
+from paceline.algorithms import ALGORITHMS, find_algorithm
 from paceline.algorithms.imitation import IMITATION, Imitation
 from paceline.algorithms.off_policy import OffPolicy
 from paceline.collectors.base import Collector, InlineCollector
@@ -24,6 +24,7 @@ from paceline.envs.policy_mapping import PolicySpaces, map_policies
 from paceline.errors import OptionError
 from paceline.evaluation.play import check_fit
 from paceline.offline.demonstrations import DatasetCollector, from_pairs, minari_pairs, open_minari
+from paceline.options import ModelOptions
 from paceline.runs.config_file import ConfigFile
 from paceline.runs.folder import RunFolder
 from paceline.runs.policies import load_player, names_code
@@ -40,8 +41,8 @@ IMITATION_OPTIONS = (
     *("steps", "seed", "out", "checkpoint_every", "keep_checkpoints", "init_from", "quiet"),
     *("env_kwargs", "max_episode_steps", "policies", "info_sums", "num_envs", "rollout_len"),
     *("epochs", "minibatch_size", "lr", "anneal_lr", "ent_coef", "max_grad_norm"),
-    *("model", "hidden", "activation", "layer_norm", "normalize_images", "normalize_obs"),
-    *("sequence_len", "engine", "device", "threads", "log_std_init"),
+    *ModelOptions.model_fields,
+    *("normalize_obs", "sequence_len", "engine", "device", "threads", "log_std_init"),
     *("eval_every", "eval_episodes", "eval_env", "eval_env_kwargs"),
 )
 _DAGGER_STEPS, _UPDATES = 50_000, 50
@@ -74,10 +75,11 @@ def imitate(
     parsed, base = Options.parse(options), Path(*working_folder())
     if refused := sorted(parsed.model_fields_set - {*IMITATION_OPTIONS, "algo"}):
         raise OptionError(f"imitate has no use for {', '.join(refused)}.")
-    if parsed.algo not in ("ppo", "ippo", "sac", "dqn"):
+    replaying = [name for name, kind in ALGORITHMS.items() if kind.replays]
+    if str(parsed.algo).lower() not in ("ppo", "ippo", *replaying):
         raise OptionError(
-            "imitate takes the algo sac or dqn, for a policy that those can go on from. For any "
-            "other, leave it out."
+            f"imitate takes the algo {' or '.join(replaying)}, for a policy that those can go on "
+            "from. For any other, leave it out."
         )
     family = find_algorithm(parsed.algo)
     algorithm = Imitation(family if isinstance(family, OffPolicy) else None)

@@ -18,7 +18,7 @@ import tomli_w
 
 from paceline.data.storage import FORMAT, DamagedFileError, check_format, write_atomically
 from paceline.errors import FileError, OptionError
-from paceline.options import AUTO, OptionGroup
+from paceline.options import AUTO, SHAPE_OPTIONS, ModelOptions, OptionGroup
 from paceline.runs.descriptions import describe, describe_code
 from paceline.runs.fingerprint import label, plain_label
 from paceline.runtime.imports import Reference
@@ -158,7 +158,8 @@ def _with_later_options(values: dict[str, Any]) -> dict[str, Any]:
         values = {"normalize_images": False, "noise_exponent": 0.0, "past_selves": 0.0} | values
     if "exploration_steps" in values:  # a DQN run
         values.setdefault("joint_choices", False)
-    return {"layer_norm": False} | values
+    switches = (name for name in SHAPE_OPTIONS if ModelOptions.model_fields[name].default is False)
+    return dict.fromkeys(switches, False) | values
 
 
 def _as_toml(name: str, value: Any) -> Any:

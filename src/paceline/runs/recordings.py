@@ -17,6 +17,7 @@ from paceline.data.steps import Records
 from paceline.data.storage import reading
 from paceline.envs.policy_mapping import PolicySpaces
 from paceline.errors import FileError, OptionError, require
+from paceline.options import SHAPE_OPTIONS
 from paceline.runs.config_file import ConfigFile
 from paceline.runs.folder import RunFolder, policy_folder
 from paceline.runtime.machine import can_allocate, usable_memory
@@ -40,7 +41,7 @@ class RecordedEpisodes:
         if "spaces" not in values or not self._folder.has_recordings():
             raise FileError(f"{path} has no recorded episodes. Serve with record=True.")
         self.env: str | None = values.get("env")
-        names = ("model", "hidden", "activation", "layer_norm")
+        names = ("model", *SHAPE_OPTIONS)
         self.model: dict[str, Any] = {name: values[name] for name in names if name in values}
         with reading(self._folder.config, "server's config"):
             self.policies = {

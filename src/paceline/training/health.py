@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.data.model_spec import DEFAULT_DISTRIBUTION, ModelSpec
+from paceline.data.model_spec import ModelSpec
 from paceline.data.sample_batch import SampleBatch
 from paceline.evaluation.periodic import LIKELIEST, SAMPLED, SCORE
 from paceline.runs.progress import Row
@@ -59,11 +59,11 @@ class Health:
     Low entropy and clipped actions are normal for a policy that has finished learning, so they
     cause a warning only while the return is no better than at first."""
 
-    def __init__(self, options: Options, specs: Mapping[str, ModelSpec]) -> None:
+    def __init__(self, options: Options, specs: Mapping[str, ModelSpec], replays: bool) -> None:
         self._options, self._seen = options, _Seen(untrained=options.init_from is None)
         self._name, self._spec = next(iter(specs.items()))
         self._patience = min(max(options.steps // 2, _LEAST_PATIENCE), _MOST_PATIENCE)
-        self._on_policy = self._spec.distribution == DEFAULT_DISTRIBUTION
+        self._on_policy = not replays
         # Against itself, a policy's return says nothing of its strength.
         self._has_rivals = len(specs) > 1 or bool(options.past_selves)
 

@@ -13,6 +13,7 @@ from paceline.algorithms import family_of
 from paceline.data.model_spec import BUILT_IN_MODELS, OWN_MODEL, ModelSpec
 from paceline.engines.epsilon_greedy import with_joint_choices
 from paceline.errors import OptionError
+from paceline.options import SHAPE_OPTIONS
 from paceline.runs.folder import INITIAL_POLICY
 from paceline.runs.policies import read_policy
 from paceline.runtime.paths import user_path
@@ -36,7 +37,7 @@ def model_options(file: PolicyFile) -> dict[str, Any]:
     """Work out, from a trained policy, the options that its model was built with."""
     specs = list(file.specs.values())
     first = specs[0]
-    options = {name: getattr(first, name) for name in ("hidden", "activation", "layer_norm")}
+    options = {name: getattr(first, name) for name in SHAPE_OPTIONS}
     for policy in file.policies.values():
         columns = policy.spec.observations.continuous_columns() & policy.spec.plain_features
         if columns.any():  # only features that are standardised have a finite limit
@@ -81,10 +82,17 @@ def _fit(file: PolicyFile, spec: ModelSpec) -> PolicyState:
             "keys the same order and types, or copy the policy with paceline.imitate."
         )
     weights = replace(old.weights, version=0)
-    if spec.is_mlp and old.spec.state_size != spec.state_size:  # the critic starts anew
+    # A built-in critic that reads other inputs has to start anew.
+    if old.spec.state_size != spec.state_size and not spec.factory:
+        if not spec.is_mlp:
+            raise OptionError(
+                f"The critic of init_from reads a global state of size {old.spec.state_size}, and "
+                f"this run's of size {spec.state_size}. Only the model mlp can start its critic "
+                "anew. Use the same algo, or copy the policy with paceline.imitate."
+            )
         weights = replace(
             weights, parameters=weights.parameters[spec.layers.actor], value_scale=None
         )
     fitted = PolicyState(spec, weights, old.masked)
-    fitted.make_sampler()  # raises if the number of parameters is wrong
+    fitted.make_sampler()  # raises if a user's own model has another number of parameters
     return fitted

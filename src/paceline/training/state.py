@@ -73,7 +73,7 @@ class RunState:
         self.best_test_score: float | None = None
         self.actors: ActorState | None = None  # as it was after the last rollout learned from
         self.task: dict[str, str] = {}  # fingerprints of the options that define the task
-        self.health = Health(run.options, run.specs)
+        self.health = Health(run.options, run.specs, run.algorithm.replays)
         self.pool = SnapshotPool(self.requests[0], depth) if run.options.past_selves else None
         # Training returns choose the best policy, unless evaluation does or the policy plays its
         # own snapshots. If nothing chooses one, the latest policy counts as the best.

@@ -22,7 +22,7 @@ NOT_TO_INPUTS, TO_INPUTS = cast(bool, np.False_), cast(bool, np.True_)
 
 # The kinds of layer that a Net can run, and the activations, as the numbers that kernels compare.
 _KIND_CODES = {DENSE: 0, LAYER_NORM: 1}
-_DENSE = _KIND_CODES[DENSE]
+_DENSE, _LAYER_NORM = _KIND_CODES[DENSE], _KIND_CODES[LAYER_NORM]
 ACTIVATION_CODES = {"linear": LINEAR, "relu": RELU, "tanh": TANH}
 # The columns of `Net.layers`.
 _KIND, _ACTIVATION, _OFFSET = range(3)
@@ -107,7 +107,7 @@ def propagate(net: Net, pitch: int) -> Pointer:
         activation = net.layers[layer, _ACTIVATION]
         if net.layers[layer, _KIND] == _DENSE:
             layer_outputs(y, weights, x, sizes, activation)
-        else:
+        elif net.layers[layer, _KIND] == _LAYER_NORM:
             layer_norm.outputs(y, weights, x, spare, sizes, activation)
         x = y
     return x
@@ -135,7 +135,7 @@ def backward(net: Net, gradient: Floats, outputs: Pointer, pitch: int, to_inputs
             if layer > 0 or to_inputs:
                 activation = net.layers[layer - 1, _ACTIVATION] if layer > 0 else LINEAR
                 input_deltas(earlier, weights, delta, x, (height, width, pitch), activation)
-        else:
+        elif net.layers[layer, _KIND] == _LAYER_NORM:
             into_biases = at(into, width)
             layer_norm.standardize(earlier, x, spare, width, pitch)
             if len(gradient):

@@ -104,8 +104,9 @@ def transpose_weights(lstm: Lstm) -> None:
 def unroll(
     lstm: Lstm, features: Floats, rnn_state: Floats, bounds: Indices, sequences: Indices
 ) -> int:
-    """Run some sequences, each from the state of its first step. Returns their number of rows.
+    """Run the chosen `sequences` forward, each from the `rnn_state` of its first step.
 
+    This fills `lstm.outputs` with a row for each step, and returns the number of steps.
     Sequence `s` has the steps from `bounds[s]` to `bounds[s + 1]`.
     """
     width, padded, stride = lstm.width, lstm.lines.shape[2], lstm.gates.shape[1]
@@ -207,8 +208,9 @@ def backpropagate_through_time(lstm: Lstm, features: Floats, rows: int, gradient
 
     _to_inputs(lstm, weights, _TOP, rows)
     slopes, tanh = _line(lstm, _AT_EARLIER, _TOP), lstm.activation == tiles.TANH
-    for n in range(rows * padded):
-        slopes[n] *= ONE - encoded[n] * encoded[n] if tanh else np.float32(encoded[n] > 0)
+    if lstm.activation != tiles.LINEAR:
+        for n in range(rows * padded):
+            slopes[n] *= ONE - encoded[n] * encoded[n] if tanh else np.float32(encoded[n] > 0)
     if len(Net(*lstm.encoder).layers) > 1:
         _backpropagate_through_net(lstm, features, rows, gradient)
     else:

@@ -63,7 +63,7 @@ def _network(table: LayerTable, name: str) -> nn.Sequential:
     for layer in table.network(name).rows:
         module = _MODULES[layer.kind](*layer.shape)
         for tensor_name, tensor in module.named_parameters():
-            if tensor_name.startswith("bias"):
+            if "bias" in tensor_name:
                 nn.init.zeros_(tensor)
             elif tensor.ndim > 1:
                 nn.init.orthogonal_(tensor, initial_gain(table, layer))

@@ -68,7 +68,8 @@ class RemoteCollector:
             if self._recording and self._recording.failing:
                 self._recording.flush()
             outcome = self._take_in(upload._replace(batch=rewarded), len(sent) - len(rewarded))
-            if self._recording and upload.sequence:  # even a repeat: its first try may be unwritten
+            # A resent upload is flushed too, as the flush after its first arrival may have failed.
+            if self._recording and upload.sequence:
                 self._recording.flush()
         except FileError as error:
             self.warn("disk", f"Steps are refused, as they cannot be stored. {error}")
