@@ -88,7 +88,7 @@ def _fit(file: PolicyFile, spec: ModelSpec) -> PolicyState:
             raise OptionError(
                 f"The critic of init_from reads a global state of size {old.spec.state_size}, and "
                 f"this run's of size {spec.state_size}. Only the model mlp can start its critic "
-                "anew. Use the same algo, or copy the policy with paceline.imitate."
+                "anew. Use the algo and the agents that init_from was trained with."
             )
         weights = replace(
             weights, parameters=weights.parameters[spec.layers.actor], value_scale=None
