@@ -1,4 +1,4 @@
-"""The errors that a user can put right, and helpers for wording them."""
+"""Errors whose cause the user can fix, and helpers for wording their messages."""
 
 import difflib
 import importlib.util
@@ -44,7 +44,7 @@ def did_you_mean(name: str, choices: Iterable[str]) -> str:
 
 
 def require(module: str, extra: str, purpose: str) -> None:
-    """Refuse with the install command unless `module` can be imported."""
+    """If `module` is not installed, raise an error that says how to install the `extra`."""
     if importlib.util.find_spec(module) is None:
         raise PacelineError(
             f"{purpose} needs {module}, which is not installed. "

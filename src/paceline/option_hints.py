@@ -77,7 +77,7 @@ _NOTES = {name: note for names, note in _NOTES_BY_NAMES.items() for name in name
 def hint_for(
     name: str, options: Collection[str], algo: object = None, spell: Callable[[str], str] = str
 ) -> str:
-    """Sentences to follow "Unknown option", or nothing where no good guess can be made.
+    """A hint to append to the "Unknown option" error, or "" if there is no good guess.
 
     Only names in `options` are suggested. `spell` gives an option's name as the user would type it.
     """

@@ -15,7 +15,7 @@ from paceline.errors import OptionError
 from paceline.option_hints import hint_for
 from paceline.runtime.nesting import read_json
 
-ENDLESS = 2**62  # the `steps` of a run with no end, over which no rate anneals noticeably
+ENDLESS = 2**62  # `steps` for a run with no end; so large that annealing has no visible effect
 AUTO = "auto"  # the value that lets Paceline adapt an option during the run
 _LARGEST = 10**100 - 1  # Python refuses to print or store whole numbers of thousands of digits
 _MAY_BE_AUTO = ("gamma", "lam", "noise_exponent", "kl_coef", "max_grad_norm")
@@ -91,7 +91,7 @@ class OptionGroup(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _read_as_typed(cls, value: Any, info: ValidationInfo) -> Any:
-        """Accept values as flags and TOML spell them."""
+        """Convert the forms that values have on a command line or in TOML, such as "none"."""
         name = info.field_name or ""
         if isinstance(value, np.generic):
             value = value.item()
@@ -130,7 +130,7 @@ class OptionGroup(BaseModel):
 
 
 def read_opponents(value: Any) -> Any:
-    """Turn the flag's words, JSON or AGENT=PLAYER, into a dict from agent to players."""
+    """Parse the arguments of --opponents (JSON or AGENT=PLAYER) into a dict of players by agent."""
     words = [value] if isinstance(value, str) else value
     if not (isinstance(words, list | tuple) and all(isinstance(word, str) for word in words)):
         return value
@@ -229,7 +229,7 @@ class ModelOptions(OptionGroup):
     )
 
 
-# The options that a ModelSpec keeps unchanged, in fields of the same names.
+# The model options that are copied as they are into ModelSpec fields of the same names.
 SHAPE_OPTIONS = tuple(
     n for n in ModelOptions.model_fields if n not in ("model", "normalize_images")
 )

@@ -1,1 +1,1 @@
-"""The half that acts: deciding, recording, and trained policies."""
+"""The actor's side of training (choosing actions, recording steps), and trained policies."""

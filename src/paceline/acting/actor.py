@@ -47,7 +47,7 @@ class Actor:
             players[name] = PlayerRows(
                 opponents, spec, start.copies, config.seed, must_be_legal=True, copy_objects=True
             )
-        # The first heartbeat ends an actor's start-up, which has to cover any compiling.
+        # The first heartbeat marks the end of start-up, so a compiled task sends it once compiled.
         if not config.task.compiled:
             heartbeat(0)
         specs = config.specs | config.opponent_specs
@@ -103,7 +103,7 @@ class Actor:
 
     @contextmanager
     def _global_generators(self) -> Iterator[None]:
-        """Give the global random generators this actor's state, and then the caller's again."""
+        """Swap this actor's state into the global random generators, and restore them on exit."""
         with callers_state_kept(), self._streams:
             yield
 
@@ -188,7 +188,7 @@ class Actor:
             )
 
     def _arrays(self) -> dict[str, NDArray[Any]]:
-        """Writable views, each [copy, agent, ...], of all that lasts from rollout to rollout."""
+        """Writable views, each [copy, agent, ...], of the state kept between rollouts."""
         arrays = self._past.state() if self._past else {}
         for name, policy in self._policies.items():
             rows = (len(self.envs.copies), len(policy.sampler.spec.agents))
@@ -207,7 +207,7 @@ class Actor:
 
 
 def _with_sources(arrays: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
-    """Older checkpoints have no sources of held-back steps, and encode them in the versions."""
+    """Add the `held_sources` arrays that older checkpoints lack, by decoding `held_versions`."""
     return {
         f"{key.removesuffix('versions')}sources": decode_versions(versions)[1]
         for key, versions in arrays.items()

@@ -39,7 +39,7 @@ class ActorConfig:
 
     @cached_property
     def opponent_specs(self) -> dict[str, ModelSpec]:
-        """An actor treats each opponent as one more policy, whose steps it does not hand on."""
+        """An actor treats each opponent as one more policy, whose steps are not trained on."""
         spaces = self.task.spaces
         return {f"opponent {a}": spec_for_players(a, *spaces[a]) for a in self.opponents}
 
@@ -74,7 +74,7 @@ class ActorStart:
 
     @property
     def attempt(self) -> int:
-        """A number for each pair of `restarts` and `reseeds`. Only attempt 0 replays episodes."""
+        """`restarts` and `reseeds` packed into one number. Only attempt 0 replays open episodes."""
         return self.restarts + (self.reseeds << 32)
 
     def split(self, actors: int) -> list["ActorStart"]:

@@ -49,7 +49,7 @@ class PastSelves:
 
     def load(self, weights: Mapping[str, Weights]) -> None:
         """Begin a rollout, with the snapshots that came with the `weights`."""
-        self._infos_checked = dict.fromkeys(self._seats, 0)  # by policy: see `observe`
+        self._infos_checked = dict.fromkeys(self._seats, 0)  # infos already filtered by `observe`
         pool = next(iter(weights.values())).past_selves
         self._chances = {snapshot.version: chance for snapshot, chance in pool}
         spare = [self._samplers.pop(gone) for gone in self._samplers.keys() - self._chances.keys()]
@@ -78,7 +78,7 @@ class PastSelves:
         steps.records["sources"] = np.where(snapshot_rows, Source.PAST_SELF, Source.POLICY)
         versions = np.repeat(self._versions, taken.shape[1])
         for version in np.unique(versions[snapshot_rows]).tolist():
-            # If a snapshot has left the pool in mid-game, the nearest version plays on for it.
+            # If a snapshot has left the pool in mid-game, the nearest version takes its place.
             nearest = min(self._chances, key=lambda pooled: abs(pooled - version))
             chosen, before = snapshot_rows & (versions == version), steps.bytes.copy()
             next_state = self._samplers[nearest][policy].sample(steps, chosen, random, False)

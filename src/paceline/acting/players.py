@@ -56,8 +56,8 @@ def _random_action(layout: ActionLayout, mask: Flags | None, generator: np.rando
 class UniformSampler(Sampler):
     """Stands in for a network, and chooses uniformly among the legal actions.
 
-    Without `random`, PlayerRows will overwrite the acting rows, so this only makes sure that the
-    idle rows hold legal actions.
+    If `random` is None, a PlayerRows chooses for the rows whose turn it is, and this sampler only
+    makes sure that the other rows hold legal actions.
     """
 
     def __init__(self, spec: ModelSpec, random: np.random.Generator | None) -> None:
@@ -76,8 +76,9 @@ class UniformSampler(Sampler):
 class PlayerRows:
     """Lets players choose the actions in all of one policy's rows, from the raw observations.
 
-    Each row draws one of the players for each episode. The player's action is always the one that
-    is recorded. It is also the one executed in a `share` of the steps, which DAgger lowers from 1.
+    A row is one agent in one environment, and draws one of the players for each episode. The
+    player's action is always recorded, and is executed with probability `share`. That is 1 unless
+    DAgger lowers it, to let the policy's own action be executed.
     """
 
     def __init__(
@@ -94,8 +95,9 @@ class PlayerRows:
     ) -> None:
         """`agents` counts the agents that these players play in each copy, under any policy.
 
-        A player that is an object with a `reset` method may keep the state of one episode. So if it
-        plays several rows it is never reset, unless `copy_objects` gives each row a copy of it.
+        A player's `reset` method, if any, is called when an episode begins. A player that several
+        rows share is never reset, since their episodes overlap. `copy_objects` gives each row its
+        own copy of such a player.
         """
         self.share, self._mixing = 1.0, np.random.default_rng(seed)
         self._spec, self._must_be_legal, self._deterministic = spec, must_be_legal, deterministic
@@ -147,7 +149,7 @@ class PlayerRows:
     def _open(
         self, player: Policy | str | Callable[..., Any], row: int, agent: str
     ) -> tuple[Choice, Callable[[], object] | None]:
-        """The player's Choice for one row, and the function, if any, that begins its episodes."""
+        """The player's Choice for one row, and any function to call when an episode begins."""
         generator, deterministic = partial(next_generator, self._random, row), self._deterministic
         if isinstance(player, Policy):
             policy = copy.copy(player)  # with a recurrent state for this row alone

@@ -1,4 +1,4 @@
-"""`Policy`: the user's view of a trained policy. Paceline's own parts pass its PolicyFile."""
+"""`Policy`: the user's view of a trained policy. Internal code uses the PolicyFile inside it."""
 
 import os
 import warnings

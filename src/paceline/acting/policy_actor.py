@@ -103,7 +103,7 @@ class PolicyActor:
             self._rounding.look(self._envs.raw_observation(self._name, row))
 
     def _settle(self, truncations: int, faulty: int) -> None:
-        """Refuse a `faulty` row's reward, and keep the final observations of any `truncations`."""
+        """Raise if `faulty` is a row with a bad reward. Store truncated episodes' final inputs."""
         rows, buffer = self._rows, self.buffer
         if faulty != NONE:
             reason = f"The reward is {rows.rewards[faulty]}. Every reward must be finite."
@@ -141,7 +141,7 @@ class PolicyActor:
         return arrays | {f"held_{n.replace('rnn_state', 'memory')}": a for n, a in held.items()}
 
     def _error_at(self, row: int, reason: object, step: int | None = None) -> EnvError:
-        """An error that names the row's environment and agent, and by default its current step."""
+        """An error naming the row's environment, agent and `step` (by default the current one)."""
         step = self.buffer.lengths[row] if step is None else step
         agents = self.sampler.spec.agents
         copy, agent = divmod(row, len(agents))

@@ -1,4 +1,4 @@
-"""The data of a trained policy: what a policy file holds, and what Paceline's parts pass on."""
+"""The data of a trained policy: as stored in a policy file and passed around internally."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -47,7 +47,7 @@ class PolicyState:
         return policy
 
     def check(self) -> None:
-        """Raise ValueError unless the weights fit the spec. Kernels take their sizes on trust."""
+        """Raise ValueError unless the weights fit the spec. Kernels do not check array sizes."""
         spec, weights = self.spec, self.weights
         if any(part.shape != (spec.observations.features,) for part in weights.scaling):
             raise ValueError("its normaliser does not fit its observation space")
@@ -56,7 +56,7 @@ class PolicyState:
             if weights.parameters.shape not in ((spec.layers.size,), (spec.layers.actor.stop,)):
                 raise ValueError("its parameters do not fit its layers")
         elif max(spec.layers.size, spec.rnn_size) > weights.parameters.size:
-            # PyTorch would build the layers before it could compare them with the parameters.
+            # Check now: PyTorch would allocate oversized layers before it noticed the mismatch.
             raise ValueError("its layers are larger than its parameters")
         if not all(np.isfinite(part).all() for part in (weights.parameters, *weights.scaling[:2])):
             raise ValueError("its weights are not finite")

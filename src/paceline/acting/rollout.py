@@ -25,7 +25,7 @@ def roll_out(
     net: tuple[Any, ...],
     scaling: Floats,
 ) -> tuple[int, int, int]:
-    """Act, step and record for `rounds` rounds. `fields` are those of the environments' Copies.
+    """Act, step and record for `rounds` rounds. `fields` is a `Copies` as a plain tuple.
 
     The loop stops early at an unusable observation, mask or reward. It returns the last slot that
     it filled, that slot's number of truncations, and the row of a faulty reward or else NONE.

@@ -11,8 +11,8 @@ from paceline.errors import EnvError
 LOOKS = 128  # the check covers this many observations
 # Smaller values are never refused: tiny changes in them are usually a simulator's rounding error.
 _LEAST_SIZE = 1000.0
-# A change is lost if, relative to its value, it is below eight of float32's steps. A change below
-# the second bound is only float64's rounding error, so the feature counts as constant.
+# Bounds on a feature's range divided by its size. Below the first (8 float32 epsilons), the changes
+# are lost. Below the second they are only float64's rounding error, so the feature is constant.
 _FLOAT32_STEPS, _FLOAT64_NOISE = 2.0**-20, 2.0**-44
 
 
@@ -25,8 +25,8 @@ class RoundingCheck:
         self.looks_left = LOOKS
 
     def look(self, observation: Any) -> None:
-        """Take in one raw observation. After the last, raise EnvError if any feature has varied,
-        but by too little for float32 to show."""
+        """Take in one raw observation. After LOOKS of them, raise EnvError if any feature has
+        varied, but by too little for float32 to show."""
         self.looks_left -= 1
         for number, leaf in enumerate(self._leaves):
             values = leaf.read(observation)

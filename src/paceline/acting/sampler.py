@@ -31,8 +31,8 @@ class Sampler:
         weights: Weights | None = None,
         noise_exponent: float | None = None,
     ) -> None:
-        """A sampler that explores for a learner is given the run's `noise_exponent`, which weights
-        may then raise. Without it, samples are independent of each other."""
+        """`noise_exponent` sets how exploration noise is correlated in time, and loaded weights may
+        carry a higher one, which wins. With None, samples are always independent."""
         self.spec, self.version, self.network = spec, 0, network
         self._least_exponent, self.noise_exponent = noise_exponent, float(noise_exponent or 0)
         self._scaling = np.zeros((3, spec.observations.features), np.float32)
@@ -55,7 +55,7 @@ class Sampler:
 
     def warm_up(self) -> None:
         """Load the kernels, so that no step has to wait for them."""
-        for count in (1, 2):  # one row is contiguous, which is another type to Numba
+        for count in (1, 2):  # Numba compiles separately for one row, whose views are contiguous
             steps, acting = StepTable(self.spec, count), np.ones(count, bool)
             steps.check(acting)
             self.sample(steps, acting, np.zeros(count, np.uint64), False)
@@ -171,7 +171,7 @@ def sample_rows(
     net: tuple[Any, ...],
     scaling: Floats,
 ) -> bool:
-    """`Sampler.sample` for the fused MLP. If any step is unusable, it only returns False."""
+    """`Sampler.sample` for the fused MLP. Returns False, writing nothing, if a step is unusable."""
     if find_unusable(table, offsets, distribution.branches, acting, largest) != NONE:
         return False
     features = standardize(fields_of(table, offsets)[1], scaling[0], scaling[1], scaling[2])

@@ -16,7 +16,7 @@ _USE_LESS = "Lower num_envs, rollout_len, hidden or buffer_size, or make the spa
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    gc.freeze()  # imported objects live until exit, and scanning them for garbage slows it
+    gc.freeze()  # imported objects are never garbage, and scanning them would slow the exit
     with redirect_stdout(forgiving(sys.stdout)) as output, redirect_stderr(forgiving(sys.stderr)):
         try:
             return _run(arguments)
@@ -36,7 +36,7 @@ def _run(arguments: Sequence[str] | None) -> int:
     except PacelineError as error:
         print(f"paceline: {error}", file=sys.stderr)
         return 1
-    except MemoryError as error:  # the check before a run underestimates, so this can happen
+    except MemoryError as error:  # possible, as the memory check before a run underestimates
         print(f"paceline: Out of memory. {error} {_USE_LESS}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

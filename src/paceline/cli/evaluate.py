@@ -56,7 +56,7 @@ def _evaluate(
     episodes = flags.pop("episodes", 3 if video else 100)
     words = flags.get("opponents", [])
     in_every_seat = bool(words) and not any(map(_names_agents, words))
-    if in_every_seat:  # these words go to `evaluate` as they are, in place of the run's opponents
+    if in_every_seat:  # the players go straight to `evaluate`, in place of the run's opponents
         flags["opponents"] = {}
     values = _with_stored(run, flags, keep_opponents=not random_agents)
     env, model = values.pop("env", None), values.pop("model", None)
@@ -75,7 +75,7 @@ def _evaluate(
 
 
 def _names_agents(word: str) -> bool:
-    """Whether a word of --opponents is AGENT=PLAYER or JSON. A release's path has a "=" too."""
+    """Whether a value of --opponents is AGENT=PLAYER or JSON, and not a path that contains "="."""
     return ("=" in word or "{" in word) and not os.path.exists(word)
 
 
@@ -85,7 +85,7 @@ def _with_stored(run: Path, flags: dict[str, Any], *, keep_opponents: bool) -> d
     if not (run.exists() and config.exists()):
         return flags
     stored = ConfigFile.read(config)
-    # Another environment would not know the run's arguments.
+    # With --env, leave out the stored env_kwargs and info_sums, which are for the run's own.
     needed = ["model"] if "env" in flags else ["model", "env", "env_kwargs", "info_sums"]
     if keep_opponents and ("env" not in flags or "env" in stored.unsaved):
         needed.append("opponents")

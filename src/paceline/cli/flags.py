@@ -52,13 +52,13 @@ def add_option_flags(
 ) -> None:
     """Add a flag for each named option. Values stay text here, and `Options` parses them."""
     for subject, members in declared_in.by_subject().items():
-        group = parser.add_argument_group(subject)  # argparse leaves out one that stays empty
+        group = parser.add_argument_group(subject)  # --help does not show an empty group
         for name in (name for name in members if name in names):
             field = declared_in.model_fields[name]
             text = str(field.description)
             if show_defaults:
                 text += f" (default: {default_of(field)})"
-            # To argparse, help is a format string.
+            # argparse treats help as a format string, so "%" must be escaped.
             settings: dict[str, Any] = {"help": text.replace("%", "%%")}
             if field.annotation is bool:
                 settings["action"] = argparse.BooleanOptionalAction

@@ -17,7 +17,7 @@ from paceline.runs.progress import Row
 JUDGED_EPISODES = 20
 MOST_INFO_COLUMNS = 64
 _SAMPLE = 20  # the fewest episodes from which the usual range of returns is estimated
-_RARE = 10  # a return is an outlier if it lies this many usual ranges from the median
+_RARE = 10  # a return is an outlier if it lies this many times `usual_range` from the median
 _STANDARD_ERRORS = 4  # a wide margin, because the best of many scores is also the luckiest
 
 
@@ -25,8 +25,8 @@ _STANDARD_ERRORS = 4  # a wide margin, because the best of many scores is also t
 class Luck:
     """Estimates how much of a mean return may be luck, in a task with rare, large losses or gains.
 
-    Episodes that happen to miss a rare loss score best of all, and their spread gives no warning
-    of it. So the size of such events is remembered from the whole run.
+    A batch of episodes that happens to miss a rare loss has the highest mean, and its low variance
+    hides the risk. So the largest outliers of the whole run are remembered.
     """
 
     latest: list[float] = field(default_factory=list)  # the last few returns
@@ -61,9 +61,9 @@ class Luck:
 class EpisodeStats:
     """The latest statistics of finished episodes, and the best score so far."""
 
-    figures: Row = field(default_factory=dict)  # columns that repeat until more episodes finish
-    # The count and the sum of the returns in each recent update. Updates are kept whole, because
-    # cutting one could count the winner of a game without its loser.
+    figures: Row = field(default_factory=dict)  # logged again in each row until more episodes end
+    # The count and the sum of the returns in each recent update. An update is never split, because
+    # that could count the winner of a game without its loser.
     recent: list[tuple[int, float]] = field(default_factory=list)
     best_score: float | None = None
     luck: Luck = field(default_factory=Luck)
@@ -109,7 +109,7 @@ class EpisodeStats:
         episodes, total = map(sum, zip(*self.recent, strict=True))
         if episodes < JUDGED_EPISODES:
             return False
-        # A tie goes to the later policy. In zero-sum self-play all tie, but for rounding.
+        # A tie goes to the later policy. In zero-sum self-play, only rounding separates scores.
         score, tie = total / episodes, 1e-6 * self.figures["StdEpRet"] + self.luck.margin
         if self.best_score is None or score > self.best_score:
             self.best_score = score
@@ -137,7 +137,7 @@ class InfoStats:
             for prefix, values in (("Sum", info.sums), ("Info", info.last)):
                 for key, value in values.items():
                     samples[f"{prefix}/{key}"].append(value)
-        if finished:  # else the last values are repeated
+        if finished:  # if no episode has ended, the previous row's values are repeated
             self._columns = dict.fromkeys(self._columns, math.nan)
         room = MOST_INFO_COLUMNS - sum(name.startswith("Info/") for name in self._columns)
         for name in sorted(samples):  # sorted, so that the actors' timing cannot matter

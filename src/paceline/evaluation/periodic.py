@@ -26,7 +26,7 @@ _NEEDS_OWN_ENV = (
     "eval_every needs an environment that training does not step. Give a separate one as "
     "eval_env, or leave eval_every out and evaluate after the run."
 )
-# So many games test whether a game is zero-sum. In fewer, returns could look opposed by chance.
+# Episodes played to test whether a game is zero-sum. With fewer, it could look so by chance.
 _TRIAL_GAMES = 32
 
 
@@ -89,7 +89,7 @@ class Evaluator:
     def _opponents_for(self, policy: PolicyFile) -> Mapping[str, Player] | Player:
         """The run's opponents, or random ones if the policy plays all sides of a zero-sum game,
         where the agents' returns would cancel out however well it played."""
-        for player in (RANDOM, policy):  # random play may never score, and so show nothing
+        for player in (RANDOM, policy):  # try the policy too, as random play may never score
             if self._rivals is None:
                 games = self._play(player, episodes=_TRIAL_GAMES, deterministic=False)
                 self._rivals = _are_rivals(games)
@@ -97,7 +97,7 @@ class Evaluator:
 
 
 def _are_rivals(games: Evaluation) -> bool | None:
-    """Whether the agents' returns cancel out, in all or for some pair. None if no return varied."""
+    """Whether the returns of all agents, or of some pair, cancel out. None if no return varied."""
     returns = np.array([earned for earned in games.agent_returns.values() if np.ptp(earned)])
     if len(returns) < 2:
         return False if len(returns) else None

@@ -105,21 +105,21 @@ def evaluate(
         matchups, played = _matchups(opponents, at_random, task), []
         for number, matchup in enumerate(matchups[: options.episodes]):
             count = len(range(number, options.episodes, len(matchups)))
-            # The confidence interval needs independent episodes, so each seat has its own seed.
+            # The confidence interval needs independent episodes, so each matchup has its own seed.
             seat_seed = options.seed + number
             played += _play(player, matchup, task, count, seat_seed, deterministic, recorder)
     return summarize(played)
 
 
 def _matchups(opponents: object, at_random: list[str], task: Task) -> list[Opponents]:
-    """The seatings that share the episodes. Each maps the opponents' agents to their players."""
+    """The line-ups among which the episodes are divided. Each maps opposing agents to players."""
     if opponents is None or isinstance(opponents, Mapping):
         seatings = [opponents or {}]
         for agent in sorted(set(at_random) & set(seatings[0])):
             raise OptionError(f"{agent!r} is in both opponents and random_agents. Leave one out.")
     else:
         agents = [agent for agent in task.spaces if agent not in at_random]
-        # A lone agent is given the opponents too, so that `open_opponents` explains the mistake.
+        # With only one agent, opponents are a mistake. Pass them on for `open_opponents` to refuse.
         seatings = [
             {agent: opponents for agent in agents if agent != seat or len(agents) == 1}
             for seat in agents
@@ -186,8 +186,8 @@ def _play(
 def inspect_for(specs: Mapping[str, ModelSpec], source: EnvSource, seed: int) -> Task:
     """Inspect the environment in a form that the policies fit. The caller releases the task.
 
-    A policy that was trained on a registered vector form may fit only that form, because it can
-    have other spaces or arguments than the scalar form, as ALE's has.
+    The single environment is tried first, then its registered vector version. That version may have
+    other spaces or arguments, as in ALE, so a policy that was trained on it may fit nothing else.
     """
 
     def inspect(vector: bool) -> Task:

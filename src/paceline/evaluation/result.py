@@ -11,7 +11,7 @@ from paceline.runs.intervals import margin
 
 
 class Outcomes(NamedTuple):
-    """One seat's results. It wins a game by earning more than every agent of the other side."""
+    """One agent's results. It wins a game if its return is higher than every opponent's."""
 
     wins: int
     draws: int
@@ -19,8 +19,6 @@ class Outcomes(NamedTuple):
 
 
 class PlayedEpisode(NamedTuple):
-    """One episode of an evaluation."""
-
     returns: dict[str, float]  # of every agent
     seats: Sequence[str]  # the agents that the player played
     length: int

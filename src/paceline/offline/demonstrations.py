@@ -27,14 +27,14 @@ class DatasetCollector:
     and empty batches to the later ones, so the learner must keep what it is given."""
 
     batches: dict[str, SampleBatch]
-    steps: int  # what each update adds to the run's count: the examples that it trains on
+    steps: int  # how many examples an update trains on; this is added to the run's step count
 
     def request(self, weights: dict[str, Weights]) -> None:
         pass
 
     def receive(self) -> Experience:
         batches = self.batches
-        # Joining copies the empty slices, which would otherwise keep the dataset in memory.
+        # An empty slice is a view that would keep the dataset in memory. `join` makes a copy.
         self.batches = {name: SampleBatch.join([b.split(0)[0]] * 2) for name, b in batches.items()}
         masked = frozenset(n for n, batch in batches.items() if not batch.steps["masks"].all())
         return Experience(batches, self.steps, masked)

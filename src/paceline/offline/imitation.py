@@ -178,7 +178,7 @@ def _cloning(
         batches = teacher.examples(run.specs)
     else:
         batches = {name: from_pairs(teacher, spec) for name, spec in run.specs.items()}
-    # By default, make 30 passes over the examples, within bounds that allow at least 3 passes.
+    # The default is 30 passes over the examples. It is clamped, but never to fewer than 3 passes.
     examples = max(map(len, batches.values()))
     least = 400_000 if run.options.model == "mlp" else 60_000
     most = max(10 * least, 3 * examples)

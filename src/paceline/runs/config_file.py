@@ -26,7 +26,7 @@ from paceline.runtime.nesting import MOST_DEPTH, TooDeepError, check_depth, read
 
 Place = list[str | int]  # an option's name, then the keys and indices that lead to a part of it
 
-MAX_CONFIG_BYTES = 1 << 20  # the largest file of options, except a run's config.toml
+MAX_CONFIG_BYTES = 1 << 20  # the size limit for a file of options; a run's config.toml is exempt
 _OPENING = b"format = "
 # A file that is cut off between two lines is still valid TOML, so a run's file marks its end.
 _END_NOTICE, _END = b"# A run's options, down to the line that says End.\n", b"# End"
@@ -48,11 +48,9 @@ _KEY_OF_TOO_MANY_PARTS = re.compile(rf"(?:\.[\w \t-]*+){{{MOST_DEPTH + 1}}}")
 
 @dataclass(frozen=True)
 class ConfigFile:
-    """The content of a file of options."""
-
     values: dict[str, Any]  # the options by name, and `env` if the file has it
     unsaved: list[str]  # the options that were Python objects, which a file cannot hold
-    # A name and fingerprint for each unsaved option, its entries, and each `file.py:name`.
+    # Labels (name and fingerprint) of unsaved options, their dict entries, and `file.py:name` code.
     labels: dict[str, str] = field(default_factory=dict)
     following: list[str] = field(default_factory=list)  # learning rates that default to `lr`
 
@@ -72,7 +70,7 @@ class ConfigFile:
 
     @classmethod
     def read_whole(cls, path: Path) -> "ConfigFile":
-        """Read a run's config.toml. Refuse a cut-off one, or defaults would fill its gaps."""
+        """Read a run's config.toml. A truncated one is refused, as defaults would fill the gaps."""
         config, content = cls.read(path), path.read_bytes()
         has_last_table = {"env_kwargs", "spaces"} & {*config.values, *config.unsaved}
         if not has_last_table or (_END_NOTICE.strip() in content and _END not in content):
@@ -153,7 +151,7 @@ class ConfigFile:
 
 
 def _with_later_options(values: dict[str, Any]) -> dict[str, Any]:
-    """Add the options that a stored run predates, with the values that match how it trained."""
+    """Fill in options that are newer than a stored run, with values that match how it trained."""
     if "normalize_images" not in values:  # release 0.1
         values = {"normalize_images": False, "noise_exponent": 0.0, "past_selves": 0.0} | values
     if "exploration_steps" in values:  # a DQN run

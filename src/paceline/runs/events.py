@@ -23,7 +23,7 @@ _EMPTY_SECONDS = 3600
 class EventLog:
     """The writer of a run's event files. A checkpoint stores its `size` and `checksum`.
 
-    A running TensorBoard keeps its offset in a file, and then goes on to the next file by name. So
+    A running TensorBoard never rereads a file, and moves on to the next file in name order. So
     a file is only appended to. Any other change starts a new file, and empties the old one.
     """
 
@@ -53,7 +53,7 @@ class EventLog:
         """Write all the rows of the file `progress` as events, in a new file."""
         self._begin_file()
         self._write(Event(wall_time=time.time(), file_version="brain.Event:2"))
-        # A start at step 0 tells TensorBoard to drop what it has read from earlier files.
+        # A START event at step 0 tells TensorBoard to drop what it has read from earlier files.
         self._write(Event(wall_time=time.time(), session_log=SessionLog(status=SessionLog.START)))
         with open_table(progress) as table:
             for row in table.rows():

@@ -13,7 +13,7 @@ _USED: set[tuple[str, str]] = set()
 
 def fingerprint(value: object) -> str:
     """A digest of content and code, which is the same in any process and at any path."""
-    from paceline.runs.hasher import ContentHasher  # most runs have no object, and need no joblib
+    from paceline.runs.hasher import ContentHasher  # imports joblib, which most runs never need
 
     return str(ContentHasher().hash(value))[:DIGITS]
 
@@ -44,7 +44,7 @@ def changed_options(now: Mapping[str, str], *earlier: Mapping[str, str]) -> list
 
 
 def note_use(before: Mapping[str, str], after: Mapping[str, str]) -> None:
-    """Remember how a run changed its objects by using them, as by stepping an environment."""
+    """Record objects' labels before and after a run, since using an object can change its label."""
     _USED.update((before[option], after[option]) for option in before.keys() & after.keys())
 
 

@@ -33,7 +33,7 @@ _LOCK = ".lock"
 
 
 class GoodCheckpoint(NamedTuple):
-    """The newest checkpoint of a run that can be read."""
+    """A run's newest readable checkpoint."""
 
     path: Path
     damaged: dict[Path, str]  # each newer checkpoint, and what is wrong with it
@@ -76,7 +76,7 @@ class RunFolder:
 
     @classmethod
     def create(cls, out: Path | None, name: str, base: Path | None = None) -> "RunFolder":
-        """Claim `out`, which must hold nothing yet, or else the next free runs/NAME-N."""
+        """Create and lock `out`, which must be empty. The default is the next free runs/NAME-N."""
         runs = Path("runs")
         with writing(out or runs):
             if out is None:
@@ -184,7 +184,7 @@ class RunFolder:
 
 
 def _make_numbered_folder(stem: Path) -> Path:
-    """Make the first of STEM-1, STEM-2, ... that does not exist. Two runs never get the same."""
+    """Make the first of STEM-1, STEM-2, ... that does not exist. Safe for concurrent runs."""
     stem.parent.mkdir(exist_ok=True)
     for number in itertools.count(1):
         path = stem.with_name(f"{stem.name}-{number}")

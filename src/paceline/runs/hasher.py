@@ -1,7 +1,7 @@
 """joblib's hash of an object, extended to code and to objects that pickle refuses.
 
-Run folders store these hashes. If the hash of an unchanged object changes, a resume takes the
-run's task to have changed, and empties its replay buffer.
+Run folders store these hashes. If the hash of an unchanged object changes, a resume concludes
+that the run's task has changed, and empties the replay buffer.
 """
 
 import dis
@@ -28,7 +28,7 @@ _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), Path(__file__).parents[1])  # 
 
 class ContentHasher(NumpyHasher):  # type: ignore[misc]
     """joblib hashes what pickle writes. But pickle writes only the name of a function or a class,
-    writes equal tables differently if they were built differently, and refuses some objects."""
+    writes equal DataFrames differently if they were built differently, and refuses some objects."""
 
     def __init__(self) -> None:
         super().__init__("sha1")
@@ -59,7 +59,7 @@ class ContentHasher(NumpyHasher):  # type: ignore[misc]
             super().memoize(value)
 
     def reducer_override(self, value: Any) -> Any:
-        """Pickle an object's content as its state, since only a state may contain the object."""
+        """Pass the content as pickle's state: unlike arguments, it may refer back to the object."""
         content = _content(value)
         return NotImplemented if content is None else (str, (), content)
 
@@ -93,7 +93,7 @@ def _content(value: Any) -> tuple[Any, ...] | None:
         # A Box sets `low_repr` and `high_repr` when it is first printed.
         return type(value), vars(value) | dict.fromkeys(["_np_random", "low_repr", "high_repr"])
     if isinstance(value, Policy):
-        # The table of layers follows from the choices, and stored hashes do not include it.
+        # Leave out the layer table: the rest of the spec determines it, and stored hashes lack it.
         policies = {
             name: policy.describe() | {"blueprint": policy.spec.describe_choices()}
             for name, policy in file_of(value).policies.items()
@@ -121,7 +121,7 @@ def _function(function: FunctionType) -> tuple[Any, ...]:
     code, namespace = function.__code__, function.__globals__
     if _is_in_library(namespace.get("__file__")):
         return function.__module__, *bound
-    # A global that the function assigns to is left out, as a counter or a cache.
+    # A global that the function assigns to is left out: it is probably a counter or a cache.
     names = set(_globals(code, "LOAD_GLOBAL")) - set(_globals(code, "STORE_GLOBAL"))
     read = {name: namespace[name] for name in names if name in namespace}
     for name, module in read.items():

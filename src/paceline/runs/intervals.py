@@ -11,7 +11,7 @@ def margin(standard_error: float, degrees: float) -> float:
 
 
 def decimals(value: float, uncertainty: float = 0.0, fewest: int = 2) -> int:
-    """The decimals needed to show two digits of `uncertainty`, or of `value` if it has none."""
+    """The decimals needed to show two digits of `uncertainty`, or without one, of `value`."""
     scale = uncertainty if 1e-7 * abs(value) < uncertainty < math.inf else abs(value)
     if not 1e-12 < scale < math.inf:
         return fewest

@@ -89,7 +89,7 @@ def _read_release(folder: Path, model: str | Callable[..., Any] | None) -> Polic
         try:
             return PolicyFile.read(release_file(folder, version), model)
         except FileError:
-            if _released_version(folder) == version:  # if not, a live server has just moved on
+            if _released_version(folder) == version:  # else a newer one was just released
                 raise
 
 

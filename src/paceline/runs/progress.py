@@ -70,8 +70,6 @@ def open_text(path: Path) -> IO[str]:
 
 
 class ProgressLog:
-    """The writer of a progress file."""
-
     def __init__(
         self, path: Path, updates: int, warn: Callable[[str], None], trimmed: int = 0
     ) -> None:
@@ -108,7 +106,7 @@ class ProgressLog:
     def _rewrite(
         self, columns: Iterable[str], last_update: float = math.inf, first_update: float = -math.inf
     ) -> int:
-        """Keep the rows in a range of updates, and add new `columns`. Returns the rows' count."""
+        """Keep the rows in a range of updates, and add new `columns`. Returns the number kept."""
         path, kept = self._path, 0
         with replacing(path) as file, open_table(path) as table:
             added = [name for name in dict.fromkeys(columns) if name not in table.columns]

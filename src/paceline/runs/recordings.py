@@ -131,7 +131,7 @@ def check_size(size: int) -> None:
 
 
 def _follows(places: NDArray[np.int64]) -> NDArray[np.bool_]:
-    """For each step but the first: whether it directly follows the row before in one episode."""
+    """For each row but the first: whether it is the next step of the previous row's episode."""
     return np.asarray((np.diff(places[:, :_ENDING], axis=0) == (0, 0, 1)).all(axis=1))
 
 
@@ -155,7 +155,7 @@ def _records(table: Any, spec: ModelSpec, columns: Mapping[str, str]) -> Records
     import pyarrow.compute as pc
 
     records = np.zeros(len(table), spec.step_type)
-    records["masks"] = True  # recordings of earlier releases have no final_mask column
+    records["masks"] = True  # older recordings have no final_mask column
     for field, column in columns.items():
         stored, target = column in table.column_names, records[field]
         if not target.size or (column == "final_mask" and not stored):

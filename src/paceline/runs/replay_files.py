@@ -28,7 +28,7 @@ class ReplayFiles:
         self._folder, self._path, self._buffers = folder, folder.root / "replay", buffers
         self._warn = warn
         self._files: dict[str, dict[int, str]] = {name: {} for name in buffers}  # by segment number
-        # A buffer that takes steps back counts a rewind, and its files must then be written again.
+        # Each buffer's last seen `rewinds`. A rewind reuses slot numbers, so files are rewritten.
         self._rewinds = dict.fromkeys(buffers, 0)
         self._named_by: dict[Path, set[str]] = {}  # the segment files that each checkpoint needs
 
@@ -115,7 +115,7 @@ def _checked(slots: Bytes, buffer: ReplayBuffer) -> Bytes:
 
 
 def _named_by(checkpoint: Path) -> set[str]:
-    with suppress(FileError), reading(checkpoint, CHECKPOINT):  # a damaged checkpoint needs none
+    with suppress(FileError), reading(checkpoint, CHECKPOINT):  # a damaged one needs no files
         entries = read_tree(checkpoint, CHECKPOINT)[_KEY].values()
         return {file for entry in entries for file in entry["files"].values()}
     return set()

@@ -14,19 +14,19 @@ from paceline.evaluation.periodic import LIKELIEST, SAMPLED, SCORE
 from paceline.runs.progress import Row
 from paceline.training.options import Options
 
-# Sparse rewards take a while to find, so warnings wait for half of the run, within these steps.
+# Sparse rewards take a while to find, so warnings wait for half the run, clamped to these steps.
 _LEAST_PATIENCE, _MOST_PATIENCE = 2000, 200_000
-_LONG_EPISODE = 1000  # the commonest time limit
+_LONG_EPISODE = 1000  # steps; the most common time limit of environments
 # Returns are judged in blocks of episodes. A block has at least this many episodes, and every
 # block after the first spans at least this share of the run.
 _BLOCK_EPISODES, _BLOCK_SHARE = 20, 0.02
-# The return has fallen if it gives back this share of its gain, for this many blocks in a row.
+# The return counts as fallen once it has lost this share of its gain for this many blocks in a row.
 _FALL, _BLOCKS_DOWN = 0.75, 4
-# Exploration has collapsed below this share of the first entropy, or of a Gaussian's first width.
+# Exploration has collapsed when entropy, or a Gaussian's std, is below this share of its start.
 _COLLAPSED = 0.02
 _UNIT_ENTROPY = math.log(2 * math.pi * math.e) / 2  # of a Gaussian with a standard deviation of 1
 _LOOKED_AT = 256  # how many steps of each batch the checks read
-# If a smaller share of steps has more than one legal action, the sampled entropy may miss them all.
+# Entropy is judged only if this share of steps has several legal actions. It may miss rarer ones.
 _LEAST_SHARE_WITH_CHOICE = 0.05
 
 
@@ -39,7 +39,7 @@ class _Seen:
     extremes: list[float] = field(default_factory=list)  # the lowest and the highest return
     first_entropy: float | None = None
     clipped: float = 0.0  # the running share of Box actions that lie outside their bounds
-    # The open block: its first step, and the count, sum and sum of squares of its returns.
+    # The current block: its first step, and the count, sum and sum of squares of its returns.
     block: list[float] = field(default_factory=lambda: [0.0] * 4)
     # [mean, standard deviation] of the returns in the first, the best and the latest block.
     first: list[float] = field(default_factory=list)
@@ -109,7 +109,7 @@ class Health:
         least_steps = _BLOCK_SHARE * min(self._options.steps, 10 * _MOST_PATIENCE)
         if seen.first and row["TotalEnvInteracts"] - began < least_steps:
             return
-        # sac and dqn soon change the policy of init_from, so its block ends when they begin to.
+        # With init_from, sac and dqn end the first block early, at their first gradient step.
         changes_now = not (seen.first or seen.untrained) and row.get("GradSteps") and count > 2
         if count < _BLOCK_EPISODES and not changes_now:
             return
@@ -122,7 +122,7 @@ class Health:
         seen.first, seen.best = seen.first or seen.latest, max(seen.best, seen.latest)
         (first, _), (best, spread), (latest, _) = seen.first, seen.best, seen.latest
         gained = max(best - first, 0 if seen.untrained else abs(best))
-        # The best block may only have missed a rare loss, whose size other blocks have shown.
+        # The best block may just have missed a rare loss, so allow for the noisiest block's error.
         seen.largest_error = max(seen.largest_error, seen.latest[1] / math.sqrt(count))
         noise = max(spread, seen.latest[1], seen.first[1], 4 * seen.largest_error)
         is_down = best - latest > max(_FALL * gained, noise)

@@ -24,7 +24,7 @@ def read_initial(options: Options) -> tuple[PolicyFile, str]:
     """The policy of `init_from`, and the path that config.toml will give for it."""
     source = options.init_from
     if isinstance(source, Policy):
-        return file_of(source), INITIAL_POLICY  # an object has no path, so name the run's copy
+        return file_of(source), INITIAL_POLICY  # an object has no path; use the run's own copy
     if not isinstance(source, str | os.PathLike):
         raise OptionError(
             f"init_from takes a run folder, a policy file or a Policy, not {source!r}."
@@ -62,7 +62,7 @@ def fit_initial(file: PolicyFile, specs: Mapping[str, ModelSpec], options: Optio
         )
     for name, old_value in model_options(file).items():
         if name == "model" and new.factory and old_value not in BUILT_IN_MODELS:
-            continue  # the same model of the user's may be named in two ways
+            continue  # a custom model may be the same one under another name
         if (new_value := getattr(options, name)) != old_value:
             raise OptionError(
                 f"init_from has {name} {old_value}, and this run {new_value}. Leave {name} out, or "
@@ -82,7 +82,7 @@ def _fit(file: PolicyFile, spec: ModelSpec) -> PolicyState:
             "keys the same order and types, or copy the policy with paceline.imitate."
         )
     weights = replace(old.weights, version=0)
-    # A built-in critic that reads other inputs has to start anew.
+    # If the size of the global state has changed, a built-in critic is initialised anew.
     if old.spec.state_size != spec.state_size and not spec.factory:
         if not spec.is_mlp:
             raise OptionError(

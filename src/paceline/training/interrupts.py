@@ -15,7 +15,7 @@ class Interrupts:
 
     Inside `allowed` a signal raises at once, and elsewhere it is held back. A second signal always
     raises at once, except SIGHUP, which a closing terminal may send twice. If the program had its
-    own handler for the signal, that runs on exit, after the checkpoint has been written."""
+    own handler for the signal, `__exit__` calls that handler, after the checkpoint is written."""
 
     def __init__(self) -> None:
         self.received: int | None = None

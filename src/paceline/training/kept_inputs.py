@@ -26,7 +26,7 @@ class EarlierRun:
 
     folder: RunFolder | None = None
     unchanged: Collection[str] = ()  # the options that still have the value in its config.toml
-    lr_followers: list[str] = field(default_factory=list)  # rates that were set by its `lr`
+    lr_followers: list[str] = field(default_factory=list)  # learning rates that defaulted to `lr`
 
     @classmethod
     def of(cls, folder: RunFolder, config: ConfigFile, overrides: Collection[str]) -> "EarlierRun":
@@ -59,7 +59,7 @@ class EarlierRun:
 
 
 def label_opponents(policies: Mapping[str, PolicyFile]) -> dict[str, str]:
-    """Fingerprint the opponents' weights, to notice when a path has come to hold other ones."""
+    """Fingerprint the opponents' weights, so that a resume notices if they have changed."""
     parameters = [
         policy.weights.parameters for file in policies.values() for policy in file.policies.values()
     ]

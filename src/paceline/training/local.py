@@ -51,7 +51,7 @@ def start_run(env: object, config: PathLike | None, values: dict[str, Any]) -> T
     if config is not None:
         stored = read_given_config(config)
         earlier = EarlierRun.of(RunFolder(Path(config).parent), stored, values)
-        if "lr" in values:  # a rate that only copied the stored lr must copy the new one
+        if "lr" in values:  # learning rates that defaulted to the stored lr follow the new one
             for name in earlier.lr_followers:
                 stored.values.pop(name, None)
         values = stored.overridden_by(values)
@@ -73,7 +73,7 @@ def resume_run(path: PathLike, overrides: Mapping[str, object]) -> TrainingLoop:
         stored, fresh = folder.read_config(), not folder.checkpoints()
         _check_resume(folder.path, stored, overrides)
         values = stored.overridden_by(overrides)
-        if fresh and folder.initial.exists():  # the original of this copy may have trained on
+        if fresh and folder.initial.exists():  # use the copy: the original may have changed
             values["init_from"] = folder.initial
         if "env" not in values:
             raise FileError(f"{folder.config} names no environment. Pass env=...")
@@ -100,7 +100,7 @@ class LocalRun:
         self._env = source.text or env
         # Fingerprint the user's objects now, because using them may change them.
         self._labels = ConfigFile.of(self._env, options).labels
-        # config.toml keeps the opponents' paths. The run plays what those paths hold right now.
+        # config.toml stores the opponents' paths, but the run uses the policies as read here.
         named_opponents, files = options.opponents, earlier.opponents(options.opponents)
         options = options.with_values(
             opponents={
@@ -112,7 +112,7 @@ class LocalRun:
         task = Task.inspect(
             replace(source, info_sums=options.info_sums),
             options.seed,
-            # A copy in a vector environment cannot wait for the others' episodes to end.
+            # To collect whole episodes, a finished copy must pause, which vector envs cannot do.
             vector=source.suits_vector_form() and not algorithm.whole_episodes,
             needs_state=algorithm.central_critic,
             keep=True,
@@ -146,7 +146,7 @@ class LocalRun:
         self._run = replace(run, options=self.options, opponent_files=files)
 
     def open(self, folder: RunFolder) -> TrainingLoop:
-        """Open the run in a claimed folder. The loop takes over the closing of its resources."""
+        """Open the run in an already locked folder. The returned loop closes the resources."""
         options, actor_config, task = self.options, self.actor_config, self.actor_config.task
         config = ConfigFile.of(self._env, options)
         labels = {name: self._labels.get(name, text) for name, text in config.labels.items()}
@@ -214,7 +214,7 @@ def _check_resume(path: Path, stored: ConfigFile, overrides: Mapping[str, object
             "pass it to train or imitate as init_from."
         )
     unknown = overrides.keys() - {*Options.model_fields, *stored.values, *stored.unsaved, "env"}
-    Options.parse_exactly({name: overrides[name] for name in unknown})  # refuses any, with a hint
+    Options.parse_exactly({name: overrides[name] for name in unknown})  # raises if there are any
     allowed = (*RESUME_OPTIONS, *stored.unsaved, "env")
     if fixed := [name for name in overrides if name not in allowed]:
         raise OptionError(

@@ -47,7 +47,7 @@ class TrainingLoop:
     ) -> None:
         self.state, self.log, self.console = state, log, log.console
         self.resources, self.closed = ExitStack(), False  # `close` closes the resources
-        self.learner_pool: LearnerPool | None = None  # makes the updates of several learners
+        self.learner_pool: LearnerPool | None = None  # set if there are several learner processes
         self._run, self._options = state.run, state.run.options
         self._open_collector = open_collector
         self._checks = {name: DataChecks(spec) for name, spec in state.run.specs.items()}
@@ -70,13 +70,13 @@ class TrainingLoop:
     def rows(self, *, hold_signals: bool) -> Iterator[Row]:
         """Train to the planned number of steps, and yield the row of each update.
 
-        A timed checkpoint waits until the caller asks for the next row. With `hold_signals`, so
-        does a first Ctrl-C or other signal.
+        A periodic checkpoint is written only once the caller asks for the next row. With
+        `hold_signals`, a first Ctrl-C or other signal is also held back until then.
         """
         self.start()
         steering = self.state.steering
         self._turn, steering.cut_short = steering.cut_short, None
-        if self._turn:  # the user's loop body never finished with this row, so it gets it again
+        if self._turn:  # the user's loop body was interrupted on this row, so yield the row again
             self.log.latest_row = self._turn.row
             yield from self._hand_over(dict(self._turn.row), hold_signals)
         while self.state.counters.steps < self._options.steps:
@@ -184,7 +184,7 @@ class TrainingLoop:
             del calls[unfinished.start : unfinished.stop]
             self._turn = self._turn._replace(first_call=len(calls))
             self._unfinished_calls = range(0)
-            # Environments that are open have had those calls, so they are made anew.
+            # Any open environments have already received those calls, so they are made anew.
             self._workers.close()
             vars(self).pop("_collector", None)
             self._next_rollout = self.state.counters.updates
@@ -193,7 +193,7 @@ class TrainingLoop:
     def _request(self, wanted: int) -> None:
         """Ask the collector for rollouts until `wanted` requests are open.
 
-        After a resume, each stored `call_envs` is repeated before the same rollout as at first.
+        After a resume, each stored `call_envs` is repeated before the rollout it first preceded.
         """
         state, collector = self.state, self._collector
         while True:
@@ -218,7 +218,7 @@ class TrainingLoop:
         for notice in experience.notices:
             self.console.warn(notice)
         if self._options.init_from is not None and not state.counters.updates:
-            self._evaluate(state.requests[0])  # a trained policy stays the best until it is beaten
+            self._evaluate(state.requests[0])  # the starting policy competes for the best too
         self._mid_update = True
         try:
             metrics = self._update(experience, waited)
@@ -239,7 +239,7 @@ class TrainingLoop:
             for notice in state.health.notices(row, experience.batches):
                 self.console.warn(notice)
         self._run.algorithm.after_update(dict(row))
-        if state.counters.updates == 1:  # refuse a state that cannot be stored before much is lost
+        if state.counters.updates == 1:  # fail early if the algorithm's state cannot be saved
             encode(self._run.algorithm.save_state(), "What save_state() returns")
         if self.learner_pool:
             self.learner_pool.after_update(row)
@@ -273,7 +273,7 @@ class TrainingLoop:
         counters.environment += experience.env_seconds
         counters.acting += experience.acting_seconds
         counters.learning += time.perf_counter() - began
-        if self._options.actors or self._options.remote:  # else that time was spent acting
+        if self._options.actors or self._options.remote:  # otherwise this process was acting
             counters.waiting += waited
         return _weighted_means(learned) | scores | experience.metrics
 

@@ -15,17 +15,17 @@ _DRAW_BYTES = 24  # for each step that is drawn from a replay buffer
 
 
 def check_memory(specs: Collection[ModelSpec], options: Options, algorithm: BaseAlgorithm) -> None:
-    """The estimate is a low one, so that no run that would fit is refused."""
+    """Refuse a run that cannot fit in memory. The estimate is low, so a run that fits passes."""
     steps = options.num_envs * options.rollout_len
     if algorithm.whole_episodes:
         steps = max(steps, options.episodes_per_update)
     step_bytes = sum(spec.step_type.itemsize * len(spec.agents) for spec in specs)
     weight_bytes = 4 * sum(spec.layers.size for spec in specs)  # 0 for the user's own model
     local = options.ray_address is None
-    needs = {  # bytes, by the options that would lower them
+    needs = {  # bytes needed, keyed by the options that the user could lower
         # The actor's buffer, the batch, and the learner's inputs.
         "num_envs or rollout_len": 3 * steps * step_bytes // (1 if local else options.learners),
-        # The weights, their gradient, Adam's two moments, and the copy that acts.
+        # The weights, their gradient, Adam's two moments, and the actor's copy.
         "hidden": 5 * weight_bytes,
         "max_lag": 0 if options.remote else options.max_lag * weight_bytes,
     }

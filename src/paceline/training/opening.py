@@ -29,16 +29,16 @@ def open_run(
     extras: Mapping[str, Checkpointed] | None = None,
     make_log: Callable[[RunState, RunFolder, ConfigFile, Console], RunLog] = RunLog,
 ) -> TrainingLoop:
-    """Start a run in a claimed folder, or restore it from the folder's newest good checkpoint.
+    """Start a run in a locked folder, or restore it from the folder's newest good checkpoint.
 
     Args:
-        resources: Closes the learners.
+        resources: The stack that will close the learners.
         open_collector: Makes the source of experience, when the loop first needs some.
         headline: The run's first line on the console. `notices` follow it as warnings.
         extras: Further objects to store in checkpoints, by key.
     """
     options = run.options
-    if not folder.config.exists():  # written first, so that even a kill now leaves a run to resume
+    if not folder.config.exists():  # written first, so a run killed during setup can be resumed
         config.write(folder.config)
     console = Console(folder.log, options.steps, quiet=options.quiet)
     if not options.remote:
@@ -47,7 +47,7 @@ def open_run(
     for notice in notices:
         console.warn(notice)
 
-    if options.learners > 1:  # their processes use the devices, and these learners are only copies
+    if options.learners > 1:  # the learner processes use the GPUs; this process only keeps copies
         options = options.with_values(device="cpu")
     initial = {name: p.weights for name, p in run.initial.policies.items()} if run.initial else None
     learners = resources.enter_context(

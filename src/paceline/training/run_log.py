@@ -29,7 +29,7 @@ class RunLog:
         self.state, self.folder, self.console = state, folder, console
         self._options, self._config = state.run.options, config
         self.latest_row: Row = {}  # the row that `add_user_columns` adds to
-        self._unsent: Row = {}  # the columns that TensorBoard has not had yet
+        self._unsent: Row = {}  # the columns that have not been sent to TensorBoard yet
         buffers = {
             name: learner.replay
             for name, learner in state.learners.items()
@@ -62,7 +62,7 @@ class RunLog:
             console.say(f"Starting from {self._options.init_from}")
         if not checkpoint and (recorded := sum(map(len, buffers.values()))):
             console.say(f"Starting with {recorded:,} recorded observations in the replay buffer")
-        config.write(folder.config)  # store a resume's new options only now that they have worked
+        config.write(folder.config)  # last, so that a resume that fails keeps the old options
 
     def add_row(self, metrics: Row) -> Row:
         """Write and show an update's row, with the latest values of the user's columns."""
@@ -81,7 +81,7 @@ class RunLog:
             self._unsent |= metrics | {"TotalEnvInteracts": self.latest_row["TotalEnvInteracts"]}
 
     def flush(self) -> None:
-        """Send the latest row to TensorBoard. This waits until the user can add no more columns
+        """Send the latest row to TensorBoard. Call this only once the user can add no more columns
         to the row, because an event cannot be changed once it is written."""
         unsent, self._unsent = self._unsent, {}
         if unsent:
@@ -133,7 +133,7 @@ class RunLog:
     def summary(self) -> str:
         counters = self.state.counters
         environment = f"environment {counters.environment:.1f} s"
-        if counters.acting and not counters.environment:  # one kernel has stepped and acted
+        if counters.acting and not counters.environment:  # one kernel did both, timed as acting
             environment = "environment"
         each = " in each actor" if self._options.actors else ""
         summary = (
@@ -158,7 +158,7 @@ class RunLog:
                 f"{checkpoint.path.name}."
             )
         console.say(f"Resuming from step {state.counters.steps:,}")
-        # Older checkpoints do not record their task, and config.toml still has it.
+        # Older checkpoints do not record their task, so config.toml is the fallback.
         if changed := changed_options(state.task, stored_task, folder.read_config().task()):
             self._forget_old_task(changed)
         else:

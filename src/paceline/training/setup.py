@@ -45,7 +45,7 @@ class ResolvedRun(Generic[OptionsT_co]):
     initial: PolicyFile | None  # the weights of `init_from`; None if a checkpoint replaces them
     evaluator: Evaluator | None
     recorded: dict[str, SampleBatch]  # the steps of `replay_from`, until the learners take them
-    lr_followers: list[str]  # the learning rates that change whenever the user changes `lr`
+    lr_followers: list[str]  # the learning rates that default to `lr`, and so change with it
     opponent_files: dict[str, PolicyFile] = field(default_factory=dict)  # by their paths
     # False if the training returns are not the policy's, as in imitation. They then neither choose
     # the best policy nor cause warnings.

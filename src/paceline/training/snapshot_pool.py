@@ -11,7 +11,7 @@ from paceline.runs.progress import Row
 ELO = "Elo"
 MOST_SNAPSHOTS, UPDATES_BETWEEN = 16, 10
 FIRST_RATING = 1000.0
-_K = 2.0  # the most that one game moves the rating; an update has dozens
+_K = 2.0  # Elo's K: the most that one game moves the rating. An update has dozens of games.
 _NEWEST_SHARE = 0.02  # the weight of the newest game in a snapshot's running score
 _LEAST_ODDS = 0.01  # so that a beaten snapshot is still tried, and noticed if it wins again
 
@@ -30,7 +30,7 @@ class SnapshotPool:
     def __init__(self, first: dict[str, Weights], depth: int) -> None:
         self.rating = FIRST_RATING
         self._standings = {_version(first): _Standing(self.rating)}
-        # For each open request for a rollout, oldest first: the chance of each snapshot's version.
+        # For each open request for a rollout, oldest first: each snapshot's chance, by version.
         self._chances = deque([self._current_chances()] * depth, maxlen=depth)
         self._weights = {_version(first): first}
 
@@ -43,7 +43,7 @@ class SnapshotPool:
         }
 
     def record(self, games: Iterable[tuple[int, float]], weights: dict[str, Weights]) -> Row:
-        """Rate an update's (snapshot version, policy's score) games. `weights` are its result."""
+        """Rate `games`, each (snapshot version, policy's score). `weights` are the updated ones."""
         for version, score in games:
             if standing := self._standings.get(version):
                 expected = 1 / (1 + 10 ** ((standing.rating - self.rating) / 400))

@@ -37,7 +37,7 @@ class Counters:
     trimmed: int = 0  # the number of oldest rows that were deleted to keep the logs small
     events_size: int = 0  # bytes in TensorBoard's events file
     events_checksum: int | None = None
-    # Since the last update: failed rollouts, and decisions to restart episodes with new seeds.
+    # Since the last update: how many rollouts failed, and how often new seeds were called for.
     failures: int = 0
     reseeds: int = 0
     # Seconds spent in all and on each kind of work, added up over every resume.
@@ -71,12 +71,12 @@ class RunState:
         self.masked: set[str] = set()  # the policies that have been given action masks
         self.best: dict[str, Weights] | None = None
         self.best_test_score: float | None = None
-        self.actors: ActorState | None = None  # as it was after the last rollout learned from
+        self.actors: ActorState | None = None  # their state after the last rollout trained on
         self.task: dict[str, str] = {}  # fingerprints of the options that define the task
         self.health = Health(run.options, run.specs, run.algorithm.replays)
         self.pool = SnapshotPool(self.requests[0], depth) if run.options.past_selves else None
-        # Training returns choose the best policy, unless evaluation does or the policy plays its
-        # own snapshots. If nothing chooses one, the latest policy counts as the best.
+        # The best policy is chosen by training returns, unless the run evaluates or plays against
+        # its own snapshots. If no best policy is chosen, the latest counts as the best.
         self.rank_by_returns = run.judge_returns and not (run.evaluator or self.pool)
         self._parts: dict[str, Checkpointed] = {
             "health": self.health,
@@ -114,7 +114,7 @@ class RunState:
         return dict.fromkeys(self.run.lr_followers, changes["lr"]) | changes
 
     def calls_made(self) -> tuple[EnvCall, ...]:
-        """The `call_envs` that the environments had received when `self.actors` was taken."""
+        """The `call_envs` that the environments had received when `self.actors` was saved."""
         return tuple(call for call in self.steering.calls if call.rollout < self.counters.updates)
 
     @contextmanager
@@ -122,7 +122,7 @@ class RunState:
         """If the block's rollout fails, decide whether a resume replays it or starts new episodes.
 
         An EnvError, such as for a NaN reward, would only recur in a replay. Any other exception may
-        have a passing cause, or one that the user mends, so it gets one exact replay.
+        be transient, or the user may fix its cause, so the rollout is replayed exactly, once.
         """
         try:
             yield
@@ -133,7 +133,7 @@ class RunState:
             raise
 
     def leave_task(self) -> None:
-        """Forget everything about the old task except the networks, after a resume changed it.
+        """After a resume has changed the task, forget all about the old one except the networks.
 
         Open episodes are abandoned too, since their returns would mix two tasks.
         """
@@ -149,7 +149,7 @@ class RunState:
             )
 
     def follow_curriculum(self) -> None:
-        """Before an update, forget steps and scores from before a task-changing `call_envs`."""
+        """If a `call_envs` has changed the task, drop the old task's steps and scores."""
         least_slots = self.run.options.learning_starts
         if self.curriculum.advance(self.counters.updates, self.learners, least_slots):
             self.health.forget_returns()
@@ -182,7 +182,7 @@ class RunState:
         for name, learner in self.learners.items():
             learner.restore(saved["learners"][name])
         requests = [rebuild_weights(weights) for weights in saved["requests"]]
-        # If max_lag has been raised since, the oldest weights fill the further requests.
+        # If max_lag has been raised since, the extra requests get the oldest weights.
         self.requests.extend(requests[:1] * len(self.requests) + requests)
         self.counters = Counters(**saved["counters"])
         self.masked = set(saved["masked"])

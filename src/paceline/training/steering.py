@@ -11,7 +11,7 @@ from paceline.runs.progress import Row
 
 # Changes of the task within the latest fifth of the run so far count as one gradual change.
 _GRADUAL_SHARE = 0.2
-# Ten or more changes within the latest half of the run are a ramp, whose steps are probably small.
+# Ten or more changes within the latest half of the run are a ramp: each is probably small.
 _RAMP_CHANGES, _RAMP_SHARE = 10, 0.5
 
 
@@ -57,7 +57,7 @@ class Steering:
 
 
 class Curriculum:
-    """Drops replayed steps that a `call_envs` has made obsolete. Part of the checkpoint.
+    """Drops replay steps that a `call_envs` has made obsolete. Part of the checkpoint.
 
     After a single change, a replay buffer keeps only the steps since. A ramp changes the task at
     every update, and that rule would leave nothing to learn from. So while changes keep coming,
@@ -66,7 +66,7 @@ class Curriculum:
 
     def __init__(self) -> None:
         self.due: set[int] = set()  # the number of the first rollout after each pending change
-        # For each policy: how many slots its replay buffer had been given at each change.
+        # For each policy: the value of its replay buffer's `added` count at each change.
         self._changes: dict[str, list[int]] = {}
 
     def describe(self) -> dict[str, Any]:

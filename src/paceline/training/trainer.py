@@ -66,8 +66,8 @@ class Trainer:
     def __iter__(self) -> Iterator[Row]:
         self._refuse_if_closed()
         try:
-            # A signal waits for the loop's body only within `with`. Otherwise, if the body then
-            # broke out, there would be no place left to raise the signal's exception.
+            # Signals are held back during the user's loop body only inside `with`. Without it, a
+            # `break` would leave no place to raise the exception of a held signal.
             yield from self._loop.rows(hold_signals=self._entered)
         except BaseException as error:
             left_early = isinstance(error, GeneratorExit)
@@ -76,7 +76,7 @@ class Trainer:
                 with suppress(KeyboardInterrupt, SystemExit) if left_early else nullcontext():
                     self._loop.close(None if left_early else error)
             elif left_early:
-                with suppress(FileError):  # the user could not catch it here; `close` tries again
+                with suppress(FileError):  # uncatchable after a `break`; `close` will save again
                     self._loop.save()
             raise
         if self._entered:

@@ -21,12 +21,12 @@ from paceline.training.options import Options
 # Actor processes take a second or two to start, so a run with less stepping than this uses none.
 _WORTH_PROCESSES_SECONDS = 5.0
 _PROBE_STEPS, _PROBE_SECONDS = 30, 0.05
-# A thread with fewer environments or steps than these would gain less than it costs in Python.
+# The fewest environments, and steps of a rollout, that repay a thread's overhead in Python.
 _ROWS_A_THREAD, _STEPS_A_THREAD = 8, 1024
 
 
 def count_actors(config: ActorConfig, options: Options) -> int:
-    """The number of actor processes, from the user or else chosen, and checked against the run."""
+    """The number of actor processes: the user's, or a default. Raises if the run cannot use it."""
     is_set = "actors" in options.model_fields_set
     if options.ray_address is None:
         actors = options.actors if is_set else _choose_actors(config, options)
@@ -44,12 +44,12 @@ def count_actors(config: ActorConfig, options: Options) -> int:
 
 
 def count_threads(config: ActorConfig, options: Options) -> int:
-    """How many threads of this process share a compiled environment's copies, if any do."""
+    """How many threads of this process step a compiled environment's copies. 0 if none do."""
     if not config.in_one_kernel or options.actors or options.learners > 1:
         return 0
     if threads := options.threads:
         return max(1, min(threads, config.num_envs // 2))
-    cores = usable_cores() // (2 if options.max_lag else 1)  # the learner is at work too
+    cores = usable_cores() // (2 if options.max_lag else 1)  # leave half for the learner
     steps = config.num_envs * config.rollout_len
     return max(1, min(cores, config.num_envs // _ROWS_A_THREAD, steps // _STEPS_A_THREAD))
 
@@ -114,8 +114,8 @@ def _check_actors(actors: int, config: ActorConfig, options: Options) -> None:
 
 
 def _choose_actors(config: ActorConfig, options: Options) -> int:
-    """Choose the number of actor processes. For a scalar environment this may rest on a timing,
-    because the number never changes the result."""
+    """Choose the number of actor processes. For a non-vector environment this may time a few
+    steps. Runs stay reproducible, because there the number of actors never changes the result."""
     cores = usable_cores() if _has_interpreter() else 1
     if (
         config.num_envs == 1

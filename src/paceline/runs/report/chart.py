@@ -28,7 +28,7 @@ def colour(index: int) -> str:
 def chart(title: str, x_label: str, bands: Sequence[Band | None], width: int, height: int) -> str:
     """An HTML figure of the bands, `width` by `height` pixels before the page scales it.
 
-    The title may be a user's column name, so it is HTML. Matplotlib would read `$` as
+    The title is set in HTML because it may be a user's column name. Matplotlib would read `$` as
     mathematics, and warn about letters that its font lacks.
     """
     from matplotlib import style

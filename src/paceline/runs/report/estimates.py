@@ -8,12 +8,12 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import scipy  # which imports scipy.stats, a slow import, only at its first use
+import scipy  # not scipy.stats, which is slow to import: SciPy loads that on first use
 
 from paceline.runs.intervals import margin
 
-# With fewer seeds, a setting that fails half the time too often gives equal scores by chance,
-# and so a falsely narrow interval.
+# With fewer seeds, a setting that fails in half of its runs could easily succeed in all by chance,
+# which would give a falsely narrow interval.
 FEWEST_SEEDS = 5
 _TRIMMED = 0.25  # the share of the scores that is left out at each end, rounded down
 
@@ -23,8 +23,8 @@ def interquartile_mean(scores: Sequence[float]) -> float:
 
 
 def margin_of(*samples: Sequence[float]) -> float | None:
-    """Half the width of the 95% interval of one sample's interquartile mean (Student's), or of
-    the difference between two independent samples' (Welch's). None if there are too few seeds."""
+    """Half the width of a 95% interval: Student's for one sample's interquartile mean, or Welch's
+    for the difference between two independent samples. None if there are too few seeds."""
     if min(map(len, samples)) < FEWEST_SEEDS:
         return None
     errors = [(_standard_error(sample), len(sample)) for sample in samples]
@@ -39,7 +39,7 @@ def margin_of(*samples: Sequence[float]) -> float | None:
 def _standard_error(scores: Sequence[float]) -> float:
     """The larger of the standard errors of the interquartile mean (Yuen, 1974) and the plain mean.
 
-    Yuen's alone ignores a seed that failed, which is the only sign that others may fail too.
+    Yuen's error ignores an outlying seed that failed, though that seed shows that others may fail.
     """
     winsorized = scipy.stats.mstats.winsorize(np.array(scores, float), (_TRIMMED, _TRIMMED))
     kept = len(scipy.stats.trimboth(scores, _TRIMMED))

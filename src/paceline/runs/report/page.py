@@ -44,7 +44,7 @@ i { display: inline-block; height: .75em; margin-right: .5em; border-radius: 2px
 
 
 def write_report(paths: Iterable[Path], out: Path) -> list[str]:
-    """Write the report to `out`. Returns a message for each damaged file, as the page shows."""
+    """Write the report to `out`. Returns a message for each damaged file; the page has them too."""
     runs, faults = read_runs(paths)
     settings = group_settings(runs)
     logged = (name for run in runs for name in run.columns)

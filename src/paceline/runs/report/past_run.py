@@ -35,7 +35,7 @@ class PastRun:
         self.options = _describe_config(config, folder)  # each option but the seed, as a short text
         self.seed = self.options.pop("seed", "")
         self.task = config.task()  # labels of the options that decide what a score means
-        if "spaces" in config.values:  # a server may know its agents' task only by its spaces
+        if "spaces" in config.values:  # a server may name no env; its spaces then identify the task
             self.task.setdefault("env", plain_label(config.values["spaces"]))
         self.faults: list[str] = []  # a message for each damaged file
         with open_table(folder.progress) as table:
@@ -53,7 +53,7 @@ class PastRun:
         if self.options.get("init_from") == INITIAL_POLICY:  # the run was given a Policy object
             self.options["init_from"] = str(folder.initial)
         try:
-            # `init_from` counts by its weights: a policy may be copied, and a path overwritten.
+            # Identify `init_from` by its weights, not its path: files get copied and overwritten.
             if folder.initial.exists():
                 with reading(folder.initial, KIND):
                     policies = read_tree(folder.initial, KIND)["policies"]
@@ -64,7 +64,7 @@ class PastRun:
             self.faults.append(str(error))
 
     def _restore(self, saved: dict[str, Any]) -> None:
-        """Take the run's times from a checkpoint, and a Trainer's calls as if they were options.
+        """Read a checkpoint's timings, and add its `Trainer.set` and `call_envs` to the options.
 
         Only each method's first call counts, since a curriculum's later calls differ between seeds.
         """
@@ -81,7 +81,7 @@ class PastRun:
     def series(self, x: str, y: str) -> NDArray[np.float64]:
         """Columns `x` and `y` and a weight, of shape [3, points], for the rows that have a `y`.
 
-        A mean over episodes has their number as its weight. Otherwise a row with one early failure
+        A mean over episodes is weighted by their number. Otherwise a row with one early failure
         would count as much as a row with a hundred episodes that reached the time limit together.
         """
         if y not in self.columns:

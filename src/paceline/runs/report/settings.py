@@ -112,7 +112,7 @@ def _folder_names(groups: list[list[PastRun]]) -> list[str]:
     }
     root = os.path.commonpath([folder.parent for folder in chosen]) if chosen else ""
     names = [folder.relative_to(root).as_posix() if folder in chosen else "" for folder in folders]
-    return [name if any(map(str.isalpha, name)) else "" for name in names]  # a number is no name
+    return [name if any(map(str.isalpha, name)) else "" for name in names]  # a name needs a letter
 
 
 def _folder_of(runs: list[PastRun]) -> Path:
