@@ -71,5 +71,5 @@ class InlineCollector:
                 cleanup.callback(actor.close)
 
     def _begin(self, actor: Actor, weights: dict[str, Weights]) -> Callable[[], Experience]:
-        """Return a function that finishes the actor's rollout, and gives it at every call."""
+        """Return a function that collects the rollout once, and returns it on every call."""
         return cache(partial(actor.collect, weights))

@@ -27,7 +27,7 @@ def inheritance() -> dict[str, Any]:
     """
     settings = {"sys_argv": sys.argv, "authkey": bytes(multiprocessing.current_process().authkey)}
     start_method = multiprocessing.get_start_method(allow_none=True)
-    if start_method in multiprocessing.get_all_start_methods():  # a worker would not know joblib's
+    if start_method in multiprocessing.get_all_start_methods():  # skip custom ones, like joblib's
         return settings | {"start_method": start_method}
     return settings
 
@@ -37,7 +37,7 @@ def send(connection: socket.socket, message: Any) -> None:
 
 
 def serve(*handles: int) -> None:
-    """Answer calls until the trainer hangs up. Heartbeats are counted in the file on stdin."""
+    """Answer calls until the trainer hangs up. stdin is a shared file of heartbeat counts."""
     connection, lifeline = (socket.socket(fileno=handle) for handle in handles)
     for end in (connection, lifeline):
         end.set_inheritable(False)

@@ -34,7 +34,7 @@ class _Share:
 
 
 class ActorPool:
-    """A Collector that waits for every actor, so a slow one delays data but never ages it."""
+    """A Collector that waits for every actor, so a slow actor causes delay but no policy lag."""
 
     def __init__(
         self,

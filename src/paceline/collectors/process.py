@@ -53,8 +53,8 @@ class ProcessBackend:
 class ProcessWorker:
     """A child process at the other end of a socket.
 
-    One thread writes to it and another reads, so that neither process waits for the other to
-    make room, and a child that freezes in mid-message cannot hold the trainer.
+    One thread writes to the socket and another reads, so that neither process blocks on a full
+    socket buffer, and a child that freezes in mid-message cannot block the trainer.
     """
 
     def __init__(self, opener: bytes) -> None:
@@ -65,7 +65,7 @@ class ProcessWorker:
         with child_socket, child_lifeline, _unnamed_file() as counters:
             counters.write(bytes(_COUNTERS.size))
             self._counters = mmap(counters.fileno(), 0)
-            # Linux kills the child when its parent thread ends, so the lasting writer starts it.
+            # Linux kills the child when the thread that started it ends, so use a long-lived one.
             starting = self._writer.submit(_start, counters, child_socket, child_lifeline)
             self._process: subprocess.Popen[bytes] = starting.result()
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()

@@ -1,4 +1,4 @@
-"""Workers: objects in other processes, whose methods the trainer calls, and their supervision."""
+"""Calling and supervising workers, which are actors or learners in other processes."""
 
 import pickle
 import socket
@@ -14,7 +14,7 @@ from paceline.envs import Heartbeat
 from paceline.errors import OptionError, PacelineError, TrainingError
 from paceline.runtime.other_threads import claim_process
 
-# A worker that fails this often without one rollout in between will not get better.
+# A worker that fails this many times with no rollout in between is not restarted again.
 FAILURES_IN_A_ROW = 3
 # A worker has this long to import modules and load kernels, however short actor_timeout is.
 STARTUP_SECONDS = 300.0
@@ -57,7 +57,7 @@ class WorkerBackend(Protocol):
     """Where workers run."""
 
     def launch(self, opener: bytes, place: int) -> Worker:
-        """Start the worker that `make_opener` described. `place` counts actors, then learners."""
+        """Start the worker that `make_opener` described. `place` is its index, actors first."""
 
     def share(self, value: Any) -> Any:
         """Return a handle to submit in place of `value`, which many workers will receive."""

@@ -1,1 +1,1 @@
-"""Runs over several learners, or on a Ray cluster. PyTorch and Ray are imported only if used."""
+"""Training with several learners, or on a Ray cluster. PyTorch and Ray are imported if used."""

@@ -38,7 +38,7 @@ class LearnerPool:
     """The learner processes of a run, which are restarted together when one fails.
 
     The pool is also the run's Collector: each learner has its own actors, so that observations
-    never leave that learner. The trainer takes no part in the learners' exchanges, so a learner
+    never leave that learner. The trainer takes no part in the learners' all-reduces, so a learner
     that hangs cannot hang the trainer.
     """
 
@@ -51,7 +51,7 @@ class LearnerPool:
         copies: Mapping[str, Learner],
         console: Console,
     ) -> None:
-        self._copies = copies  # these take learner 0's state, for checkpoints and for restarts
+        self._copies = copies  # the trainer's copies of learner 0, for checkpoints and restarts
         self._placement, self._options, self._console = placement, options, console
         self._algorithm, self._algorithm_source = algorithm, algorithm_source
         self._workers: dict[int, Worker] = {}  # by rank; empty until launched, and after a failure
@@ -60,10 +60,10 @@ class LearnerPool:
         self._failure: tuple[str, str] | None = None  # who failed last, and the cause
         self._failures = self._dropped = 0  # since the last update
         self._restarts = self._updates = self._checksum = 0
-        self._disagreements: set[int] = set()  # the updates after which their weights differed
+        self._disagreements: set[int] = set()  # updates that left the learners with unequal weights
 
     def open(self, start: ActorStart, step: int) -> "LearnerPool":
-        """Set where the environments begin: at `start`, which is at this `step` of the run."""
+        """Set the state that the environments start from, and the run's step count so far."""
         self._start, self._step = start, step
         return self
 
@@ -135,7 +135,7 @@ class LearnerPool:
                 f"({self._restarts} of {allowed}). {who} {cause}"
             )
         algorithm, self._last_row = cloudpickle.dumps(self._algorithm), None
-        # The first restart replays the open episodes. Later ones do not, in case the replay fails.
+        # The first restart replays the open episodes. Repeated ones do not, as the replay may fail.
         actors = replace(self._start, restarts=max(0, self._failures - 1))
         for rank in range(placement.options.learners):
             device = self._device_of(rank)

@@ -1,4 +1,4 @@
-"""The inside of a learner process, one of a group."""
+"""The code that runs inside each of several learner processes."""
 
 import threading
 import time
@@ -34,7 +34,7 @@ class LearnerStart:
     """All that one learner process needs in order to start."""
 
     rank: int
-    placement: Placement  # this and `options` name the learner's device
+    placement: Placement  # its config, like `options`, has this learner's device
     options: CommonOptions
     algorithm: bytes  # pickled, since `algorithm_source` may have to be imported first
     algorithm_source: Reference | None
@@ -51,7 +51,7 @@ class UpdateResult(NamedTuple):
 
 
 class LearnerWorker:
-    """One learner. After `invite` and `join`, its pool has it collect and update."""
+    """One learner. LearnerPool calls `invite` and `join` first, then collects and updates."""
 
     def __init__(self, start: LearnerStart, heartbeat: Heartbeat) -> None:
         from paceline.distributed.peers import Peers  # the trainer itself needs no PyTorch
@@ -98,7 +98,7 @@ class LearnerWorker:
         return True
 
     def receive(self) -> Experience:
-        """Keep this learner's shard, and return it without the fields that only engines read."""
+        """Give the new shard to the engines, and return it without the fields only they read."""
         shard = self._collector.receive()
         for name, engine in self._engines.items():
             engine.shard = shard.batches[name]

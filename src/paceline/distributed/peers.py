@@ -35,7 +35,7 @@ class Peers:
     def invite(self, host: str) -> Rendezvous:
         """Open the store at which all learners meet. Learner 0 calls this with its address."""
         if ipaddress.ip_address(host).is_loopback:
-            # On one machine the store is a file: a TCPStore would look loopback up in DNS.
+            # On one machine the store is a file: a TCPStore would do a DNS lookup of 127.0.0.1.
             self._folder = tempfile.TemporaryDirectory(prefix="paceline-")
             return os.path.join(self._folder.name, "rendezvous")
         family = socket.AF_INET6 if ":" in host else socket.AF_INET

@@ -18,12 +18,12 @@ from paceline.options import WorkerOptions
 
 @dataclass(frozen=True)
 class Placement:
-    """A run's workers. Each learner has actors of its own, or else steps its environments."""
+    """Where a run's workers go. Each learner has its own actors, or steps environments itself."""
 
     config: ActorConfig
     options: WorkerOptions
     backend: WorkerBackend
-    threads: int = 0  # if above 0, so many threads of this process share the environments
+    threads: int = 0  # if above 0, the number of threads in this process that step environments
 
     def open_actors(
         self,

@@ -20,7 +20,7 @@ class ShardedEngine(Engine):
     joined in order of rank.
 
     Every learner runs the same update on the whole batch without its observations. So all learners
-    draw the same minibatches, and each works on the units that it holds. Under any algorithm they
+    draw the same minibatches, and each computes the part in its shard. Under any algorithm they
     agree on the advantages' statistics, on the scale of returns, and on when to stop.
     """
 
@@ -52,7 +52,7 @@ class ShardedBatch:
         self._gradient_size = len(networks.read("first_moments"))
         lengths = peers.gather(local.lengths if local else np.zeros(0, np.int64))
         self.lengths: Indices = np.concatenate(lengths)
-        # The units and the steps of the whole batch that this learner holds.
+        # This shard's range in the whole batch, in steps and in units (sequences, if recurrent).
         first_unit = sum(map(len, lengths[: peers.rank]))
         self._units = slice(first_unit, first_unit + len(lengths[peers.rank]))
         self._steps = slice(self.lengths[:first_unit].sum(), self.lengths[: self._units.stop].sum())

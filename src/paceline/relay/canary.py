@@ -19,7 +19,7 @@ from paceline.acting.sampler import Sampler
 from paceline.engines.base import Floats
 from paceline.wire.protocol import BLOCK_STEPS
 
-if TYPE_CHECKING:  # importing it needs the relay extra, which `import paceline` must not
+if TYPE_CHECKING:  # this import needs the relay extra, and `import paceline` must work without it
     from paceline.wire import relay_pb2 as pb
 
 IDLE_SECONDS = 600.0  # an episode with no action for this long counts as abandoned
@@ -36,7 +36,7 @@ class Lineup(NamedTuple):
     """The versions that play now. A change makes a new Lineup, so readers need no lock."""
 
     samplers: tuple[Sampler, ...]  # indexed by Side
-    share: float  # of episodes that do not play the released version
+    share: float  # the share of episodes that do not play the released version
     trial: int  # the id of the trial under way, or 0
     block_steps: int
 
@@ -54,14 +54,14 @@ class Lineup(NamedTuple):
 
 @dataclass(slots=True)
 class _Block:
-    """A run of one episode's steps that plays one side of a trial, and gets one score."""
+    """Consecutive steps of one episode, played by one side of a trial and given one score."""
 
     owner: "weakref.ref[Assignment]"
     trial: int
     candidate: bool
     steps: range
     began: float
-    total: float = 0.0  # of its rewards so far
+    total: float = 0.0  # the sum of its rewards so far
     done: bool = False
 
 
@@ -69,7 +69,7 @@ class Scoreboard:
     """One client's scored blocks, which are reported in the order in which they began."""
 
     def __init__(self, idle_seconds: float = IDLE_SECONDS) -> None:
-        self.rng = random.Random()  # never seeded: agents of one seed would draw alike
+        self.rng = random.Random()  # unseeded, or agents with equal seeds would draw equal sides
         self._idle_seconds, self._lock = idle_seconds, threading.Lock()
         self._blocks: deque[_Block] = deque(maxlen=_MOST_BLOCKS)
 
@@ -115,7 +115,7 @@ class Assignment:
         return lineup.samplers[self.side]
 
     def score(self, rewards: Floats, first: int, ended: bool) -> None:
-        """Add the settled `rewards` of the steps from number `first` on to their blocks."""
+        """Add `rewards`, which are final and begin at step number `first`, to the block totals."""
         while self._blocks:
             block = self._blocks[0]
             inside = slice(max(0, block.steps.start - first), block.steps.stop - first)

@@ -18,7 +18,7 @@ from paceline.errors import EnvError
 from paceline.relay.canary import Assignment, Lineup, Scoreboard
 from paceline.wire.protocol import LARGEST_NUMBER, RelayError
 
-if TYPE_CHECKING:  # importing it needs the relay extra, which `import paceline` must not
+if TYPE_CHECKING:  # this import needs the relay extra, and `import paceline` must work without it
     from paceline.wire import relay_pb2 as pb
 
 
@@ -52,8 +52,8 @@ def read_reward(reward: Any) -> float:
 class EpisodeBuffer:
     """Holds one episode's unsent steps, and passes them to `emit` in fragments. Not thread-safe.
 
-    The next step is staged in slot `held`, and counts only once it has its action. So a step that
-    is refused leaves no trace.
+    `held` is the number of unsent steps. The next step is first written ("staged") to slot `held`,
+    and is counted only once it has its action. So a step that is refused leaves no trace.
     """
 
     _first_bytes = 1 << 13
@@ -119,7 +119,7 @@ class EpisodeBuffer:
 
     @staticmethod
     def act_on_staged(buffers: Sequence["EpisodeBuffer"], lineup: Lineup) -> tuple[list[Any], int]:
-        """Choose each buffer's staged action. Also returns how many network passes that took."""
+        """Return an action for each buffer's staged step, and the number of network passes."""
         groups: dict[tuple[Sampler, bool], list[EpisodeBuffer]] = defaultdict(list)
         for buffer in buffers:
             groups[buffer.assignment.sampler(lineup, buffer.steps), buffer.frozen].append(buffer)
@@ -168,7 +168,7 @@ class EpisodeBuffer:
         return slot, value
 
     def credit(self, slot: int, value: float) -> None:
-        """A reward from before the first action counts in the episode's return only."""
+        """Add a reward to a slot. A reward before the first action counts only in the return."""
         self._return += value
         if slot >= 0:
             self._rewards[slot] = self._rewards.item(slot) + value
@@ -180,8 +180,8 @@ class EpisodeBuffer:
     def interrupt(self) -> None:
         """Send every step of an episode that is still open when its agent or its server stops.
 
-        An episode of one action is taken for a decision on its own, which has ended. A longer one
-        would have gone on, so its last observation stands in for the one that never came.
+        An episode with one action is assumed to be a one-step episode, and counts as terminated. A
+        longer one is bootstrapped from its last observation, since the next one never came.
         """
         if not self.held:
             return

@@ -1,4 +1,4 @@
-"""Samplers for the versions of a served policy, which need no PyTorch."""
+"""Samplers that run the versions of a served policy without PyTorch."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""Experience and weights as messages. Decoding checks what the kernels do not check."""
+"""Experience and weights as messages. Decoding validates uploads, as the kernels do not."""
 
 from typing import Any
 
@@ -53,7 +53,7 @@ def encode_fragments(batch: SampleBatch) -> pb.Fragments:
 
 
 def decode_fragments(message: pb.Fragments, spec: ModelSpec, terms: pb.Terms) -> SampleBatch:
-    """Check and decode an upload. No size is trusted until the message's bytes bear it out."""
+    """Check and decode an upload. Declared sizes are checked against the actual bytes first."""
     heads = _decode_heads(message, terms)
     step, count = spec.step_type, int(heads["lengths"].sum())
     columns = _columns(message.inputs, "inputs.", _INPUTS, step, count)

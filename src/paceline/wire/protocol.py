@@ -8,10 +8,10 @@ from paceline.errors import OptionError, PacelineError, require
 PROTOCOL = 1
 SERVICE = "paceline.relay.v1.Relay"
 TOKEN_VARIABLE, ADMIN_TOKEN_VARIABLE = "PACELINE_TOKEN", "PACELINE_ADMIN_TOKEN"
-BLOCK_STEPS = 1000  # by default, a long episode draws its policy anew after so many actions
+BLOCK_STEPS = 1000  # by default, a long episode is reassigned to a version every so many steps
 # Observations, rewards and samples stay within this, so that float32 can hold their squares.
 LARGEST_NUMBER = 1e12
-ENVELOPE_BYTES = 2048  # room for all of a request besides its steps
+ENVELOPE_BYTES = 2048  # bytes reserved for everything in a request other than its steps
 
 
 class RelayError(PacelineError):

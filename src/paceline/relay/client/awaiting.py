@@ -36,7 +36,7 @@ class RewardWaits:
         self._steps.append((waiting, step, time.monotonic() + self._seconds))
 
     def expire_overdue(self) -> None:
-        """Expire steps past either limit. This takes episodes' locks, so hold none of them."""
+        """Expire steps past the action or time limit. The caller must hold no episode's lock."""
         with self._lock:
             steps, now = self._steps, time.monotonic()
             while steps and (len(steps) - 1 > self._actions or steps[0][2] < now):

@@ -47,12 +47,12 @@ class PolicyCache:
             return False
 
     def reject(self, reason: object) -> None:
-        """Warn that the file is unusable. The next `write` renames it, in case it matters."""
+        """Warn that the file is unusable. The next `write` keeps it, under another name."""
         self._unusable = True
         log.warning("The cache %s is not used: %s", self.path, reason)
 
     def write(self, joined: pb.JoinReply, policy: PolicyState) -> None:
-        """Store the policy, with the server's JoinReply from which the weights were removed."""
+        """Store the policy and `joined`, which is the server's JoinReply without its weights."""
         tree = {
             "policies": {joined.policy: policy.describe()},
             "max_episode_steps": None,

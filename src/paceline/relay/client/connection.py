@@ -77,7 +77,7 @@ class Connection:
             distributions=DISTRIBUTIONS,
             layer_kinds=KINDS,
         )
-        target = f"dns:///{self.address}"  # the scheme keeps a host named "unix" a host
+        target = f"dns:///{self.address}"  # without dns:///, the host "unix" would mean a socket
         if tls:
             credentials = grpc.ssl_channel_credentials(None if tls is True else _read_roots(tls))
             self._channel = grpc.secure_channel(target, credentials, _CHANNEL_OPTIONS)
@@ -94,7 +94,7 @@ class Connection:
             raise CallError(error.details() or "", error.code().name) from None
 
     def call_and_close(self, method: str, request: Message, reply: type[Reply]) -> Reply:
-        """Make an operator's call. It is never retried: a second rollback would go back further."""
+        """Make one call and close. It is never retried: a second rollback would go back further."""
         try:
             with self._channel:
                 return self.call(method, request, reply)
@@ -137,7 +137,7 @@ class Connection:
 
 
 def is_this_machine(host: str) -> bool:
-    """Whether `host` is a loopback address or localhost. DNS is not asked, as it may change."""
+    """Whether `host` is a loopback address or localhost. DNS is not used: answers can change."""
     try:
         address = ipaddress.ip_address(host)
     except ValueError:
@@ -148,7 +148,7 @@ def is_this_machine(host: str) -> bool:
 def _as_json(space: Space | None) -> str | None:
     if space is None:
         return None
-    leaves(space)  # refuses a kind that is not supported
+    leaves(space)  # raises if this kind of space is not supported
     return json.dumps(describe(space))
 
 

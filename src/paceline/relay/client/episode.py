@@ -17,7 +17,7 @@ from paceline.relay.client.send_buffer import SendBuffer
 from paceline.relay.episode_buffer import EpisodeBuffer, read_reward
 from paceline.wire.protocol import RelayError
 
-if TYPE_CHECKING:  # this module needs the relay extra, and `import paceline` must not
+if TYPE_CHECKING:  # this import needs the relay extra, and `import paceline` must work without it
     from paceline.relay.client.policy_source import PolicySource
 
 FORKED = (
@@ -42,8 +42,8 @@ class Shared:
     waits: RewardWaits | None
     scoreboard: Scoreboard
     send_buffer: SendBuffer
-    # The buffers and locks of episodes that were garbage-collected without an ending. Python may
-    # collect one in a thread that holds the send buffer's lock, where sending would deadlock.
+    # The buffers and locks of episodes that were garbage-collected without an ending. They are sent
+    # later, since `__del__` may run in a thread that holds the send buffer's lock, and deadlock.
     orphans: deque[tuple[EpisodeBuffer, threading.Lock]] = field(default_factory=deque)
 
     def end_orphans(self) -> None:
@@ -209,7 +209,7 @@ def interrupt(episode: Episode) -> None:
 
 
 def disown(episode: Episode) -> None:
-    """In a forked child: refuse the episode, and replace its lock, which may be held for ever."""
+    """In a forked child: make any use of the episode raise. Its lock may be held, so replace it."""
     episode._lock, episode._refusal = threading.Lock(), FORKED
 
 

@@ -77,7 +77,7 @@ class PolicySource:
     def fits(self, obs: Any, mask: Any) -> bool:
         """Whether the policy should take this step, and not the fallback.
 
-        Once one step has fitted, this is always true: a later misfit is a bug, and should raise.
+        After one step has matched the spaces, this is always true, so that a later bad step raises.
         """
         if not self.trusted:
             try:
@@ -93,7 +93,7 @@ class PolicySource:
 
     @_reading_policy()
     def join(self, reply: pb.JoinReply, *, in_use: bool) -> None:
-        """Adopt a server's policies. If episodes are `in_use`, the layout of a step must stay."""
+        """Adopt a server's policies. If the agent is `in_use`, its step layout cannot change."""
         spec = read_spec(json.loads(reply.blueprint))
         same_spaces = self.ready and all(
             self._spec.describe()[key] == spec.describe()[key] for key in _SPACES

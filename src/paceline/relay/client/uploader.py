@@ -37,7 +37,7 @@ class Uploader:
         self._connection, self._address, self._shared = connection, connection.address, shared
         self._source, self._send_buffer = shared.source, shared.send_buffer
         self._caller = pb.Caller(client=secrets.token_hex(16))
-        self._upload: pb.Fragments | None = None  # kept until the server has answered for it
+        self._upload: pb.Fragments | None = None  # kept for resending until the server takes it
         self._expired_in_flight, self._scored_at = 0, 0.0
         self._closing, self._stopped = threading.Event(), threading.Event()
         self._throttle = Throttle(log.warning)

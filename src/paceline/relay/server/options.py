@@ -82,7 +82,7 @@ class ServeOptions(Options, ReleaseOptions, IntakeOptions, ListenOptions, SpaceO
     remote: ClassVar[bool] = True
 
     steps: int = option(1_000_000, "steps to learn from in all; none for no end", ge=1)
-    # Agents never wait for new weights, and keep steps for late rewards, so most data is old.
+    # The default is high: agents never wait for new weights, and hold steps back for late rewards.
     max_lag: int = option(
         64, "how many versions old the data may be; older is dropped, but by sac and dqn", ge=0
     )

@@ -91,7 +91,7 @@ def _read_policy(name: object, table: object) -> PolicySpaces:
 
 def _read_space(key: str, value: object) -> Space:
     if isinstance(value, spaces.Space):
-        leaves(value)  # refuses a kind that is not supported
+        leaves(value)  # raises if this kind of space is not supported
         return value
     try:
         return rebuild(json.loads(value) if isinstance(value, str) else _complete(value))

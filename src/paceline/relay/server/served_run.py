@@ -1,4 +1,4 @@
-"""A run whose experience comes from remote agents: putting it together, and keeping its folder."""
+"""Setting up a run whose experience comes from remote agents, and writing its run folder."""
 
 import shlex
 import threading
@@ -140,14 +140,14 @@ class ServedRun:
             self._forget_withdrawn(rolled_back)
             self._publish()
         log.save_if_due()
-        # A checkpoint that agrees with the releases keeps a restart from learning steps twice.
+        # Checkpoint after a promotion or rollback, or a restart would learn some steps twice.
         decided = log.release_changed or rolled_back
-        # Where every update is released, a kill takes agents back to the latest checkpoint. Early
-        # in a run that would be a random policy, so save whenever the updates have doubled.
+        # With `canary` at 1, a crash sets agents back to the latest checkpoint. Early in a run that
+        # is a random policy, so checkpoint whenever the number of updates has doubled.
         doubled = options.canary == 1 and self._state.counters.updates > 2 * log.saved_updates
         if decided or doubled or self._journal.needs_checkpoint(max(options.checkpoint_every, 1.0)):
             log.save()
-        if options.canary < 1:  # a trial may have begun, and their count must survive a kill
+        if options.canary < 1:  # a trial may have begun, and the trial count must survive a crash
             for policy in self.policies.values():
                 policy.releases.save()
         if options.max_log_mb:
@@ -159,8 +159,8 @@ class ServedRun:
         self.collector.request(self._state.requests[-1])
 
     def _forget_withdrawn(self, rolled_back: list[str]) -> None:
-        """Drop these policies' queued steps, which may be what made a rollback necessary, and
-        the best policy if it has been withdrawn."""
+        """Drop these policies' queued steps, which may be what made the rollback necessary. Also
+        forget the best weights so far, if the rollback withdrew them."""
         state = self._state
         for name in rolled_back:
             self.collector.roll_back(name)
@@ -193,14 +193,14 @@ class ServedLog(RunLog):
         self.saved_updates = state.counters.updates
 
     def attach(self, collector: RemoteCollector, backlog: Backlog) -> None:
-        """From now on, checkpoints take the collector's queues, and policy files its releases."""
+        """From now on, save the collector's queues in checkpoints, and write its releases."""
         self._collector, self._backlog = collector, backlog
         self._write_policies()
 
     def save(self) -> None:
         self.release_changed = False
         if self._collector:
-            self._collector.request(self.state.requests[-1])  # the latest update may be unreleased
+            self._collector.request(self.state.requests[-1])  # pass on the latest update's weights
             with self._collector.checkpointing(self._backlog):
                 super().save()
         else:  # the run is still opening

@@ -1,4 +1,4 @@
-"""`Server`, the public face of a served run, and its life from start to close."""
+"""`Server`, the public class that starts, controls and closes a run with remote agents."""
 
 import os
 import sys
@@ -17,7 +17,7 @@ from paceline.training.loop import Callback, check_callback
 from paceline.training.run import Run
 from paceline.wire.protocol import RelayError
 
-if TYPE_CHECKING:  # importing it needs the relay extra, which `import paceline` must not
+if TYPE_CHECKING:  # this import needs the relay extra, and `import paceline` must work without it
     from paceline.relay.server.releases.decisions import Releases
 
 _SWITCH_SECONDS = 20e-6
@@ -68,7 +68,7 @@ class Server:
 
         check_callback(callback)
         options |= {"observation_space": observation_space, "action_space": action_space}
-        base = Path(*working_folder())  # read now, since making an environment may change it
+        base = Path(*working_folder())  # read first, as an environment may call os.chdir
         settings = Settings.gather(options | {"token": token, "admin_token": admin_token}, config)
         with ExitStack() as resources:
             resources.enter_context(_short_switch_interval())
@@ -177,9 +177,9 @@ class Server:
 def _short_switch_interval() -> Iterator[None]:
     """Shorten Python's switch interval until the last server of this process has closed.
 
-    A thread gives up the GIL at each kernel, system call and large NumPy operation. If the program
-    is busy in Python, the thread then waits for the whole interval, 5 ms by default, and an update
-    does so hundreds of times. The interval has no effect while no thread is waiting.
+    The training thread releases the GIL hundreds of times per update, at each kernel, system call
+    and large NumPy operation. If the user's program is busy in Python, getting the GIL back takes a
+    whole interval each time, 5 ms by default. The interval has no effect while no thread waits.
     """
     with _switch_lock:
         _program_intervals.append(sys.getswitchinterval())
@@ -190,6 +190,6 @@ def _short_switch_interval() -> Iterator[None]:
         with _switch_lock:
             original = _program_intervals.pop()
             unchanged = round(sys.getswitchinterval() * 1e6) == round(_SWITCH_SECONDS * 1e6)
-            if unchanged and not _program_intervals:  # an interval that the program has set stays
-                # Python keeps whole microseconds and rounds down, so aim at the middle of one.
+            if unchanged and not _program_intervals:  # keep any interval that the user has set
+                # Python rounds the interval down to whole microseconds, so add half of one.
                 sys.setswitchinterval((round(original * 1e6) + 0.5) / 1e6)

@@ -1,4 +1,4 @@
-"""A server's options and spaces: from its arguments, a file, and the run that it carries on."""
+"""A server's options and spaces, merged from its arguments, a config file, and a resumed run."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -25,7 +25,7 @@ from paceline.runtime.paths import user_path
 from paceline.training.setup import ResolvedRun, is_same_algorithm, resolve
 from paceline.wire.protocol import ADMIN_TOKEN_VARIABLE, TOKEN_VARIABLE
 
-# The keys of each way to give spaces. Spaces in keywords replace those that a file gives.
+# The option names for each of the four ways to give spaces. Spaces in keywords replace a file's.
 _WAYS = (SPACE_KEYS, ("spaces",), ("spaces_from",), ("obs_dim", "act_dim"))
 _NOT_OPTIONS = (*SPACE_KEYS, "token", "admin_token", "spaces", "env", "protections")
 # For each protection: its name in messages, how to give it, and the option that waives it.
@@ -45,7 +45,7 @@ class Settings:
     task: Task | None  # the environment that the spaces came from, if any
     access: Access
     env: str | None  # the environment's name, which is stored so that `paceline eval` finds it
-    folder: RunFolder | None  # the folder of the run to carry on, if any; not locked yet
+    folder: RunFolder | None  # the folder of the run to resume, if any; not locked yet
     notices: list[str]  # warnings to show at the start
 
     @classmethod
@@ -99,17 +99,17 @@ class Settings:
         return run, self.notices + ignored
 
     def config_file(self, resolved: ServeOptions) -> ConfigFile:
-        """The run's config.toml, with all that a restart needs but addresses and secrets."""
+        """The run's config.toml, with all that a restart needs except addresses and secrets."""
         file = ConfigFile.of(self.env, resolved)
         left_out = {*LISTENING, *SPACE_SOURCES, *LOCAL_ONLY}
         if "queue_steps" not in resolved.model_fields_set:
-            left_out.add("queue_steps")  # its default differs from policy to policy
+            left_out.add("queue_steps")  # each policy works out its own default
         values = {name: value for name, value in file.values.items() if name not in left_out}
         if resolved.steps == ENDLESS:
             values["steps"] = "none"
         if self.access.protections:
             values["protections"] = self.access.protections
-        # A restart reads the stored spaces, so only these Python objects must be given again.
+        # Python objects cannot be stored. A restart needs only these to be passed again.
         needed = [name for name in file.unsaved if name in ("algo", "model", "eval_env")]
         return ConfigFile(
             values | {"spaces": describe_policies(self.policies)}, needed, file.labels
@@ -125,8 +125,8 @@ def _check_algorithm(stored: ConfigFile, algo: object, out: Path) -> None:
 
 
 def _check_protections(stored: ConfigFile, access: Access, options: ServeOptions) -> list[str]:
-    """Refuses to start with less protection than last time, unless that is allowed. Returns a
-    notice for each protection that is given up."""
+    """Raise if the run last had a token or TLS and now lacks it, unless an option allows that.
+    Returns a warning for each protection that is given up."""
     notices, had = [], stored.values.get("protections", [])
     if not isinstance(had, list):
         raise FileError(f"protections, in the config.toml of {options.out}, must be a list.")

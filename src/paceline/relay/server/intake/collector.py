@@ -59,8 +59,8 @@ class RemoteCollector:
     def submit(self, upload: Upload) -> tuple[pb.Intake, int]:
         """Store and queue an upload. Returns what became of it, and how many steps were too old.
 
-        A client with a sequence number sends a refused upload again. Steps without one come from
-        acting on the server: they are lost if refused, and the caller must `flush_recording`.
+        If an upload with a sequence number is refused, its client sends it again. Uploads without
+        one come from the Act call. They are lost if refused, and the caller must `flush_recording`.
         """
         sent = upload.batch
         rewarded = select(sent, sent.steps["sources"] != Source.EXPIRED.value)
@@ -144,7 +144,7 @@ class RemoteCollector:
     def score(self, policy: ServedPolicy, report: pb.ScoreRequest) -> None:
         try:
             policy.releases.score(report)
-        except FileError as error:  # the server's trouble, so the client's call succeeds
+        except FileError as error:  # not the client's fault, so its call still succeeds
             self.warn("disk", f"The trial goes on, as its verdict cannot be saved. {error}")
 
     def status(self) -> pb.StatusReply:
@@ -225,8 +225,8 @@ class RemoteCollector:
             self._journal.delete_before(backlog.mark)
 
     def recover(self, backlog: Backlog, skipped: Mapping[str, int]) -> None:
-        """At a start, queue the steps that the checkpoint has not learned, and record those that a
-        kill left unrecorded. `skipped` counts the version numbers that each learner has skipped."""
+        """At startup, queue the steps not yet learned at the checkpoint, and record any that a
+        crash left unrecorded. `skipped` is how many version numbers each learner has skipped."""
         for piece in backlog.pieces:
             if upload := self._decode(piece.tobytes()):
                 self.policies[upload.policy].enqueue(upload.batch, skipped[upload.policy])

@@ -28,8 +28,8 @@ class ExperienceQueue:
     """The steps that wait for one policy's learner. Not thread-safe.
 
     Steps that have waited through more than two updates are leftovers, which the learner takes
-    only when it has nothing else. Many updates in a row on one version's steps overshoot, however
-    the steps are weighted.
+    only when it has nothing else. The reason is that many updates in a row on steps from one
+    version make the policy overshoot, even with importance weights.
     """
 
     size: int  # how much experience an update needs
@@ -92,7 +92,7 @@ class ExperienceQueue:
 
     def take(self, most_steps: int, leftovers: bool) -> SampleBatch | None:
         """Remove a batch of whole fragments, which ends early once it has `most_steps`. Returns
-        None if too few steps remain for a batch after the too old ones are dropped."""
+        None if, after steps older than `max_lag` are dropped, too few remain for a batch."""
         size, most_steps = self.size, min(most_steps, self.capacity)
         if self.replays:
             excess = self.steps - min(_REPLAY_BACKLOG, self.capacity // 4)

@@ -1,8 +1,8 @@
 """Keeping uploads across a restart, so that the learner gets each exactly once.
 
-Every upload is appended to the `Journal`. A checkpoint holds the queues as a `Backlog`, with a mark
-in the journal. That backlog and the entries after the mark are all that the checkpoint has not
-learned. The `SequenceTracker` recognises an upload that a client sends again.
+Every upload is appended to the `Journal`. A checkpoint stores the queued steps as a `Backlog`, with
+the journal's position at that time, the mark. A restart queues the backlog and the entries after
+the mark. The `SequenceTracker` recognises an upload that a client sends again.
 """
 
 import math
@@ -31,7 +31,7 @@ FILE_MODE, FOLDER_MODE = 0o600, 0o700  # only the server's user may read what ag
 MOST_CLIENTS = 10_000
 _PRESENT_SECONDS = 5.0  # an Agent calls at least about once a second
 _HEAD = struct.Struct("<QI")  # before each journal entry: its length and its CRC-32
-# A start reads the whole journal, so past these sizes it is time for a checkpoint.
+# A restart reads the whole journal, so a checkpoint is written once it reaches either limit.
 _MOST_BYTES, _MOST_ENTRIES = 256 << 20, 20_000
 # Stored uploads get the loosest limits, since the server's options may have changed meanwhile.
 _ANY_FRAGMENTS = pb.Terms(longest_fragment=LONGEST_FRAGMENT)
@@ -77,8 +77,8 @@ class Journal:
             path.mkdir(FOLDER_MODE, exist_ok=True)
 
     def read(self, least_count: int) -> Iterator[tuple[int, bytes]]:
-        """Yield the number and content of each entry on disk. New entries are then numbered
-        after these, and from `least_count` at the least."""
+        """Yield the number and content of each entry on disk. Afterwards, numbering continues
+        after the last of them, or from `least_count` if that is higher."""
         self.count = least_count
         for path in self._files():
             with reading(path, "journal"):
@@ -175,13 +175,13 @@ class SequenceTracker:
     """The number of each client's latest upload that took effect. Checkpoints store these."""
 
     def __init__(self) -> None:
-        # Each client's latest sequence number and when it last called, the longest silent first.
+        # Each client's latest sequence number and the time of its last call, least recent first.
         self._clients: OrderedDict[str, tuple[int, float]] = OrderedDict()
         self._lock = threading.Lock()
 
     def note(self, client: str, sequence: int = 0, *, present: bool = True) -> int:
         """Note that a client has called, and that its upload `sequence` took effect. Returns the
-        client's latest such number. A client that is only known from disk is not `present`."""
+        client's highest sequence number so far. `present` is False when replaying the journal."""
         with self._lock:
             latest = max(sequence, self._clients.pop(client, (0, 0.0))[0])
             self._clients[client] = (latest, time.monotonic() if present else -math.inf)
@@ -195,7 +195,7 @@ class SequenceTracker:
             return sum(called > since for _, called in self._clients.values())
 
     def describe(self) -> list[tuple[str, int]]:
-        """Pairs and not a dict, since a client's name could be a key that stored files reserve."""
+        """Return pairs, not a dict: a client's name could be a key that checkpoints reserve."""
         with self._lock:
             return [(client, latest) for client, (latest, _) in self._clients.items() if latest]
 

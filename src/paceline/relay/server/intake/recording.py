@@ -28,7 +28,7 @@ _FILE_BYTES, _FILE_WRITES = 1 << 19, 1000
 # Only these columns are dictionary-encoded. Trying it on the others would dominate a write's time.
 _REPETITIVE = ["client", "episode", "step", "version"]
 _STAGED = ".staged"  # readers of Parquet skip names that begin with a dot
-_UPLOADS = b"uploads"  # a metadata key: one more than the journal number of a file's last upload
+_UPLOADS = b"uploads"  # metadata key; its value is the journal number of a file's last upload + 1
 
 
 class _Growing(NamedTuple):
@@ -40,7 +40,7 @@ class _Growing(NamedTuple):
 
 
 class Recording:
-    """A folder of Parquet files, which at every moment holds each step that was flushed, once.
+    """A folder of Parquet files. At every moment, it holds each flushed step exactly once.
 
     Parquet cannot be appended to, and several files cannot be merged in one atomic step. So a
     flush replaces the newest file with a copy that has the new steps too.
@@ -80,7 +80,7 @@ class Recording:
             self._waiting[upload.policy].append((number, upload))
 
     def flush(self) -> None:
-        """Write every added upload. One write covers those of all the threads that wait here."""
+        """Write every added upload. If several threads call this, one write may serve them all."""
         if not any(self._waiting.values()):
             return
         with self._lock:

@@ -1,4 +1,4 @@
-"""One policy of a server: the terms that its agents get, and which of their steps it learns."""
+"""One policy of a server: the upload limits (`Terms`) for its agents, and which steps it learns."""
 
 import time
 from dataclasses import replace
@@ -22,8 +22,8 @@ LONGEST_FRAGMENT = 100_000
 # An algorithm that batches by episodes and has a critic counts this many steps as one episode.
 _EPISODE_FRAGMENT = 1000
 _QUEUE_BYTES = 256 << 20
-# The steps of a release or a candidate are learned from for this many updates. A release plays
-# most episodes, so after that its steps would crowd out those of newer versions.
+# Steps played by a release or a candidate are dropped once it is more than this many updates old.
+# A release plays most episodes, so its steps would otherwise crowd out those of newer versions.
 _RELEASE_LAG = 16
 _EVENTS_SHOWN = 10
 
@@ -68,14 +68,14 @@ class ServedPolicy:
         if released != served.learner_version:
             renumbered = np.where(played == released, served.learner_version, played)
             batch = _with_versions(batch, renumbered)
-        if served.frozen:  # a release or a candidate plays on after the learner has left it behind
+        if served.frozen:  # releases and candidates keep playing while the learner moves on
             oldest = self.queue.version - skipped - self._release_lag
             kept &= ~(np.isin(played, served.frozen) & (batch.steps["versions"] < oldest))
         return select(batch, kept, may_cut=may_cut)
 
     def enqueue(self, batch: SampleBatch, skipped: int = 0) -> int:
-        """Queue steps, and return how many were too old. `skipped` counts the version numbers that
-        a restart has skipped since the steps arrived, which must not make them older."""
+        """Queue steps, and return how many were too old. `skipped` is how many version numbers a
+        restart has skipped. It is added to the steps' versions, so that their lag is unchanged."""
         versions, latest = batch.steps["versions"], self.queue.version
         # Agents that come from another run may name versions that this run has yet to reach.
         if skipped or (versions > latest).any():
@@ -101,7 +101,7 @@ class ServedPolicy:
 
 
 def _with_versions(batch: SampleBatch, versions: NDArray[np.int64]) -> SampleBatch:
-    """A copy with other versions. The recording still needs the versions that were sent."""
+    """Change the versions in a copy of the batch, since the recording needs the original ones."""
     steps = batch.steps.copy()
     steps["versions"] = versions
     return replace(batch, steps=steps)

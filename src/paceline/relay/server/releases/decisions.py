@@ -28,9 +28,9 @@ _TRIAL_BITS = 52  # JavaScript rounds whole numbers above 2^53
 class Releases:
     """One policy's released version, its candidate, and the decisions between them.
 
-    Any thread may promote, roll back or report scores. Such a decision is on disk before any agent
-    hears of it. With `canary` at 1, every update is released at once, and the disk catches up at
-    each `save`. Only the training thread touches the learner, in `offer` and `rewind_learner`.
+    Any thread may promote, roll back or report scores. Each decision is on disk before any agent
+    hears of it. With `canary` at 1, every update is released at once, and only written at the next
+    `save`. Only the training thread touches the learner, in `offer` and `rewind_learner`.
     """
 
     history: History
@@ -76,8 +76,8 @@ class Releases:
             self._publish()
 
     def rewind_learner(self) -> bool:
-        """Restore the learner from the released policy, if a rollback or a crash has left the
-        learner behind it. Returns whether a rollback has."""
+        """Reset the learner to the released policy, if a rollback or a crash has made the learner
+        out of date. Returns True only if it was reset because of a rollback."""
         with self._lock:
             history, version = self.history, self._learner_version
             if version >= history.learner_version:
@@ -115,7 +115,7 @@ class Releases:
             return pb.ReleaseReply(before=current.version, after=earlier[-1].version)
 
     def score(self, report: pb.ScoreRequest) -> None:
-        """Count a client's scores in the trial, and act on the verdict if they bring one."""
+        """Count a client's scores in the trial, and act on the verdict if one is reached."""
         with self._deciding():
             if report.trial not in self._trial_ids and (report.trial or report.scores):
                 raise RelayError(
@@ -142,8 +142,8 @@ class Releases:
             return self.history.releases[-1].weights
 
     def _starting_history(self, stored: History | None) -> History:
-        """After a crash, the learner skips the version numbers that were used since its
-        checkpoint, because agents and recordings know other weights under those numbers."""
+        """The history to start from. After a crash, the learner skips the version numbers used
+        since its checkpoint, because agents and recordings know those numbers as other weights."""
         weights, used = self._learner.weights(), self._folder.latest_version()
         from_scratch = self._options.init_from is None and not weights.version
         if stored is None:
@@ -206,7 +206,7 @@ class Releases:
 
     def _go_back(self, news: str, releases: list[Snapshot]) -> None:
         """Make the last of `releases` the current release, and withdraw every later version."""
-        # No version number is used twice, and an update under way may take the next one.
+        # Add 2, since an update under way may take the next number, and none may be used twice.
         version = max(self._learner_version, self.history.learner_version) + 2
         withdrawn = range(releases[-1].version + 1, version)
         self._decide(
@@ -250,7 +250,7 @@ class Releases:
 
     def _begin_trial(self) -> None:
         self.history = replace(self.history, candidates=self.history.candidates + 1)
-        half = self._options.canary / 2  # the canary's other half plays the latest, unscored
+        half = self._options.canary / 2  # the other half of the canary plays the latest version
         first = SequentialTest(half / (1 - half), self.history.candidates)
         self._test = self._test.for_next_candidate() if self._test else first
         self._trial_ids = range(self._trial_ids.start, self._trial_ids.stop + 1)

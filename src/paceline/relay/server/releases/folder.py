@@ -43,13 +43,13 @@ class History:
     """The record of a policy's releases that survives a restart."""
 
     releases: list[Snapshot]  # oldest first: the ones that a rollback can reach, then the current
-    # The version number under which the learner last had the released weights. After a rollback or
+    # The learner's version when its weights last equalled the released ones. After a rollback or
     # a crash, a learner whose version is lower starts again from the released weights.
     learner_version: int
     from_scratch: bool  # whether the first release had random weights
     candidates: int = 0  # how many candidates have been tested against the current release
     events: list[tuple[str, str]] = field(default_factory=list)  # (time, text) of each decision
-    run: str = field(default_factory=lambda: secrets.token_hex(8))  # names this run to agents
+    run: str = field(default_factory=lambda: secrets.token_hex(8))  # the run's id, sent to agents
     withdrawn: range = range(0)  # the versions that the latest rollback took back
 
 
@@ -71,7 +71,7 @@ class ReleaseFolder:
         """The stored history, or None for a run that has none yet. A missing history is an error
         if it is `needed`, or if release files show that there was one."""
         if not self._index.exists():
-            # A kill at the very first start can leave the files of the learner's own version.
+            # A server killed in its first start may have written only its first version's files.
             others = set(self._path.glob("version-*.safetensors")) - {*self._files(learner_version)}
             if needed or others:
                 raise FileError(
@@ -99,7 +99,7 @@ class ReleaseFolder:
             raise FileError(f"{error} {self._remedy}") from None
 
     def write(self, history: History) -> None:
-        """Write new releases before the history that names them, and delete the oldest after."""
+        """Write new releases, then the history that lists them, then delete outdated releases."""
         with writing(self._path):
             self._path.mkdir(parents=True, exist_ok=True)
             for snapshot in history.releases:

@@ -1,7 +1,7 @@
 """The versions of one policy that agents play now, and how well each has done lately.
 
 A side is a group of episodes that play the same thing: the released policy, the candidate on
-trial, the latest version, or the actions that a program has recorded.
+trial, the latest version, or actions that the user's program chose itself ("recorded").
 """
 
 from collections import deque
@@ -29,8 +29,8 @@ class ServedVersions:
     candidate: Weights
     latest: Weights
     canary: pb.Canary  # without weights; empty where every update is released at once
-    learner_version: int  # the number under which the learner last had the released weights
-    frozen: tuple[int, ...]  # recent releases and candidates, which play on beside the canary
+    learner_version: int  # the learner's version when its weights last equalled the released ones
+    frozen: tuple[int, ...]  # versions of recent releases and candidates; empty without a canary
 
     def __iter__(self) -> Iterator[Weights]:
         return iter((self.released, self.candidate, self.latest))
@@ -38,8 +38,8 @@ class ServedVersions:
     def reply_fields(self, released: int | None, held: Collection[int] | None) -> dict[str, Any]:
         """A reply's `weights` and `canary`, without the weights that the client already has.
 
-        `released` is the client's released version. `held` lists all its versions, and is None
-        for a client that plays no canary.
+        `released` is the released version that the client has. `held` lists every version that
+        it has, or is None if the client plays only the released version.
         """
         fields: dict[str, Any] = {}
         if released != self.released.version:
@@ -65,7 +65,7 @@ class _Side:
         self.rewards: deque[float] = deque(maxlen=_RECENT_STEPS)
 
     def add(self, batch: SampleBatch, played: Flags) -> None:
-        """Count the `played` steps, and the return of each episode whose last step is one."""
+        """Add the rewards of the `played` steps, and the returns of episodes that end on them."""
         if played.any():
             ended = batch.heads["endings"] != Ending.OPEN
             self.rewards.extend(batch.steps["rewards"][played].tolist())

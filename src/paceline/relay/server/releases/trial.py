@@ -7,10 +7,10 @@ inequality, the wealth of a fair game ever reaches 1 / level with a probability 
 level, however often one looks. As in the method of mixtures, the wealth is spread over several
 stakes, since the best stake depends on the candidate's gain, which is unknown.
 
-Scores have no known bounds, so each counts by its distance from the mean, as a share of the
-largest distance so far. The level is therefore exact where both sides' scores are alike. A
-candidate that is better except for a rare disaster may pass before its first disaster, as it
-would pass any test.
+Scores have no known bounds, so each score's distance from the mean is divided by the largest
+distance so far. The error rate is therefore guaranteed when both sides' scores have the same
+distribution. A candidate that is better except for a rare disaster may pass before its first
+disaster, as it would pass any test.
 """
 
 import heapq
@@ -25,7 +25,7 @@ import numpy as np
 
 from paceline.wire import relay_pb2 as pb
 
-# The chance that any of the candidates against one release is promoted without being better.
+# The chance of wrongly promoting a candidate, summed over all those tested against one release.
 _ERROR_BUDGET = 0.05
 _WORSE_LEVEL = 0.01  # the chance that a candidate which is no worse is judged clearly worse
 _WORSE_MARGIN = 0.2  # "clearly worse" also needs a gap of this many standard deviations
@@ -34,7 +34,7 @@ _FEWEST_SCORES = 50  # a candidate is not promoted on fewer scores than this
 _PATIENCE, _PATIENCE_WITH_A_LEAD = 30, 240
 _STAKES = np.outer([1, -1], np.geomspace(0.9, 0.005, 8))  # row 0 bets on better, row 1 on worse
 _FIRST_WEALTH = 1 / _STAKES.shape[1]
-_SCALE_DECAY = 0.9  # per candidate, so that an extreme score sets the scale of bets only for a time
+_SCALE_DECAY = 0.9  # applied at each new candidate, so that an extreme score is slowly forgotten
 _MEAN_HORIZON = 200  # scores in the running mean: few enough to follow drifting traffic
 
 _SILENCE_SECONDS = 10.0  # a client that is silent for this long no longer holds back others' scores
@@ -85,7 +85,7 @@ class SequentialTest:
         self._mean += gap / min(count, _MEAN_HORIZON)
         if count == 1 or not gap:
             return None
-        if abs(gap) > 2 * self._scale:  # earlier bets used too small a scale, so their gains go
+        if abs(gap) > 2 * self._scale:  # the scale was too small, so cancel the earlier winnings
             np.minimum(self._wealth, _FIRST_WEALTH, out=self._wealth)
         self._scale = max(self._scale, abs(gap))
         odds = (candidate - self._share) / max(self._share, 1 - self._share)
@@ -100,7 +100,7 @@ class SequentialTest:
 
     @property
     def futile(self) -> bool:
-        """Whether the traffic is better spent on a newer candidate. Each candidate gets more
+        """Whether to give up on this candidate and test a newer one. Each candidate gets more
         episodes than the one before, so that even a small gain shows in the end."""
         count = self.candidate.count
         if count < _PATIENCE * self._number or not self.released.count:
@@ -125,7 +125,7 @@ class ScoreOrder:
     """
 
     def __init__(self) -> None:
-        # A heap of (start time, random number, is the candidate's, score). A coarse clock gives
+        # A heap of (start time, random tie-breaker, is_candidate, score). A coarse clock gives
         # many episodes one start time, and breaking ties by side or score would bias the test.
         self._scores: list[tuple[float, float, bool, float]] = []
         self._random = random.Random()
@@ -134,12 +134,12 @@ class ScoreOrder:
         self._merged_at = -math.inf
 
     def add(self, report: pb.ScoreRequest) -> Iterator[tuple[bool, float]]:
-        """Yields (is the candidate's, score) for the episodes that began before every open one."""
+        """Yield (is_candidate, score) for each episode that began before all still open ones."""
         now, client = time.monotonic(), report.caller.client
         for score in report.scores:
             entry = (now - score.age, self._random.random(), score.candidate, score.total)
             heapq.heappush(self._scores, entry)
-        # An episode that began at the same time as an open one waits for that one too.
+        # Stop just short of the oldest open episode, so that scores with its start time wait too.
         until = math.nextafter(now - report.open_age, -math.inf) if report.open_age else now
         self._clients[client] = (until, now)
         if not report.HasField("open_age"):  # the client is closing

@@ -38,7 +38,7 @@ class Access:
         for host, port in filter(None, (self.address, self.metrics_address)):
             if not ipaddress.ip_address(host).is_loopback:
                 self._check_exposed(join_address(host, port), options)
-        # The names of the options that protect this server. A run stores these, and no secret.
+        # The names of the protections in use. The run stores these names, but never the secrets.
         secrets = {"token": self.header, "admin_token": self.admin_header, "tls_cert": self.tls}
         self.protections = [name for name, value in secrets.items() if value]
 
@@ -76,7 +76,7 @@ def port_in_use(address: str) -> RelayError:
 
 
 def _resolve(address: str) -> tuple[str, int]:
-    """A numeric host, IPv4 if possible, and the port. Given a name with several addresses, gRPC
+    """Resolve to one IP address, IPv4 if possible. Given a name with several addresses, gRPC
     would report success after binding any one of them."""
     host, port = split_address(address)
     try:
@@ -95,7 +95,7 @@ def _check_tls(chain: Path | None, key: Path | None) -> tuple[Path, Path] | None
     for file in (chain, key):
         if file.exists() and not file.is_file():  # reading a pipe or a device may never end
             raise FileError(f"TLS needs PEM files, and {file} is a folder, pipe or device.")
-    try:  # gRPC would report a bad pair as a port that cannot be bound
+    try:  # check them here, since gRPC reports a bad certificate or key as a failure to bind
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(chain, key, password="")
     except OSError as error:
         raise FileError(

@@ -30,8 +30,8 @@ _STATUS, *_ADMIN_ONLY = (f"/{SERVICE}/{name}" for name in ("Status", "Promote", 
 
 
 class GrpcPort(grpc.ServerInterceptor):
-    """Binds when it is made, so that a port in use is found before the run writes anything, and
-    answers calls from `start` on."""
+    """The constructor binds the port, so that a port in use is found before the run writes
+    anything. Calls are answered only after `start`."""
 
     def __init__(self, access: Access, max_message_bytes: int) -> None:
         # How many calls have been refused with each status.
@@ -84,7 +84,7 @@ class GrpcPort(grpc.ServerInterceptor):
     def close(self) -> None:
         self.report_stopped()
         if not self._started:
-            self._server.start()  # gRPC keeps the port of a server that never started
+            self._server.start()  # gRPC frees the port only if the server has been started
         self._server.stop(_GRACE_SECONDS).wait()
         self._threads.shutdown()
 

@@ -37,7 +37,7 @@ class _Move(NamedTuple):
     """One episode's turn in a request, checked so that applying it cannot fail."""
 
     buffer: EpisodeBuffer
-    rewards: list[tuple[int, float]]  # each one's slot in the episode's buffer, and its value
+    rewards: list[tuple[int, float]]  # (slot in the episode's buffer, value) of each reward
     ending: Ending
     acts: bool  # whether the turn asks for an action
 
@@ -59,7 +59,7 @@ class InferenceServer:
     def __init__(self, collector: RemoteCollector, policy: ServedPolicy, seed: int) -> None:
         self.steps = self.batches = 0
         self._collector, self._policy, self._seeds = collector, policy, np.random.PCG64(seed)
-        # The scoreboard must wait for an idle episode until this server has ended and scored it.
+        # Twice the idle limit, so that an idle episode is ended and scored before it is given up.
         self._scoreboard = Scoreboard(2 * IDLE_SECONDS)
         terms = policy.terms
         held = terms.reward_window + terms.fragment_len
@@ -68,7 +68,7 @@ class InferenceServer:
         self._most_episodes = max(1, min(_MOST_EPISODES, _MOST_BYTES // largest))
         self._lineup = Lineup((), 0.0, 0, 0)
         # The open episodes with the time of their latest turn, and each client's latest reply with
-        # its sequence number. Both have the longest unused first.
+        # its sequence number. In both, the least recently used entry comes first.
         self._episodes: OrderedDict[tuple[str, int], tuple[EpisodeBuffer, float]] = OrderedDict()
         self._replies: OrderedDict[str, tuple[int, pb.ActReply]] = OrderedDict()
         self._unsubmitted: dict[str, list[Fragment]] = defaultdict(list)  # by client
@@ -115,7 +115,7 @@ class InferenceServer:
                 self._end_idle_episodes()
                 if batch:
                     self._serve(list(batch.values()))
-            except Exception as error:  # the callers raise it; without an answer they would hang
+            except Exception as error:  # pass it to the waiting callers, which would otherwise hang
                 for call in batch.values():
                     if not call.answer.done():
                         call.answer.set_exception(error)
@@ -145,7 +145,7 @@ class InferenceServer:
                 self._replies.popitem(last=False)
             call.answer.set_result(reply)
         if self._lineup.trial:
-            report = pb.ScoreRequest(trial=self._lineup.trial)  # no real client has an empty name
+            report = pb.ScoreRequest(trial=self._lineup.trial)  # under the unused client name ""
             self._scoreboard.fill(report)
             self._collector.score(self._policy, report)
 
@@ -217,7 +217,7 @@ class InferenceServer:
             self._submit(client)
 
     def _end_idle_episodes(self) -> None:
-        """An episode that its client has left can get no more reward, so it has terminated."""
+        """End abandoned episodes as terminated, since they can get no more reward."""
         since = time.monotonic() - IDLE_SECONDS
         for key in list(takewhile(lambda key: self._episodes[key][1] < since, self._episodes)):
             buffer, _ = self._episodes.pop(key)
@@ -250,7 +250,7 @@ def _stage(turn: pb.Turn, buffer: EpisodeBuffer, space: Space) -> _Move:
     acts = ending is Ending.OPEN and obs is not None
     if acts or ending is Ending.TRUNCATED:
         stage = buffer.stage if acts else buffer.stage_final
-        with np.errstate(over="ignore", invalid="ignore"):  # what overflows is refused as infinite
+        with np.errstate(over="ignore", invalid="ignore"):  # overflow gives inf, which is refused
             stage(obs, unpack(turn.mask, "mask") if turn.mask.data else None)
     return _Move(buffer, rewards, ending, acts)
 

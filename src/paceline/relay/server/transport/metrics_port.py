@@ -20,7 +20,7 @@ from paceline.wire.protocol import join_address
 
 class _Handler(MetricsHandler):
     server: "MetricsPort"
-    timeout = 10.0  # seconds of silence, or each dead connection would keep a thread for ever
+    timeout = 10.0  # in seconds; without it, each dead connection would hold a thread for ever
 
     def do_GET(self) -> None:  # noqa: N802 - http.server chooses the name
         if self.server.access.admits(self.headers["Authorization"]):
@@ -34,9 +34,9 @@ class _Handler(MetricsHandler):
 class MetricsPort(ThreadingTCPServer, Collector):
     """Serves the metrics, which it reads only when they are asked for.
 
-    prometheus_client's server will not do: it does the TLS handshake in the thread that accepts
-    connections, so one silent connection stops all others. Nor will HTTPServer, which looks up
-    the host's name. That can take 35 s on macOS.
+    prometheus_client's server is not used: it does the TLS handshake in the thread that accepts
+    connections, so one silent connection blocks all others. HTTPServer is not used either, as it
+    looks up the host's name, which can take 35 s on macOS.
     """
 
     daemon_threads = allow_reuse_address = True

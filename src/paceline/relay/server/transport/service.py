@@ -106,7 +106,7 @@ class Service:
             inference.close()
 
     def find_policy(self, name: str) -> ServedPolicy:
-        """By the name of the policy or of one of its agents. A sole policy needs no name."""
+        """Find a policy by its name or by one of its agents. If there is only one, "" finds it."""
         policies = self.collector.policies
         if name in policies:
             return policies[name]
@@ -137,7 +137,7 @@ def _mismatch(message: str) -> CallError:
 
 
 def _check_can_act(request: pb.JoinRequest, spec: ModelSpec) -> None:
-    """Refuse a client that wants to run the policy itself, but lacks one of the policy's parts."""
+    """Refuse a client that wants to run the policy itself, but lacks a layer or distribution."""
     if spec.distribution not in (DEFAULT_DISTRIBUTION, *request.distributions):
         raise _mismatch(
             f"This agent is too old to act with a policy of {family_of(spec)}, which the server "
