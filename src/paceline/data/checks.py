@@ -8,7 +8,7 @@ from paceline.data.sample_batch import SampleBatch
 from paceline.data.spaces.observations import Part
 from paceline.data.spaces.tree import name_of
 
-_MOST_VALUES = 1 << 16  # about this many numbers of a batch are checked
+_MOST_VALUES = 1 << 16  # a larger batch is subsampled to about this many numbers
 _FIRST_BATCHES, _THEN_EVERY = 32, 8
 _FLOAT32_STEP = 2.0**-23  # the gap between neighbouring float32 values, relative to their size
 _REWARD_OFFSET = 200  # warn if the rewards' mean is this many times their range
@@ -43,7 +43,7 @@ class DataChecks:
         return list(new.values())
 
     def _faults(self, part: Part, bounds: Ranges, seen: Ranges) -> dict[str, str]:
-        """What is wrong with the values `seen` of a part of the observation, by kind of fault."""
+        """Warnings by kind, for one part of the observation. `seen` is its range in the batch."""
         faults, space = {}, part.leaf.space
         low, high = bounds
         is_float = space.dtype.kind == "f"  # floats get slack, as simulators often overshoot
@@ -73,7 +73,7 @@ class DataChecks:
 
 
 def _reward_offset(batch: SampleBatch) -> str:
-    """Warn of a large constant in the rewards: with uncertain episode lengths, it acts as noise."""
+    """Warn of a large constant in the rewards. If episode lengths vary, it makes returns noisy."""
     rewards = batch.column("rewards")[~batch.ends()]
     if len(rewards) < 2 or not 0 < _REWARD_OFFSET * np.ptp(rewards) < abs(rewards.mean()):
         return ""

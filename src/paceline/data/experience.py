@@ -11,7 +11,7 @@ from paceline.data.sample_batch import SampleBatch
 
 
 class EpisodeInfo(NamedTuple):
-    """The environment's own metrics of one agent's episode."""
+    """The metrics that an environment reported in `info` during one agent's episode."""
 
     row: int
     last: dict[str, float]  # the numbers in the episode's last info
@@ -54,7 +54,7 @@ class Experience:
     # Each game against a past snapshot: the snapshot's version, and the policy's score (1, 0.5, 0).
     games: list[tuple[int, float]] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)  # a server's extra history columns
-    # A server's recent on-policy steps. The history reports their returns, and not the batches'.
+    # A server's recent on-policy steps. If set, the history takes returns from here, not `batches`.
     current: dict[str, SampleBatch] | None = None
 
     @classmethod

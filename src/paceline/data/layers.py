@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 Shape = tuple[int, ...]
 
 DENSE, LAYER_NORM, LSTM, CONVOLUTION = "dense", "layer_norm", "lstm", "convolution"
-# For each kind of layer: from the layer's shape to the shapes of its tensors, in stored order.
+# For each kind of layer, a function from its shape to the shapes of its tensors, in stored order.
 KINDS: dict[str, Callable[..., list[Shape]]] = {
     # Weights, then biases.
     DENSE: lambda outputs, inputs: [(outputs, inputs), (outputs,)],
@@ -34,10 +34,10 @@ ENCODER, RECURRENT, ACTOR, CRITIC = "encoder", "recurrent", "actor", "critic"
 class Layer(NamedTuple):
     """One row of the table."""
 
-    network: str  # one of those above; or critic_2 and so on; or image_0 and so on
+    network: str  # a name from above, or critic_N for a further critic, or image_N for a CNN
     kind: str
-    shape: Shape  # outputs and inputs; a convolution adds the side of its filters and its stride
-    offset: int  # of its first weight in the flat vector
+    shape: Shape  # (outputs, inputs), or (filters, channels, filter side, stride) if convolutional
+    offset: int  # the index of its first weight in the flat vector
     activation: str = "linear"  # applied to its outputs: linear, relu or tanh
 
     @property
@@ -56,7 +56,7 @@ class Layer(NamedTuple):
 
 @dataclass(frozen=True)
 class LayerTable:
-    """A model's layers, in the order in which they are stored. The user's own model has none.
+    """A model's layers, in stored order. The table is empty for a model that the user wrote.
 
     The action distribution's parameters come after the actor's layers and before the critics'.
     """
@@ -91,12 +91,12 @@ class LayerTable:
 
     @property
     def actor(self) -> slice:
-        """Where all that acting needs lies: shared layers, the actor, and the distribution."""
+        """The slice of weights needed to act: the shared layers, the actor and the distribution."""
         return slice(0, self.distribution.stop)
 
     @property
     def critic(self) -> slice:
-        """Where all the critics lie."""
+        """The slice that holds the weights of all the critics."""
         return slice(self.actor.stop, self.size)
 
     @property

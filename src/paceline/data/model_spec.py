@@ -25,7 +25,7 @@ OWN_MODEL = "own"
 # The names of action distributions: that of PPO, that of SAC, and the two of DQN.
 DEFAULT_DISTRIBUTION, SQUASHED_GAUSSIAN = "CategoricalGaussian", "SquashedGaussian"
 EPSILON_GREEDY, JOINT_EPSILON_GREEDY = "EpsilonGreedy", "JointEpsilonGreedy"
-_SWITCHES = ("normalize_images", "layer_norm")  # the fields of a spec that are off by default
+_SWITCHES = ("normalize_images", "layer_norm")  # ModelSpec's flags, which are False by default
 _MOST_CRITICS = 64  # so that a damaged file cannot ask for an endless table of layers
 
 
@@ -53,16 +53,16 @@ class ModelSpec:
     normalize_images: bool = False  # if not, an image is divided by its space's upper bound
     layer_norm: bool = False
     critics: Critics = field(default_factory=Critics)
-    # Builds the user's own model. Never stored: a file does not decide what is imported.
+    # Builds the user's own model. It is never saved, so that loading a file cannot import code.
     factory: Callable[..., Any] | Reference | None = None
     # engines/models.py works this out from the fields above.
     layers: LayerTable = field(default_factory=LayerTable)
 
     @cached_property
     def step_type(self) -> np.dtype[Any]:
-        """One step as one record, so that moving steps about is a single copy."""
+        """The record type of one step. With its fields together, a step moves in a single copy."""
         fields: list[Any] = [  # widest type first, so that every field is aligned
-            ("versions", np.int64),  # of the policy that acted
+            ("versions", np.int64),  # the version of the policy that acted
             ("features", np.float32, (self.observations.features,)),  # raw, not standardised
             ("states", np.float32, (self.state_size,)),
             ("actions", np.float32, (self.actions.width,)),
@@ -86,8 +86,8 @@ class ModelSpec:
     def images(self) -> list[Part]:
         """The parts of an observation that the model sees as images.
 
-        Images of bytes always count. A cnn that standardises its images takes other types too,
-        and those stay among a step's `features`.
+        These are the uint8 images in a step's `pixels`. A cnn with `normalize_images` also takes
+        images of other types, which are stored in the step's `features`.
         """
         any_type = self.normalize_images and self.model == "cnn"
         parts = self.observations.parts
@@ -95,7 +95,7 @@ class ModelSpec:
 
     @property
     def fusable(self) -> bool:
-        """Whether the fused engine has this model, so that it needs no PyTorch."""
+        """Whether the fused engine can run this model, which then needs no PyTorch."""
         return bool(self.layers.rows) and CONVOLUTION not in self.layers.kinds
 
     @property
@@ -130,9 +130,9 @@ class ModelSpec:
         )
 
     def fitted(self, observations: Space, actions: Space, of: str) -> "ModelSpec":
-        """This model for other spaces that hold the same values, as those of a new environment.
+        """A copy of this spec for other, compatible spaces, such as those of a new environment.
 
-        `of` names the owner of those spaces in the error, should they not fit.
+        If they are not compatible, this raises an EnvError that names `of` as their owner.
         """
         seen, chosen = self.observations.space, self.actions.space
         if how := observations_differ(seen, observations) or actions_differ(chosen, actions):
@@ -140,7 +140,7 @@ class ModelSpec:
                 f"The policy was trained on {seen} and {chosen}, but {of} has {observations} and "
                 f"{actions}: {how}."
             )
-        layout = copy.copy(self.observations)  # it keeps its own order of keys
+        layout = copy.copy(self.observations)  # keep the order of keys used in training
         layout.has_mask = ObservationLayout(observations).has_mask
         return replace(self, observations=layout, actions=ActionLayout(actions))
 
@@ -152,7 +152,7 @@ class ModelSpec:
     def describe_choices(self) -> dict[str, Any]:
         """The part of `describe` that the user and the environment decide.
 
-        Late additions are left out at their defaults, so a model has the same entry in old files.
+        The distribution and flags are left out when at their defaults, as older files lack them.
         """
         choices: dict[str, Any] = {
             name: getattr(self, name)
@@ -171,13 +171,13 @@ class ModelSpec:
         }
 
     def matches(self, description: dict[str, Any]) -> bool:
-        """Whether a stored `describe`, which may be older than tables of layers, is this model."""
+        """Whether a stored `describe()` is of this model. Its critics and layers are ignored."""
         derived = ("critics", *self.layers.describe())
         return {k: v for k, v in description.items() if k not in derived} == self.describe_choices()
 
     @classmethod
     def without_layers(cls, description: dict[str, Any]) -> "ModelSpec":
-        """Read all of `describe` but the table of layers. Raises ValueError or the like."""
+        """Rebuild a spec from `describe()`, but not its layers. Raises ValueError or the like."""
         model, activation = description["model"], description["activation"]
         hidden = tuple(int(width) for width in description["hidden"])
         state_size, rnn_size = int(description["state_size"]), int(description["memory_size"])
@@ -186,7 +186,7 @@ class ModelSpec:
         if min(hidden, default=1) < 1 or min(state_size, rnn_size) < 0:
             raise ValueError("a layer has no width")
         distribution = description.get("distribution", DEFAULT_DISTRIBUTION)
-        # Older files do not list their critics. Only SAC's, with this distribution, had two.
+        # Older files list no critics. SAC's files, known by their distribution, have two.
         critics = Critics(2, reads_action=True) if distribution == SQUASHED_GAUSSIAN else Critics()
         critics = replace(critics, **description.get("critics", {}))
         if critics.count not in range(1, _MOST_CRITICS + 1):

@@ -25,8 +25,8 @@ _NO_STEP, _ENDS, _STOPS, _GOES_ON = range(4)
 
 
 class Draws(NamedTuple):
-    """Steps drawn from a ReplayBuffer. The target of each is `returns + discounts * value`, with
-    the value of the observation in its entry of `next_slots`."""
+    """Steps drawn from a ReplayBuffer. Each step's TD target is `returns + discounts * value`,
+    where `value` is that of the observation stored at `next_slots`."""
 
     slots: Slots
     next_slots: Slots
@@ -48,7 +48,7 @@ class ReplayBuffer:
         self.added = 0  # how many slots were ever added; a slot's number is its place in that order
         self._held = 0  # how many of the latest slots are still in the ring
         self._origin = 0  # the place in the ring of slot number 0
-        self.rewinds = 0  # how often `rewind` has freed slot numbers for other steps
+        self.rewinds = 0  # counts calls of `rewind`, after which slot numbers are used again
         images = _image_columns(spec.observations)
         # Which features are kept as floats, and which as bytes.
         self.float_columns, self.byte_columns = np.flatnonzero(~images), np.flatnonzero(images)
@@ -60,8 +60,8 @@ class ReplayBuffer:
         return self._held
 
     def add(self, batch: SampleBatch) -> None:
-        """Store a batch. An action that the policy did not sample says nothing about the policy's
-        return, so an n-step return neither goes on from such a step nor runs into one."""
+        """Store a batch. N-step returns are cut before and after each action that the policy did
+        not sample, since such an action says nothing about the policy's return."""
         followed, lasts, sampled = batch.bootstrapped, batch.stops - 1, batch.sampled
         links = np.where(sampled & np.roll(sampled, -1), _GOES_ON, _STOPS)
         links[lasts] = np.where(followed, _STOPS, _ENDS)
@@ -88,7 +88,7 @@ class ReplayBuffer:
     ) -> Draws:
         """Draw steps uniformly and with replacement, each with a return of up to `n_step` rewards.
 
-        Rewards pass through `cap`. A return stops before a step that is not `on_policy`.
+        `cap` is applied to each reward. A return stops before a step that `on_policy` rejects.
         """
         links, held = self.records["links"], (self.added - len(self), self.added)
         slots = self._places(random.integers(*held, count))
@@ -98,7 +98,7 @@ class ReplayBuffer:
             missed = missed[links[slots[missed]] == _NO_STEP]
 
         draws = Draws(slots, slots.copy(), np.zeros(count, np.float32), np.ones(count, np.float32))
-        going, at = np.arange(count), slots  # the draws whose returns go on, and where they are
+        going, at = np.arange(count), slots  # the unfinished draws, and the slot each has reached
         for length in range(1, n_step + 1):
             link = links[at]
             draws.returns[going] += draws.discounts[going] * cap(self.records["rewards"][at])
@@ -113,7 +113,6 @@ class ReplayBuffer:
         return draws
 
     def inputs(self, slots: Slots) -> Inputs:
-        """Return the raw observations in these slots."""
         inputs, records = self._spec.new_inputs(len(slots)), self.records
         inputs.features[:, self.float_columns] = records["floats"][slots]
         inputs.features[:, self.byte_columns] = records["bytes"][slots]
@@ -130,17 +129,16 @@ class ReplayBuffer:
         self.added, self._held = stop, min(self._held + len(table), self.capacity)
 
     def break_off(self) -> None:
-        """Keep only the latest slot's observation, because the slot after its step is lost."""
+        """Never draw the latest step, unless it is terminal: its next observation is lost."""
         links, latest = self.records["links"], self._places(self.added - 1)
         if self._held and links[latest] != _ENDS:
             links[latest] = _NO_STEP
 
     def keep_latest(self, count: int) -> None:
-        """Forget all the slots before the latest `count`."""
         self._held = min(self._held, count)
 
     def rewind(self, added: int) -> None:
-        """Forget the slots that came after the first `added`, and number the next from there."""
+        """Forget every slot numbered `added` or higher. The next slot gets the number `added`."""
         later = max(self.added - added, 0)
         self.added, self._held = self.added - later, max(self._held - later, 0)
         self.break_off()
@@ -148,7 +146,7 @@ class ReplayBuffer:
         self.rewinds += 1
 
     def renumber(self, added: int) -> None:
-        """Number the slots as if `added` of them had been added, without moving any."""
+        """Shift all slot numbers so that the next slot gets the number `added`. No data moves."""
         self._origin, self.added = self._origin + self.added - added, added
 
     def _places(self, numbers: Any) -> Any:
@@ -163,7 +161,7 @@ class ReplayBuffer:
 
 
 def slot_type(observations: ObservationLayout, actions: ActionLayout) -> np.dtype[Any]:
-    """Return the record type of a slot. Its `bytes` hold images that an MLP reads as features."""
+    """Return a slot's record type. The field `bytes` holds images that an MLP reads as features."""
     images = int(_image_columns(observations).sum())
     fields: list[Any] = [
         ("floats", np.float32, (observations.features - images,)),

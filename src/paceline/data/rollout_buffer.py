@@ -32,7 +32,7 @@ class RolloutBuffer:
         self._valid, self._endings = np.zeros(shape, bool), np.zeros(shape, np.uint8)
         # The return and length of each step's episode, up to and including that step.
         self._returns, self._lengths = np.zeros(shape), np.zeros(shape, np.int64)
-        # For each row's open episode: the slot of its latest action, its return and its length.
+        # For each row's unfinished episode: the slot of its latest action, its return and length.
         self._latest = np.full(rows, NONE)
         self.returns, self.lengths = np.zeros(rows), np.zeros(rows, np.int64)
         self._truncated_at = np.full(rows, NONE)
@@ -68,7 +68,7 @@ class RolloutBuffer:
             finals.check(at != NONE, final=True)  # this raises an error that gives the reason
 
     def skip_to(self, slot: int) -> None:
-        """Move on to a slot, after a kernel has filled the `tables` that far."""
+        """Make `slot` the current slot, after a kernel has filled `tables` up to it."""
         self._slot = slot
 
     def last_length(self, row: int) -> int:
@@ -81,9 +81,9 @@ class RolloutBuffer:
         return self._steps["actions"][1 : self._slot + 1]
 
     def finish(self, next_steps: StepTable, acting: Flags) -> SampleBatch:
-        """Return the rollout. Open episodes of `acting` rows bootstrap from `next_steps`.
+        """Return the rollout. An unfinished episode bootstraps from `next_steps` where `acting`.
 
-        Trajectories come row by row, so their order does not depend on how actors share rows.
+        Trajectories are ordered by row, so the order does not depend on the number of actors.
         """
         is_open = self._latest != NONE
         cut, waiting = np.flatnonzero(is_open & acting), np.flatnonzero(is_open & ~acting)
@@ -91,7 +91,7 @@ class RolloutBuffer:
         if not len(waiting):  # the usual case, which skips NumPy's slow indexing of records
             batch, self._valid[0] = self._flatten(), False
             return batch
-        # A row that is waiting for its turn holds its last step back, and bootstraps from it.
+        # A row awaiting its turn saves its last step for the next rollout, and bootstraps from it.
         held = self._steps[self._latest[waiting], waiting]
         self._valid[self._latest[waiting], waiting] = False
         for row, step in zip(waiting, held, strict=True):
@@ -178,7 +178,7 @@ def credit(slot: int, outcomes: Outcomes, episodes: Any, rollout: Any) -> tuple[
 
 @kernel(nogil=True)
 def _flatten(slots: Words, slot_finals: Words, rollout: Any) -> tuple[Words, Records, Words]:
-    """The steps, heads and finals of the valid slots, row by row."""
+    """Gather the valid slots, row by row, into the three arrays of a SampleBatch."""
     valid, _, endings, returns, lengths = rollout
     times, rows, width = slots.shape
     count, most = 0, rows
@@ -188,7 +188,7 @@ def _flatten(slots: Words, slot_finals: Words, rollout: Any) -> tuple[Words, Rec
             most += endings[time, row] != _OPEN
     steps, finals = np.empty((count, width), np.int64), np.empty((most, width), np.int64)
     heads = np.empty(most, HEAD)
-    step = first = done = 0  # `first` begins the present trajectory, and `done` counts trajectories
+    step = first = done = 0  # `first`: the current trajectory's start; `done`: trajectory count
     for row in range(rows):
         last = times - 1
         while last >= 0 and not valid[last, row]:

@@ -17,7 +17,7 @@ HEAD = np.dtype(
     [
         ("lengths", np.int64),  # how many steps the trajectory has
         ("endings", np.uint8),  # an Ending
-        ("episodes", np.int64),  # the sender's number for the episode
+        ("episodes", np.int64),  # the episode's number at its sender, or the row in a rollout
         ("first_steps", np.int64),  # the index of the trajectory's first step in its episode
         ("returns", np.float64),  # the whole episode's return, unless the trajectory is OPEN
     ]
@@ -100,7 +100,7 @@ class SampleBatch:
 
     @property
     def sampled(self) -> Flags:
-        """For each step, whether its source is the policy."""
+        """For each step, whether the policy sampled its action."""
         return np.asarray(self.steps["sources"] == Source.POLICY.value)
 
     def ends(self) -> Flags:

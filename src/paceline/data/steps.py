@@ -12,10 +12,10 @@ from paceline.runtime.jit import inner_with_arrays, kernel
 
 Records = NDArray[Any]
 Flags = NDArray[np.bool_]
-# Where a record's features, states, actions, log-probability and masks begin, and its masks end.
+# The byte offsets of a record's features, states, actions, log-probability, masks and pixels.
 Offsets = tuple[int, int, int, int, int, int]
 
-NONE = -1  # stands for no row or slot, where a kernel cannot use None
+NONE = -1  # means "no row" or "no slot" in kernels, which cannot use None for that
 ONE_ROW = np.ones(1, bool)
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 

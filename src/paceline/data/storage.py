@@ -23,7 +23,7 @@ FORMAT = 1
 PARTIAL_SUFFIX = ".partial"
 DAMAGED_SUFFIX = ".damaged"
 _ARRAY = "$array"
-# safetensors refuses a header of 100 MB, so a long tree is stored as a tensor of bytes.
+# safetensors refuses a header of 100 MB, so long JSON is stored as a tensor of bytes instead.
 _LONGEST_TREE, _LONG_TREE = 10_000_000, "$tree"
 _UNREADABLE = (safetensors.SafetensorError, *MALFORMED)
 
@@ -131,7 +131,7 @@ def check_format(path: Path, version: object) -> None:
 
 
 def _checksum(tree: str, arrays: dict[str, NDArray[Any]]) -> str:
-    """CRC-32 of the tree, then of each tensor's name, type, shape and bytes, by name."""
+    """CRC-32 of the JSON, then of each tensor's name, type, shape and bytes, in order of name."""
     checksum = zlib.crc32(tree.encode())
     for name, array in sorted(arrays.items()):
         checksum = zlib.crc32(f"{name} {array.dtype.name} {array.shape}".encode(), checksum)

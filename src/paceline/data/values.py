@@ -1,4 +1,4 @@
-"""Users' own values in a form that a checkpoint can hold, which is never a pickle."""
+"""Encoding the user's own values so that a checkpoint can hold them without pickle."""
 
 import json
 import sys
@@ -15,14 +15,14 @@ _MOST_BITS = 2048  # Python can be configured to refuse to convert longer intege
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set)}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 _DEFAULTS: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, set, dict)}
-# A larger array is taken for a data set, which the copies of an environment share to save memory.
+# A larger array is assumed to be a data set. Copies of an environment share it, to save memory.
 _LARGEST_COPIED_BYTES = 1 << 20
 
 
 def encode(value: Any, what: str, depth: int = _MOST_DEPTH) -> Any:
-    """A copy as JSON values and arrays, with tags that keep its types.
+    """Copy `value` into JSON values and arrays, with tags that record the original types.
 
-    A value that `decode` would not give back as it was is refused. `what` names it in the error.
+    Raises OptionError if `decode` could not restore it exactly. `what` names it in the error.
     """
     kind = type(value)
     if value is None or kind in (bool, float):

@@ -1,4 +1,4 @@
-"""What a learner publishes and an actor acts with."""
+"""A policy's weights, as the learner publishes them to actors."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -25,9 +25,9 @@ class Weights:
     version: int
     parameters: NDArray[np.float32]
     scaling: Scaling
-    # The mean and spread that put the critic's output in the rewards' units, if it was trained.
+    # The mean and spread that convert the critic's output to reward units. None if it is untrained.
     value_scale: tuple[float, float] | None = None
-    # The least correlation over time that the learner wants in exploration noise: 0 white, 1 pink.
+    # Actors explore with noise at least this correlated over time: 0 is white noise, 1 is pink.
     noise_exponent: float = 0.0
     # Sent to actors and never stored: the snapshots to play against, and the chance of each.
     past_selves: tuple[tuple["Weights", float], ...] = ()

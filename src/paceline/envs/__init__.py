@@ -1,4 +1,4 @@
-"""Environments of every kind, shown to actors as rows of arrays."""
+"""Stepping every kind of environment through one interface: arrays with a row for each agent."""
 
 from paceline.envs.rows import Envs, Heartbeat
 from paceline.envs.source import EnvSource

@@ -37,7 +37,7 @@ class Answer(NamedTuple):
     """What one copy returned from a call, and whether the call changed that copy."""
 
     value: Any
-    changed: bool | None  # None if no change was seen, but some attributes could not be compared
+    changed: bool | None  # None if unknown, as when some attributes could not be compared
 
 
 class WatchedCall(EnvCall):
@@ -76,10 +76,10 @@ def _checksum(value: object) -> int | None:
     buffers: list[PickleBuffer] = []
     try:
         checksum = zlib.crc32(cloudpickle.dumps(value, 5, buffers.append))
-    except Exception:  # the value cannot be pickled, as a connection to a simulator cannot
+    except Exception:  # the value cannot be pickled: a connection to a simulator, for example
         return None
     for content in (buffer.raw() for buffer in buffers):
-        # An odd stride samples every byte position within the array's numbers.
+        # The stride is odd so that it does not always land on the same byte of each number.
         stride = len(content) // _SAMPLED_BYTES | 1
         checksum = zlib.crc32(content[::stride].tobytes(), checksum)
     return checksum

@@ -39,7 +39,7 @@ def steps_without_python(env: Any) -> bool:
 
 
 class CompiledEnvs(Envs):
-    """Steps CompiledEnvs in a kernel. Each object still holds its state, params and generator."""
+    """Steps CompiledEnvs in a kernel. Each copy keeps its own state, params and generator."""
 
     why_anew = "Their state in the checkpoint has other fields than it has now, or is missing."
 
@@ -119,7 +119,7 @@ class CompiledEnvs(Envs):
     ) -> list[int]:
         for copy, env in enumerate(self.envs):
             with self._using(copy):
-                if calls:  # the user made each call after a reset, which the method may rely on
+                if calls:  # reset first: the calls were first made after a reset, and may need one
                     env.reset(seed=seeds[copy])
                 for call in calls:
                     call.make(env)

@@ -18,7 +18,7 @@ class Origin(NamedTuple):
     seed: int
     episode: int = 0  # the number of episodes that came before it under the same seed
     random: dict[str, Any] | None = None  # the state of `np_random` before an unseeded reset
-    seed_bits: int = 31  # PettingZoo gets only these bits of the seed: games in C take no more
+    seed_bits: int = 31  # PettingZoo gets only this many bits of the seed, to fit a C int
 
     @classmethod
     def load(cls, stored: dict[str, Any]) -> "Origin":
@@ -77,11 +77,11 @@ class Driver(ABC):
 
     def __init__(self, env: Any, slots: dict[str, AgentSlot], time_limit: int | None) -> None:
         self.env, self._slots, self._time_limit = env, slots, time_limit or -1
-        self.streams: GlobalStreams | None = None  # None if it draws from no global generator
+        self.streams: GlobalStreams | None = None  # None if no copy draws from a global generator
         self.episodes_left = math.inf
         self.origin, self.steps = Origin(0), 0  # the current episode's start, and its length so far
-        self.call_steps: list[int] = []  # the step of each `call_envs` in the current episode
-        self._paused: list[AgentSlot] = []  # the agents that will act first after a wait
+        self.call_steps: list[int] = []  # the steps of this episode at which `call_envs` was called
+        self._paused: list[AgentSlot] = []  # while paused, the agents that act once `allow` resumes
 
     @abstractmethod
     def begin(self, origin: Origin) -> None:
@@ -96,7 +96,7 @@ class Driver(ABC):
         """Write what `act` returned into the rows. Returns whether the episode is over."""
 
     def finish_episode(self) -> None:
-        """Begin the next episode, and wait at its start if no more are allowed."""
+        """Begin the next episode, and pause at its start if `episodes_left` has run out."""
         self._begin_next()
         self.episodes_left -= 1
         if not self.episodes_left:

@@ -1,4 +1,4 @@
-"""Seeding the global generators for environments that draw from them, and leaving no trace."""
+"""Seeding the global random generators for environments, and restoring the caller's states."""
 
 import pickle
 import random
@@ -30,7 +30,7 @@ class _Generator(NamedTuple):
 def _generators() -> dict[str, _Generator]:
     generators = {
         "random": _Generator(random.seed, random.getstate, random.setstate, random.getstate),
-        # Swapping the object takes a fraction of the time of copying its state.
+        # Swapping NumPy's bit generator object is much faster than copying its state.
         "numpy": _Generator(
             lambda seed: np.random.seed(seed % 2**32),
             _NUMPY.get_bit_generator,
@@ -67,7 +67,7 @@ class GlobalStreams:
         if not self._states and self._generators:
             _NUMPY.set_bit_generator(
                 np.random.MT19937(0)
-            )  # a new object, to leave the caller's alone
+            )  # a new bit generator, so that seeding does not change the caller's
             self.reseed(self._seed)
         for name, state in self._states.items():
             self._generators[name].put(state)
@@ -104,8 +104,8 @@ class GlobalStreams:
 def callers_state_kept() -> Iterator[None]:
     """Borrow the global generators, and then put back their states.
 
-    They are not borrowed while another thread might draw from them. It would get the
-    environment's seeded numbers, which come again in every run and at every evaluation.
+    They are not borrowed while another thread might draw from them. That thread would get the
+    environment's seeded numbers, which repeat in every run and at every evaluation.
     """
     if others_may_run() or not _BORROWING.acquire(blocking=False):
         yield
@@ -113,7 +113,7 @@ def callers_state_kept() -> Iterator[None]:
     with ExitStack() as undo:
         undo.callback(_BORROWING.release)
         undo.callback(_BORROWED.reset, _BORROWED.set(True))
-        # NumPy caches one normal sample outside its bit generator, and swapping that discards it.
+        # Swapping NumPy's bit generator discards a cached normal sample, so save the full state.
         undo.callback(np.random.set_state, np.random.get_state(legacy=False))
         for generator in _generators().values():
             undo.callback(generator.put, generator.get())

@@ -9,7 +9,7 @@ from paceline.envs.api import unwrapped
 from paceline.errors import EnvError
 
 _SIMULATORS: set[int] = set()  # the ids of the simulators that this process has in use
-# What releases each claimed environment's simulators, by the id of its outermost wrapper.
+# The finalizer that releases each environment's simulators, by the id of its outermost wrapper.
 _RELEASES: dict[int, "weakref.finalize[Any, Any]"] = {}
 
 
@@ -25,7 +25,7 @@ def claim(env: Any, owner: object, name: str) -> None:
     if not _SIMULATORS.isdisjoint(map(id, simulators)):
         gc.collect()  # the owner may belong to a Trainer that was dropped without being closed
     seen: set[int] = set()
-    for simulator in reversed(simulators):  # innermost first, so that an error names no wrapper
+    for simulator in reversed(simulators):  # innermost first, so the error names the simulator
         if id(simulator) in seen or id(simulator) in _SIMULATORS:
             raise InUseError(
                 f"{name} gave the same object twice, wrapped or not, or one that is in use, so "
@@ -60,7 +60,7 @@ def _parts(env: Any) -> list[Any]:
 
 def _plays_one_episode(kind: Any) -> bool:
     """Whether a class has `step(action)` and a `reset()` without arguments. A `reset` that needs
-    an argument suggests a client of many episodes, which copies may safely share."""
+    an argument suggests a client that runs many episodes at once, which copies may safely share."""
     if not (hasattr(kind, "step") and hasattr(kind, "reset")):
         return False
     try:

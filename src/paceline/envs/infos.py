@@ -11,7 +11,7 @@ from paceline.errors import did_you_mean
 
 # At most this many numbers are taken from one info, from at most this many levels of dicts.
 MOST_KEYS, MOST_DEPTH = 256, 8
-# Dicts that refer to each other hold billions of entries in 8 levels, so the search stops early.
+# The search stops after this many entries: dicts that contain each other could yield billions.
 MOST_ENTRIES = 10_000
 
 
@@ -21,7 +21,7 @@ class InfoRecorder:
     def __init__(self, sum_keys: Sequence[str], rows: int) -> None:
         self.sum_keys, self.finished = sum_keys, list[EpisodeInfo]()
         self._sums = np.zeros((rows, len(sum_keys)))
-        # These serve to warn of a key that no info has had, and to suggest a similar one.
+        # For the warning about a sum key that no info has had, which suggests a similar key.
         self._unseen, self._recent_keys = set(sum_keys), set[str]()
 
     def add(self, row: int, info: Any) -> None:

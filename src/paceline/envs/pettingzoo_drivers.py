@@ -16,7 +16,7 @@ from paceline.errors import EnvError
 
 class GlobalState:
     """The input of a central critic: `env.state()`, or else all agents' observations joined.
-    A one-hot of the agent whose value is estimated follows."""
+    It ends with a one-hot vector that says which agent's value is being estimated."""
 
     def __init__(self, env: Any) -> None:
         self._agents = {agent: index for index, agent in enumerate(env.possible_agents)}
@@ -37,7 +37,7 @@ class GlobalState:
         self.size: int = self._starts[-1] + len(self._agents)
 
     def read(self, env: Any, observe: Callable[[Any], Any]) -> np.typing.NDArray[np.float32]:
-        """The flat state, with a one-hot of zeros. `observe(agent)` is None for an absent agent."""
+        """The flat state, with its one-hot left at 0. `observe` gives None for an absent agent."""
         state = np.zeros((1, self.size), np.float32)
         values = [env.state()] if self._env_has_state else map(observe, self._agents)
         for start, layout, value in zip(self._starts, self._layouts, values, strict=False):

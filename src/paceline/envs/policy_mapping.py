@@ -30,7 +30,8 @@ def map_policies(
     for agent in spaces:
         if grouping == "role":
             name = _role_of(agent)
-            # If spaces differ within a role, a further policy is named after its first agent.
+            # Agents of one role with different spaces get separate policies. Each extra policy is
+            # named after its first agent.
             if name in agents_of and spaces[agents_of[name][0]] != spaces[agent]:
                 name = next(a for a in spaces if _role_of(a) == name and spaces[a] == spaces[agent])
         elif isinstance(grouping, str):

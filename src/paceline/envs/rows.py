@@ -18,7 +18,7 @@ from paceline.envs.source import EnvSource
 
 Actions = dict[str, NDArray[np.float32]]  # each policy's flat actions, as [step, row, width]
 Episode = dict[str, Any]  # what a checkpoint stores to restore an unfinished episode
-# Tells a supervisor that the actor is alive. It takes the environment steps since its last call.
+# Tells a supervisor that the actor is alive. The argument counts steps since the previous call.
 Heartbeat = Callable[[int], None]
 
 
@@ -32,7 +32,7 @@ class Rows:
     def __init__(self, spec: ModelSpec, copies: int, info_sums: Sequence[str]) -> None:
         count = copies * len(spec.agents)
         self.spec = spec
-        # The environments write the observations, and the actor the actions and recurrent state.
+        # The environments write the observations. The actor writes the actions and recurrent state.
         self.steps = StepTable(spec, count)
         self.acting = np.zeros(count, bool)  # the rows that must choose an action now
         self.raw: list[Any] = [None] * count  # the observations before they were flattened
@@ -73,7 +73,7 @@ class Envs(ABC):
 
     @abstractmethod
     def allow(self, episodes: Sequence[int]) -> None:
-        """Let each copy play its entry of `episodes`, and then wait for the next `allow`."""
+        """Let copy i play `episodes[i]` more episodes, and then pause until the next `allow`."""
 
     def open_episodes(self, taken: Actions) -> list[Episode | None]:
         """What `start` needs to restore each copy's unfinished episode, or None if it cannot.
@@ -106,7 +106,7 @@ class Envs(ABC):
         return self.rows[policy].raw[row]
 
     def at_start(self) -> NDArray[np.bool_]:
-        """Whether each copy's episode has yet to take a step. Only multi-agent runs ask."""
+        """Whether each copy is at the start of an episode. Only multi-agent runs call this."""
         raise NotImplementedError
 
     @property

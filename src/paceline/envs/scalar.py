@@ -17,7 +17,7 @@ from paceline.envs.global_random import GlobalStreams
 from paceline.envs.rows import Actions, Envs, Episode
 from paceline.errors import EnvError
 
-# An unfinished episode's actions are kept, and sent with every rollout, up to this many steps.
+# A longer episode cannot be restored, as all its actions would be sent with every rollout.
 LONGEST_REPLAY = 20_000
 
 
@@ -39,9 +39,10 @@ class ScalarEnvs(Envs):
             }
             self._drivers.append(self.make_driver(env, slots, self.source.max_episode_steps))
             self._drivers[copy].streams = self.streams[copy]
-        # Copies step strictly in turn until the first rollout has shown that they share nothing.
+        # Each copy is stepped and read before the next, until the first rollout has shown that the
+        # copies share no global random generator or output buffer.
         self._in_first_rollout, self._in_turn, self._share_buffers = True, True, False
-        # The flat actions of each unfinished episode. A step's line joins those of all agents.
+        # A copy's journal holds its episode's actions so far: a line per step, for all its agents.
         self._widths = [len(spec.agents) * spec.actions.width for spec in self.specs.values()]
         self._journals = [np.zeros((0, sum(self._widths)), np.float32) for _ in self.copies]
 
@@ -170,7 +171,7 @@ class ScalarEnvs(Envs):
     def _begin(self, copy: int, origin: Origin, pending: deque[EnvCall], count: int) -> None:
         """Make the next `count` pending calls, and then begin the episode."""
         with self._using(copy):
-            if count:  # the user made each call after a reset, which the method may rely on
+            if count:  # reset first: the calls were first made after a reset, and may need one
                 self._drivers[copy].begin(Origin(origin.seed))
                 self._make_calls(copy, pending, count)
             self._drivers[copy].begin(origin)

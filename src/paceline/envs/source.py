@@ -52,7 +52,7 @@ class EnvSource:
         return cls("env" if name == "<lambda>" else name, env, None, kwargs, max_episode_steps)
 
     def has_vector_entry(self, *, only: bool = False) -> bool:
-        """Whether a vector entry point is registered; with `only`, and no scalar one beside it."""
+        """Whether a vector entry point is registered. With `only`, there must be no scalar one."""
         entry = self._entry()
         if not isinstance(entry, EnvSpec) or entry.vector_entry_point is None:
             return False

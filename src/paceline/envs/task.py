@@ -101,7 +101,7 @@ class Task:
                     envs.append(self._make(copy, len(copies)))
                 cleanup.callback(self.source.close, envs[-1])
                 self._check_spaces(envs[-1], copy)
-                # The first heartbeat ends an actor's start-up, which must include any compiling.
+                # The first heartbeat ends an actor's start-up, so it must come after any compiling.
                 if not self.compiled:
                     heartbeat(0)
             opened = self._envs_class(envs, streams)(envs, self.source, specs, copies, heartbeat)

@@ -49,7 +49,7 @@ class VectorEnvs(Envs):
         self._resets_singly = holds_scalars or self._mode is AutoresetMode.DISABLED
         self._time_limit, self._unlimited_copies = self.source.max_episode_steps, None
         if self._time_limit and base is not env and isinstance(base, SyncVectorEnv):
-            # Some vector wrappers refuse to reset one copy alone, so the limit goes inside them.
+            # Some vector wrappers cannot reset one copy alone, so give each copy its own TimeLimit.
             self._unlimited_copies = base.envs
             base.envs = [TimeLimit(scalar_env, self._time_limit) for scalar_env in base.envs]
             self._time_limit = None
@@ -112,12 +112,12 @@ class VectorEnvs(Envs):
             self._env = self.envs[0] = reseed_envpool(self._env, seeds[0])
             seed = None
         if self.source.instance is not None and keeps_autoresets(self._env):
-            # The user may have left some copies about to autoreset. One step uses those resets up.
+            # Some copies may have an autoreset pending from the user's own steps. A step clears it.
             self._reset_all(seed)
             actions = self._actions.argmax(self._rows.steps.masks)
             _, _, terminated, truncated, _ = self._env.step(self._actions.decode_batch(actions))
             self._ended[:] = terminated | truncated
-        if calls:  # the user made each call after a reset, which the method may rely on
+        if calls:  # reset first: the calls were first made after a reset, and may need one
             self._reset_all(seed)
         for call in calls:
             self.call(call)
@@ -190,7 +190,7 @@ class VectorEnvs(Envs):
         if not self._resets_singly:
             return self._reset_all()
         rows = self._rows
-        # The reset's info has no masks for the remaining copies, so their rows are restored.
+        # The reset's info has no masks for the other copies, so their rows are saved and put back.
         remaining = rows.steps.bytes[~which]
         self._reset(options={"reset_mask": which})
         rows.steps.bytes[~which] = remaining
@@ -198,8 +198,8 @@ class VectorEnvs(Envs):
         self._lengths[which] = 0
 
     def _truncate_overdue(self, time_limit: int) -> Flags:
-        """Truncate the episodes that have reached the limit, and return their copies. If copies
-        cannot be reset singly, every running episode is truncated with them."""
+        """Truncate the episodes that have reached the limit, and return a flag for each copy to
+        reset. If copies cannot be reset singly, all running episodes are truncated together."""
         rows = self._rows
         running = rows.acting & ~self._ended
         overdue: Flags = running & (self._lengths >= time_limit)
@@ -295,7 +295,7 @@ def _can_reset_one_copy(env: Any) -> bool:
 
 
 def _info_of_row(info: dict[str, Any], row: int, copies: int) -> dict[str, Any]:
-    """One copy's part of a batched info. Gymnasium's key `_name` marks the copies with `name`."""
+    """One copy's part of a batched info. Gymnasium's `info["_x"]` flags the copies with an "x"."""
     row_info = {}
     for key, values in info.items():
         present = info.get(f"_{key}")

@@ -13,7 +13,7 @@ from paceline.errors import EnvError
 def keeps_autoresets(env: Any) -> bool:
     """Whether a copy whose episode has just ended still autoresets after a `reset()`.
 
-    The workers of an AsyncVectorEnv without shared memory do. The new episode's first step would
+    That happens in an AsyncVectorEnv without shared memory. The new episode's first step would
     then be another reset, and would be counted as a step without a reward.
     """
     base = unwrapped(env)
@@ -25,11 +25,11 @@ def keeps_autoresets(env: Any) -> bool:
 
 
 def cancel_autoresets(env: Any, finished: Flags) -> None:
-    """Before a reset: let the copies that `finished` in the last step make their autoresets now."""
+    """Trigger the pending autoresets of the `finished` copies now, so that none follows a reset."""
     if not (finished.any() and keeps_autoresets(env)):
         return
     base = env.unwrapped
-    generators = base.get_attr("np_random")  # restored, so the extra resets use up no numbers
+    generators = base.get_attr("np_random")  # put back below, to undo the extra resets' draws
     for copy in np.flatnonzero(finished):
         # Only a worker's pipe can step one copy alone. An autoreset ignores the action.
         base.parent_pipes[copy].send(("step", None))

@@ -1,1 +1,1 @@
-"""What the process offers: compiling, importing the user's code, cores, threads and streams."""
+"""Process-level utilities: compiling, importing the user's code, cores, threads and streams."""

@@ -80,7 +80,7 @@ class Reference:
             except BaseException:
                 del sys.modules[name]
                 raise
-            # The subprocesses of a vector environment could not import the file by this name.
+            # Pickle by value, as a vector environment's subprocesses cannot import this name.
             cloudpickle.register_pickle_by_value(module)
         return sys.modules[name]
 

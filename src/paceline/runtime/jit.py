@@ -1,4 +1,4 @@
-"""How Paceline compiles with Numba: once for all shapes, cached on disk, and announced."""
+"""Numba decorators for Paceline's kernels, which are compiled once for all shapes and cached."""
 
 import logging
 from collections.abc import Callable
@@ -75,7 +75,7 @@ def compiled_method(declaration: Function) -> Function:
 
 
 class _CompileNotice(event.Listener):
-    """Says once that a kernel is compiling. Numba sends the event only on a cache miss."""
+    """Logs once that kernels are compiling. Numba sends the event only on a cache miss."""
 
     announced = False
 

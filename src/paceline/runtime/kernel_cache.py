@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def enable_cache(dispatcher: Any) -> None:
-    """Give a Numba function our cache on disk. `cache=True` cannot be told to use another."""
+    """Attach our disk cache to a Numba function. `cache=True` would always use Numba's own."""
     with suppress(RuntimeError):  # Numba has found no folder that it can write to
         dispatcher._cache = _KernelCache(dispatcher.py_func)
 
@@ -61,7 +61,7 @@ class _Entries(IndexDataCacheFile):
         files = sources.files_behind([self.module, *_modules_of(key[0])])
         entry = self._dump((key, self._source_stamp, files, sources.digest(files), data))
         with self._open_for_write(self._path_of(key)) as file:  # Numba replaces the file atomically
-            file.write(zlib.compress(entry, level=0))  # no compression: zlib adds a checksum
+            file.write(zlib.compress(entry, level=0))  # zlib is used only for its checksum
 
     def load(self, key: Any) -> Any:
         try:
@@ -78,7 +78,7 @@ class _Entries(IndexDataCacheFile):
 
 
 def _modules_of(arguments: Any) -> Iterator[str]:
-    """The modules that define a kernel's NamedTuple arguments, whose methods it compiles in."""
+    """The modules of a kernel's NamedTuple arguments, as their methods are compiled into it."""
     for argument in arguments:
         if isinstance(argument, BaseNamedTuple):
             yield argument.instance_class.__module__

@@ -31,7 +31,7 @@ def usable_memory() -> int:
 def can_allocate(size: int) -> bool:
     """Whether this process may allocate `size` more bytes.
 
-    `ulimit -v` or Windows may refuse memory that the machine has. The trial touches no page.
+    `ulimit -v` or Windows may refuse memory that the machine has. The test commits no memory.
     """
     try:
         np.empty(size, np.uint8)

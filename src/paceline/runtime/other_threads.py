@@ -19,7 +19,7 @@ _WAITS = {
 }
 _POLL_SECONDS, _SETTLING_SECONDS = 0.001, 0.25
 _claimed = threading.Event()
-# For each thread that has asked: the other threads that it has already given time to settle.
+# For each thread that has called `others_may_run`: the other threads that it has waited for once.
 _acquainted = WeakKeyDictionary[threading.Thread, WeakSet[threading.Thread]]()
 
 
@@ -46,7 +46,7 @@ def others_may_run() -> bool:
     known.update(newcomers)
     while not _all_wait(newcomers) and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
-    time.sleep(_POLL_SECONDS)  # a thread that has just been woken seems to wait until it has run
+    time.sleep(_POLL_SECONDS)  # a thread that was just woken looks idle until it gets to run
     return not _all_wait(others)
 
 

@@ -30,7 +30,7 @@ def writing_to(stream: Any) -> Iterator[None]:
 
 
 def fill_standard_descriptors() -> None:
-    """Open the null device on any closed descriptor from 0 to 2, so that no socket gets one."""
+    """Open the null device on any closed descriptor from 0 to 2, so that no socket takes it."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)

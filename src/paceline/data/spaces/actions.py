@@ -13,7 +13,7 @@ from paceline.data.spaces.tree import Leaf, Space, assemble, children, leaves, s
 from paceline.errors import EnvError
 from paceline.runtime.jit import kernel
 
-# Environments write the largest float32 where they mean "no bound".
+# A bound beyond this is ignored, as environments use the largest float32 to mean "no bound".
 _NO_REAL_BOUND = 1e30
 
 
@@ -107,7 +107,7 @@ class ActionLayout:
 
     @property
     def combinations(self) -> int:
-        """In how many ways one choice can be taken from each branch."""
+        """The number of joint discrete actions: the product of the branches' sizes."""
         return math.prod(self.branches.tolist())
 
     def decode_batch(self, actions: NDArray[np.float32]) -> Any:
@@ -130,7 +130,7 @@ class ActionLayout:
         return int(actions.item(row, 0)) + self._first_choice
 
     def encode(self, action: Any) -> NDArray[np.float32]:
-        """One value of the space as a flat action. A Box's is clipped to its bounds first."""
+        """One value of the space as a flat action. Box values are clipped to their bounds first."""
         flat = np.zeros(self.width, np.float32)
         for part in self.parts:
             centre, spread, low, high = part.mapping
@@ -157,7 +157,7 @@ class ActionLayout:
         return flat
 
     def fill_empty_masks(self, masks: NDArray[np.bool_]) -> NDArray[np.bool_]:
-        """Masks [rows, logits] in which a branch that allowed nothing allows every choice."""
+        """The masks [rows, logits], with every choice allowed in any branch that allowed none."""
         if not self.logits:
             return masks
         possible = np.logical_or.reduceat(masks, self._first_logits, axis=1)
@@ -182,7 +182,7 @@ class ActionLayout:
         return np.asarray(np.take_along_axis(masks, chosen, axis=1).all(axis=1))
 
     def argmax(self, scores: NDArray[Any]) -> NDArray[np.float32]:
-        """Flat actions with each branch's choice of the highest score, and Gaussians at 0."""
+        """Flat actions that take the highest-scoring choice in each branch, with Gaussians at 0."""
         actions = np.zeros((len(scores), self.width), np.float32)
         for branch, choices in enumerate(np.split(scores, self.branches.cumsum(), axis=1)[:-1]):
             actions[:, branch] = choices.argmax(axis=1)
@@ -232,7 +232,7 @@ def _join_mask(mask: Any, space: Space, batch: tuple[int, ...]) -> NDArray[Any]:
 
 
 def _flat_mask(mask: NDArray[Any], branches: list[int], batch: tuple[int, ...]) -> NDArray[Any]:
-    """Flatten a mask array. With one branch any shape will do; with several, a row is a branch."""
+    """Flatten a mask of any shape if there is one branch, or else flat or with a row per branch."""
     shape, rows = squeezed(mask.shape), squeezed(batch)
     row_shape = shape[len(rows) :]
     by_branch = len(row_shape) <= 1 or len(branches) == 1 or set(branches) == {row_shape[-1]}

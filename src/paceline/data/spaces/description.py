@@ -1,4 +1,4 @@
-"""Spaces as plain JSON values, for files and the wire."""
+"""Spaces as plain JSON values, for files and network messages."""
 
 import math
 from typing import Any

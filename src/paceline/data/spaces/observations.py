@@ -15,7 +15,7 @@ SMALLEST_IMAGE_SIDE = 5
 
 
 class Inputs(NamedTuple):
-    """All that the networks read at a step. A part that a run does not use has width 0."""
+    """The networks' inputs at a step. An input that a run does not use has width 0."""
 
     features: NDArray[np.float32]
     pixels: NDArray[np.uint8]
@@ -30,7 +30,7 @@ class Part:
         self.leaf, width = leaf, leaf.size
         self.is_image = is_image  # an image of bytes, which goes to the pixels unconverted
         self.field = "pixels" if is_image else "features"  # the field of `Inputs` that holds it
-        # For a one-hot leaf: the element that each column stands for, and the value that sets it.
+        # For a one-hot leaf: column i is 1 when the leaf's element `elements[i]` equals `codes[i]`.
         self.elements = self.codes = None
         if isinstance(leaf.space, spaces.Discrete | spaces.MultiDiscrete):
             counts, lowest = leaf.categories()
@@ -79,7 +79,7 @@ class ObservationLayout:
         self._flat_shape = space.shape if is_flat else None
 
     def continuous_columns(self) -> NDArray[np.bool_]:
-        """Which features to standardise. Binary ones are not: a rare 1 would become huge."""
+        """Which features to standardise. Binary ones are left out: a rare 1 would become huge."""
         continuous = np.zeros(self.features, bool)
         for part in self.parts:
             box = part.leaf.space
@@ -89,7 +89,7 @@ class ObservationLayout:
         return continuous
 
     def write(self, observation: Any, inputs: Inputs, rows: int | slice) -> None:
-        """Flatten one observation into a row, or a batch of them into `slice(None)`."""
+        """Flatten one observation into a row of `inputs`, or a batch if `rows` is `slice(None)`."""
         if type(observation) is np.ndarray and self._flat_shape:
             wanted = self._flat_shape if type(rows) is int else inputs.features.shape
             if observation.shape == wanted and observation.dtype.kind in "fiub":
@@ -124,7 +124,7 @@ def has_image_shape(space: Any) -> bool:
 def channels_first(shape: tuple[int, ...]) -> tuple[list[int], tuple[int, int, int]]:
     """The order of axes that puts an image's height and width last, and its (C, H, W) shape.
 
-    Of the last three axes, the shorter of the outer two holds the channels.
+    The channels are taken to be axis -1 or axis -3, whichever is shorter.
     """
     axes = list(range(len(shape)))
     if len(shape) > 2 and shape[-1] <= shape[-3]:

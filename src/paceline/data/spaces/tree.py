@@ -32,7 +32,6 @@ class Leaf(NamedTuple):
         return math.prod(self.space.shape)
 
     def pick(self, value: Any) -> Any:
-        """This leaf's part of a nested value."""
         for key in self.path:
             value = value[key]
         return value
@@ -98,7 +97,7 @@ def leaves(space: Space) -> list[Leaf]:
 
 
 def assemble(space: Space, values: Iterator[Any]) -> Any:
-    """Nest one value for each leaf as `space` nests its leaves."""
+    """Build a nested value of `space` from `values`, which has one item for each leaf."""
     if isinstance(space, spaces.Dict):
         return {key: assemble(part, values) for key, part in space.spaces.items()}
     if isinstance(space, spaces.Tuple):

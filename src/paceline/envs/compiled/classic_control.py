@@ -26,7 +26,7 @@ class CartPole(CompiledEnv):
         "masspole": 0.1,
         "length": 0.5,  # half the length of the pole
         "force_mag": 10.0,
-        "tau": 0.02,  # seconds a step
+        "tau": 0.02,  # seconds per step
     }
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""Compiling the user's functions with every check on, so that a fault names its own line."""
+"""Compiling the user's functions with every check on, so that an error gives its source line."""
 
 import re
 from collections.abc import Iterator
@@ -82,7 +82,7 @@ class _AddChecks(FunctionPass):
 
     def run_pass(self, state: Any) -> bool:
         code = state.func_ir
-        # Numba compiles apart a nested function that is passed as a value, so that needs them too.
+        # Numba compiles a nested function separately if it is passed as a value. Check it too.
         for block in code.blocks.values():
             for statement in block.find_insts(ir.Assign):
                 read = statement.value

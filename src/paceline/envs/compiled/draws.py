@@ -1,4 +1,4 @@
-"""The type of `rng` in compiled code. It draws from `np_random`, and gives NumPy's numbers.
+"""The type of `rng` in compiled code. It draws the same numbers as `np_random` does in Python.
 
 Numba needs a second or two to compile each method of a Generator. So the common methods use cached
 kernels when they draw one number. Other methods, and calls with a `size`, go to Numba's versions.
@@ -51,7 +51,7 @@ def rng_at(_: Any, address: Any) -> Any:
 
 @intrinsic
 def _plain(_: Any, rng: Any) -> Any:
-    """The same generator as Numba's type, to reach Numba's versions of its methods."""
+    """Cast `rng` to Numba's own Generator type, to reach Numba's versions of its methods."""
     return _GENERATOR(rng), lambda context, builder, signature, arguments: arguments[0]
 
 
@@ -97,8 +97,8 @@ _KERNELS: Any = (
 
 
 def _method(function: Callable[..., Any]) -> None:
-    """Make a function the method of `rng` with its name. Numba settles its `is None` tests from
-    the arguments' types, and so compiles only the branch that a call takes."""
+    """Register `function` as a method of `rng`. Numba resolves `is None` tests from the arguments'
+    types, and so compiles only the branch that a call takes."""
     choose_implementation = wraps(function)(lambda *arguments, **keywords: function)
     overload_method(_Rng, function.__name__, strict=False)(choose_implementation)
 

@@ -117,7 +117,7 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_machine": None}  # its addresses would be wrong in a copy
+        return vars(self) | {"_machine": None}  # a Machine's addresses would be wrong in a copy
 
     def _ready_machine(self) -> Machine:
         """The Machine, brought up to date if Python has changed `params` or `np_random`."""

@@ -128,7 +128,7 @@ def _get_attribute(context: Any, builder: Any, fields: Fields, address: Any, nam
 
 @infer
 class _GetItem(AbstractTemplate):
-    """Types `s["name"]`, which reaches fields whose names are not Python identifiers."""
+    """The typing rule for `s["name"]`, which reaches fields whose names are not identifiers."""
 
     key = "static_getitem"
 
@@ -146,7 +146,7 @@ def _get_item(context: Any, builder: Any, signature: Any, arguments: Any) -> Any
 
 @infer
 class _SetItem(AbstractTemplate):
-    """Types `s["name"] = value`. `CheckedLower` emits the store, as it does for `s.name`."""
+    """The typing rule for `s["name"] = value`. `CheckedLower` emits the store, as for `s.name`."""
 
     key = "static_setitem"
 

@@ -20,7 +20,7 @@ Names = frozenset[str]
 _LIBRARIES = ("numpy", "numba", "math", "cmath", "operator", "random", "heapq")
 _VALUES = (Number, str, bytes, tuple, Enum, BaseException, np.generic, np.dtype, dict, set)
 
-_unhashable: dict[int, object] = {}  # kept alive, so that an id in a key is never used again
+_unhashable: dict[int, object] = {}  # keyed by id, and kept alive so that no id is reused
 
 
 def freeze(function: Any, jit: Callable[[FunctionType], Any]) -> tuple[Any, Hashable]:
@@ -31,12 +31,12 @@ def freeze(function: Any, jit: Callable[[FunctionType], Any]) -> tuple[Any, Hash
 
     def copy(value: Any, names: Names) -> Any:
         """`names` are the attributes that the calling function might read from this value."""
-        if is_jitted(value):  # the user's own machine code has no checks, and may be stale
+        if is_jitted(value):  # recompile it: the user's build has no checks, and may be stale
             value = value.py_func
         if isinstance(value, np.ndarray):
             key.append((value.dtype, value.shape, hashlib.blake2b(value.tobytes()).digest()))
             return value.copy()
-        if isinstance(value, tuple | list):  # Numba takes no list as a constant
+        if isinstance(value, tuple | list):  # Numba cannot use a list as a constant
             key.append((type(value), len(value)))
             items = tuple(copy(item, names) for item in value)
             return items if type(value) in (tuple, list) else value
@@ -56,7 +56,7 @@ def freeze(function: Any, jit: Callable[[FunctionType], Any]) -> tuple[Any, Hash
             return module
         key.append((value.__code__, value.__code__.co_filename))
         cells = {name: CellType() for name in value.__code__.co_freevars}
-        scope = {"__name__": "__main__", "__builtins__": builtins}  # Numba imports `__name__`
+        scope = {"__name__": "__main__", "__builtins__": builtins}  # Numba imports this module
         twin = FunctionType(value.__code__, scope, None, value.__defaults__, tuple(cells.values()))
         twin.__kwdefaults__ = value.__kwdefaults__
         made[mark] = jit(twin)  # stored before its parts are copied, since it may call itself
@@ -68,7 +68,7 @@ def freeze(function: Any, jit: Callable[[FunctionType], Any]) -> tuple[Any, Hash
         return made[mark]
 
     frozen = copy(function, frozenset())
-    made.clear()  # `copy` refers to itself, so only a garbage collection would free the arrays
+    made.clear()  # `copy` is in a reference cycle, which would keep these arrays until the next GC
     return frozen, tuple(key)
 
 
@@ -84,8 +84,8 @@ def _key_of_constant(value: Hashable) -> Hashable:
 
 
 def _parts(value: Any, names: Names) -> tuple[dict[str, Any], Names]:
-    """The values that a function reads, or the attributes among `names` of a module or object.
-    Also returns the attribute names to look for in those. A constant has no parts."""
+    """What a function reads, by name; for a module or object, its attributes that are in `names`;
+    for a constant, nothing. Also returns the attribute names to look for in those parts."""
     kind = value if isinstance(value, type) else type(value)
     home = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
     if str(home).partition(".")[0] in _LIBRARIES or issubclass(kind, _VALUES):

@@ -75,7 +75,7 @@ class Machine:
         self._numbers[: self._width] = numbers
 
     def run(self, operation: int) -> tuple[float, bool]:
-        """RESET or STEP, and then observe. Returns the reward and whether it terminated."""
+        """RESET or STEP, and then observe. Returns the reward and the terminated flag."""
         try:
             reward, terminated = run(self.program, operation, *self._addresses)
         except (Exception, KeyboardInterrupt) as error:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from paceline.envs.compiled.fields import Field
 from paceline.errors import EnvError, did_you_mean
 
-_SAMPLED = 64  # an equal array is looked up by this many of its elements, and then compared
+_SAMPLED = 64  # about this many elements of an array form its key in `_arrays`
 _arrays = WeakValueDictionary[Hashable, NDArray[Any]]()  # the array params of all live copies
 
 
@@ -40,7 +40,7 @@ def merged(owner: str, defaults: Mapping[str, Any], changes: Mapping[str, Any]) 
 
 
 def pack(params: Mapping[str, Any]) -> tuple[tuple[Field, ...], NDArray[np.uint8]]:
-    """Lay params out in bytes. Arrays go by address, so a new length needs no recompiling."""
+    """Pack params into bytes. Arrays are stored by address, so resizing needs no recompiling."""
     fields, content = [], b""
     for name, value in params.items():
         array = np.asarray(value)

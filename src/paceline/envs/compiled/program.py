@@ -45,9 +45,9 @@ class Layout(NamedTuple):
 
 
 def program_for(name: str, functions: list[Any], layout: Layout) -> int:
-    """The address of the program of these FUNCTIONS. A process compiles equal ones only once."""
+    """Compile the user's functions into a program, once per process, and return its address."""
     key = (layout, freeze(functions, lambda function: function)[1])
-    draws.load_kernels()  # first, since `compiling` changes settings that kernels must not get
+    draws.load_kernels()  # before `compiling`, whose Numba settings must not apply to kernels
     with compiling(name):
         if key not in _programs:
             _programs[key] = _compile(name, functions, layout)
@@ -59,8 +59,8 @@ def program_for(name: str, functions: list[Any], layout: Layout) -> int:
 def call(_: Any, program: Any, operation: Any, frame: Any, numbers: Any, legal: Any) -> Any:
     """From a kernel, run RESET, STEP or OBSERVE on one copy. The user's errors pass through.
 
-    The other arguments are addresses. STEP reads the action from the float64 `numbers`, and returns
-    (reward, terminated). OBSERVE writes the observation to `numbers` and the mask to `legal`.
+    All arguments but `operation` are addresses. STEP reads the action from `numbers` (float64) and
+    returns (reward, terminated). OBSERVE writes the observation there, and the mask to `legal`.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

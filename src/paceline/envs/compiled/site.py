@@ -23,13 +23,13 @@ class Site(NamedTuple):
     builder: Any
 
     def require(self, condition: Any, error: type[Exception], message: str) -> None:
-        """Raise `error` unless the `condition` holds."""
+        """Emit code that raises `error` unless `condition` holds."""
         with cgutils.if_unlikely(self.builder, self.builder.not_(condition)):
             self.context.call_conv.return_user_exc(self.builder, error, (message,))
 
     @contextmanager
     def on_errors(self, add_code: Callable[[], None]) -> Iterator[None]:
-        """Emit `add_code` at each error exit generated within the `with`, and nowhere else."""
+        """Call `add_code` to emit code at each error exit that is generated within the `with`."""
         blocks = self.builder.function.blocks
         first, count = self.builder.block, len(blocks)
         yield
@@ -49,7 +49,7 @@ class Site(NamedTuple):
         return list(cgutils.unpack_tuple(self.builder, self.struct(array).shape))
 
     def items(self, value: Value) -> list[Value]:
-        """The items of a tuple, or a list of just the value if it is no tuple."""
+        """The items of a tuple, or `[value]` if it is not a tuple."""
         if not isinstance(value.type, types.BaseTuple):
             return [value]
         return list(map(Value, value.type, cgutils.unpack_tuple(self.builder, value.code)))

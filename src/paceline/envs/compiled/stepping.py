@@ -12,7 +12,7 @@ from paceline.runtime.jit import inner, kernel
 
 Integers = NDArray[np.int64]
 
-_FIRST: Any = np.intp(0)  # a literal 0 would make Numba compile another `map_actions`
+_FIRST: Any = np.intp(0)  # a literal 0 would make Numba compile `map_actions` a second time
 ROW, STEPS = range(2)  # in `Copies.progress`: the current row, and a count of all steps begun
 
 

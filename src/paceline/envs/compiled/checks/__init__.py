@@ -1,1 +1,1 @@
-"""The checks that Python and NumPy make and Numba leaves out, compiled into the user's code."""
+"""Run-time checks that Python and NumPy make but Numba omits, added to the user's compiled code."""

@@ -24,7 +24,7 @@ def checked_index(site: Site, indexed: Value, index: Value) -> Value:
 
 
 def check_store(container: Any, value: Any) -> None:
-    """Refuse `container[...] = value`, given the two Numba types, if it could only go wrong."""
+    """Refuse a store into a read-only `.flat`, or of a float into a list or dict of integers."""
     if isinstance(container, types.NumpyFlatType):
         _require_writable(container.array_type)
     element = getattr(container, "value_type", getattr(container, "dtype", None))
@@ -106,7 +106,7 @@ def _require_writable(array: Any) -> None:
 
 
 def require_view(site: Site, name: str, value: Value, original: Value) -> None:
-    """Emit a check that `name = value` leaves `name` a view of the `original` array to fill in."""
+    """Emit a check that after `name = value`, `name` still views the output array `original`."""
     builder, is_view = site.builder, cgutils.false_bit
     if isinstance(value.type, types.Array):
         whole, view = site.struct(original), site.struct(value)

@@ -54,7 +54,7 @@ def one_level_deeper(site: Site) -> Iterator[None]:
 
 
 def _visit() -> None:
-    """Entering any Python function runs the handlers of signals, and lets other threads run."""
+    """Raise if this thread is abandoned. The call also lets Python run signal handlers."""
     if threading.current_thread() in _abandoned:
         raise RuntimeError("the run was closed in the middle of this step")
 
@@ -68,7 +68,7 @@ def _visit_python_when_due(site: Site) -> None:
     ):
         python = site.context.get_python_api(builder)
         gil = python.gil_ensure()
-        # An earlier visit's error is still pending if the user's `except` clause caught it.
+        # If the user's `except` caught an error from `_visit`, Python still has that error set.
         with builder.if_then(cgutils.is_null(builder, python.err_occurred())):
             visit = builder.inttoptr(_word(id(_visit)), python.pyobj)
             python.decref(python.call_function_objargs(visit, ()))
@@ -80,7 +80,7 @@ def _visit_python_when_due(site: Site) -> None:
 
 
 def _nanoseconds(site: Site) -> object:
-    """Python's monotonic clock, in the form that needs no GIL."""
+    """Emit a read of Python's monotonic clock, through a C function that needs no GIL."""
     if sys.version_info < (3, 13):
         return site.call_c("_PyTime_GetMonotonicClock", _word)
     result = cgutils.alloca_once(site.builder, _word)

@@ -1,4 +1,4 @@
-"""Generating the code of one of the user's functions, with each check in its place."""
+"""Generating LLVM code for one of the user's functions, with the run-time checks inserted."""
 
 import operator
 import random
@@ -20,7 +20,7 @@ from paceline.envs.compiled.site import Site, Value
 
 
 class CheckedLower(Lower):
-    """Numba's translator from typed IR to LLVM, extended with checks and with lines for errors."""
+    """Numba's translator from typed IR to LLVM, extended to add checks and record errors' lines."""
 
     @property
     def site(self) -> Site:
@@ -44,7 +44,7 @@ class CheckedLower(Lower):
             if isinstance(called, types.RecursiveCall):
                 with self._noting_errors():
                     around.enter_context(endless.one_level_deeper(site))
-            # A helper function records the line of its error, which the caller must not overwrite.
+            # A called user function records its error's line, which the caller must not overwrite.
             is_helper = isinstance(called, types.Dispatcher | types.RecursiveCall)
             if not (is_helper or isinstance(inst, ir.Return) or isinstance(value, ir.Yield)):
                 around.enter_context(self._noting_errors())
@@ -119,7 +119,7 @@ class CheckedLower(Lower):
         return container, arrays.checked_index(self.site, container, position)
 
     def _check_rebinding(self, variable: Any) -> None:
-        """Check an assignment to `obs` or `legal`. The function's `fills` is that name, if any."""
+        """Check an assignment to the output parameter, whose name is in the function's `fills`."""
         name = getattr(self.func_ir.func_id.func, "fills", None)
         if variable.unversioned_name == name:
             index = self.fndesc.args.index(name)

@@ -42,8 +42,8 @@ def check_variables(blocks: Any) -> None:
 
 
 def _perhaps_unassigned(blocks: Any) -> list[str]:
-    """The user's variables that some block reads, and that no block which always runs before it
-    assigns. If both branches of an `if` assign one, LLVM removes its needless flag again."""
+    """The user's variables that a block reads although none of its dominators assigns them. That
+    includes one assigned in both branches of an `if`, but LLVM optimises its flag away."""
     uses, names = analysis.compute_use_defs(blocks), set[str]()
     for label, dominators in analysis.compute_cfg_from_blocks(blocks).dominators().items():
         assigned = [uses.defmap[earlier] for earlier in dominators - {label}]

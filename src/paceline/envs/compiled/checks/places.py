@@ -60,7 +60,7 @@ def note_place(site: Site, place: Place) -> None:
 
 def describe_fault(error: BaseException) -> str:
     """Describe the error that compiled code has just raised in this thread, with its line.
-    A KeyboardInterrupt is no fault: it is raised again, with the line as a note."""
+    A KeyboardInterrupt is instead raised again, with the line as a note."""
     place = _places[_latest.take()]
     if isinstance(error, KeyboardInterrupt):
         if place:
