@@ -23,7 +23,7 @@ from paceline.runtime.imports import Reference
 
 ALGORITHMS: dict[str, type[BaseAlgorithm]] = {
     "ppo": Algorithm,
-    "ippo": Algorithm,  # PPO, on rows that are agents
+    "ippo": Algorithm,  # independent PPO: each agent's steps form their own trajectories
     "mappo": Mappo,
     "reinforce": Reinforce,
     "vpg": Vpg,
@@ -43,7 +43,7 @@ class AlgorithmOptions(DqnOptions, SacOptions, PpoOptions, AlgorithmChoice):
 
 
 def unused_options(algorithm: BaseAlgorithm | type[BaseAlgorithm]) -> set[str]:
-    """Return the options that this algorithm refuses: other algorithms', and its `unused`."""
+    """Return the options that `algorithm` refuses: those of other algorithms, and its `unused`."""
     used = {*algorithm.options.model_fields, *AlgorithmChoice.model_fields}
     return (AlgorithmOptions.model_fields.keys() - used) | set(algorithm.unused)
 

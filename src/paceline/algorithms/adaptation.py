@@ -1,4 +1,4 @@
-"""The settings of PPO that follow a run, so that no shortcut changes which policy is best.
+"""Adapting PPO's settings during a run, so that no shortcut changes which policy is best.
 
 PPO's shortcuts include a short horizon, independent noise, and standardising each batch's
 advantages. Each is kept for as long as the data shows it to be harmless. The tests for that are in
@@ -29,18 +29,18 @@ class Adaptation:
     in that order.
     """
 
-    _waiting: SampleBatch  # the steps of open episodes, where rewards come late
+    _waiting: SampleBatch  # if rewards come late: steps held back until their episode ends
 
     def __init__(self, spec: ModelSpec, options: PpoOptions, *, whole_episodes: bool) -> None:
         self._spec, self._options, self._whole_episodes = spec, options, whole_episodes
         self._adaptive = options.adaptive()
-        # Steps can wait for their episode's end only where one learner holds them all. On a server
-        # they do not wait, since agents send short episodes whole anyway.
+        # Steps can be held back until their episode ends only if a single learner has them all. A
+        # server holds none back, since its agents send short episodes whole anyway.
         self._may_wait = options.learners == 1 and not options.remote
         self.restore({})
 
     def admit(self, batch: SampleBatch) -> tuple[SampleBatch, Floats]:
-        """The steps to learn from now, which may be none, and their rewards with freaks tamed."""
+        """Return the steps to learn from now (maybe none), and their rewards, outliers capped."""
         if self._payback.detected and self._may_wait:
             batch, self._waiting = wait_for_endings(self._waiting, batch)
         return batch, self._freaks.tame(batch.column("rewards"))
@@ -79,7 +79,7 @@ class Adaptation:
         return {name: getattr(self._options, name) for name in limits}
 
     def columns(self, gamma: float, lam: float) -> Metrics:
-        """The history's columns Gamma and Lam, or neither while both are as the options say."""
+        """The history's Gamma and Lam columns, or {} while both options keep a fixed value."""
         options = self._options
         stretched = options.stretch_horizon and (gamma, lam) != (options.gamma, options.lam)
         if not (stretched or self._adaptive & {"gamma", "lam"}):
@@ -111,7 +111,7 @@ class Adaptation:
             self._waiting = SampleBatch.from_stored(self._spec.step_type, **state["waiting"])
 
     def _unless_given(self, proposed: dict[str, float]) -> dict[str, float]:
-        """The proposed values of some options, except where the options hold a fixed value."""
+        """Return the `proposed` value of each adaptive option, and the fixed value of any other."""
         return {
             name: value if name in self._adaptive else getattr(self._options, name)
             for name, value in proposed.items()

@@ -9,8 +9,8 @@ from paceline.algorithms.rare_events import AdvantageScale
 from paceline.engines.base import Floats
 from paceline.runtime.jit import kernel
 
-# V-trace's truncation level. At the paper's 1, the chance spread of the ratios of nearly fresh
-# data cuts the horizon to about ten steps.
+# V-trace's truncation level. At the paper's value of 1, the importance ratios of nearly on-policy
+# data scatter enough to cut the effective horizon to about ten steps.
 TRUNCATION_LEVEL = 0.5
 
 
@@ -31,8 +31,8 @@ class Trajectories:
     scale: AdvantageScale = field(default_factory=AdvantageScale)  # lasts for the whole run
 
     def standardize(self, advantages: Floats) -> Floats:
-        """Centre `advantages`, of shape [step], and divide them by their root mean square: that of
-        this batch, or that of the whole run where rewards have rare events."""
+        """Centre `advantages`, of shape [step], and divide them by a root mean square. It is
+        measured on this batch or, if the rewards have rare events, over the whole run."""
         return self.scale.divide(advantages - advantages.mean())
 
     def deltas(self, gamma: float) -> Floats:
@@ -53,21 +53,21 @@ class Trajectories:
         advantage[t] = delta[t] + gamma * lam * (target[t + 1] - values[t + 1])
         target[t]    = values[t] + clipped_rho[t] * delta[t] + c[t] * (advantage[t] - delta[t])
 
-        On fresh data this is GAE (Schulman et al., 2016, equation 16). The targets are V-trace's
-        (Espeholt et al., 2018, equation 1), but for one departure: clipped_rho = min(weights,
-        rho_bar) and c = min(weights, c_bar) are each divided by a level that is below 1, which
-        leaves fresh data uncorrected. Levels of 1 or more, at a lam of 1, give the paper's targets.
+        On on-policy data this is GAE (Schulman et al., 2016, equation 16). The targets are those of
+        V-trace (Espeholt et al., 2018, equation 1), with one change: clipped_rho = min(weights,
+        rho_bar) / min(rho_bar, 1), and likewise c with c_bar. The division leaves on-policy data
+        uncorrected. With lam = 1 and both bars at 1 or more, the targets are the paper's.
         """
         deltas = self.deltas(gamma)
         levels = np.array([rho_bar, c_bar], np.float32)
         clipped_rho, c = (np.minimum(self.weights, bar) / np.minimum(bar, 1) for bar in levels)
-        # What target - value holds beyond c * advantage. It is 0 where the two levels are equal.
+        # target = value + c * advantage + surplus. The surplus is 0 if rho_bar equals c_bar.
         surplus = (clipped_rho - c) * deltas
         advantages = discounted_sums(deltas, c, surplus, self.ends, float(gamma * lam))
         return advantages, self.values + c * advantages + surplus
 
     def returns_to_go(self, gamma: float) -> Floats:
-        """return[t] = rewards[t] + gamma * return[t + 1], from `next_values` at an end."""
+        """return[t] = rewards[t] + gamma * return[t + 1]. Ends bootstrap from `next_values`."""
         rewards = self.rewards + np.float32(gamma) * self.next_values * self.ends
         return discounted_returns(rewards, self.ends, gamma)
 

@@ -1,4 +1,4 @@
-"""All that the rest of Paceline knows of an algorithm."""
+"""The interface between an algorithm and the rest of Paceline."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ Changes = Mapping[str, Any]  # the options that the user has changed since the r
 
 
 class UpdateLostError(Exception):
-    """An update was lost with the processes that made it. Every learner is as it was before."""
+    """A learner process failed during an update. Every learner is as it was before the update."""
 
 
 class LearnerSetup(NamedTuple):
@@ -36,7 +36,7 @@ class LearnerSetup(NamedTuple):
 class Learner(ABC):
     """Turns one policy's experience into new weights, wherever the experience came from.
 
-    This class publishes and saves an Engine's networks. A subclass says how they learn.
+    This class exports and checkpoints an Engine's networks. A subclass defines how they learn.
     """
 
     def __init__(self, setup: LearnerSetup) -> None:
@@ -156,7 +156,7 @@ class BaseAlgorithm(ABC, Generic[OptionsT]):
         """Raise OptionError for spaces or a model that the algorithm cannot learn with."""
 
     def engine_only_fields(self) -> tuple[str, ...]:
-        """Return the fields of a step that only the engine reads. Learners do not exchange them."""
+        """Return the step fields that only the engine reads, so learners need not exchange them."""
         return ()
 
     def after_update(self, row: Mapping[str, float]) -> None:

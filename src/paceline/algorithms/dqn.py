@@ -2,14 +2,14 @@
 
     (Q(s, a) - y)^2 / 2, with y = r_0 + ... + gamma^(n-1) r_(n-1) + gamma^n Q'(s_n, a_n)
 
-a_n is the legal action that Q, and not its target Q', rates highest (van Hasselt, Guez and Silver,
-2016, equation 4). As in Watkins's Q(lambda), a return stops before an action that Q does not rate
-highest, so exploration costs the values nothing. We depart from these in moving Q' a little at
-every step, and in scaling rewards where they clip them. engines/epsilon_greedy.py explains the
-values of actions with several branches.
+Q' is the target network, and a_n is the legal action that Q rates highest (van Hasselt, Guez and
+Silver, 2016, equation 4). As in Watkins's Q(lambda), a return is cut before any non-greedy action,
+so exploration does not bias the values. Unlike these papers, we move Q' a little at every step, and
+scale rewards instead of clipping them. engines/epsilon_greedy.py explains the values of actions
+with several branches.
 
-A policy from `init_from` is at first held to the actions that it takes, by the large-margin loss of
-Hester et al. (2018): its outputs may be those of `imitate`, which are not yet values.
+A policy from `init_from` may have been cloned by `imitate`, so its outputs may not be Q-values yet.
+At first the large-margin loss of Hester et al. (2018) makes it keep its actions (see hold.py).
 """
 
 import logging
@@ -56,8 +56,8 @@ if TYPE_CHECKING:
 
     from paceline.engines.torch.model import Model
 
-# The large-margin loss keeps the initial policy's action _MARGIN above all others, for rewards that
-# are scaled to REWARD_SIZE. _CAUTION is the weight of that loss when the hold is at full strength.
+# The large-margin loss keeps the Q-value of the initial policy's action _MARGIN above all others,
+# with rewards scaled to REWARD_SIZE. _CAUTION is the weight of that loss at a Hold strength of 1.
 _MARGIN, _CAUTION = 2.0, 5.0
 
 log = logging.getLogger(__name__)
@@ -124,7 +124,7 @@ class Dqn(OffPolicy[DqnOptions]):
     def explore(self, learner: ReplayLearner[DqnOptions]) -> Metrics:
         options, tally = learner.options, learner.tally
         span = options.exploration_steps
-        if options.init_from is not None and not tally.warm:  # the task has changed since then
+        if options.init_from is not None and not tally.warm:  # the run has moved on to a new task
             span = span or _usual_exploration(options)
         left = max(1 - tally.steps / span, 0) if span else 0
         epsilon = 1.0 if tally.untrained else options.epsilon + (1 - options.epsilon) * left
@@ -140,7 +140,7 @@ class DqnLoss(NamedTuple):
     """The squared error of the Q-function, and `caution` times the large-margin loss."""
 
     branches: Indices
-    held_to: Floats  # for each draw, the action whose value must lead by `margin`
+    held_to: Floats  # for each replayed step, the action whose value must lead by `margin`
     caution: float
     margin: float
 
@@ -213,7 +213,7 @@ class DqnLoss(NamedTuple):
             squares, total, surprise = squares + error * error, total + value, surprise - error
             add_to_parts(delta, width, pitch, branches, action, share * error)
             if caution:
-                # Another action gets the margin once for each branch in which it differs.
+                # Lower each choice of `held` by the margin, and see which action is then best.
                 held, mask = self.held_to[first + r], replayed.bytes[slots[r], replayed.masks_at :]
                 add_to_parts(row, 0, pitch, branches, held, -np.float32(self.margin))
                 choose_best(row, width, pitch, mask, branches, best)

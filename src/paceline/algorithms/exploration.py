@@ -15,13 +15,13 @@ from paceline.data.spaces import ActionLayout
 from paceline.engines.base import Floats
 
 SEARCHING_EXPONENT = 1.0  # pink noise
-ENOUGH_FINDS = 32  # after so many, a policy has learned enough to go on with independent noise
+ENOUGH_FINDS = 32  # after this many finds (see Search), a run returns to independent noise
 _ROUNDING = 1e-4  # a residual below this share of the largest reward is only rounding error
 
 
 @dataclass
 class Search:
-    """Counts a run's finds: terminations, and rewards that a cost of acting does not explain."""
+    """Counts a run's "finds": terminations, and rewards that an action cost does not explain."""
 
     updates: int = 0
     finds: float = 0.0
@@ -43,7 +43,7 @@ class Search:
 
 
 def _count_unexplained(rewards: Floats, controls: NDArray[np.float64]) -> float:
-    """About how many rewards are left unexplained by a regression on the controls' sizes."""
+    """Estimate how many rewards a regression on the continuous actions leaves unexplained."""
     terms = np.column_stack([np.ones(len(rewards)), controls, np.abs(controls), controls**2])
     residuals = rewards - terms @ np.linalg.lstsq(terms, rewards.astype(float))[0]
     largest = np.abs(residuals).max()

@@ -1,4 +1,4 @@
-"""Keeping one freak reward from ruining a run, while large rewards that recur count in full."""
+"""Capping a one-off huge reward (a "freak"), while large rewards that recur count in full."""
 
 import numpy as np
 
@@ -18,8 +18,8 @@ class FreakRewards:
     """
 
     def __init__(self, agents: int = 1, largest: list[float] | None = None) -> None:
-        """One event may pay all of a policy's `agents` at once, which is not a recurrence.
-        A resumed run passes the `largest` sizes that it has saved."""
+        """One event may pay all `agents` at once, so a reward recurs only if seen more often than
+        that. A resumed run passes the `largest` reward magnitudes that it has saved."""
         self.largest = np.array(largest or [0] * (agents + 1), np.float32)  # in rising order
 
     def tame(self, rewards: Floats) -> Floats:

@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 from paceline.engines.base import Floats
 
 _WEAKEST = 3e-4  # the hold's strength just before the easing is complete
-# Three values of `Easing.done`. Below _UNCHANGED, the policy still plays as it did at the start.
-# After a fall in returns the easing goes back to _RESTART, and by _RECOVERED the episodes that were
-# under way during the fall have ended.
+# Thresholds of `Easing.done`. Below _UNCHANGED, the policy still plays like the initial one. When
+# returns fall, `done` is set back to _RESTART. By the time it reaches _RECOVERED, the episodes that
+# were under way during the fall have ended.
 _RESTART, _RECOVERED, _UNCHANGED = 0.2, 0.35, 0.5
-# Returns are compared in blocks of at least this many episodes and this share of the easing.
+# Returns are compared in blocks, each with at least this many episodes and this part of the easing.
 _BLOCK_EPISODES, _BLOCK_SHARE = 4, 0.01
 _CLEAR_GAP = 3.0  # a difference in mean returns counts if it is this many standard errors
 # The easing stops at this share of the run. Later, the learning rate may be too low to undo a fall.
@@ -29,15 +29,15 @@ _LAST_EASING = 0.75
 class Hold(NamedTuple):
     """What a loss needs to keep the policy near the run's initial policy."""
 
-    actions: Floats  # the initial policy's preferred action for each draw
+    actions: Floats  # the initial policy's preferred action for each replayed step
     strength: float  # from 1 down to 0, and 0 in a run that began with a new policy
 
 
 @dataclass
 class Easing:
-    """Weakens the hold steadily. If returns fall clearly below the initial policy's, it tightens
-    the hold and goes on at half the pace. It is `over` once returns are clearly higher with no
-    hold at all."""
+    """Weakens the hold steadily. If returns fall clearly below the initial policy's, the hold is
+    tightened, and then weakened at half the pace. The easing is `over` once the hold has reached 0
+    and returns are clearly above the initial policy's."""
 
     done: float = 0.0  # from 0 to 1
     pace: float = 1.0

@@ -1,8 +1,8 @@
 """Choosing gamma and lambda from the length of episodes and the spacing of rewards.
 
-The horizon of a decay x is 1 / (1 - x) steps. A short horizon lets less noise into the advantages,
-above all that of other agents' exploration. But it must reach from an action to its reward, since
-a critic cannot carry the reward back if the observations show no sign of it.
+A decay factor x has a horizon of 1 / (1 - x) steps. A short horizon keeps noise, such as other
+agents' exploration, out of the advantages. But the horizon must reach from an action to its reward,
+since a critic cannot carry the reward back if the observations show no sign of it.
 """
 
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from paceline.data.sample_batch import Ending
 from paceline.data.steps import Records
 
-_GAMMA_SPACINGS = 3.0  # gamma's horizon spans this many times the steps from one reward to the next
+_GAMMA_SPACINGS = 3.0  # gamma's horizon, as a multiple of the steps between two rewards
 _NEWEST_SHARE = 0.1  # the least weight of the latest update in the running mean
 
 
@@ -32,13 +32,13 @@ class Horizon:
             self.length = max(self.length, float(lengths[~ended].mean()))
 
     def for_many_agents(self, reward_spacing: float) -> dict[str, float]:
-        """`gamma` and `lam`. Each horizon is a share of an episode, within fixed limits, or longer
-        if rewards are far apart. Until rewards have varied, they count as one episode apart."""
+        """Return `gamma` and `lam`. Each horizon is a bounded fraction of the episode length, or
+        longer if rewards are far apart. A `reward_spacing` of 0 (unknown) means one episode."""
         spacing = min(reward_spacing or self.length, self.length)
         gamma_steps = max(10.0, min(0.4 * self.length, 100.0), _GAMMA_SPACINGS * spacing)
         lam_steps = max(3.0, min(0.13 * self.length, 20.0), spacing)
         return {"gamma": 1 - 1 / gamma_steps, "lam": 1 - 1 / lam_steps}
 
     def least_gamma(self, reward_spacing: float) -> float:
-        """The lowest discount whose horizon reaches well from one reward to the next."""
+        """The discount whose horizon is _GAMMA_SPACINGS times the steps between two rewards."""
         return 1 - 1 / max(1.0, _GAMMA_SPACINGS * min(reward_spacing, self.length))

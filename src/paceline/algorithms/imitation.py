@@ -30,8 +30,8 @@ _HELD_OUT_SHARE = 0.5
 # The standard deviation of the noise that is added to continuous labels. Without it, a
 # deterministic teacher would give a policy with no variance, which could not explore afterwards.
 LABEL_NOISE = 0.15
-# DQN reads the copy's logits as Q-values, and would take thousands of steps to unlearn large ones.
-# An entropy bonus keeps the gap between two logits near 1 / ent_coef.
+# DQN reads the cloned policy's logits as Q-values, and needs thousands of steps to unlearn large
+# ones. An entropy bonus keeps the gap between two logits near 1 / ent_coef.
 _DQN_ENT_COEF = 0.3
 _NEAR_BOUND = 0.995  # labels are clipped to this before arctanh, which is infinite at 1
 # The normaliser is frozen after this share of the run. Later, the annealed learning rate could not
@@ -48,7 +48,7 @@ class Imitation(BaseAlgorithm[PpoOptions]):
     options = PpoOptions
 
     def __init__(self, family: OffPolicy | None = None) -> None:
-        """`family` is the algorithm that must be able to train the copy further; None is PPO."""
+        """`family` is the algorithm that may later fine-tune the cloned policy. None means PPO."""
         self._family = family
         if family:
             self.action_distribution = family.action_distribution
@@ -60,7 +60,7 @@ class Imitation(BaseAlgorithm[PpoOptions]):
             self._family.check_model(spec)
 
     def task_defaults(self, options: PpoOptions, task: TaskTraits) -> dict[str, Any]:
-        """Choose the same model as the algorithm that may later train the copy further."""
+        """Choose the same model as the algorithm that may later fine-tune the cloned policy."""
         if self._family:
             later = self._family.task_defaults(options, task)
         else:
@@ -146,7 +146,7 @@ class CloningLearner(Learner):
                 parts[:] = [SampleBatch.join([*parts, batch.select(np.flatnonzero(chosen))])]
 
     def _sample(self, parts: list[SampleBatch], steps: int) -> SampleBatch:
-        """Copy random whole trajectories with about this many steps in all, or all there are."""
+        """Return a copy of random whole trajectories, with up to about `steps` steps in total."""
         (batch,) = parts
         order = self._random.permutation(len(batch.heads))
         count = np.searchsorted(np.cumsum(batch.heads["lengths"][order]), steps) + 1

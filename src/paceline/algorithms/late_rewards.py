@@ -1,7 +1,7 @@
 """Rewards that come long after the action that earned them, with no sign in the observations.
 
-A critic cannot carry such a reward back, so only whole returns credit the right action. Those are
-noisy, and must wait for the episode's end, so a run uses them only once PaybackTest finds the need.
+A critic cannot carry such a reward back, so only whole-episode returns credit the right action.
+They are noisy and need finished episodes, so a run uses them only if PaybackTest detects the need.
 """
 
 import math
@@ -17,28 +17,28 @@ from paceline.runtime.jit import kernel
 
 WHOLE_RETURNS = {"gamma": 0.999, "lam": 1.0}
 LONGEST_WAIT = 1000  # steps; a longer trajectory is learned from before its episode has ended
-_NEW = -1  # in place of an index, for a trajectory that continues no earlier one
-_LONGEST_PATTERN = 4096  # steps; when episodes are compared step by step, time wraps around here
+_NEW = -1  # the index given to a trajectory that does not continue an earlier one
+_LONGEST_PATTERN = 4096  # `_centred_by_time` takes each step's time modulo this
 _KEPT_SHARE = 0.95  # the test's running sums decay by this factor at each update
 _LEAST_PAYBACK = 0.1  # later TD errors must undo at least this share of a TD error
-_LEAST_REWARD_SHARE = 0.65  # TD errors count as due to rewards if those explain this share of them
+_LEAST_REWARD_SHARE = 0.65  # rewards "explain" the TD errors if they account for this share
 
 
 class PaybackTest:
     """A statistical test of whether apparent gains are paid back beyond the advantages' horizon.
 
-    If observations show all that matters, one temporal-difference (TD) error says nothing of later
-    ones. But if an action takes a small reward now and, unseen, forgoes a larger one later, then a
-    positive TD error is followed by a negative one. A critic's own errors can look the same, so the
-    rewards must confirm it: either they explain the TD errors, or they too fall after a high one.
+    With full observability, one temporal-difference (TD) error says nothing about later ones. But
+    if an action gains a small reward now and invisibly forgoes a larger one later, a positive TD
+    error is followed by a negative one. A poor critic can cause the same pattern, so the rewards
+    must confirm it: they must explain the TD errors, or be low themselves after a high TD error.
     """
 
     def __init__(self) -> None:
         self.detected, self._updates = False, 0
-        # Running sums of: the lagged products, their squares, and the products at the same step.
-        # The two columns multiply a TD error with TD errors, and with rewards.
+        # Rows: running sums of `_lagged_products`, of their squares, and of the unlagged products.
+        # Columns: TD error times TD error, and TD error times reward.
         self._sums = np.zeros((3, 2))
-        # The trajectories whose episodes go on, and their two decayed sums of past TD errors.
+        # The trajectories of unfinished episodes, and their `traces` for `_lagged_products`.
         self._open, self._traces = np.zeros(0, HEAD), np.zeros((0, 2))
 
     def follow(self, heads: Records, td_errors: Floats, rewards: Floats, decay: float) -> None:
@@ -97,7 +97,7 @@ def wait_for_endings(waiting: SampleBatch, batch: SampleBatch) -> tuple[SampleBa
 
 
 def _centred_by_time(heads: Records, *columns: Floats) -> NDArray[np.float64]:
-    """Each value, less the mean at the same step of the other episodes, as [step, column].
+    """Subtract from each value the mean over episodes at that time step. Returns [step, column].
 
     Whatever happens at the same step of every episode cannot be the effect of an action.
     """
@@ -132,11 +132,11 @@ def _lagged_products(
     slow_decay: float,
     fast_decay: float,
 ) -> NDArray[np.float64]:
-    """For each trajectory, the sum over its steps of the step's TD error and reward (the columns
-    of `outcomes`), each multiplied by the TD errors of long before.
+    """For each trajectory, return the sums of TD error * past and of reward * past over its steps.
+    The columns of `outcomes` are each step's TD error and reward.
 
-    "Long before" is a slowly decaying sum of past TD errors minus a fast decaying one. `traces` has
-    these two sums for each trajectory, and is brought up to date.
+    "past" weighs the TD errors of long ago: it is a slowly decaying sum of them minus a quickly
+    decaying one. `traces` holds these two sums for each trajectory, and is updated in place.
     """
     products, first = np.zeros((len(lengths), 2)), 0
     for n in range(len(lengths)):

@@ -36,22 +36,22 @@ from paceline.options import option
 
 # Rewards are scaled to this root mean square, so that no setting depends on their units.
 REWARD_SIZE = 0.1
-# If the reward scale of `init_from` still fits, it counts as much as this many new rewards.
+# A reward scale inherited through `init_from` weighs as much as this many new rewards.
 _INHERITED_REWARDS = 100_000
 # Before a policy from `init_from` may change, its values are fitted for this many gradient steps.
 FITTING_STEPS = 2000
-# The hold on such a policy is eased over half of the run, within these numbers of gradient steps.
+# The hold (see hold.py) is eased over half of the run, but within these numbers of gradient steps.
 _SHORTEST_EASING, _LONGEST_EASING = 10_000, 200_000
-# A learner that is behind with its gradient steps takes them at up to this multiple of the usual
-# rate. On a server, one update takes at most the gradient steps for _LONGEST_TURN new steps, so
+# A learner that has fallen behind takes gradient steps at up to _CATCHING_UP times the usual rate.
+# On a server, one update takes only the gradient steps due for about _LONGEST_TURN new steps, so
 # that new versions keep coming however far behind the learner is.
 _CATCHING_UP, _LONGEST_TURN = 4, 1000
 SURPRISE = "Surprise"  # a metric that every ReplayLoss reports: the mean of target minus value
-_PROBING_STEPS = 8  # gradient steps at a rate of 0, which measure how well inherited values fit
+_PROBING_STEPS = 8  # gradient steps at learning rate 0, which only test inherited values
 _MOST_DRAWS = 1 << 16  # the most steps that are drawn for one call to the engine
 _USUAL_SLOTS, _USUAL_BYTES = 1_000_000, 2 << 30  # the default buffer is within both limits
-# A server's `steps` is often just a large number, and its data is costly. So its schedules are
-# those of a run with at most this many steps.
+# On a server, `steps` is often just an arbitrary large number, and data is costly. So default
+# schedules treat a server's run as having at most this many steps.
 _SERVED_BUDGET = 50_000
 
 
@@ -83,7 +83,7 @@ class Tally:
     # The sum of the squared rewards, without the largest few, which FreakRewards may still cap.
     reward_squares: float = 0.0
     warm: bool = False  # whether the learner began with a trained policy
-    earlier_gradient_steps: int = 0  # those that it took on the run's earlier tasks
+    earlier_gradient_steps: int = 0  # the gradient steps taken on the run's earlier tasks
     progress: float = 0.0  # the share of the whole run that is done
 
     @property
@@ -121,11 +121,11 @@ class OffPolicy(BaseAlgorithm[OptionsT]):
 
     @abstractmethod
     def preferred(self, spec: ModelSpec, outputs: Floats, masks: Flags) -> Floats:
-        """Turn the actor's outputs into actions without exploration, in the form of a Hold."""
+        """Turn the actor's outputs into actions without exploration, as `Hold.actions` has them."""
 
     @abstractmethod
     def loss(self, learner: "ReplayLearner[OptionsT]", hold: Hold, random: Generator) -> ReplayLoss:
-        """Return the loss for the next gradient steps. `hold` has an action for each draw."""
+        """Return the loss for the next gradient steps. `hold` has an action per replayed step."""
 
     @abstractmethod
     def rates(self, learner: "ReplayLearner[OptionsT]") -> Rates:
@@ -133,7 +133,7 @@ class OffPolicy(BaseAlgorithm[OptionsT]):
 
     @abstractmethod
     def explore(self, learner: "ReplayLearner[OptionsT]") -> Metrics:
-        """Set how much the next version explores, and return the history's column for that."""
+        """Set how much the next policy version explores, and return that amount as a metric."""
 
     def steps_per_call(self, options: OptionsT) -> int:
         """Return how many gradient steps may share one result of `loss` and `rates`. An algorithm
@@ -238,7 +238,7 @@ class ReplayLearner(Learner, Generic[OptionsT]):
 
     def forget_steps_after(self, state: dict[str, Any]) -> None:
         """Drop the steps that came after `state`, which is an earlier result of `state()`."""
-        # Older states have no count of slots. Their count of steps is a little lower, and safe.
+        # Older checkpoints lack "slots". Their step count is a little lower, so is safe to use.
         self.replay.rewind(int(state.get("slots", state["tally"]["steps"])))
 
     def _update(self, batch: SampleBatch, progress: float, changes: Changes) -> Metrics:
@@ -285,7 +285,7 @@ class ReplayLearner(Learner, Generic[OptionsT]):
 
     @property
     def _measured_unit(self) -> float:
-        """The size of reward that the networks should see as 1, or 0 while all rewards are 0."""
+        """The divisor that scales rewards to REWARD_SIZE, or 0 while all rewards are 0."""
         largest = self._freaks.cap(self._freaks.largest)
         squares = self.tally.reward_squares + float(np.square(largest, dtype=float).sum())
         return math.sqrt(squares / max(1, self.tally.rewards)) / REWARD_SIZE

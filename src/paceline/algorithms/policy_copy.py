@@ -13,7 +13,7 @@ from paceline.engines.base import Floats
 from paceline.engines.normalizer import standardize
 from paceline.options import EngineOptions
 
-# The most that the network runs on at a time, so that images take little memory.
+# Limits on the input of one forward pass, so that images take little memory.
 _MOST_BYTES, _MOST_ROWS = 1 << 22, 4096
 
 Preferred = Callable[[ModelSpec, Floats, Flags], Floats]  # from outputs and masks to actions

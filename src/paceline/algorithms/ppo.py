@@ -1,9 +1,9 @@
 """PPO (Schulman et al., 2017), as the class that users derive their own algorithms from.
 
-IPPO is PPO on rows that are agents, and MAPPO (Yu et al., 2022) adds a central critic. On stale
-data we follow the decoupled objective of Hilton, Cobbe and Schulman (2022): the ratio is clipped
-around the weights that the update starts from, and each step is weighted by its probability under
-those over its probability under the policy that acted. We depart from it in capping that weight.
+IPPO runs PPO on each agent's own steps, and MAPPO (Yu et al., 2022) adds a central critic. On stale
+data we use the decoupled objective of Hilton, Cobbe and Schulman (2022): the ratio is clipped
+around the policy that the update starts from, and each step gets the importance weight (that
+policy's probability) / (the acting policy's). Unlike the paper, we cap this weight.
 """
 
 from collections.abc import Mapping
@@ -130,5 +130,5 @@ class Mappo(Algorithm):
 
 
 def entropy_bonus(gain: "Tensor", batch: Minibatch, options: PpoOptions) -> "Tensor":
-    """Add the entropy bonus to each step's gain, and return the mean."""
+    """Add the entropy bonus to `gain`, the objective of each step, and return the mean."""
     return (gain + options.ent_coef * batch.entropy if options.ent_coef else gain).mean()

@@ -18,10 +18,10 @@ IMAGES = {
 }
 # Self-play narrows to a few lines of play, and forgets the rest, unless it keeps exploring.
 TURNS = {"ent_coef": 0.2}
-# A win or a loss says little of each move, so more passes over a batch only fit its noise.
+# A game's result says little about each move, so more epochs on a batch would only fit its noise.
 LONG_GAME_STEPS = 2_000_000
 LONG_GAME = {"hidden": (256, 256), "num_envs": 64, "epochs": 2, "lr": 1e-3, "ent_coef": 0.4}
-# With many agents, gamma and lam get no default, and so follow the episodes: see horizon.py.
+# With many agents, gamma and lam get no default, and adapt to the episode length: see horizon.py.
 ONE_AGENT = {"gamma": 0.99, "lam": 0.95}
 MANY_AGENTS = {
     "hidden": (128, 128),
@@ -31,15 +31,15 @@ MANY_AGENTS = {
     "lr": 2e-3,
     "vf_lr": 2e-3,
 }
-# A short run needs frequent updates. A long one can afford large batches, which bear a high rate.
+# A short run needs frequent updates. A long one can afford large batches, which tolerate a high lr.
 SHORT_RUN_STEPS, LONG_RUN_STEPS = 200_000, 3_000_000
 SHORT_RUN = {"rollout_len": 64, "minibatch_size": 128, "lr": 1e-3}
 LONG_RUN = {"num_envs": 32, "rollout_len": 256, "minibatch_size": 512, "lr": 1e-3}
-# For continuous control. At a higher learning rate, a robot's policy narrows around the first
-# posture that does not fall over. A gamma of 0.995 teaches it sooner not to fall, but adds noise
-# that hides the small costs of rough control, which a long run has the time to remove.
+# For continuous control. At a higher learning rate, a robot's policy collapses onto the first
+# posture that does not fall over. With a gamma of 0.995 it learns sooner not to fall, but the added
+# noise hides the small costs of jerky control. A long run has time for those, so uses 0.99.
 CONTROLS, LONG_RUN_OF_CONTROLS = {"lr": 4e-4, "gamma": 0.995}, {"lr": 4e-4, "gamma": 0.99}
-# For discrete actions. At a gamma of 0.99, putting off a risky ending looks almost like success.
+# For discrete actions. At a gamma of 0.99, merely delaying a failure scores almost like success.
 CHOICES = {"gamma": 0.997, "lam": 0.97}
 
 
@@ -49,7 +49,7 @@ def choose_defaults(
     """Merge the defaults of every rule that applies, where earlier rules win over later ones.
     `lr` is the learning rate that the user gave, if any."""
     plain = task.model == "mlp" and not (task.kind.many_agents or whole_episodes)
-    # A server ignores the step budget: it is often arbitrary, and more updates would age its data.
+    # A server ignores `steps`: it is often arbitrary, and more frequent updates make data staler.
     budgeted = plain and not remote
     long_run = budgeted and task.steps >= LONG_RUN_STEPS
     continuous, turns = task.gaussians > 0, task.kind is Kind.TURNS
@@ -65,7 +65,7 @@ def choose_defaults(
         (budgeted and task.steps <= SHORT_RUN_STEPS, SHORT_RUN),
         (long_run and continuous, LONG_RUN_OF_CONTROLS),
         (long_run, LONG_RUN),
-        (not continuous, {"noise_exponent": 0.0}),  # else it follows the run: see exploration.py
+        (not continuous, {"noise_exponent": 0.0}),  # otherwise adaptive: see exploration.py
         (plain, CONTROLS if continuous else CHOICES),
         (not task.kind.many_agents, ONE_AGENT),
     ]

@@ -35,9 +35,9 @@ LARGEST_WEIGHT = 2.0
 # The metrics from before and after an update come from one random sample of the update's steps.
 SAMPLE_STEPS, SAMPLE_SHARE = 256, 1 / 16
 # An update on whole episodes with fewer steps than this gets a lower learning rate. Otherwise the
-# policy would settle within a few hundred short episodes, before their rare outcomes had shown.
+# policy would converge within a few hundred short episodes, before it had seen any rare outcome.
 FULL_RATE_STEPS = 128
-_MOST_UNITS = 1 << 20  # the most shuffled units in the epochs of one call to the engine
+_MOST_UNITS = 1 << 20  # limits epochs * units (steps or sequences) in one call to the engine
 
 
 class PpoLearner(Learner):
@@ -111,7 +111,7 @@ class PpoLearner(Learner):
         self.networks.max_grad_norm = options.max_grad_norm
         advantages, returns = self._estimate(steps)
         if adaptation.advantage_scale.has_jumped:
-            # The unit of advantages has grown, so Adam's moments are far too large for it.
+            # Advantages now have a much larger divisor, so Adam's moments are far too large.
             self.networks.restart_optimizer()
         loaded.set_targets(
             old_log_probs=old_log_probs,
@@ -127,7 +127,7 @@ class PpoLearner(Learner):
             if options.log_std_init is None:
                 widened = np.maximum(self.networks.read("log_std"), EXPLORING_LOG_STD)
                 self.networks.write("log_std", widened)
-        if not is_first:  # only now, because training had to see the observations as actors did
+        if not is_first:  # after training, which must scale observations as the actors did
             self._engine.update_normalizer(batch)
 
         if algorithm.critic:
@@ -215,7 +215,7 @@ class PpoLearner(Learner):
         done = 0
         while networks := tuple(name for name in epochs if done < epochs[name]):
             may_stop = ACTOR in networks and options.target_kl is not None
-            # Epochs with no KL check between them go to the engine as one, so no thread waits.
+            # Epochs with no KL check between them share one engine call, so no thread idles.
             remaining = min(epochs[name] for name in networks) - done
             count = 1 if may_stop else min(remaining, max(1, _MOST_UNITS // units))
             orders = np.tile(np.arange(units), (count, 1))

@@ -3,7 +3,7 @@
 from paceline.algorithms.base import LearningOptions
 from paceline.options import option
 
-# The options that follow the run unless the user gives them. See adaptation.py.
+# These options adapt during a run, unless the user or a task default sets them. See adaptation.py.
 ADAPTIVE = {"gamma", "lam", "noise_exponent", "kl_coef", "max_grad_norm"}
 
 

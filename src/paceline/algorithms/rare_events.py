@@ -1,10 +1,10 @@
 """Counting rare disasters and jackpots in full.
 
 PPO's usual update moves the policy about equally far for every batch: advantages are divided by the
-batch's own spread, and the epochs go on until the ratios meet their clip. If most batches miss an
-event that decides which action is best, the many quiet batches outvote the few that hold it. So in
-such a run, each update is made proportional to its advantages. They are divided by one scale for
-the whole run, and a KL penalty stops the policy at a distance that grows with them.
+batch's own spread, and the epochs go on until the ratios are clipped. If a rare event decides which
+action is best, the many batches without it outvote the few with it. So in such a run, each update
+is made proportional to its advantages: they are divided by one scale for the whole run, and a KL
+penalty lets the policy move further the larger they are.
 """
 
 import math
@@ -30,8 +30,8 @@ def options_for_rare_events(steps: int) -> dict[str, float]:
 
 
 def _newest_share(updates: int) -> float:
-    """The weight of the latest update in a running mean. It falls as the run goes on, so the mean
-    covers ever rarer events. It is above 1 / updates, so the first updates' errors still fade."""
+    """The weight of the latest update in a running mean. It falls during the run, so that the mean
+    covers ever rarer events, but stays above 1 / updates, so that early estimates fade."""
     return 3 / (updates + 2)
 
 
@@ -45,7 +45,7 @@ class RewardSpacing:
 
     @property
     def steps(self) -> float:
-        """If one reward in n differs from the rest, this is n. It is 0 while all are equal."""
+        """Return n if one reward in n differs from the rest, or 0 while all rewards are equal."""
         return self.square / self.size / self.size if self.size else 0.0
 
     @property

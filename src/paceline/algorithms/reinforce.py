@@ -49,10 +49,10 @@ class Reinforce(Algorithm):
 
 
 class Vpg(Reinforce):
-    """The plain policy gradient on returns-to-go, with no baseline: not even their mean."""
+    """The plain policy gradient on returns-to-go, with no baseline, not even the mean return."""
 
     critic = False
-    # If the normaliser's mean followed the observations, a cart that drifts would come to see its
+    # If the normaliser's mean kept moving, a drifting cart (as in CartPole) would come to see its
     # position as the centre. This algorithm's gradient is too noisy to correct that in time.
     anchors_features = True
 

@@ -1,4 +1,4 @@
-"""The units that a critic works in, so that learning does not depend on those of the rewards."""
+"""Scaling a critic's outputs, so that learning does not depend on the units of the rewards."""
 
 import numpy as np
 
@@ -7,8 +7,8 @@ from paceline.data.sample_batch import SampleBatch
 from paceline.engines.base import Floats
 from paceline.engines.normalizer import BatchMoments, RunningMoments, column_moments
 
-# Marks a scale that was inherited and has not yet been checked. It is stored as the row count, and
-# `prime` always leaves a higher one.
+# A `count` of this value marks a scale that was inherited and has not yet been checked. `prime`
+# always leaves a higher count.
 _UNCHECKED = 1
 
 
@@ -25,7 +25,7 @@ class ReturnScale(RunningMoments):
             self.count = _UNCHECKED
 
     def prime(self, batch: SampleBatch, rewards: Floats, gamma: float) -> bool:
-        """Take the first moments from rewards alone, or an untrained critic would set the scale.
+        """Initialise the moments from rewards alone, so that an untrained critic cannot set them.
 
         An inherited scale is kept if it is within a factor of 5 of these moments. Returns True in
         the one call that decides to keep it.
@@ -33,7 +33,7 @@ class ReturnScale(RunningMoments):
         inherited = self.count == _UNCHECKED
         if not ((self.blank or inherited) and rewards.any()):
             return False
-        # Cut trajectories bootstrap from the one constant value that fits all steps best.
+        # Unfinished trajectories bootstrap from the one constant value that fits all steps best.
         rewards = rewards.copy()
         survival = 1 - np.count_nonzero(~batch.bootstrapped) / len(batch)
         constant_value = rewards.mean(dtype=float) / (1 - gamma * survival or 1 / len(batch))

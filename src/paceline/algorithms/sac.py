@@ -62,12 +62,12 @@ if TYPE_CHECKING:
     from paceline.engines.torch.model import Model
 
 FIRST_TEMPERATURE = 0.02  # the initial alpha, for rewards that are scaled to REWARD_SIZE
-# In a run from `init_from`, the actor's rate rises over this many steps after the critics' fitting.
+# With `init_from`, the actor's learning rate ramps up over this many steps after FITTING_STEPS.
 _WARM_UP_STEPS = 5000
-_PULL = 60.0  # the weight of the pull towards the initial policy, when the hold is at full strength
-# Between these shares of the run, the temperature falls to _COOLEST of the one that was learned.
+_PULL = 60.0  # the weight of the pull towards the initial policy, at a Hold strength of 1
+# Between the first two fractions of the run, alpha falls to _COOLEST times its learned value.
 _COOLING_STARTS, _COOLING_ENDS, _COOLEST = 0.6, 0.9, 0.03
-_NOW, _NEXT = range(2)  # each draw samples an action at its observation and at the next one
+_NOW, _NEXT = range(2)  # indexes noise: for a replayed step's observation, or for the next one
 _TWO, _HALF, _OFFSET = map(np.float32, (2, 0.5, LOG_ROOT_TWO_PI + math.log(4)))
 _LOWEST, _HIGHEST = np.float32(LOWEST_LOG_STD), np.float32(HIGHEST_LOG_STD)
 
@@ -210,7 +210,7 @@ class SacLoss(NamedTuple):
 @inner
 def _differentiate_critics(sac: SacLoss, nets: Nets, replayed: Replayed, block: Block) -> None:
     first, count, share = block.units[0], len(block.units), np.float32(block.share)
-    pitch, targets = pitch_for(count), at(nets.actor.scratch, BLOCK_ROWS)  # a free line
+    pitch, targets = pitch_for(count), at(nets.actor.scratch, BLOCK_ROWS)  # unused scratch
     gather(nets.actor, replayed, replayed.next_slots[first : first + count], pitch)
     noise, draws = at(sac.noise, _NEXT * sac.noise[0].size + first), sac.noise.shape[2]
     _, _, q1, q2 = _try_actions(nets.actor, nets.target_critics, noise, draws, count)
@@ -293,7 +293,7 @@ def _try_actions(
     actor: Net, critics: tuple[Net, ...], noise: Pointer, draws: int, count: int
 ) -> tuple[Pointer, Pointer, Pointer, Pointer]:
     """Sample an action for each of the actor's inputs. Returns the actor's outputs, the actions'
-    log-probabilities (in the first line of its scratch), and each critic's values of them."""
+    log-probabilities (stored in `actor.scratch[0]`), and each critic's Q-values for them."""
     pitch, width = pitch_for(count), actor.widths[-1] // 2
     outputs, log_probs = propagate(actor, pitch), at(actor.scratch, 0)
     copy_inputs(actor, critics[0], pitch)

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from paceline.engines.base import Floats
 
-# For this many updates only the critic learns, depending on whether it is new or inherited. The
-# advantages from a critic that does not know the task would undo the trained policy.
+# At first only the critic learns, for this many updates if it is new or inherited, respectively.
+# The advantages from a critic that does not know the task would undo the trained policy.
 NEW_CRITIC_UPDATES, OLD_CRITIC_UPDATES = 10, 3
 MOST_CRITIC_SHARE = 0.1  # the largest share of the run that those updates may take
-# A new Adam takes full-sized steps on any gradient, and a trained policy is far more sensitive to
-# its weights than a new one. So the policy's rate begins low, and then aims at GENTLE_KL.
+# A fresh Adam takes full-sized steps on any gradient, and a trained policy is sensitive to them. So
+# the policy's learning rate starts low, and is then tuned for a KL of GENTLE_KL per update.
 FIRST_RATE_SHARE, LEAST_RATE_SHARE, GENTLE_KL = 0.1, 0.01, 0.005
 # If the task has changed, log standard deviations are raised to this, so that the policy explores.
 EXPLORING_LOG_STD = -0.6
@@ -24,7 +24,7 @@ class WarmStart:
     gentle: bool = True
 
     def advance(self, progress: float) -> float:
-        """Count an update, and return the share of `lr` that the policy learns at in it."""
+        """Count an update, and return the factor on the policy's learning rate for that update."""
         if progress >= MOST_CRITIC_SHARE:
             self.critic_updates = 0
         if self.critic_updates:

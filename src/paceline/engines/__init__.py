@@ -1,4 +1,4 @@
-"""Arithmetic that knows no algorithm, in two engines with one interface (see interface.py).
+"""Two engines that run and train networks for any algorithm, behind one interface (interface.py).
 
 PyTorch is imported only if it is used.
 """
@@ -15,7 +15,7 @@ from paceline.options import EngineOptions
 
 
 def complete_spec(spec: ModelSpec) -> ModelSpec:
-    """Fill in the spec's layers and `rnn_size`. The user's own model is built to learn its size."""
+    """Fill in the spec's layers and `rnn_size`. A user's model is built to find its `rnn_size`."""
     spec = with_layers(spec)
     if not spec.factory:
         return spec

@@ -81,8 +81,8 @@ class CategoricalGaussian(NamedTuple):
     def evaluate(
         self, net: Net, masks: Flags, actions: Floats, rows: Indices, outputs: Pointer, bonus: Any
     ) -> tuple[Pointer, Pointer]:
-        """The entropy does not depend on a mean, so a mean's entry in `outputs` is overwritten with
-        the action's z-score instead, from which `backpropagate` finds the gradient of `log_std`."""
+        """For a Gaussian, this leaves the action's z-score in `outputs`, in place of the entropy's
+        gradient (which is 0). `backpropagate` needs the z-score for the gradient of `log_std`."""
         branches, pitch = self.branches, pitch_for(len(rows))
         log_prob, entropy = clear_scores(net, pitch)
         chosen = at(net.scratch, CHOSEN)
@@ -168,14 +168,14 @@ class CategoricalGaussian(NamedTuple):
 def backpropagate_outputs(
     self: Any, net: Net, slopes: Pointer, count: int, outputs: Pointer, bonus: Any, gradient: Floats
 ) -> None:
-    """The method `backpropagate` of any Distribution whose parameters get no gradient from it."""
+    """A `backpropagate` method for Distributions whose own parameters need no gradient."""
     without_log_std = CategoricalGaussian(self.branches, gradient[:0])
     without_log_std.backpropagate(net, slopes, count, outputs, bonus, gradient)
 
 
 @inner
 def clear_scores(net: Net, pitch: int) -> tuple[Pointer, Pointer]:
-    """Return the lines of `net.scratch` for the rows' log-probabilities and entropies, at 0."""
+    """Zero and return the parts of `net.scratch` for the rows' log-probabilities and entropies."""
     log_prob, entropy = at(net.scratch, 0), at(net.scratch, BLOCK_ROWS)
     for r in range(pitch):
         log_prob[r], entropy[r] = ZERO, ZERO
@@ -184,8 +184,8 @@ def clear_scores(net: Net, pitch: int) -> tuple[Pointer, Pointer]:
 
 @inner
 def score_choices(net: Net, z: Pointer, p: Pointer, size: int, count: int, bonus: Any) -> None:
-    """Do `evaluate` for one softmax over `size` lines of logits `z`, whose deltas are `p`. Each
-    row's CHOSEN log-probability and its entropy are added to the lines of `clear_scores`."""
+    """Do `evaluate` for one softmax. `z` has its logits as [size, row], and `p` gets their deltas.
+    Each row's log-probability and entropy are added to the arrays that `clear_scores` returns."""
     top, total = at(net.scratch, 3 * BLOCK_ROWS), at(net.scratch, 4 * BLOCK_ROWS)
     entropy, pitch = at(net.scratch, 5 * BLOCK_ROWS), pitch_for(count)
     for r in range(pitch):
@@ -206,7 +206,7 @@ def score_choices(net: Net, z: Pointer, p: Pointer, size: int, count: int, bonus
             p[j + r] /= total[r]
             entropy[r] -= p[j + r] * z[j + r]
 
-    # Now `z` holds log-probabilities and `p` probabilities. Both give way to gradients.
+    # Now `z` holds log-probabilities and `p` probabilities. Gradients overwrite both below.
     scores, chosen = at(net.scratch, 0), at(net.scratch, CHOSEN)
     for r in range(count):
         scores[r] += z[int(chosen[r]) * pitch + r]
@@ -220,5 +220,5 @@ def score_choices(net: Net, z: Pointer, p: Pointer, size: int, count: int, bonus
 
 
 def _columns(table: "Tensor", first: int, count: int) -> "Tensor":
-    """Some columns. A whole table is not sliced, which would add a node to the backward pass."""
+    """Slice out `count` columns, unless that is all: a slice adds a node to the backward pass."""
     return table if count == table.shape[1] else table[:, first : first + count]

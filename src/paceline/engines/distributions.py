@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 RandomStates = NDArray[np.uint64]
 
-LOWEST_LOG_STD, HIGHEST_LOG_STD = -8.0, 2.0  # a SquashedGaussian's are clamped to this range
+LOWEST_LOG_STD, HIGHEST_LOG_STD = -8.0, 2.0  # SquashedGaussian clamps log_std to this range
 _NEARLY_ONE = 1 - 2.0**-20  # atanh is infinite at 1, so actions are clamped to this first
 
 
@@ -68,8 +68,8 @@ class Distribution(Protocol):
     def evaluate(
         self, net: Net, masks: Flags, actions: Floats, rows: Indices, outputs: Pointer, bonus: Any
     ) -> tuple[Pointer, Pointer]:
-        """The log-probability of the action and the entropy, for one block of `rows` of a fused
-        loss. They are returned in the first two lines of `net.scratch`.
+        """Return the action's log-probability and the entropy for each of `rows`, on the fused
+        engine. They are stored in `net.scratch[0]` and `net.scratch[1]`.
 
         `bonus` is the weight of the entropy bonus. This also prepares `backpropagate`: for each
         output, it leaves the gradient of the log-probability in `net.deltas[0]`, and overwrites

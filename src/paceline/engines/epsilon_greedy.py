@@ -1,9 +1,9 @@
 """DQN's Distribution, and how a network's outputs give the values of actions.
 
-The outputs begin with a value for each choice of each branch, and an action's value is the sum over
-its choices. A joint network has one further output for each combination of choices, which is added
-to that sum. So it can give any value to any action, and what it learns of one choice still carries
-over to all actions with that choice. In numbering combinations, the last branch changes fastest.
+An action has one choice in each branch (a dimension of a MultiDiscrete). The network outputs a
+value for each choice, and an action's value is the sum over its choices. A "joint" network adds to
+that sum one more output, for the combination. So it can give any action any value, yet actions that
+share a choice still learn together. In numbering combinations, the last branch is fastest.
 """
 
 import math
@@ -34,7 +34,7 @@ from paceline.runtime.jit import inner, kernel
 if TYPE_CHECKING:
     from torch import Tensor
 
-MOST_COMBINATIONS = 1024  # of a joint network
+MOST_COMBINATIONS = 1024  # the most combinations that a joint network may have outputs for
 
 
 class EpsilonGreedy(NamedTuple):
@@ -164,7 +164,7 @@ def adds_up_branches(spec: ModelSpec) -> bool:
 
 
 def with_joint_choices(spec: ModelSpec) -> ModelSpec:
-    """The spec of a joint network, where one would differ and the combinations are few enough."""
+    """Switch a DQN spec with several branches to a joint network, if it has few combinations."""
     if adds_up_branches(spec) and spec.actions.combinations <= MOST_COMBINATIONS:
         return replace(spec, distribution=JOINT_EPSILON_GREEDY)
     return spec
@@ -190,7 +190,7 @@ def value_tables(outputs: Any, masks: Any, branches: Any, where: Any = np.where)
 
 
 def places_in_tables(actions: Any, branches: Any, tables: int) -> list[Any]:
-    """The index of each row's action in each of the `value_tables`, of which there are `tables`."""
+    """The index of each row's action in each of the `value_tables`. `tables` is their number."""
     places = [actions[:, branch] for branch in range(len(branches))]
     if tables == len(branches):
         return places

@@ -44,7 +44,7 @@ class Loss(Protocol):
         constants. Return None if the loss is a user's code, which may read anything."""
 
     def fused(self, columns: Columns, distribution: Distribution) -> FusedLosses:
-        """Return both networks' losses for the fused engine, which runs those of `networks`."""
+        """Return the actor's and critic's fused losses. Only those named in `networks` are run."""
 
     def torch(self, forward: Mapping[str, "Tensor"]) -> "Tensor":
         """Return the loss of a minibatch. `forward` holds the minibatch's `log_probs`, `entropy`,
@@ -107,7 +107,7 @@ class LoadedBatch(Protocol):
 
     def epoch(self, loss: Loss, units: Indices, minibatches: int, rates: Rates) -> Metrics:
         """Take an Adam step on each part of `split(units, minibatches)`. Returns the means of the
-        loss's metrics, and GRAD_NORM of the first network in `rates`."""
+        loss's metrics, and GRAD_NORM: the actor's if it is in `rates`, or else the critic's."""
 
     def gradient(self, loss: Loss, units: Indices) -> "tuple[Floats | Tensor, Floats | Tensor]":
         """Return the flat gradient of the mean loss and the means of the loss's metrics, as
@@ -149,7 +149,7 @@ def split(units: Indices, count: int) -> Sequence[Indices]:
 def unit_bounds(batch: SampleBatch, sequence_len: int) -> tuple[Indices, int]:
     """Return the bounds of the units in `batch.inputs()`, and how many of the units are trained on.
 
-    The other units come last. Each is a final observation, which is only bootstrapped from.
+    The remaining units come last. Each is a final observation, used only for bootstrapping.
     """
     starts = batch.sequence_starts(sequence_len)
     finals = len(batch) + np.arange(np.count_nonzero(batch.bootstrapped) + 1)

@@ -30,8 +30,8 @@ from paceline.errors import EnvError, OptionError, did_you_mean
 from paceline.options import SHAPE_OPTIONS, ModelOptions
 from paceline.runtime.imports import Reference
 
-# By the least side of an image, in pixels: each convolution's filters, their side, and its stride.
-# The first is the network of Mnih et al. (2015) for Atari.
+# Keyed by the minimum image side in pixels: (filters, kernel size, stride) of each convolution. The
+# first entry is the network of Mnih et al. (2015) for Atari.
 _CONVOLUTIONS = {
     36: ((32, 8, 4), (64, 4, 2), (64, 3, 1)),
     12: ((16, 4, 2), (32, 3, 1)),
@@ -102,8 +102,8 @@ def make_spec(
 def read_spec(description: dict[str, Any]) -> ModelSpec:
     """The inverse of `ModelSpec.describe`. A malformed description raises ValueError or the like.
 
-    The table is always worked out anew. Older files have none, and the kernels do not check their
-    indices, so a table from a file or a server could otherwise make them write anywhere.
+    The table of layers is always recomputed. Older files have none, and a bad table from a file or
+    a server could make the kernels, which do not check their indices, write anywhere.
     """
     if unknown := {layer["kind"] for layer in description.get("layers", ())} - KINDS.keys():
         raise ValueError(f"its layers of the kind {min(unknown)!r} need a newer Paceline")
@@ -170,7 +170,7 @@ class _TableBuilder:
         self.add(network, DENSE, (outputs, self.add_hidden(network, inputs, hidden)))
 
     def add_convolutions(self, network: str, image_shape: Shape) -> int:
-        """Add the convolutions for one image. Returns how many numbers they leave of it."""
+        """Add the convolutions for one image. Returns the size of their flattened output."""
         channels, height, width = channels_first(image_shape)[1]
         least_side = max(side for side in _CONVOLUTIONS if side <= min(height, width))
         for filters, side, stride in _CONVOLUTIONS[least_side]:
@@ -210,7 +210,7 @@ def initial_parameters(spec: ModelSpec, seed: int) -> NDArray[np.float32]:
 
 
 def initial_gain(table: LayerTable, layer: Layer) -> float:
-    """The factor on a layer's first orthogonal weights."""
+    """The gain of a layer's orthogonal initialisation."""
     if layer == table.network(ACTOR).rows[-1]:
         return 0.01  # so that the first policy is almost uniform
     if layer.kind == LSTM or any(layer == critic.rows[-1] for critic in table.critics):

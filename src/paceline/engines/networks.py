@@ -47,7 +47,7 @@ class Networks(ABC):
     def step(self, gradient: "Floats | Tensor", rates: Rates) -> float:
         """Clip the flat gradient and take one Adam step, for each network in `rates`.
 
-        Returns the gradient norm of the first such network, before clipping.
+        Returns the norm before clipping: the actor's if it is in `rates`, or else the critic's.
         """
 
     def add_targets(self) -> None:

@@ -8,7 +8,7 @@ from paceline.runtime.jit import inner
 
 # Passed in place of a noise exponent, this asks for no noise at all: the likeliest action.
 MODE = -1.0
-_OCTAVES = 8  # the slowest part of the noise holds for 128 steps
+_OCTAVES = 8  # the number of terms in correlated noise; the slowest changes every 128 steps
 _STEP = 0x9E3779B97F4A7C15
 _INCREMENT, _INVERSE = np.uint64(_STEP), np.uint64(pow(_STEP, -1, 2**64))
 _ONE = np.uint64(1)
@@ -28,7 +28,7 @@ def gaussian(state: np.uint64, exponent: float, draws: int) -> tuple[np.uint64, 
 
     Over the steps, the noise's power falls as 1 / frequency^exponent: 0 is white, and 1 is pink. As
     in the Voss-McCartney algorithm, it is a sum of normal terms, of which the k-th changes every
-    2^k steps. The state tells the time, and each term is a hash of the time, so none is stored.
+    2^k steps. Each term is a hash of the step number, which `state` encodes, so none is stored.
     """
     if exponent == MODE:
         return state, 0.0

@@ -15,11 +15,11 @@ from paceline.runtime.jit import kernel
 Floats = NDArray[np.float32]
 Doubles = NDArray[np.float64]
 
-# A value is an outlier if it lies more than this many times the others' spread from their median.
+# A value is an outlier if it lies more than this many spreads from the median: see `_inliers`.
 OUTLIER = 30.0
-# Clipping counts as frequent once a column has had this many clipped values within so many rows.
+# A column is clipped "often" if _FREQUENT_CLIPS of its values are clipped within _WITHIN_ROWS rows.
 _FREQUENT_CLIPS, _WITHIN_ROWS = 16, 32_000
-_ADOPTED_COUNT = 1_000_000  # statistics taken from a trained policy weigh as much as so many rows
+_ADOPTED_COUNT = 1_000_000  # the `count` of rows given to statistics taken from a trained policy
 _IMAGE_SAMPLE = 1 << 19  # about this many pixel values of each batch are measured
 
 
@@ -46,7 +46,7 @@ class RunningMoments:
         self.mean, self.variance = np.zeros(len(tracked)), np.ones(len(tracked))
         # A floor under each column's spread, which is raised if the column is clipped too often.
         self.least_spread = np.zeros(len(tracked))
-        # For each column, its latest clipped values as [distance from the mean, `count` then].
+        # Each column's latest clipped values, as [distance from the mean, `count` at that time].
         self._clipped: dict[int, list[list[float]]] = {}
 
     @property
@@ -94,8 +94,8 @@ class RunningMoments:
         )
 
     def adopt(self, shift: Floats, scale: Floats) -> None:
-        """Start from a trained policy's scaling. Its network depends on that, so the statistics
-        get a large count and move only slowly."""
+        """Start from a trained policy's scaling. The policy depends on this scaling, so the
+        statistics get a large count and move only slowly."""
         self.count, self.mean, self.foreign = _ADOPTED_COUNT, shift.astype(float), True
         self.variance = np.maximum(scale.astype(float) ** -2 - self._least_variance(), 0)
 

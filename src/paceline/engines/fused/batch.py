@@ -21,8 +21,8 @@ from paceline.engines.kernels.network import FusedLosses
 from paceline.engines.kernels.scheduler import GRADIENT, MEASURE, STEP, Block, Model, cut_blocks
 from paceline.engines.kernels.vectors import Pointer
 
-# Work is measured in steps times parameters. A thread is worth waking for this much work in a call,
-# and worth waiting for if it gets this much work in each minibatch.
+# Work is measured in steps times parameters. Each thread must get _WORTH_WAKING of it in a call to
+# repay waking it, and _WORTH_SHARING in each minibatch to repay synchronising with it.
 _WORTH_WAKING, _WORTH_SHARING = 3_000_000, 500_000
 _PARTIALS_PER_THREAD = 4
 
@@ -50,7 +50,7 @@ class FusedBatch(ABC):
 
     def refill(self, batch: SampleBatch) -> None:
         bounds, units = unit_bounds(batch, self._sequence_len)
-        self._all_lengths = np.diff(bounds)  # with the final observations
+        self._all_lengths = np.diff(bounds)  # includes the final observations
         self.lengths: Indices = self._all_lengths[:units]
         self._take_inputs(self._networks.normalizer.standardize(batch.inputs()), bounds)
         self._columns = {name: batch.column(name) for name in ("masks", "actions")}
@@ -61,7 +61,7 @@ class FusedBatch(ABC):
     def predict(self, networks: Collection[str]) -> dict[str, Floats]:
         masks, actions = self._columns["masks"], self._columns["actions"]
         steps, rows = len(actions), int(self._all_lengths.sum())
-        if ACTOR in networks:  # the final observations run too, so they need some mask and action
+        if ACTOR in networks:  # the actor also runs on final observations: pad with dummy rows
             masks, actions = (
                 np.resize(array, (rows, array.shape[1])) for array in (masks, actions)
             )
@@ -106,7 +106,7 @@ class FusedBatch(ABC):
         return self._scheduler.run(jobs, work, losses.metrics, threads)
 
     def _worthwhile_threads(self, groups: list[list[str]], work: Work) -> int:
-        if work.goal == GRADIENT:  # only groups of learners ask for this, and each has one core
+        if work.goal == GRADIENT:  # only data-parallel learners ask for this, each on one core
             return 1
         running = NETWORKS if self.joint else [name for (name,) in groups]
         size = sum(len(self._parameters[self._networks.spans[name]]) for name in running)

@@ -21,10 +21,10 @@ from paceline.engines.kernels.scheduler import STEP, Block
 from paceline.engines.kernels.target import BLOCK_ROWS
 from paceline.options import EngineOptions
 
-# A replayed minibatch is cut into a few blocks, since each costs a gradient to clear and to add.
-# A block has a multiple of _STRIP rows, which fills whole vectors on every processor.
+# A replayed minibatch is cut into only a few blocks, as each needs a gradient cleared and summed. A
+# block has a multiple of _STRIP rows, which fills whole vectors on every processor.
 _STRIP, _USUAL_BLOCK_ROWS, _MOST_BLOCKS = 32, 96, 8
-# A thread is worth waiting for if it gets this many rows times parameters in each gradient step.
+# Each thread must get this many rows times parameters per gradient step to repay synchronising.
 _WORTH_A_THREAD = 200_000
 
 
@@ -84,7 +84,7 @@ class ReplayModel(NamedTuple):
 
 
 def _block_starts(rows: int) -> Indices:
-    """Cut a minibatch into near-equal blocks, and into at least two if it has two strips."""
+    """Return the first rows of near-equal blocks. More than _STRIP rows make at least two."""
     strips = math.ceil(rows / _STRIP)
     count = min(strips, _MOST_BLOCKS, max(2, math.ceil(rows / _USUAL_BLOCK_ROWS)))
     return (np.arange(count) * strips + count - 1) // count * _STRIP

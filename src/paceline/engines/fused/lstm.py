@@ -48,9 +48,9 @@ class FusedLstmNetwork:
 class LstmBatch(FusedBatch):
     """Epochs of the recurrent model, whose actor and critic read the same LSTM."""
 
-    # Each block transposes the weights and has its own gradient, which costs as much as ten steps.
+    # Blocks are large, as each has a fixed cost of about ten steps for its transposes and gradient.
     block_steps, joint = 128, True
-    _rows = np.arange(0)  # counts up to the most steps that a block has had
+    _rows = np.arange(0)  # 0, 1, 2, ..., as long as the largest block so far
 
     def _take_inputs(self, inputs: Inputs, bounds: Indices) -> None:
         self._data = (inputs.features, inputs.states, inputs.rnn_state, bounds)

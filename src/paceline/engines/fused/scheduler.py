@@ -1,4 +1,4 @@
-"""The fused engine's Networks, and the Scheduler through which all gradient steps reach them."""
+"""The fused engine's Networks, and the Scheduler that runs their gradient steps on threads."""
 
 import math
 from collections.abc import Sequence
@@ -59,7 +59,7 @@ class FusedNetworks(Networks):
 
 
 class Work(NamedTuple):
-    """What to do in one call: cut some units into minibatches, and take each to a goal."""
+    """One call's `units`, to be cut into minibatches, and its `goal`: MEASURE, GRADIENT or STEP."""
 
     goal: int
     units: Indices
@@ -69,11 +69,11 @@ class Work(NamedTuple):
 
 
 class Job(NamedTuple):
-    """The Work of some networks that move in step. Two jobs never wait for each other."""
+    """The part of the Work for networks that step together. Two jobs never wait for each other."""
 
     models: Sequence[Model]  # one for each thread
     networks: Sequence[str]  # in the order in which their blocks begin
-    bounds: Indices  # of the blocks, as indices of the units
+    bounds: Indices  # where each block starts in `Work.units`, and where the last one stops
     partials: int  # how many blocks may have a gradient of their own at a time
     joint: bool = False  # whether a model differentiates all networks in one call
 
@@ -94,7 +94,7 @@ class Scheduler:
         return self._fixed_threads or threads - threads % jobs or 1
 
     def run(self, jobs: Sequence[Job], work: Work, names: Sequence[str], threads: int) -> Metrics:
-        """Do the work in each job. `names` are those of the totals that the models add up.
+        """Do the work in each job. `names` names the metrics whose totals the models add up.
 
         Returns the means of those totals and, if the goal is STEP, the first job's GRAD_NORM.
         """
@@ -125,9 +125,9 @@ class Scheduler:
         return metrics
 
     def _partial_gradients(self, count: int) -> Floats:
-        """Jobs share these rows, since each job writes only its own networks' columns."""
+        """Return at least `count` gradient buffers. Jobs share them, but write disjoint columns."""
         if len(self._partials) < count:
-            # The LSTM's tiles may reach past the end of a row, and must not reach the next row.
+            # Rows are padded, because the LSTM's vector code may write past the end of a row.
             self._partials = aligned(count, len(self.networks.adam.gradient) // 64 * 64 + 128)
         return self._partials
 
@@ -135,8 +135,8 @@ class Scheduler:
 def _find_places(
     networks: FusedNetworks, names: tuple[str, ...], joint: bool
 ) -> tuple[Indices, ...]:
-    """For a job on these networks, return the network numbers that its blocks get, the span of
-    the gradient that each number's blocks write, and the Adam segments to sum and step."""
+    """For a job on the named networks, return the values of `Block.network`, the span of the
+    gradient that belongs to each such value, and the Adam segments to sum and step."""
     adam, numbers = networks.adam, np.array([NETWORKS.index(name) for name in names])
     segments = np.flatnonzero(np.isin(adam.segments[:, 2], numbers))
     if joint:

@@ -1,1 +1,1 @@
-"""The fused engine's arithmetic: an MLP in Numba, compiled for the processor at hand."""
+"""The fused engine's arithmetic: an MLP and an LSTM in Numba, compiled for this processor."""

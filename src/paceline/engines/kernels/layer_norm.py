@@ -1,7 +1,7 @@
 """Layer normalisation (Ba, Kiros and Hinton, 2016) on one block of rows, as [feature, row].
 
 Each row is standardised over its features, and each feature then gets a gain and a bias. The
-layer's input must come from a layer with no activation function, as no slope is applied for one.
+previous layer must have no activation function, since the backward pass here assumes none.
 """
 
 import numpy as np
@@ -77,7 +77,7 @@ def input_deltas(
             slope = gain * delta[j * pitch + r]
             means[r] += slope
             projections[r] += slope * standardized[j * pitch + r]
-    # Standardising ignores a shift and a scaling of its input, so the gradient has neither part.
+    # Shifting or scaling the input changes no output, so the gradient loses those two components.
     for j in range(width):
         gain = gains[j]
         for r in range(pitch):

@@ -29,7 +29,7 @@ _KIND, _ACTIVATION, _OFFSET = range(3)
 
 
 class Net(NamedTuple):
-    """One network and its working memory. Its shape is data, so one compilation serves all.
+    """One network and its working memory. Its layers are data, so all shapes share compiled code.
 
     Activations and their gradients ("deltas") are stored as [feature, row]. The `pitch` that many
     functions take is the distance between two features: the number of rows, with padding.
@@ -40,8 +40,8 @@ class Net(NamedTuple):
     parameters: Floats  # the network's part of the flat vector
     activations: Floats  # the inputs, then each layer's outputs
     deltas: Floats  # [2, widest * BLOCK_ROWS]: for the layer at hand, and for the one before it
-    # [line, BLOCK_ROWS]. A loss and `backward` take turns with the first STRIP lines, which are at
-    # least 8. The rest is for layer norm.
+    # Working memory, as [line, BLOCK_ROWS]. The first STRIP lines (at least 8) are used by the
+    # loss, and then by `backward`. The rest are for layer norm.
     scratch: Floats
 
     @classmethod
@@ -75,7 +75,7 @@ def aligned(*shape: int) -> Floats:
 
 @inner
 def pitch_for(count: int) -> int:
-    """Round a number of rows up to whole strips, which is what the vector code works on."""
+    """Round a number of rows up to a multiple of STRIP, the width that the vector code works on."""
     return (count + STRIP - 1) // STRIP * STRIP
 
 
@@ -151,5 +151,5 @@ def backward(net: Net, gradient: Floats, outputs: Pointer, pitch: int, to_inputs
 
 @inner
 def input_slopes(net: Net, outputs: Pointer, pitch: int) -> Pointer:
-    """The gradient at the inputs alone, which costs half as much as the weights' with it."""
+    """Backpropagate to the inputs only. Skipping the weights' gradient halves the cost."""
     return backward(net, net.parameters[:0], outputs, pitch, TO_INPUTS)

@@ -28,11 +28,11 @@ from paceline.engines.kernels.vectors import Pointer, at
 from paceline.runtime.jit import inner, kernel
 
 _FIRST = -1  # in `Lstm.earlier`: this row is a sequence's first step
-# What each line of `Lstm.lines` holds. SQUASHED is the tanh of the cell, and AT_X is the gradient
+# Indices of the buffers ("lines") in `Lstm.lines`. SQUASHED is tanh(cell), and AT_X is the gradient
 # at X. These are NumPy scalars, as Numba compiles a function anew for each Python constant.
 _LINES: Any = np.arange(8)
 _ENCODED, _LAST_OUTPUT, _LAST_CELL, CELL, _SQUASHED, AT_OUTPUT, _AT_CELL, _AT_EARLIER = _LINES
-_TOP = _LINES[0]  # the first row, as a NumPy scalar too
+_TOP = _LINES[0]  # row 0, also as a NumPy scalar
 
 Matrix = tuple[Pointer, int]  # its first element, and the distance from one row to the next
 
@@ -40,8 +40,8 @@ Matrix = tuple[Pointer, int]  # its first element, and the distance from one row
 class Lstm(NamedTuple):
     """An encoder, an LSTM, and their working memory for one block.
 
-    The usual encoder is one dense layer, which runs here in the LSTM's own layout and so wastes no
-    lanes on a single row. Any other encoder runs as a Net.
+    The usual encoder is one dense layer. It runs here in the LSTM's layout, which fills the vector
+    lanes even when there is only one row. Any other encoder runs as a Net.
     """
 
     encoder: tuple[Any, ...]  # the fields of that Net
@@ -57,7 +57,7 @@ class Lstm(NamedTuple):
     outputs: Floats  # [row, ...]: the LSTM's output, then the global state for the critic
     steps: Indices  # for each row, its step's index in the batch
     earlier: Indices  # for each row, the row of the step before it in its sequence
-    times: Indices  # for each time, its first row
+    times: Indices  # for each time step, the first of its rows
 
     @classmethod
     def over(cls, flat: Floats, table: LayerTable, state_size: int, rows: int) -> "Lstm":
@@ -234,7 +234,7 @@ def _encode_with_net(lstm: Lstm, features: Floats, rows: int) -> None:
 
 @inner
 def _backpropagate_through_net(lstm: Lstm, features: Floats, rows: int, gradient: Floats) -> None:
-    """From the line _AT_EARLIER. A Net remembers only one block, so each runs forward again."""
+    """Backpropagate from _AT_EARLIER. A Net keeps one block's activations, so `forward` reruns."""
     encoder = Net(*lstm.encoder)
     deltas = at(encoder.deltas, 0)
     for first in range(0, rows, BLOCK_ROWS):

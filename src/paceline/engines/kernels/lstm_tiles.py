@@ -1,6 +1,6 @@
 """An LSTM's gates, forward and backward, for one step of one sequence.
 
-A step's gates lie as [input, forget, cell, output], each `width` floats: a whole number of strips.
+A step's gates are stored as [input, forget, cell, output], each `width` floats, padded to STRIP.
 """
 
 from typing import Any

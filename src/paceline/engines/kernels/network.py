@@ -20,7 +20,7 @@ class FusedLoss(Protocol):
         """Add the block's metrics to its `totals`, and write the loss's gradient with respect to
         the `outputs` to `net.deltas[0]`, with 0 for the padding rows. The block's units are steps.
 
-        The loss may also add once to the gradient of each of the distribution's parameters.
+        The loss may also add to the gradient of the distribution's parameters, once per element.
         """
 
 

@@ -45,7 +45,7 @@ class RecurrentModel(NamedTuple):
     states: Floats
     rnn_state: Floats
     bounds: Indices  # the first step of each sequence, and last the total number of steps
-    rows: Indices  # 0, 1, 2 and so on, from which blocks take slices
+    rows: Indices  # np.arange, made once so that blocks can slice it
 
     def differentiate_block(self, block: Block) -> None:
         lstm, to_lstm = self.lstm, block.needs_gradient and self.actor.runs

@@ -21,9 +21,9 @@ from paceline.runtime.jit import compiled_method, kernel
 
 # The goal for each minibatch: only its metrics, also its gradient, or also an Adam step.
 MEASURE, GRADIENT, STEP = range(3)
-# The kinds of task. A goal needs the kind with the same number, and all kinds before that.
+# The kinds of task. Reaching a goal takes every kind whose number is at most the goal's.
 _BLOCK, _SUM, _STEP = MEASURE, GRADIENT, STEP
-# A block's gradient goes to a row of the partial gradients, or else to the gradient itself.
+# A block's destination: overwrite the gradient, add to it, or (if >= 0) fill that partial gradient.
 _NEW_GRADIENT, _IN_PLACE = -2, -1
 
 
@@ -72,7 +72,7 @@ class Schedule(NamedTuple):
     max_norm: float
     tau: float  # how far the target networks move after an Adam step
     partials: Floats
-    totals: Floats  # a row for each task: a block's metrics, and last an Adam step's gradient norm
+    totals: Floats  # a row per task: a block's metrics, then an Adam step's gradient norm
 
 
 @kernel()

@@ -8,13 +8,13 @@ from numba.core import codegen, config
 
 
 class Target(NamedTuple):
-    """Each shape fills the vector registers with sums, leaving a few for the operands."""
+    """Tile sizes for one instruction set. A tile's sums fill all but a few vector registers."""
 
     name: str
     lanes: int  # floats in a vector
     product_height: int  # how many of a layer's outputs a tile of a matrix product covers
     product_vectors: int  # how many vectors of rows that tile covers
-    outer_height: int  # how many outputs a tile of the weights' gradient covers, by four inputs
+    outer_height: int  # a tile of the weights' gradient covers this many outputs by four inputs
 
 
 TARGETS = {
@@ -30,7 +30,7 @@ TARGETS = {
 
 def target_for(features: str, machine: str = "") -> Target:
     """Choose from LLVM's list of features, such as "+avx2,-avx512f", and the architecture."""
-    if machine.lower() in ("arm64", "aarch64"):  # all have NEON, but on macOS LLVM may list nothing
+    if machine.lower() in ("arm64", "aarch64"):  # these have NEON even if LLVM lists nothing
         return TARGETS["neon"]
     enabled = features.split(",")
     for feature, name in (("+avx512f", "avx512"), ("+avx2", "avx2"), ("+neon", "neon")):

@@ -6,8 +6,8 @@
         finish(counters)
         task = claim(counters, after)
 
-Tasks begin in order, and a task begins only when `after[task]` tasks have finished. A thread never
-waits for a thread that holds no task, so the work gets done even if only one thread has a core.
+Tasks begin in order, and a task begins only when `after[task]` tasks have finished. A thread waits
+only for tasks that are already running, so the work gets done even if other threads never start.
 """
 
 import sys

@@ -15,8 +15,8 @@ from paceline.engines.kernels.target import STRIP, TARGET
 from paceline.engines.kernels.vectors import Emitter, Tile, inlined, multiply_add
 
 LINEAR, RELU, TANH = range(3)
-# A tile with few sums stalls on the latency of each multiply-add. So the lines that the tallest
-# tiles leave over are done four at a time where possible, and only then by twos and ones.
+# A tile with few sums stalls on the latency of each multiply-add. So lines that do not fill a tile
+# of full height are done four at a time where possible, and only then by twos and ones.
 _HEIGHTS = sorted({TARGET.product_height, 4, 2, 1}, reverse=True)
 
 
@@ -76,9 +76,7 @@ def tanh(emit: Emitter, y: Any, count: Any) -> None:
 @inlined(STRIP, pointers=4, numbers=4)
 def backward(emit: Emitter, *arguments: Any) -> None:
     """earlier[j, r] = activation'(at x[j, r]) * sum over k of w[k, j] * delta[k, r]
-
-    for a strip of rows r.
-    """
+    for a strip of rows r."""
     earlier, x, w, delta, width, depth, pitch, activation = arguments
     builder, zero, one = emit.builder, emit.vector(0.0), emit.vector(1.0)
     slopes: dict[int, Callable[[Any, Any], Any]] = {

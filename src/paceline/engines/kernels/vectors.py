@@ -32,8 +32,8 @@ at: Callable[[Any, int], Pointer] = _at
 
 
 def inlined(width: int, pointers: int, numbers: int) -> Callable[[Tile], Tile]:
-    """Turn `generate(emitter, *arguments)` into a function for kernels, whose code is what it
-    emits. That function takes two tuples: one of so many `pointers`, and one of integers."""
+    """Turn a code generator, `generate(emitter, *arguments)`, into a function that kernels inline.
+    The function takes two tuples: `pointers` float pointers, and `numbers` integers."""
 
     def decorate(generate: Tile) -> Tile:
         def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
@@ -104,7 +104,7 @@ class Emitter:
         return parts[0]
 
     def transposed(self, a: Any, b: Any, c: Any, d: Any) -> list[Any]:
-        """Four vectors, with each square of four lanes by four transposed."""
+        """Treat four vectors as the rows of a matrix, and transpose each 4 x 4 block of it."""
         (ab_low, ab_high), (cd_low, cd_high) = self._zip(a, b, 1), self._zip(c, d, 1)
         return [*self._zip(ab_low, cd_low, 2), *self._zip(ab_high, cd_high, 2)]
 

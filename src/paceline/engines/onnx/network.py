@@ -46,8 +46,8 @@ def network_graph(spec: ModelSpec, parameters: Floats) -> onnx.ModelProto:
 def open_graph(spec: ModelSpec) -> onnx.ModelProto:
     """Like `network_graph`, but the weights are inputs, so one graph serves every version.
 
-    The action distribution's parameters, if it has any, are a further output, which the protocol
-    names `log_std` whatever they are.
+    The action distribution's parameters, if it has any, are a further output. It is named `log_std`
+    for every distribution, because the protocol expects that name.
     """
     if not spec.fusable:
         require("onnxscript", "onnx", "Exporting a PyTorch model")
@@ -82,7 +82,7 @@ def _add_layer_norm(graph: Graph, value: str, width: int, gains: str, biases: st
 
 
 def _add_lstm(graph: Graph, value: str, width: int, *tensors: str) -> str:
-    """One step. The recurrent state, which is the last output and the cell, goes in and out."""
+    """Add one LSTM step. Its state (output, then cell) is the graph's `memory`, `next_memory`."""
     input_weights, last_weights, input_biases, last_biases = tensors
     state = graph.input("memory", np.float32, [2 * width])
     last, cell = (graph.columns(state, first, width) for first in (0, width))
@@ -102,7 +102,7 @@ def _add_lstm(graph: Graph, value: str, width: int, *tensors: str) -> str:
     return output
 
 
-# For each kind of layer: what adds it to a graph, given its input, its width and its tensors.
+# For each kind of layer, the function that adds it to a graph, given its input, width and tensors.
 _LAYERS: dict[str, Callable[..., str]] = {
     DENSE: _add_dense,
     LAYER_NORM: _add_layer_norm,

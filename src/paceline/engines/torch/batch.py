@@ -149,7 +149,7 @@ class TorchBatch:
         return Selection._make(torch.from_numpy(index).to(self._device) for index in indices)
 
     def _encode(self, selection: Selection) -> tuple[Tensor, Tensor]:
-        """Return the standardised features, and the hidden values that both heads read."""
+        """Return the standardised features, and the hidden input of the actor and the critic."""
         features = self._take("features", selection.steps)
         hidden = self._model.encode(features, self._take("pixels", selection.steps))
         if selection.firsts is not None:

@@ -19,7 +19,7 @@ from paceline.data.layers import (
 )
 from paceline.engines.models import initial_gain
 
-# For each kind of layer: from the layer's shape to its module.
+# For each kind of layer, a function that makes its module from its shape.
 _MODULES: dict[str, Callable[..., nn.Module]] = {
     DENSE: lambda outputs, inputs: nn.Linear(inputs, outputs),
     LAYER_NORM: lambda outputs, inputs: nn.LayerNorm(outputs, LAYER_NORM_EPSILON),

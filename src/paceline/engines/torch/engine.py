@@ -62,7 +62,7 @@ class TorchEngine(Engine):
         return dict(zip(names, torch.stack(means).mean(dim=0).tolist(), strict=True))
 
     def close(self) -> None:
-        # Never lower the count: if runs overlap, the 1 that this engine found was another engine's.
+        # Only ever raise the count: a saved count of 1 may have been set by an overlapping run.
         if self._users_threads > torch.get_num_threads():
             torch.set_num_threads(self._users_threads)
 

@@ -58,7 +58,7 @@ class StepGraphs:
 
     def _capture(self, step: Callable[[Tensor], None], steps: Tensor, key: Hashable) -> None:
         graph, usual_stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
-        # By default a capture fails if any other thread uses CUDA meanwhile, as a server's do.
+        # By default a capture fails if another thread, such as a server's, uses CUDA meanwhile.
         capture = torch.cuda.graph(
             graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"
         )
@@ -68,7 +68,7 @@ class StepGraphs:
         except RuntimeError as error:
             self._capturable = False
             torch.cuda.set_stream(usual_stream)  # a failed capture leaves its own stream current
-            # Ending a broken capture raises too, and that error only refers to the first.
+            # Leaving a failed capture raises a second error, so report the first one instead.
             warnings.warn(
                 "The training step could not be recorded as a CUDA graph, so it will run more "
                 f"slowly. The cause: {error.__context__ or error}",

@@ -19,7 +19,7 @@ from paceline.runtime.imports import Reference
 
 
 class ModelShape(NamedTuple):
-    """What the factory of a user's own model is told."""
+    """The sizes that are passed to the factory of a user's own model."""
 
     features: int
     images: list[tuple[int, int, int]]  # channels, height, width
@@ -37,7 +37,7 @@ class Model(nn.Module):
     """
 
     def __init__(self, module: Any, spec: ModelSpec, twins: Iterable[nn.Module] = ()) -> None:
-        """`twins` are further critics like the module's."""
+        """`twins` are additional critics, with the same architecture as `module.critic`."""
         super().__init__()
         self.module, self.twins = module, nn.ModuleList(twins)
         initial = distribution_of(spec).parameters(spec.actions).values()
@@ -53,7 +53,7 @@ class Model(nn.Module):
                 1, channels
             )
             self.image_scalings.register_buffer(f"image_{index}", first)
-        # Where some features are images: the columns of the others. These are slices because a
+        # If some features are images, these are the columns of the rest. They are slices because a
         # list of columns is copied to the device at each use, which a CUDA graph cannot record.
         self._plain: list[slice] | None = None
         if not spec.plain_features.all():
@@ -69,7 +69,8 @@ class Model(nn.Module):
             image = _as_image(flat, part.leaf.space.shape)
             if self._normalizes:
                 shift, scale = self.image_scalings.get_buffer(f"image_{index}")[:, :, None, None]
-                image = image.sub_(shift) if part.is_image else image - shift  # which may be a view
+                # An image taken from `features` may be a view, so it is not changed in place.
+                image = image.sub_(shift) if part.is_image else image - shift
                 images.append(image.mul_(scale).clamp_(-FEATURE_LIMIT, FEATURE_LIMIT))
             else:
                 images.append(image.div_(max(1, int(part.leaf.space.high.max()))))
@@ -104,9 +105,9 @@ class Model(nn.Module):
         return self.module.actor(hidden), rnn_state
 
     def step(self, features: Tensor, pixels: Tensor, rnn_state: Tensor) -> tuple[Tensor, Tensor]:
-        """What both heads read at one step, and the next recurrent state."""
+        """Return one step's input to the actor and the critic, and the next recurrent state."""
         hidden = self.encode(features, pixels)
-        if self.rnn_size:  # spelt out, which is quicker for one step and exports plainly
+        if self.rnn_size:  # written out: for one step it beats nn.LSTM, and exports simply
             lstm, (last, cell) = self.module.lstm, rnn_state.chunk(2, dim=1)
             gates = nn.functional.linear(hidden, lstm.weight_ih_l0, lstm.bias_ih_l0)
             gates = gates + nn.functional.linear(last, lstm.weight_hh_l0, lstm.bias_hh_l0)

@@ -39,7 +39,7 @@ class TorchNetworks(Networks):
         zeros = self._trained[0].new_zeros
         first, second = zeros(sum(self.sizes)), zeros(sum(self.sizes))
         self._rates = zeros(len(groups))
-        # PyTorch counts steps for each parameter tensor. A network's counts are one equal row.
+        # PyTorch counts steps per parameter tensor. Each row holds one network's (equal) counts.
         self._steps = zeros(len(groups), max(map(len, groups)))
         self._adams = [
             partial(

@@ -18,7 +18,7 @@ _FILLS = {"rand_like": "uniform_", "randn_like": "normal_"}
 
 
 class SeededDraws(TorchFunctionMode):
-    """Within `with`, this thread's draws come from the seed. Other threads notice nothing."""
+    """Within this context, random draws come from `seed`. Other threads are unaffected."""
 
     def __init__(self, seed: int) -> None:
         super().__init__()
