@@ -61,8 +61,10 @@ def test_a_backlog_that_is_learned_last_does_not_pass_for_the_latest_return():
     rows, turns = [], threading.Semaphore(0)
     with serve(steps=64 * 12, callback=hold) as server:
         client = Client(server.address)
-        for _ in range(24):
+        for number in range(24):
             client.send(episode_message(16))  # six updates' worth, from a poor policy
+            if number == 3:  # so that the rest all arrive while the learner has one version
+                until(lambda: rows)
         for update in range(1, 7):
             until(lambda: len(rows) == update)  # noqa: B023
             client.send(episode_message(64, update))

@@ -3,8 +3,9 @@
 import sys
 import threading
 import time
+from collections.abc import MutableMapping
 from types import FrameType
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 # The threads of these packages keep a notebook, a debugger, a progress bar or a run going. They
 # run none of the user's Python.
@@ -19,8 +20,8 @@ _WAITS = {
 }
 _POLL_SECONDS, _SETTLING_SECONDS = 0.001, 0.25
 _claimed = threading.Event()
-# For each thread that has called `others_may_run`: the other threads that it has waited for once.
-_acquainted = WeakKeyDictionary[threading.Thread, WeakSet[threading.Thread]]()
+# For each thread that has asked: until when each other thread may take to begin waiting.
+_settling_deadlines = WeakKeyDictionary[threading.Thread, MutableMapping[threading.Thread, float]]()
 
 
 def claim_process() -> None:
@@ -36,18 +37,21 @@ def others_may_run() -> bool:
     others = [t for t in threading.enumerate() if t is not this and not _keeps_house(t)]
     if not others:
         return False
-    known = _acquainted.setdefault(this, WeakSet())
-    if not _all_wait([thread for thread in others if thread in known]):
-        return True
     # A thread that has just started this one may be about to join it. The answer must not depend
-    # on which of the two is quicker, so each new thread gets a moment, once, to begin waiting.
-    deadline = time.monotonic() + _SETTLING_SECONDS
-    newcomers = [thread for thread in others if thread not in known]
-    known.update(newcomers)
-    while not _all_wait(newcomers) and time.monotonic() < deadline:
+    # on which of the two is quicker, so a thread that is new here gets a moment to begin waiting.
+    deadlines = _settling_deadlines.setdefault(this, WeakKeyDictionary())
+    for thread in others:
+        deadlines.setdefault(thread, time.monotonic() + _SETTLING_SECONDS)
+    all_waited = False
+    while True:
+        running = _not_waiting(others)
+        if any(deadlines[thread] <= time.monotonic() for thread in running):
+            return True
+        # A thread that has just been woken seems to wait until it has run, so look twice.
+        if all_waited and not running:
+            return False
+        all_waited = not running
         time.sleep(_POLL_SECONDS)
-    time.sleep(_POLL_SECONDS)  # a thread that was just woken looks idle until it gets to run
-    return not _all_wait(others)
 
 
 def _keeps_house(thread: threading.Thread) -> bool:
@@ -55,9 +59,9 @@ def _keeps_house(thread: threading.Thread) -> bool:
     return f"{getattr(code, '__module__', '')}.".startswith(_HOUSEKEEPERS)
 
 
-def _all_wait(threads: list[threading.Thread]) -> bool:
+def _not_waiting(threads: list[threading.Thread]) -> list[threading.Thread]:
     frames = sys._current_frames()
-    return all(_waits(frames[thread.ident]) for thread in threads if thread.ident in frames)
+    return [t for t in threads if t.ident in frames and not _waits(frames[t.ident])]
 
 
 def _waits(frame: FrameType) -> bool:
