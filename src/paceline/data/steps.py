@@ -36,7 +36,9 @@ class StepTable:
         self.spec, self.largest, self.offsets = spec, largest, spec.step_offsets
         self.bytes = np.zeros((count, spec.step_type.itemsize), np.uint8)
         self.records = records = np.frombuffer(self.bytes, spec.step_type)
-        self.inputs = Inputs._make(records[name] for name in Inputs._fields)
+        self.inputs = Inputs(
+            records["features"], records["pixels"], records["states"], records["rnn_state"]
+        )
         self.masks, self.actions = records["masks"], records["actions"]
         self.masks.fill(True)
         self.masked = False  # whether a mask has ever been written
