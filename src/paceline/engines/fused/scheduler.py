@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from paceline.data.layers import CRITIC
 from paceline.data.model_spec import ModelSpec
 from paceline.engines.base import GRAD_NORM, NETWORKS, Floats, Indices, Metrics, Rates
 from paceline.engines.kernels.adam import Adam, step_network
@@ -86,6 +87,10 @@ class Scheduler:
         self.team = ThreadTeam("paceline-learner")
         self._partials = np.zeros((0, 0), np.float32)
         self._places = cache(partial(_find_places, networks))
+        # A critic that steps beside the actor gets a gradient buffer of its own, in which its part
+        # starts on a cache line. In one buffer the two threads would take lines from each other.
+        size, padding = len(networks.adam.gradient), -networks.spans[CRITIC].start % 16
+        self._critic_adam = networks.adam._replace(gradient=aligned(padding + size)[padding:])
 
     def count_threads(self, worthwhile: int, jobs: int = 1) -> int:
         """Return the user's number of threads, or else as many as the work and the cores allow."""
@@ -110,7 +115,8 @@ class Scheduler:
             tasks = tuple(plan_tasks(*blocks, segments, job.partials, goal))
             totals = np.zeros((len(tasks[0]), len(names) + 1), np.float32)
             schedule = Schedule(tasks, new_counters(), units, spans, *settings, partials, totals)
-            calls += [partial(work_through, model, schedule[:], adam[:]) for model in job.models]
+            fields = (self._critic_adam if goal == STEP and job is not jobs[0] else adam)[:]
+            calls += [partial(work_through, model, schedule[:], fields) for model in job.models]
             all_totals.append(totals)
         for first in range(0, len(calls), threads):
             self.team.run(calls[first : first + threads])
