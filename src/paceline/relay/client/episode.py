@@ -99,7 +99,9 @@ class Episode:
         if shared.waits:
             shared.waits.expire_overdue()
         with self._lock:
-            source, buffer = shared.source, self._open()
+            source, buffer = shared.source, self._buffer
+            if self._refusal or not buffer:  # a call shows in so short a path, so usually skip it
+                buffer = self._open()
             if buffer and (source.trusted or source.fits(obs, mask)):
                 return buffer.act(source.lineup, obs, mask)
             action = self._fallback(obs, mask)
