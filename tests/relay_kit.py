@@ -70,12 +70,16 @@ def recorded(path):
     ).to_pylist()
 
 
-def metric(server, name, token=None, **labels):
+def metric_samples(server, token=None):
     headers = {"Authorization": f"Bearer {token}"} if token else {}
     request = urllib.request.Request(f"http://{server.metrics_address}/metrics", headers=headers)
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as page:
         families = text_string_to_metric_families(page.read().decode())
-    samples = [s for family in families for s in family.samples if s.name == f"paceline_{name}"]
+    return [sample for family in families for sample in family.samples]
+
+
+def metric(server, name, token=None, **labels):
+    samples = [s for s in metric_samples(server, token) if s.name == f"paceline_{name}"]
     assert samples
     return sum(s.value for s in samples if labels.items() <= s.labels.items())
 

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from relay_kit import Client, episode_message, metric, serve, until
+from relay_kit import Client, episode_message, metric, metric_samples, serve, until
 
 from paceline import Agent, PacelineError
 from paceline.cli import main
@@ -125,7 +125,7 @@ def test_opening_the_metrics_port_looks_up_no_host_name():
         serve().close()
     finally:
         sys.setprofile(None)
-    assert "server_bind" in called
+    assert "create_server" in called
     assert "getfqdn" not in called
 
 
@@ -136,8 +136,5 @@ def test_a_new_version_begins_no_new_series_of_metrics():
             client.send(episode_message(64, version))
             until(lambda: server.released_version > version)  # noqa: B023
         assert metric(server, "side_version", side="released") == 2
-        families = server._serving.metrics.collect()
-        labels = {
-            name for family in families for sample in family.samples for name in sample.labels
-        }
-    assert labels == {"policy", "side", "reason", "code"}
+        labels = {name for sample in metric_samples(server) for name in sample.labels}
+    assert labels == {"policy", "side", "reason", "code", "status"}

@@ -23,6 +23,12 @@ class ListenOptions(OptionGroup):
     """Listening"""
 
     address: str = option("127.0.0.1:50051", "HOST:PORT to listen on; port 0 takes a free one")
+    http_address: str | None = option(
+        None, "HOST:PORT to serve decisions as JSON, the status page and the metrics on"
+    )
+    http_hosts: str | None = option(
+        None, "further host names that HTTP answers to, such as a proxy's, with commas between"
+    )
     metrics_address: str | None = option(None, "HOST:PORT to serve Prometheus metrics on")
     allow_no_token: bool = option(
         False, "start without a token even beyond loopback, or where the run has had one"

@@ -21,7 +21,7 @@ from paceline.relay.server.releases.decisions import Releases
 from paceline.relay.server.releases.folder import ReleaseFolder
 from paceline.relay.server.settings import Settings
 from paceline.relay.server.transport.grpc_port import GrpcPort
-from paceline.relay.server.transport.metrics_port import MetricsPort
+from paceline.relay.server.transport.http.apps import HttpPorts
 from paceline.relay.server.transport.service import Service
 from paceline.relay.throttle import Throttle
 from paceline.runs.config_file import ConfigFile
@@ -48,10 +48,7 @@ class ServedRun:
         services = resources.enter_context(ExitStack())  # closed after the ports
         # The ports are bound first, so that a port in use leaves no folder behind.
         self.port = resources.enter_context(closing(GrpcPort(access, options.max_message_bytes)))
-        self.metrics = None
-        if access.metrics_address:
-            self.metrics = MetricsPort(access, access.metrics_address)
-            resources.callback(self.metrics.close)
+        self.http_ports = HttpPorts(access, resources)
         self.folder = folder = settings.folder or RunFolder.create(options.out, "server", base)
         services.enter_context(closing(folder))
         if settings.folder:
@@ -59,8 +56,7 @@ class ServedRun:
 
         had_canary = folder.config.exists() and folder.read_config().values.get("canary", 1) != 1
         headline = f"Serving at {self.port.address} with {run.method}"
-        if self.metrics:
-            headline += f"\nMetrics at {self.metrics.address}"
+        headline += self.http_ports.headline
         backlog, sequences = Backlog(), SequenceTracker()
         self._loop = open_run(
             run,
@@ -91,8 +87,7 @@ class ServedRun:
         services.callback(self.collector.flush_recording)
         self._recover(backlog, restored)
         self.service = services.enter_context(closing(Service(self.collector, options.seed)))
-        if self.metrics:
-            self.metrics.start(self.service, self.port.refusals)
+        self.http_ports.start(self.service, self.port.refusals)
         self.port.start(self.service)
 
     def train(self, callback: Callback | None) -> None:

@@ -30,6 +30,7 @@ class Server:
 
     Attributes:
         address: The HOST:PORT that agents connect to, with the real port if 0 was asked for.
+        http_address: The HOST:PORT of the HTTP routes and the status page, or None.
         metrics_address: The HOST:PORT of the Prometheus metrics, or None.
         path: The run folder.
     """
@@ -61,7 +62,7 @@ class Server:
             **options: The options of `train`, and a server's own in docs/relay.md, such as
                 `address`, `canary` and `record`.
         """
-        for module in ("grpc", "grpc_health", "prometheus_client"):
+        for module in ("grpc", "grpc_health", "prometheus_client", "fastapi", "uvicorn"):
             require(module, "relay", "A Server")
         from paceline.relay.server.served_run import ServedRun
         from paceline.relay.server.settings import Settings
@@ -76,7 +77,7 @@ class Server:
             self._resources = resources.pop_all()
 
         self.path, self.address = serving.folder.path, serving.port.address
-        self.metrics_address = serving.metrics.address if serving.metrics else None
+        self.http_address, self.metrics_address = serving.http_ports.addresses
         self._closed, self._reported, self._pid = False, False, os.getpid()
         self._outcome: Future[None] = Future()
         self._thread = threading.Thread(

@@ -2,6 +2,7 @@
 
 import hmac
 import ipaddress
+import re
 import socket
 import ssl
 from pathlib import Path
@@ -18,6 +19,8 @@ from paceline.wire.protocol import (
     split_address,
 )
 
+MOST_CALLS = 2048  # under way at once, on one port
+
 
 class Access:
     """The checked addresses, tokens and TLS files that all of a server's ports share."""
@@ -32,10 +35,14 @@ class Access:
                 "Make another."
             )
         self.address = _resolve(options.address)
-        metrics = options.metrics_address
+        http, metrics = options.http_address, options.metrics_address
+        self.http_address = _resolve(http) if http else None
         self.metrics_address = _resolve(metrics) if metrics else None
+        # The names that HTTP answers to. It also answers to any IP address.
+        own = [split_address(address)[0].lower() for address in (http, metrics) if address]
+        self.host_names = {"localhost", *own, *_read_hosts(options.http_hosts or "")}
         self.tls = _check_tls(options.tls_cert, options.tls_key)
-        for host, port in filter(None, (self.address, self.metrics_address)):
+        for host, port in filter(None, (self.address, self.http_address, self.metrics_address)):
             if not ipaddress.ip_address(host).is_loopback:
                 self._check_exposed(join_address(host, port), options)
         # The names of the protections in use. The run stores these names, but never the secrets.
@@ -84,6 +91,17 @@ def _resolve(address: str) -> tuple[str, int]:
     except (OSError, UnicodeError):
         raise OptionError(f"There is no host {host!r} to listen on. Try 127.0.0.1.") from None
     return str(min(entries, key=lambda entry: entry[0] != socket.AF_INET)[4][0]), port
+
+
+def _read_hosts(text: str) -> list[str]:
+    names = text.lower().replace(",", " ").split()
+    for name in names:
+        if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
+            raise OptionError(
+                f"http_hosts has {name!r}, which is not a host name. Write each name in full, "
+                "without scheme or port, such as decisions.example.com."
+            )
+    return names
 
 
 def _check_tls(chain: Path | None, key: Path | None) -> tuple[Path, Path] | None:

@@ -1,72 +1,21 @@
-"""The HTTP port that serves Prometheus metrics, behind the server's token and TLS."""
+"""The server's Prometheus metrics."""
 
-import socket
-import ssl
-import sys
-import threading
 from collections.abc import Iterable, Mapping
 from functools import partial
-from socketserver import ThreadingTCPServer
-from typing import Any
 
-from prometheus_client import CollectorRegistry, MetricsHandler, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from paceline.relay.server.transport.access import Access, port_in_use
 from paceline.relay.server.transport.service import Service
-from paceline.wire.protocol import join_address
 
 
-class _Handler(MetricsHandler):
-    server: "MetricsPort"
-    timeout = 10.0  # in seconds; without it, each dead connection would hold a thread for ever
+class ServerMetrics(Collector):
+    """Reads the metrics only when they are asked for."""
 
-    def do_GET(self) -> None:  # noqa: N802 - http.server chooses the name
-        if self.server.access.admits(self.headers["Authorization"]):
-            super().do_GET()
-        else:
-            self.send_response(401)
-            self.send_header("WWW-Authenticate", "Bearer")
-            self.end_headers()
-
-
-class MetricsPort(ThreadingTCPServer, Collector):
-    """Serves the metrics, which it reads only when they are asked for.
-
-    prometheus_client's server is not used: it does the TLS handshake in the thread that accepts
-    connections, so one silent connection blocks all others. HTTPServer is not used either, as it
-    looks up the host's name, which can take 35 s on macOS.
-    """
-
-    daemon_threads = allow_reuse_address = True
-
-    def __init__(self, access: Access, address: tuple[str, int]) -> None:
-        self.access, self._registry = access, CollectorRegistry()
-        self.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
-        try:
-            super().__init__(address, _Handler.factory(self._registry))
-        except OSError:
-            raise port_in_use(join_address(*address)) from None
-        if access.tls:
-            context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-            context.load_cert_chain(*access.tls)
-            self.socket = context.wrap_socket(self.socket, True, do_handshake_on_connect=False)
-        self.address = join_address(address[0], self.server_address[1])
-        threading.Thread(None, self.serve_forever, "paceline-metrics", (0.1,), daemon=True).start()
-
-    def start(self, service: Service, refusals: Mapping[str, int]) -> None:
-        self._service, self._refusals = service, refusals
-        self._registry.register(self)
-        ProcessCollector(registry=self._registry)
-
-    def close(self) -> None:
-        self.shutdown()
-        self.server_close()
-
-    def handle_error(self, request: Any, client_address: Any) -> None:
-        if not isinstance(sys.exception(), OSError):  # a dead connection deserves no traceback
-            super().handle_error(request, client_address)
+    def __init__(
+        self, service: Service, refusals: Mapping[str, int], http_refusals: Mapping[int, int]
+    ) -> None:
+        self._service, self._refusals, self._http_refusals = service, refusals, http_refusals
 
     def collect(self) -> Iterable[Metric]:
         families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}
@@ -81,6 +30,8 @@ class MetricsPort(ThreadingTCPServer, Collector):
         add_sample("training", "1 while the run goes on", status.state == "training")
         for code, count in self._refusals.items():
             add_sample("refusals_total", "Calls refused", count, code=code)
+        for number, count in list(self._http_refusals.items()):
+            add_sample("http_refusals_total", "HTTP requests refused", count, status=str(number))
         for policy in status.policies:
             add = partial(add_sample, policy=policy.policy)
             add("steps_received_total", "Steps taken in", policy.received)

@@ -1,0 +1,1 @@
+"""HTTP with JSON: decisions by id, the status page and Prometheus metrics."""
