@@ -15,12 +15,12 @@ from paceline.wire import relay_pb2 as pb
 from paceline.wire.protocol import LARGEST_NUMBER, RelayError
 from paceline.wire.tensors import expect, pack, unpack
 
-_INPUTS = ("features", "pixels", "rnn_state")
+INPUTS = ("features", "pixels", "rnn_state")
 _ON_THE_WIRE = {"rnn_state": "memory"}
 _OUTCOMES = ("masks", "actions", "log_probs", "rewards")
 _HEADS = HEAD.names or ()
 _RECORDED, _EXPIRED = Source.RECORDED.code, Source.EXPIRED.code
-_LARGEST_COUNT = 2**62
+LARGEST_COUNT = 2**62
 _ROUNDING = 1e-5  # float32 may put the log-probability of a certain choice this far above 0
 
 
@@ -38,17 +38,14 @@ def decode_weights(message: pb.Weights) -> Weights:
 
 
 def encode_fragments(batch: SampleBatch) -> pb.Fragments:
-    def tensors(records: Records, names: tuple[str, ...]) -> dict[str, Any]:
-        return {_ON_THE_WIRE.get(n, n): pack(records[n]) for n in names if records[n].size}
-
     finals = batch.finals[batch.bootstrapped]
     return pb.Fragments(
-        inputs=pb.Inputs(**tensors(batch.steps, _INPUTS)),
-        finals=pb.Inputs(**tensors(finals, _INPUTS)),
+        inputs=pb.Inputs(**pack_columns(batch.steps, INPUTS)),
+        finals=pb.Inputs(**pack_columns(finals, INPUTS)),
         final_masks=None if finals["masks"].all() else pack(finals["masks"]),
         versions=pack(encode_versions(batch.steps)),
-        **tensors(batch.steps, _OUTCOMES),
-        **tensors(batch.heads, _HEADS),
+        **pack_columns(batch.steps, _OUTCOMES),
+        **pack_columns(batch.heads, _HEADS),
     )
 
 
@@ -56,13 +53,13 @@ def decode_fragments(message: pb.Fragments, spec: ModelSpec, terms: pb.Terms) ->
     """Check and decode an upload. Declared sizes are checked against the actual bytes first."""
     heads = _decode_heads(message, terms)
     step, count = spec.step_type, int(heads["lengths"].sum())
-    columns = _columns(message.inputs, "inputs.", _INPUTS, step, count)
-    columns |= _columns(message, "", _OUTCOMES, step, count)
-    _check_actions(spec.actions, columns["actions"], columns["masks"])
+    columns = unpack_columns(message.inputs, "inputs.", INPUTS, step, count)
+    columns |= unpack_columns(message, "", _OUTCOMES, step, count)
+    check_actions(spec.actions, columns["actions"], columns["masks"])
     codes = expect(message.versions, "versions", np.dtype(np.int64), (count,))
     # The code -1 is refused, since a client may well send it by mistake, for "no version".
     unsampled = (codes == _RECORDED) | (codes == _EXPIRED)
-    _check_range("versions", np.where(unsampled, 0, codes), 0, _LARGEST_COUNT)
+    check_range("versions", np.where(unsampled, 0, codes), 0, LARGEST_COUNT)
     columns["versions"], columns["sources"] = decode_versions(codes)
     if not spec.actions.gaussians:  # a Gaussian's density may exceed 1, so its log may be positive
         _check_log_probs(np.where(unsampled, 0, columns["log_probs"]))
@@ -73,7 +70,8 @@ def decode_fragments(message: pb.Fragments, spec: ModelSpec, terms: pb.Terms) ->
             "A fragment that is OPEN or TRUNCATED needs its final observation, in finals."
         )
     finals = np.zeros(len(heads), step)
-    for name, column in _columns(message.finals, "finals.", _INPUTS, step, followed.sum()).items():
+    inputs = unpack_columns(message.finals, "finals.", INPUTS, step, followed.sum())
+    for name, column in inputs.items():
         finals[name][followed] = column
     finals["masks"] = True
     if message.HasField("final_masks"):
@@ -81,14 +79,14 @@ def decode_fragments(message: pb.Fragments, spec: ModelSpec, terms: pb.Terms) ->
         finals["masks"][followed] = expect(
             message.final_masks, "final_masks", np.dtype(bool), shape
         )
-    return SampleBatch(_records(columns, step, count), heads, finals)
+    return SampleBatch(join_columns(columns, step, count), heads, finals)
 
 
 def check_scores(request: pb.ScoreRequest) -> None:
     totals = np.array([score.total for score in request.scores])
-    _check_range("the totals of scores", totals, -(LARGEST_NUMBER**2), LARGEST_NUMBER**2)
+    check_range("the totals of scores", totals, -(LARGEST_NUMBER**2), LARGEST_NUMBER**2)
     ages = np.array([*(score.age for score in request.scores), request.open_age])
-    _check_range("the ages of scores", ages, 0, LARGEST_NUMBER)
+    check_range("the ages of scores", ages, 0, LARGEST_NUMBER)
 
 
 def _decode_heads(message: pb.Fragments, terms: pb.Terms) -> Records:
@@ -96,17 +94,21 @@ def _decode_heads(message: pb.Fragments, terms: pb.Terms) -> Records:
     if not count:
         raise RelayError("lengths is empty. To send no experience, leave fragments out.")
     columns = {n: expect(getattr(message, n), n, HEAD[n], (count,)) for n in _HEADS}
-    _check_range("lengths", columns["lengths"], 1, terms.longest_fragment)
-    _check_range("endings", columns["endings"], Ending.OPEN.value, Ending.TRUNCATED.value)
-    _check_range("episodes", columns["episodes"], 0, 2**63 - 1)
-    _check_range("first_steps", columns["first_steps"], 0, _LARGEST_COUNT)
-    _check_range("returns", columns["returns"], -(LARGEST_NUMBER**2), LARGEST_NUMBER**2)
+    check_range("lengths", columns["lengths"], 1, terms.longest_fragment)
+    check_range("endings", columns["endings"], Ending.OPEN.value, Ending.TRUNCATED.value)
+    check_range("episodes", columns["episodes"], 0, 2**63 - 1)
+    check_range("first_steps", columns["first_steps"], 0, LARGEST_COUNT)
+    check_range("returns", columns["returns"], -(LARGEST_NUMBER**2), LARGEST_NUMBER**2)
     if terms.whole_episodes and (columns["endings"] == Ending.OPEN.value).any():
         raise RelayError("This algorithm has no critic, so no fragment may be OPEN.")
-    return _records(columns, HEAD, count)
+    return join_columns(columns, HEAD, count)
 
 
-def _columns(
+def pack_columns(records: Records, names: tuple[str, ...]) -> dict[str, Any]:
+    return {_ON_THE_WIRE.get(n, n): pack(records[n]) for n in names if records[n].size}
+
+
+def unpack_columns(
     message: Any, prefix: str, names: tuple[str, ...], record: np.dtype[Any], rows: int
 ) -> dict[str, NDArray[Any]]:
     columns = {}
@@ -115,18 +117,18 @@ def _columns(
         field = _ON_THE_WIRE.get(name, name)
         columns[name] = expect(getattr(message, field), prefix + field, dtype, shape)
         if dtype.kind == "f":
-            _check_range(prefix + field, columns[name], -LARGEST_NUMBER, LARGEST_NUMBER)
+            check_range(prefix + field, columns[name], -LARGEST_NUMBER, LARGEST_NUMBER)
     return columns
 
 
-def _records(columns: dict[str, NDArray[Any]], record: np.dtype[Any], count: int) -> Records:
+def join_columns(columns: dict[str, NDArray[Any]], record: np.dtype[Any], count: int) -> Records:
     records = np.zeros(count, record)
     for name, column in columns.items():
         records[name] = column
     return records
 
 
-def _check_range(name: str, values: NDArray[Any], low: float, high: float) -> None:
+def check_range(name: str, values: NDArray[Any], low: float, high: float) -> None:
     if values.size and not (values.min() >= low and values.max() <= high):  # NaN fails both
         place = tuple(np.argwhere(~((values >= low) & (values <= high)))[0].tolist())
         raise RelayError(
@@ -143,7 +145,7 @@ def _check_log_probs(log_probs: NDArray[Any]) -> None:
         )
 
 
-def _check_actions(layout: ActionLayout, actions: NDArray[Any], masks: NDArray[Any]) -> None:
+def check_actions(layout: ActionLayout, actions: NDArray[Any], masks: NDArray[Any]) -> None:
     choices = actions[:, : len(layout.branches)]
     if not (exist := layout.exist(actions)).all():
         step = exist.argmin()

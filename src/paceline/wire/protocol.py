@@ -2,6 +2,8 @@
 
 import os
 import re
+import reprlib
+from collections.abc import Iterable, Mapping
 
 from paceline.errors import OptionError, PacelineError, require
 
@@ -12,6 +14,11 @@ BLOCK_STEPS = 1000  # by default, a long episode is reassigned to a version ever
 # Observations, rewards and samples stay within this, so that float32 can hold their squares.
 LARGEST_NUMBER = 1e12
 ENVELOPE_BYTES = 2048  # bytes reserved for everything in a request other than its steps
+LONGEST_ID, LONGEST_METRIC, MOST_METRICS = 128, 64, 32
+NO_DEFAULT_REWARD = (
+    "Decisions by id need the server's option default_reward, which a decision gets if no reward "
+    "comes. Start the server with it: 0 for clicks, or a bad value for a cost such as latency."
+)
 
 
 class RelayError(PacelineError):
@@ -28,6 +35,43 @@ class CallError(RelayError):
 
 def require_relay(purpose: str) -> None:
     require("grpc", "relay", purpose)
+
+
+def check_id(id_: object) -> None:
+    if not (isinstance(id_, str) and 0 < len(id_) <= LONGEST_ID and id_.isprintable()):
+        raise RelayError(
+            f"id must be text of 1 to {LONGEST_ID} printable characters, not {reprlib.repr(id_)}."
+        )
+
+
+def check_metric_name(name: str) -> None:
+    if not (0 < len(name) <= LONGEST_METRIC and name.isprintable()):
+        raise RelayError(
+            f"The names of metrics must be 1 to {LONGEST_METRIC} printable characters, not "
+            f"{reprlib.repr(name)}."
+        )
+
+
+def check_reward(
+    value: float, metrics: Mapping[str, float], guardrails: Iterable[str] = ()
+) -> None:
+    """Check a decision's reward and its metrics, which must include all the `guardrails`."""
+    if not abs(value) <= LARGEST_NUMBER:  # NaN fails this too
+        raise RelayError(f"reward must be finite and within ±{LARGEST_NUMBER:g}, not {value}.")
+    if len(metrics) > MOST_METRICS:
+        raise RelayError(f"A reward may have {MOST_METRICS} metrics, not {len(metrics):,}.")
+    for name, amount in metrics.items():
+        check_metric_name(name)
+        if not abs(amount) <= LARGEST_NUMBER:
+            raise RelayError(
+                f"metrics: {name!r} must be finite and within ±{LARGEST_NUMBER:g}, not {amount}."
+            )
+    for name in guardrails:
+        if name not in metrics:
+            raise RelayError(
+                f"metrics lacks {name!r}. It is a guardrail, so every reward must give it, even "
+                "where it is 0."
+            )
 
 
 def split_address(address: object) -> tuple[str, int]:

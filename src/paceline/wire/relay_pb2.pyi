@@ -54,7 +54,7 @@ class Tensor(_message.Message):
     def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class JoinRequest(_message.Message):
-    __slots__ = ("protocol", "policy", "observation_space", "action_space", "acts_locally", "run", "distributions", "layer_kinds")
+    __slots__ = ("protocol", "policy", "observation_space", "action_space", "acts_locally", "run", "distributions", "layer_kinds", "has_rule", "rewards_only")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     POLICY_FIELD_NUMBER: _ClassVar[int]
     OBSERVATION_SPACE_FIELD_NUMBER: _ClassVar[int]
@@ -63,6 +63,8 @@ class JoinRequest(_message.Message):
     RUN_FIELD_NUMBER: _ClassVar[int]
     DISTRIBUTIONS_FIELD_NUMBER: _ClassVar[int]
     LAYER_KINDS_FIELD_NUMBER: _ClassVar[int]
+    HAS_RULE_FIELD_NUMBER: _ClassVar[int]
+    REWARDS_ONLY_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     policy: str
     observation_space: str
@@ -71,7 +73,9 @@ class JoinRequest(_message.Message):
     run: str
     distributions: _containers.RepeatedScalarFieldContainer[str]
     layer_kinds: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, protocol: _Optional[int] = ..., policy: _Optional[str] = ..., observation_space: _Optional[str] = ..., action_space: _Optional[str] = ..., acts_locally: bool = ..., run: _Optional[str] = ..., distributions: _Optional[_Iterable[str]] = ..., layer_kinds: _Optional[_Iterable[str]] = ...) -> None: ...
+    has_rule: bool
+    rewards_only: bool
+    def __init__(self, protocol: _Optional[int] = ..., policy: _Optional[str] = ..., observation_space: _Optional[str] = ..., action_space: _Optional[str] = ..., acts_locally: bool = ..., run: _Optional[str] = ..., distributions: _Optional[_Iterable[str]] = ..., layer_kinds: _Optional[_Iterable[str]] = ..., has_rule: bool = ..., rewards_only: bool = ...) -> None: ...
 
 class JoinReply(_message.Message):
     __slots__ = ("server", "policy", "blueprint", "terms", "weights", "graph", "canary", "run", "from_scratch", "noise_exponent")
@@ -98,34 +102,44 @@ class JoinReply(_message.Message):
     def __init__(self, server: _Optional[str] = ..., policy: _Optional[str] = ..., blueprint: _Optional[str] = ..., terms: _Optional[_Union[Terms, _Mapping]] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., graph: _Optional[bytes] = ..., canary: _Optional[_Union[Canary, _Mapping]] = ..., run: _Optional[str] = ..., from_scratch: bool = ..., noise_exponent: _Optional[float] = ...) -> None: ...
 
 class Canary(_message.Message):
-    __slots__ = ("share", "trial", "block_steps", "candidate", "latest", "weights")
+    __slots__ = ("share", "trial", "block_steps", "candidate", "latest", "weights", "rule_is_release", "rule_share")
     SHARE_FIELD_NUMBER: _ClassVar[int]
     TRIAL_FIELD_NUMBER: _ClassVar[int]
     BLOCK_STEPS_FIELD_NUMBER: _ClassVar[int]
     CANDIDATE_FIELD_NUMBER: _ClassVar[int]
     LATEST_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    RULE_IS_RELEASE_FIELD_NUMBER: _ClassVar[int]
+    RULE_SHARE_FIELD_NUMBER: _ClassVar[int]
     share: float
     trial: int
     block_steps: int
     candidate: int
     latest: int
     weights: _containers.RepeatedCompositeFieldContainer[Weights]
-    def __init__(self, share: _Optional[float] = ..., trial: _Optional[int] = ..., block_steps: _Optional[int] = ..., candidate: _Optional[int] = ..., latest: _Optional[int] = ..., weights: _Optional[_Iterable[_Union[Weights, _Mapping]]] = ...) -> None: ...
+    rule_is_release: bool
+    rule_share: float
+    def __init__(self, share: _Optional[float] = ..., trial: _Optional[int] = ..., block_steps: _Optional[int] = ..., candidate: _Optional[int] = ..., latest: _Optional[int] = ..., weights: _Optional[_Iterable[_Union[Weights, _Mapping]]] = ..., rule_is_release: bool = ..., rule_share: _Optional[float] = ...) -> None: ...
 
 class Terms(_message.Message):
-    __slots__ = ("fragment_len", "longest_fragment", "whole_episodes", "reward_window", "max_message_bytes")
+    __slots__ = ("fragment_len", "longest_fragment", "whole_episodes", "reward_window", "max_message_bytes", "default_reward", "reward_wait", "guardrails")
     FRAGMENT_LEN_FIELD_NUMBER: _ClassVar[int]
     LONGEST_FRAGMENT_FIELD_NUMBER: _ClassVar[int]
     WHOLE_EPISODES_FIELD_NUMBER: _ClassVar[int]
     REWARD_WINDOW_FIELD_NUMBER: _ClassVar[int]
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DEFAULT_REWARD_FIELD_NUMBER: _ClassVar[int]
+    REWARD_WAIT_FIELD_NUMBER: _ClassVar[int]
+    GUARDRAILS_FIELD_NUMBER: _ClassVar[int]
     fragment_len: int
     longest_fragment: int
     whole_episodes: bool
     reward_window: int
     max_message_bytes: int
-    def __init__(self, fragment_len: _Optional[int] = ..., longest_fragment: _Optional[int] = ..., whole_episodes: bool = ..., reward_window: _Optional[int] = ..., max_message_bytes: _Optional[int] = ...) -> None: ...
+    default_reward: float
+    reward_wait: float
+    guardrails: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, fragment_len: _Optional[int] = ..., longest_fragment: _Optional[int] = ..., whole_episodes: bool = ..., reward_window: _Optional[int] = ..., max_message_bytes: _Optional[int] = ..., default_reward: _Optional[float] = ..., reward_wait: _Optional[float] = ..., guardrails: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Weights(_message.Message):
     __slots__ = ("version", "parameters", "shift", "scale", "limit", "noise_exponent")
@@ -195,17 +209,74 @@ class Fragments(_message.Message):
     final_masks: Tensor
     def __init__(self, inputs: _Optional[_Union[Inputs, _Mapping]] = ..., masks: _Optional[_Union[Tensor, _Mapping]] = ..., actions: _Optional[_Union[Tensor, _Mapping]] = ..., log_probs: _Optional[_Union[Tensor, _Mapping]] = ..., rewards: _Optional[_Union[Tensor, _Mapping]] = ..., versions: _Optional[_Union[Tensor, _Mapping]] = ..., lengths: _Optional[_Union[Tensor, _Mapping]] = ..., endings: _Optional[_Union[Tensor, _Mapping]] = ..., episodes: _Optional[_Union[Tensor, _Mapping]] = ..., first_steps: _Optional[_Union[Tensor, _Mapping]] = ..., returns: _Optional[_Union[Tensor, _Mapping]] = ..., finals: _Optional[_Union[Inputs, _Mapping]] = ..., final_masks: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
 
+class Decisions(_message.Message):
+    __slots__ = ("ids", "ages", "inputs", "masks", "actions", "log_probs", "sides", "versions", "probabilities", "chances", "shares", "lineups", "trials")
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    AGES_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    MASKS_FIELD_NUMBER: _ClassVar[int]
+    ACTIONS_FIELD_NUMBER: _ClassVar[int]
+    LOG_PROBS_FIELD_NUMBER: _ClassVar[int]
+    SIDES_FIELD_NUMBER: _ClassVar[int]
+    VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    PROBABILITIES_FIELD_NUMBER: _ClassVar[int]
+    CHANCES_FIELD_NUMBER: _ClassVar[int]
+    SHARES_FIELD_NUMBER: _ClassVar[int]
+    LINEUPS_FIELD_NUMBER: _ClassVar[int]
+    TRIALS_FIELD_NUMBER: _ClassVar[int]
+    ids: _containers.RepeatedScalarFieldContainer[str]
+    ages: Tensor
+    inputs: Inputs
+    masks: Tensor
+    actions: Tensor
+    log_probs: Tensor
+    sides: Tensor
+    versions: Tensor
+    probabilities: Tensor
+    chances: Tensor
+    shares: Tensor
+    lineups: Tensor
+    trials: Tensor
+    def __init__(self, ids: _Optional[_Iterable[str]] = ..., ages: _Optional[_Union[Tensor, _Mapping]] = ..., inputs: _Optional[_Union[Inputs, _Mapping]] = ..., masks: _Optional[_Union[Tensor, _Mapping]] = ..., actions: _Optional[_Union[Tensor, _Mapping]] = ..., log_probs: _Optional[_Union[Tensor, _Mapping]] = ..., sides: _Optional[_Union[Tensor, _Mapping]] = ..., versions: _Optional[_Union[Tensor, _Mapping]] = ..., probabilities: _Optional[_Union[Tensor, _Mapping]] = ..., chances: _Optional[_Union[Tensor, _Mapping]] = ..., shares: _Optional[_Union[Tensor, _Mapping]] = ..., lineups: _Optional[_Union[Tensor, _Mapping]] = ..., trials: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class DecisionReward(_message.Message):
+    __slots__ = ("id", "value", "metrics", "age")
+    class MetricsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    ID_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    METRICS_FIELD_NUMBER: _ClassVar[int]
+    AGE_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    value: float
+    metrics: _containers.ScalarMap[str, float]
+    age: float
+    def __init__(self, id: _Optional[str] = ..., value: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., age: _Optional[float] = ...) -> None: ...
+
 class ExchangeRequest(_message.Message):
-    __slots__ = ("caller", "version", "fragments", "held")
+    __slots__ = ("caller", "version", "fragments", "held", "decisions", "rewards", "unsent_age", "knows_rules")
     CALLER_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     FRAGMENTS_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
+    DECISIONS_FIELD_NUMBER: _ClassVar[int]
+    REWARDS_FIELD_NUMBER: _ClassVar[int]
+    UNSENT_AGE_FIELD_NUMBER: _ClassVar[int]
+    KNOWS_RULES_FIELD_NUMBER: _ClassVar[int]
     caller: Caller
     version: int
     fragments: Fragments
     held: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., version: _Optional[int] = ..., fragments: _Optional[_Union[Fragments, _Mapping]] = ..., held: _Optional[_Iterable[int]] = ...) -> None: ...
+    decisions: Decisions
+    rewards: _containers.RepeatedCompositeFieldContainer[DecisionReward]
+    unsent_age: float
+    knows_rules: bool
+    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., version: _Optional[int] = ..., fragments: _Optional[_Union[Fragments, _Mapping]] = ..., held: _Optional[_Iterable[int]] = ..., decisions: _Optional[_Union[Decisions, _Mapping]] = ..., rewards: _Optional[_Iterable[_Union[DecisionReward, _Mapping]]] = ..., unsent_age: _Optional[float] = ..., knows_rules: bool = ...) -> None: ...
 
 class ExchangeReply(_message.Message):
     __slots__ = ("intake", "weights", "too_old", "canary")
@@ -220,14 +291,16 @@ class ExchangeReply(_message.Message):
     def __init__(self, intake: _Optional[_Union[Intake, str]] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., too_old: _Optional[int] = ..., canary: _Optional[_Union[Canary, _Mapping]] = ...) -> None: ...
 
 class BlockScore(_message.Message):
-    __slots__ = ("candidate", "total", "age")
+    __slots__ = ("candidate", "total", "age", "rule")
     CANDIDATE_FIELD_NUMBER: _ClassVar[int]
     TOTAL_FIELD_NUMBER: _ClassVar[int]
     AGE_FIELD_NUMBER: _ClassVar[int]
+    RULE_FIELD_NUMBER: _ClassVar[int]
     candidate: bool
     total: float
     age: float
-    def __init__(self, candidate: bool = ..., total: _Optional[float] = ..., age: _Optional[float] = ...) -> None: ...
+    rule: bool
+    def __init__(self, candidate: bool = ..., total: _Optional[float] = ..., age: _Optional[float] = ..., rule: bool = ...) -> None: ...
 
 class ScoreRequest(_message.Message):
     __slots__ = ("caller", "trial", "scores", "open_age")
@@ -312,7 +385,7 @@ class StatusReply(_message.Message):
     def __init__(self, state: _Optional[str] = ..., agents: _Optional[int] = ..., policies: _Optional[_Iterable[_Union[PolicyStatus, _Mapping]]] = ...) -> None: ...
 
 class PolicyStatus(_message.Message):
-    __slots__ = ("policy", "released", "latest", "canary", "received", "learned", "queued", "dropped", "lag", "seconds_since_update", "sides", "history")
+    __slots__ = ("policy", "released", "latest", "canary", "received", "learned", "queued", "dropped", "lag", "seconds_since_update", "sides", "history", "decisions")
     class DroppedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -332,6 +405,7 @@ class PolicyStatus(_message.Message):
     SECONDS_SINCE_UPDATE_FIELD_NUMBER: _ClassVar[int]
     SIDES_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
+    DECISIONS_FIELD_NUMBER: _ClassVar[int]
     policy: str
     released: int
     latest: int
@@ -344,7 +418,32 @@ class PolicyStatus(_message.Message):
     seconds_since_update: float
     sides: _containers.RepeatedCompositeFieldContainer[SideStatus]
     history: _containers.RepeatedCompositeFieldContainer[ReleaseEvent]
-    def __init__(self, policy: _Optional[str] = ..., released: _Optional[int] = ..., latest: _Optional[int] = ..., canary: _Optional[float] = ..., received: _Optional[int] = ..., learned: _Optional[int] = ..., queued: _Optional[int] = ..., dropped: _Optional[_Mapping[str, int]] = ..., lag: _Optional[float] = ..., seconds_since_update: _Optional[float] = ..., sides: _Optional[_Iterable[_Union[SideStatus, _Mapping]]] = ..., history: _Optional[_Iterable[_Union[ReleaseEvent, _Mapping]]] = ...) -> None: ...
+    decisions: DecisionCounts
+    def __init__(self, policy: _Optional[str] = ..., released: _Optional[int] = ..., latest: _Optional[int] = ..., canary: _Optional[float] = ..., received: _Optional[int] = ..., learned: _Optional[int] = ..., queued: _Optional[int] = ..., dropped: _Optional[_Mapping[str, int]] = ..., lag: _Optional[float] = ..., seconds_since_update: _Optional[float] = ..., sides: _Optional[_Iterable[_Union[SideStatus, _Mapping]]] = ..., history: _Optional[_Iterable[_Union[ReleaseEvent, _Mapping]]] = ..., decisions: _Optional[_Union[DecisionCounts, _Mapping]] = ...) -> None: ...
+
+class DecisionCounts(_message.Message):
+    __slots__ = ("made", "waiting", "rewarded", "defaulted", "conflicting", "repeated", "late_rewards", "repeated_rewards", "unmatched_rewards", "incomplete_rewards")
+    MADE_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    REWARDED_FIELD_NUMBER: _ClassVar[int]
+    DEFAULTED_FIELD_NUMBER: _ClassVar[int]
+    CONFLICTING_FIELD_NUMBER: _ClassVar[int]
+    REPEATED_FIELD_NUMBER: _ClassVar[int]
+    LATE_REWARDS_FIELD_NUMBER: _ClassVar[int]
+    REPEATED_REWARDS_FIELD_NUMBER: _ClassVar[int]
+    UNMATCHED_REWARDS_FIELD_NUMBER: _ClassVar[int]
+    INCOMPLETE_REWARDS_FIELD_NUMBER: _ClassVar[int]
+    made: int
+    waiting: int
+    rewarded: int
+    defaulted: int
+    conflicting: int
+    repeated: int
+    late_rewards: int
+    repeated_rewards: int
+    unmatched_rewards: int
+    incomplete_rewards: int
+    def __init__(self, made: _Optional[int] = ..., waiting: _Optional[int] = ..., rewarded: _Optional[int] = ..., defaulted: _Optional[int] = ..., conflicting: _Optional[int] = ..., repeated: _Optional[int] = ..., late_rewards: _Optional[int] = ..., repeated_rewards: _Optional[int] = ..., unmatched_rewards: _Optional[int] = ..., incomplete_rewards: _Optional[int] = ...) -> None: ...
 
 class SideStatus(_message.Message):
     __slots__ = ("side", "version", "mean_return", "reward_per_step")
@@ -367,10 +466,12 @@ class ReleaseEvent(_message.Message):
     def __init__(self, time: _Optional[str] = ..., text: _Optional[str] = ...) -> None: ...
 
 class ReleaseRequest(_message.Message):
-    __slots__ = ("policy",)
+    __slots__ = ("policy", "version")
     POLICY_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     policy: str
-    def __init__(self, policy: _Optional[str] = ...) -> None: ...
+    version: int
+    def __init__(self, policy: _Optional[str] = ..., version: _Optional[int] = ...) -> None: ...
 
 class ReleaseReply(_message.Message):
     __slots__ = ("before", "after")

@@ -2,12 +2,24 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import Field, field_validator
 
 from paceline.errors import OptionError
 from paceline.options import ENDLESS, OpponentOptions, OptionGroup, WorkerOptions, option
+from paceline.runtime.nesting import read_json
 from paceline.training.options import Options
-from paceline.wire.protocol import BLOCK_STEPS
+from paceline.wire.protocol import (
+    BLOCK_STEPS,
+    LARGEST_NUMBER,
+    MOST_METRICS,
+    RelayError,
+    check_metric_name,
+)
+
+_SAFE_CANARY = 0.2
+_DECISIONS_MB = 1024.0  # the cap on a recording that the user has not asked for
 
 
 class SpaceOptions(OptionGroup):
@@ -30,6 +42,12 @@ class ListenOptions(OptionGroup):
         None, "further host names that HTTP answers to, such as a proxy's, with commas between"
     )
     metrics_address: str | None = option(None, "HOST:PORT to serve Prometheus metrics on")
+    http_address: str | None = option(
+        None, "HOST:PORT to serve decisions, the status page and metrics on, as HTTP"
+    )
+    http_hosts: tuple[str, ...] = option(
+        (), "further host names under which HTTP is called, such as a proxy's"
+    )
     allow_no_token: bool = option(
         False, "start without a token even beyond loopback, or where the run has had one"
     )
@@ -38,6 +56,52 @@ class ListenOptions(OptionGroup):
     )
     tls_cert: Path | None = option(None, "PEM file of the certificate chain, for TLS")
     tls_key: Path | None = option(None, "PEM file of its private key")
+
+    @field_validator("http_hosts", mode="before")
+    @classmethod
+    def _read_hosts(cls, value: Any) -> Any:
+        return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+class DecisionOptions(OptionGroup):
+    """Decisions by id"""
+
+    default_reward: float | None = option(
+        None,
+        "the reward of a decision that gets none in time; decisions by id need it",
+        ge=-LARGEST_NUMBER,
+        le=LARGEST_NUMBER,
+    )
+    reward_wait: float = option(
+        600.0, "seconds for which a decision waits for its reward", gt=0, le=1e8
+    )
+    guardrails: dict[str, Annotated[float, Field(ge=0)]] = option(
+        {},
+        "metrics, and how far each one's mean may rise: a dict, or as a flag NAME=MARGIN,...",
+        max_length=MOST_METRICS,
+    )
+
+    @field_validator("guardrails", mode="before")
+    @classmethod
+    def _read_guardrails(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        if value.lstrip().startswith("{"):
+            return read_json(value)
+        words = [] if value.lower() == "none" else value.replace(",", " ").split()
+        if not all("=" in word for word in words):
+            raise ValueError("each metric needs its margin, as in error=0.002")
+        return dict(word.rsplit("=", 1) for word in words)
+
+    @field_validator("guardrails")
+    @classmethod
+    def _check_guardrails(cls, guardrails: dict[str, float]) -> dict[str, float]:
+        for name in guardrails:
+            try:
+                check_metric_name(name)
+            except RelayError as error:
+                raise ValueError(str(error).rstrip(".")) from None
+        return guardrails
 
 
 class IntakeOptions(OptionGroup):
@@ -50,7 +114,9 @@ class IntakeOptions(OptionGroup):
         100_000, "most steps of each policy that wait for the learner", chosen=True, ge=1
     )
     max_message_mb: float = option(16.0, "largest request, in MiB", ge=0.01, le=1024)
-    record: bool = option(False, "save received steps as Parquet, in the run's episodes/ folder")
+    record: bool = option(
+        False, "save received steps as Parquet, in episodes/; default_reward turns it on, capped"
+    )
     max_record_mb: float | None = option(
         None, "most MiB of recorded steps; the oldest files make way", ge=0.01
     )
@@ -67,12 +133,24 @@ class ReleaseOptions(OptionGroup):
     """Releases"""
 
     canary: float = option(
-        1.0, "share of episodes that try new versions; 1 releases every update at once", ge=0, le=1
+        1.0,
+        "share of traffic that tries new versions; 1 releases every update at once; 0.2 with a "
+        "rule, init_from or guardrails",
+        ge=0,
+        le=1,
     )
-    auto_promote: bool = option(False, "release a candidate once a test finds it better")
+    auto_promote: bool = option(
+        False,
+        "release a candidate once a test finds it better; on with a rule, init_from or guardrails",
+    )
     block_steps: int = option(
         BLOCK_STEPS, "a longer episode is assigned and scored in blocks this long", ge=1, le=10**9
     )
+
+    def protecting(self) -> Self:
+        """These options, with the defaults of a run that has something to protect."""
+        options = self.with_defaults(canary=_SAFE_CANARY)
+        return options.with_defaults(auto_promote=0 < options.canary < 1)
 
     def check_releases(self) -> None:
         if self.auto_promote and not 0 < self.canary < 1:
@@ -82,7 +160,9 @@ class ReleaseOptions(OptionGroup):
             )
 
 
-class ServeOptions(Options, ReleaseOptions, IntakeOptions, ListenOptions, SpaceOptions):
+class ServeOptions(
+    Options, ReleaseOptions, DecisionOptions, IntakeOptions, ListenOptions, SpaceOptions
+):
     """All the options of a server."""
 
     remote: ClassVar[bool] = True
@@ -100,6 +180,17 @@ class ServeOptions(Options, ReleaseOptions, IntakeOptions, ListenOptions, SpaceO
     def parse(cls, values: Mapping[str, Any]) -> Self:
         endless = "steps" in values and str(values["steps"]).lower() == "none"
         return super().parse({**values, "steps": ENDLESS} if endless else values)
+
+    def with_service_defaults(self) -> Self:
+        """These options, with the defaults that follow from the others."""
+        options = self
+        if self.init_from is not None or self.guardrails or self.auto_promote:
+            options = options.protecting()
+        if self.default_reward is not None:
+            options = options.with_defaults(steps=ENDLESS)
+            if "record" not in self.model_fields_set:
+                options = options.with_defaults(record=True, max_record_mb=_DECISIONS_MB)
+        return options
 
 
 # These options are never stored: a restart must not open a port or drop TLS because a file says so.

@@ -123,6 +123,9 @@ def _terms(spec: ModelSpec, options: ServeOptions, algorithm: BaseAlgorithm) -> 
         whole_episodes=not algorithm.critic,
         reward_window=options.reward_window,
         max_message_bytes=limit,
+        default_reward=options.default_reward,
+        reward_wait=options.reward_wait,
+        guardrails=options.guardrails,
     )
 
 
