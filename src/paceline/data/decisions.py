@@ -37,8 +37,7 @@ class Decision(NamedTuple):
     probability: float  # of the action, over all sides together; NaN if unknown
     chances: Sequence[float]  # of the action, under each side; NaN where unknown
     shares: Sequence[float]  # of the traffic, for each side
-    lineup: Sequence[int]  # the versions of the released policy, the candidate and the latest
-    trial: int  # the trial under way, or 0
+    versions: Sequence[int]  # that each side played
 
 
 # How a decision was made. Journals and ledgers store these records, so the layout must not change.
@@ -50,8 +49,7 @@ CHOICE = np.dtype(
         ("probability", "<f8"),
         ("chances", "<f4", (4,)),
         ("shares", "<f4", (4,)),
-        ("lineup", "<i8", (3,)),
-        ("trial", "<i8"),
+        ("versions", "<i8", (4,)),
     ]
 )
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
-from paceline.data.decisions import CHOICE, Decision, Reward, Side, choices_of
+from paceline.data.decisions import CHOICE, RULE_VERSION, Decision, Reward, Side, choices_of
 from paceline.data.model_spec import ModelSpec
 from paceline.data.sources import Source
 from paceline.wire import relay_pb2 as pb
@@ -32,8 +32,7 @@ _FIELDS = {
     "probability": ("probabilities", 0, LARGEST_NUMBER),  # a density may exceed 1
     "chances": ("chances", 0, LARGEST_NUMBER),
     "shares": ("shares", 0, 1),
-    "lineup": ("lineups", -1, LARGEST_COUNT),
-    "trial": ("trials", 0, LARGEST_COUNT),
+    "versions": ("side_versions", RULE_VERSION, LARGEST_COUNT),
 }
 _MAY_BE_UNKNOWN = ("probability", "chances")
 

@@ -102,7 +102,7 @@ class JoinReply(_message.Message):
     def __init__(self, server: _Optional[str] = ..., policy: _Optional[str] = ..., blueprint: _Optional[str] = ..., terms: _Optional[_Union[Terms, _Mapping]] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., graph: _Optional[bytes] = ..., canary: _Optional[_Union[Canary, _Mapping]] = ..., run: _Optional[str] = ..., from_scratch: bool = ..., noise_exponent: _Optional[float] = ...) -> None: ...
 
 class Canary(_message.Message):
-    __slots__ = ("share", "trial", "block_steps", "candidate", "latest", "weights", "rule_is_release", "rule_share")
+    __slots__ = ("share", "trial", "block_steps", "candidate", "latest", "weights", "rule_is_release", "rule_share", "candidate_share", "reference")
     SHARE_FIELD_NUMBER: _ClassVar[int]
     TRIAL_FIELD_NUMBER: _ClassVar[int]
     BLOCK_STEPS_FIELD_NUMBER: _ClassVar[int]
@@ -111,6 +111,8 @@ class Canary(_message.Message):
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     RULE_IS_RELEASE_FIELD_NUMBER: _ClassVar[int]
     RULE_SHARE_FIELD_NUMBER: _ClassVar[int]
+    CANDIDATE_SHARE_FIELD_NUMBER: _ClassVar[int]
+    REFERENCE_FIELD_NUMBER: _ClassVar[int]
     share: float
     trial: int
     block_steps: int
@@ -119,7 +121,9 @@ class Canary(_message.Message):
     weights: _containers.RepeatedCompositeFieldContainer[Weights]
     rule_is_release: bool
     rule_share: float
-    def __init__(self, share: _Optional[float] = ..., trial: _Optional[int] = ..., block_steps: _Optional[int] = ..., candidate: _Optional[int] = ..., latest: _Optional[int] = ..., weights: _Optional[_Iterable[_Union[Weights, _Mapping]]] = ..., rule_is_release: bool = ..., rule_share: _Optional[float] = ...) -> None: ...
+    candidate_share: float
+    reference: int
+    def __init__(self, share: _Optional[float] = ..., trial: _Optional[int] = ..., block_steps: _Optional[int] = ..., candidate: _Optional[int] = ..., latest: _Optional[int] = ..., weights: _Optional[_Iterable[_Union[Weights, _Mapping]]] = ..., rule_is_release: bool = ..., rule_share: _Optional[float] = ..., candidate_share: _Optional[float] = ..., reference: _Optional[int] = ...) -> None: ...
 
 class Terms(_message.Message):
     __slots__ = ("fragment_len", "longest_fragment", "whole_episodes", "reward_window", "max_message_bytes", "default_reward", "reward_wait", "guardrails")
@@ -210,7 +214,7 @@ class Fragments(_message.Message):
     def __init__(self, inputs: _Optional[_Union[Inputs, _Mapping]] = ..., masks: _Optional[_Union[Tensor, _Mapping]] = ..., actions: _Optional[_Union[Tensor, _Mapping]] = ..., log_probs: _Optional[_Union[Tensor, _Mapping]] = ..., rewards: _Optional[_Union[Tensor, _Mapping]] = ..., versions: _Optional[_Union[Tensor, _Mapping]] = ..., lengths: _Optional[_Union[Tensor, _Mapping]] = ..., endings: _Optional[_Union[Tensor, _Mapping]] = ..., episodes: _Optional[_Union[Tensor, _Mapping]] = ..., first_steps: _Optional[_Union[Tensor, _Mapping]] = ..., returns: _Optional[_Union[Tensor, _Mapping]] = ..., finals: _Optional[_Union[Inputs, _Mapping]] = ..., final_masks: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
 
 class Decisions(_message.Message):
-    __slots__ = ("ids", "ages", "inputs", "masks", "actions", "log_probs", "sides", "versions", "probabilities", "chances", "shares", "lineups", "trials")
+    __slots__ = ("ids", "ages", "inputs", "masks", "actions", "log_probs", "sides", "versions", "probabilities", "chances", "shares", "side_versions")
     IDS_FIELD_NUMBER: _ClassVar[int]
     AGES_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
@@ -222,8 +226,7 @@ class Decisions(_message.Message):
     PROBABILITIES_FIELD_NUMBER: _ClassVar[int]
     CHANCES_FIELD_NUMBER: _ClassVar[int]
     SHARES_FIELD_NUMBER: _ClassVar[int]
-    LINEUPS_FIELD_NUMBER: _ClassVar[int]
-    TRIALS_FIELD_NUMBER: _ClassVar[int]
+    SIDE_VERSIONS_FIELD_NUMBER: _ClassVar[int]
     ids: _containers.RepeatedScalarFieldContainer[str]
     ages: Tensor
     inputs: Inputs
@@ -235,9 +238,8 @@ class Decisions(_message.Message):
     probabilities: Tensor
     chances: Tensor
     shares: Tensor
-    lineups: Tensor
-    trials: Tensor
-    def __init__(self, ids: _Optional[_Iterable[str]] = ..., ages: _Optional[_Union[Tensor, _Mapping]] = ..., inputs: _Optional[_Union[Inputs, _Mapping]] = ..., masks: _Optional[_Union[Tensor, _Mapping]] = ..., actions: _Optional[_Union[Tensor, _Mapping]] = ..., log_probs: _Optional[_Union[Tensor, _Mapping]] = ..., sides: _Optional[_Union[Tensor, _Mapping]] = ..., versions: _Optional[_Union[Tensor, _Mapping]] = ..., probabilities: _Optional[_Union[Tensor, _Mapping]] = ..., chances: _Optional[_Union[Tensor, _Mapping]] = ..., shares: _Optional[_Union[Tensor, _Mapping]] = ..., lineups: _Optional[_Union[Tensor, _Mapping]] = ..., trials: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    side_versions: Tensor
+    def __init__(self, ids: _Optional[_Iterable[str]] = ..., ages: _Optional[_Union[Tensor, _Mapping]] = ..., inputs: _Optional[_Union[Inputs, _Mapping]] = ..., masks: _Optional[_Union[Tensor, _Mapping]] = ..., actions: _Optional[_Union[Tensor, _Mapping]] = ..., log_probs: _Optional[_Union[Tensor, _Mapping]] = ..., sides: _Optional[_Union[Tensor, _Mapping]] = ..., versions: _Optional[_Union[Tensor, _Mapping]] = ..., probabilities: _Optional[_Union[Tensor, _Mapping]] = ..., chances: _Optional[_Union[Tensor, _Mapping]] = ..., shares: _Optional[_Union[Tensor, _Mapping]] = ..., side_versions: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
 
 class DecisionReward(_message.Message):
     __slots__ = ("id", "value", "metrics", "age")
@@ -303,16 +305,18 @@ class BlockScore(_message.Message):
     def __init__(self, candidate: bool = ..., total: _Optional[float] = ..., age: _Optional[float] = ..., rule: bool = ...) -> None: ...
 
 class ScoreRequest(_message.Message):
-    __slots__ = ("caller", "trial", "scores", "open_age")
+    __slots__ = ("caller", "trial", "scores", "open_age", "plays_rule")
     CALLER_FIELD_NUMBER: _ClassVar[int]
     TRIAL_FIELD_NUMBER: _ClassVar[int]
     SCORES_FIELD_NUMBER: _ClassVar[int]
     OPEN_AGE_FIELD_NUMBER: _ClassVar[int]
+    PLAYS_RULE_FIELD_NUMBER: _ClassVar[int]
     caller: Caller
     trial: int
     scores: _containers.RepeatedCompositeFieldContainer[BlockScore]
     open_age: float
-    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., trial: _Optional[int] = ..., scores: _Optional[_Iterable[_Union[BlockScore, _Mapping]]] = ..., open_age: _Optional[float] = ...) -> None: ...
+    plays_rule: bool
+    def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., trial: _Optional[int] = ..., scores: _Optional[_Iterable[_Union[BlockScore, _Mapping]]] = ..., open_age: _Optional[float] = ..., plays_rule: bool = ...) -> None: ...
 
 class ScoreReply(_message.Message):
     __slots__ = ()
@@ -385,8 +389,15 @@ class StatusReply(_message.Message):
     def __init__(self, state: _Optional[str] = ..., agents: _Optional[int] = ..., policies: _Optional[_Iterable[_Union[PolicyStatus, _Mapping]]] = ...) -> None: ...
 
 class PolicyStatus(_message.Message):
-    __slots__ = ("policy", "released", "latest", "canary", "received", "learned", "queued", "dropped", "lag", "seconds_since_update", "sides", "history", "decisions")
+    __slots__ = ("policy", "released", "latest", "canary", "received", "learned", "queued", "dropped", "lag", "seconds_since_update", "sides", "history", "decisions", "paused", "held", "reference", "gain", "trial", "guardrails", "drift", "reward_fall", "promotable", "release_counts")
     class DroppedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class ReleaseCountsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -406,6 +417,16 @@ class PolicyStatus(_message.Message):
     SIDES_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
     DECISIONS_FIELD_NUMBER: _ClassVar[int]
+    PAUSED_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    REFERENCE_FIELD_NUMBER: _ClassVar[int]
+    GAIN_FIELD_NUMBER: _ClassVar[int]
+    TRIAL_FIELD_NUMBER: _ClassVar[int]
+    GUARDRAILS_FIELD_NUMBER: _ClassVar[int]
+    DRIFT_FIELD_NUMBER: _ClassVar[int]
+    REWARD_FALL_FIELD_NUMBER: _ClassVar[int]
+    PROMOTABLE_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_COUNTS_FIELD_NUMBER: _ClassVar[int]
     policy: str
     released: int
     latest: int
@@ -419,7 +440,91 @@ class PolicyStatus(_message.Message):
     sides: _containers.RepeatedCompositeFieldContainer[SideStatus]
     history: _containers.RepeatedCompositeFieldContainer[ReleaseEvent]
     decisions: DecisionCounts
-    def __init__(self, policy: _Optional[str] = ..., released: _Optional[int] = ..., latest: _Optional[int] = ..., canary: _Optional[float] = ..., received: _Optional[int] = ..., learned: _Optional[int] = ..., queued: _Optional[int] = ..., dropped: _Optional[_Mapping[str, int]] = ..., lag: _Optional[float] = ..., seconds_since_update: _Optional[float] = ..., sides: _Optional[_Iterable[_Union[SideStatus, _Mapping]]] = ..., history: _Optional[_Iterable[_Union[ReleaseEvent, _Mapping]]] = ..., decisions: _Optional[_Union[DecisionCounts, _Mapping]] = ...) -> None: ...
+    paused: bool
+    held: bool
+    reference: str
+    gain: Gain
+    trial: TrialStatus
+    guardrails: _containers.RepeatedCompositeFieldContainer[GuardrailStatus]
+    drift: _containers.RepeatedCompositeFieldContainer[FeatureDrift]
+    reward_fall: RewardFall
+    promotable: _containers.RepeatedScalarFieldContainer[int]
+    release_counts: _containers.ScalarMap[str, int]
+    def __init__(self, policy: _Optional[str] = ..., released: _Optional[int] = ..., latest: _Optional[int] = ..., canary: _Optional[float] = ..., received: _Optional[int] = ..., learned: _Optional[int] = ..., queued: _Optional[int] = ..., dropped: _Optional[_Mapping[str, int]] = ..., lag: _Optional[float] = ..., seconds_since_update: _Optional[float] = ..., sides: _Optional[_Iterable[_Union[SideStatus, _Mapping]]] = ..., history: _Optional[_Iterable[_Union[ReleaseEvent, _Mapping]]] = ..., decisions: _Optional[_Union[DecisionCounts, _Mapping]] = ..., paused: bool = ..., held: bool = ..., reference: _Optional[str] = ..., gain: _Optional[_Union[Gain, _Mapping]] = ..., trial: _Optional[_Union[TrialStatus, _Mapping]] = ..., guardrails: _Optional[_Iterable[_Union[GuardrailStatus, _Mapping]]] = ..., drift: _Optional[_Iterable[_Union[FeatureDrift, _Mapping]]] = ..., reward_fall: _Optional[_Union[RewardFall, _Mapping]] = ..., promotable: _Optional[_Iterable[int]] = ..., release_counts: _Optional[_Mapping[str, int]] = ...) -> None: ...
+
+class Interval(_message.Message):
+    __slots__ = ("mean", "low", "high")
+    MEAN_FIELD_NUMBER: _ClassVar[int]
+    LOW_FIELD_NUMBER: _ClassVar[int]
+    HIGH_FIELD_NUMBER: _ClassVar[int]
+    mean: float
+    low: float
+    high: float
+    def __init__(self, mean: _Optional[float] = ..., low: _Optional[float] = ..., high: _Optional[float] = ...) -> None: ...
+
+class Gain(_message.Message):
+    __slots__ = ("gain", "reference_mean", "count")
+    GAIN_FIELD_NUMBER: _ClassVar[int]
+    REFERENCE_MEAN_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    gain: Interval
+    reference_mean: float
+    count: int
+    def __init__(self, gain: _Optional[_Union[Interval, _Mapping]] = ..., reference_mean: _Optional[float] = ..., count: _Optional[int] = ...) -> None: ...
+
+class TrialStatus(_message.Message):
+    __slots__ = ("candidate", "against", "gain", "progress", "waits_for")
+    CANDIDATE_FIELD_NUMBER: _ClassVar[int]
+    AGAINST_FIELD_NUMBER: _ClassVar[int]
+    GAIN_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    WAITS_FOR_FIELD_NUMBER: _ClassVar[int]
+    candidate: int
+    against: int
+    gain: Gain
+    progress: float
+    waits_for: str
+    def __init__(self, candidate: _Optional[int] = ..., against: _Optional[int] = ..., gain: _Optional[_Union[Gain, _Mapping]] = ..., progress: _Optional[float] = ..., waits_for: _Optional[str] = ...) -> None: ...
+
+class GuardrailStatus(_message.Message):
+    __slots__ = ("name", "margin", "reference_mean", "traffic", "candidate", "state", "canary_shrunk")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    MARGIN_FIELD_NUMBER: _ClassVar[int]
+    REFERENCE_MEAN_FIELD_NUMBER: _ClassVar[int]
+    TRAFFIC_FIELD_NUMBER: _ClassVar[int]
+    CANDIDATE_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    CANARY_SHRUNK_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    margin: float
+    reference_mean: float
+    traffic: Interval
+    candidate: Interval
+    state: str
+    canary_shrunk: bool
+    def __init__(self, name: _Optional[str] = ..., margin: _Optional[float] = ..., reference_mean: _Optional[float] = ..., traffic: _Optional[_Union[Interval, _Mapping]] = ..., candidate: _Optional[_Union[Interval, _Mapping]] = ..., state: _Optional[str] = ..., canary_shrunk: bool = ...) -> None: ...
+
+class FeatureDrift(_message.Message):
+    __slots__ = ("feature", "trained_low", "trained_high", "share_outside", "median")
+    FEATURE_FIELD_NUMBER: _ClassVar[int]
+    TRAINED_LOW_FIELD_NUMBER: _ClassVar[int]
+    TRAINED_HIGH_FIELD_NUMBER: _ClassVar[int]
+    SHARE_OUTSIDE_FIELD_NUMBER: _ClassVar[int]
+    MEDIAN_FIELD_NUMBER: _ClassVar[int]
+    feature: str
+    trained_low: float
+    trained_high: float
+    share_outside: float
+    median: float
+    def __init__(self, feature: _Optional[str] = ..., trained_low: _Optional[float] = ..., trained_high: _Optional[float] = ..., share_outside: _Optional[float] = ..., median: _Optional[float] = ...) -> None: ...
+
+class RewardFall(_message.Message):
+    __slots__ = ("before", "now")
+    BEFORE_FIELD_NUMBER: _ClassVar[int]
+    NOW_FIELD_NUMBER: _ClassVar[int]
+    before: float
+    now: float
+    def __init__(self, before: _Optional[float] = ..., now: _Optional[float] = ...) -> None: ...
 
 class DecisionCounts(_message.Message):
     __slots__ = ("made", "waiting", "rewarded", "defaulted", "conflicting", "repeated", "late_rewards", "repeated_rewards", "unmatched_rewards", "incomplete_rewards")
@@ -446,16 +551,22 @@ class DecisionCounts(_message.Message):
     def __init__(self, made: _Optional[int] = ..., waiting: _Optional[int] = ..., rewarded: _Optional[int] = ..., defaulted: _Optional[int] = ..., conflicting: _Optional[int] = ..., repeated: _Optional[int] = ..., late_rewards: _Optional[int] = ..., repeated_rewards: _Optional[int] = ..., unmatched_rewards: _Optional[int] = ..., incomplete_rewards: _Optional[int] = ...) -> None: ...
 
 class SideStatus(_message.Message):
-    __slots__ = ("side", "version", "mean_return", "reward_per_step")
+    __slots__ = ("side", "version", "mean_return", "reward_per_step", "share", "decisions", "reward")
     SIDE_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     MEAN_RETURN_FIELD_NUMBER: _ClassVar[int]
     REWARD_PER_STEP_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    DECISIONS_FIELD_NUMBER: _ClassVar[int]
+    REWARD_FIELD_NUMBER: _ClassVar[int]
     side: str
     version: int
     mean_return: float
     reward_per_step: float
-    def __init__(self, side: _Optional[str] = ..., version: _Optional[int] = ..., mean_return: _Optional[float] = ..., reward_per_step: _Optional[float] = ...) -> None: ...
+    share: float
+    decisions: int
+    reward: Interval
+    def __init__(self, side: _Optional[str] = ..., version: _Optional[int] = ..., mean_return: _Optional[float] = ..., reward_per_step: _Optional[float] = ..., share: _Optional[float] = ..., decisions: _Optional[int] = ..., reward: _Optional[_Union[Interval, _Mapping]] = ...) -> None: ...
 
 class ReleaseEvent(_message.Message):
     __slots__ = ("time", "text")

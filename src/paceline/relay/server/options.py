@@ -42,12 +42,6 @@ class ListenOptions(OptionGroup):
         None, "further host names that HTTP answers to, such as a proxy's, with commas between"
     )
     metrics_address: str | None = option(None, "HOST:PORT to serve Prometheus metrics on")
-    http_address: str | None = option(
-        None, "HOST:PORT to serve decisions, the status page and metrics on, as HTTP"
-    )
-    http_hosts: tuple[str, ...] = option(
-        (), "further host names under which HTTP is called, such as a proxy's"
-    )
     allow_no_token: bool = option(
         False, "start without a token even beyond loopback, or where the run has had one"
     )
@@ -75,7 +69,7 @@ class DecisionOptions(OptionGroup):
     reward_wait: float = option(
         600.0, "seconds for which a decision waits for its reward", gt=0, le=1e8
     )
-    guardrails: dict[str, Annotated[float, Field(ge=0)]] = option(
+    guardrails: dict[str, Annotated[float, Field(gt=0)]] = option(
         {},
         "metrics, and how far each one's mean may rise: a dict, or as a flag NAME=MARGIN,...",
         max_length=MOST_METRICS,
@@ -180,6 +174,14 @@ class ServeOptions(
     def parse(cls, values: Mapping[str, Any]) -> Self:
         endless = "steps" in values and str(values["steps"]).lower() == "none"
         return super().parse({**values, "steps": ENDLESS} if endless else values)
+
+    def check_releases(self) -> None:
+        super().check_releases()
+        if self.guardrails and self.canary == 1:
+            raise OptionError(
+                "With canary=1 every update is released at once, so guardrails could stop nothing. "
+                "Give a share such as 0.2."
+            )
 
     def with_service_defaults(self) -> Self:
         """These options, with the defaults that follow from the others."""

@@ -28,6 +28,9 @@ from paceline.wire.protocol import ADMIN_TOKEN_VARIABLE, TOKEN_VARIABLE
 # The option names for each of the four ways to give spaces. Spaces in keywords replace a file's.
 _WAYS = (SPACE_KEYS, ("spaces",), ("spaces_from",), ("obs_dim", "act_dim"))
 _NOT_OPTIONS = (*SPACE_KEYS, "token", "admin_token", "spaces", "env", "protections")
+# Unless they are set, these options are not stored, since their defaults follow from what a later
+# start or an agent may bring. Each policy works out its own `queue_steps`.
+_FOLLOWING = ("queue_steps", "canary", "auto_promote", "record", "max_record_mb")
 # For each protection: its name in messages, how to give it, and the option that waives it.
 _PROTECTIONS = {
     "token": ("a token", f"token or {TOKEN_VARIABLE}", "allow_no_token"),
@@ -76,7 +79,7 @@ class Settings:
                 if began_with == "none" and parse().init_from is not None:
                     notices.append(f"init_from is ignored: {out} carries on. Name a new folder.")
                 values["init_from"] = began_with
-        options = parse()
+        options = parse().with_service_defaults()
         options.check_releases()
         if not any(key in values for way in _WAYS for key in way):
             options = options.with_values(spaces_from=values.get("env"))
@@ -102,8 +105,7 @@ class Settings:
         """The run's config.toml, with all that a restart needs except addresses and secrets."""
         file = ConfigFile.of(self.env, resolved)
         left_out = {*LISTENING, *SPACE_SOURCES, *LOCAL_ONLY}
-        if "queue_steps" not in resolved.model_fields_set:
-            left_out.add("queue_steps")  # each policy works out its own default
+        left_out |= {*_FOLLOWING} - resolved.model_fields_set
         values = {name: value for name, value in file.values.items() if name not in left_out}
         if resolved.steps == ENDLESS:
             values["steps"] = "none"

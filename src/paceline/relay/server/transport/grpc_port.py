@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError, Message
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from paceline.errors import FileError
-from paceline.relay.server.transport.access import Access, port_in_use
+from paceline.relay.server.transport.access import MOST_CALLS, Access, port_in_use
 from paceline.relay.server.transport.service import Service
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.protocol import (
@@ -22,7 +22,7 @@ from paceline.wire.protocol import (
 )
 
 # No call waits for the learner, so a few threads serve any number of agents.
-_THREADS, _MOST_CALLS = 32, 2048
+_THREADS = 32
 KEEPALIVE_MS = 60_000
 _GRACE_SECONDS = 2.0
 _LONGEST_REASON = 600  # gRPC fails a call whose error text is too long
@@ -46,7 +46,7 @@ class GrpcPort(grpc.ServerInterceptor):
             ("grpc.keepalive_permit_without_calls", 1),  # a vanished agent has no call under way
             ("grpc.http2.min_ping_interval_without_data_ms", 1000),  # agents ping the server too
         )
-        self._server = grpc.server(self._threads, [], [self], settings, _MOST_CALLS)
+        self._server = grpc.server(self._threads, [], [self], settings, MOST_CALLS)
         self._started = False
         target = join_address(*access.address)
         try:
