@@ -1,10 +1,11 @@
-"""The commands that call a running server: `status`, `promote` and `rollback`."""
+"""The commands that call a server: `status`, `promote`, `rollback`, `pause` and `unpause`."""
 
 import os
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from paceline.cli.flags import Commands, add_command
+from paceline.errors import OptionError
 from paceline.wire.protocol import ADMIN_TOKEN_VARIABLE, TOKEN_VARIABLE, require_relay
 
 if TYPE_CHECKING:
@@ -16,6 +17,8 @@ def add_commands(commands: Commands) -> None:
         ("status", _status, "Show how a running server is doing."),
         ("promote", partial(_release, "Promote"), "Release a running server's candidate."),
         ("rollback", partial(_release, "Rollback"), "Restore a running server's previous release."),
+        ("pause", partial(_release, "Pause"), "Give all of a server's traffic to its release."),
+        ("unpause", partial(_release, "Unpause"), "Let a server try and promote versions again."),
     ):
         parser = add_command(commands, f"{name} ADDRESS", function, summary)
         parser.add_argument("address", metavar="ADDRESS", help="the server's HOST:PORT")
@@ -24,6 +27,8 @@ def add_commands(commands: Commands) -> None:
             parser.add_argument("--token", help=f"the agents' will do too; or {TOKEN_VARIABLE}")
         else:
             parser.add_argument("--policy", help="which one, if the server has several")
+        if name == "promote":
+            parser.add_argument("--version", type=int, help="one that `paceline status` lists")
         parser.add_argument(
             "--tls",
             nargs="?",
@@ -50,22 +55,38 @@ def _status(
     status = server.call_and_close("Status", pb.StatusRequest(), pb.StatusReply)
     print(f"{address}: {status.state}. Agents: {status.agents:,}")
     for policy in status.policies:
+        if len(status.policies) > 1:
+            print(f"\n== Policy {policy.policy} ==")
         print("\n".join(_describe(policy)))
 
 
 def _release(
-    method: str, address: str, admin_token: str | None = None, policy: str = "", **security: Any
+    method: str,
+    address: str,
+    admin_token: str | None = None,
+    policy: str = "",
+    version: int | None = None,
+    **security: Any,
 ) -> None:
     require_relay(f"paceline {method.lower()}")
     from paceline.relay.client.connection import Connection
     from paceline.wire import relay_pb2 as pb
 
+    if version is not None and abs(version) >= 2**63:
+        raise OptionError(f"There is no version {version}.")
     server = Connection(address, _admin_token(admin_token), **security)
-    reply = server.call_and_close(method, pb.ReleaseRequest(policy=policy), pb.ReleaseReply)
-    if reply.after == reply.before:
-        print(f"Version {reply.after} stays released: there is no newer one.")
+    request = pb.ReleaseRequest(policy=policy, version=version)
+    reply = server.call_and_close(method, request, pb.ReleaseReply)
+    before, after = (f"version {v}" if v >= 0 else "the rule" for v in (reply.before, reply.after))
+    if method == "Pause":
+        print(f"Paused: {after} has all the traffic, until `paceline unpause`.")
+    elif method == "Unpause":
+        print(f"Unpaused: new versions may be tried against {after}.")
+    elif after != before:
+        print(f"{after.capitalize()} is released, in place of {before}.")
     else:
-        print(f"Version {reply.after} is released, in place of version {reply.before}.")
+        reason = ": there is no newer one" if version is None else ""
+        print(f"{after.capitalize()} stays released{reason}.")
 
 
 def _admin_token(flag: str | None) -> str | None:
@@ -73,20 +94,13 @@ def _admin_token(flag: str | None) -> str | None:
 
 
 def _describe(policy: "PolicyStatus") -> list[str]:
-    drops = ", ".join(f"{n:,} {reason}" for reason, n in sorted(policy.dropped.items()) if n)
-    lines = [
-        f"\nPolicy {policy.policy}: released version {policy.released}, latest {policy.latest}, "
-        f"canary {policy.canary:g}",
-        f"Steps: {policy.received:,} received, {policy.learned:,} learned, "
-        f"{policy.queued:,} queued; dropped: {drops or 'none'}",
-        f"Last update: {policy.seconds_since_update:,.0f} s ago, at a lag of {policy.lag:.1f}",
-        f"\n{'Side':10}{'Version':>8}{'Return':>12}{'Reward a step':>15}",
-    ]
-    for side in policy.sides:
-        mean_return, reward = (
-            f"{getattr(side, name):.5g}" if side.HasField(name) else "-"
-            for name in ("mean_return", "reward_per_step")
-        )
-        version = side.version if side.side != "recorded" else "-"
-        lines.append(f"{side.side:10}{version:>8}{mean_return:>12}{reward:>15}")
-    return [*lines, "", *(f"{event.time} {event.text}" for event in policy.history)]
+    from paceline.relay.server.transport import overview
+
+    lines = ["", overview.answer(policy), *overview.warnings(policy)]
+    for section in (overview.trial(policy), *overview.details(policy)):
+        lines += ["", section.title, *(f"  {sentence}" for sentence in section.sentences)]
+        if section.rows:
+            header, rows = overview.tabulated(section.rows)
+            widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+            lines += ["  " + "   ".join(map(str.ljust, row, widths)) for row in (header, *rows)]
+    return [line.rstrip() for line in lines]

@@ -10,6 +10,7 @@ from paceline.api import resume, train
 from paceline.cli.flags import ENV_HELP, Commands, add_command, add_option_flags
 from paceline.errors import OptionError
 from paceline.offline.imitation import IMITATION_OPTIONS, imitate
+from paceline.options import option
 from paceline.relay.server import Server
 from paceline.relay.server.options import LOCAL_ONLY, ServeOptions
 from paceline.runs.folder import read_given_config
@@ -19,6 +20,18 @@ from paceline.training.options import Options
 from paceline.wire.protocol import ADMIN_TOKEN_VARIABLE, TOKEN_VARIABLE
 
 _LINGER_SECONDS = 2.0  # time for a server's agents to fetch the last weights, before it closes
+
+
+class _CommandServer(Server):
+    """A service must not stop of itself. A `Server` in a program does, so that `wait` returns."""
+
+    _endless_by_default = True
+
+
+class _ServeFlags(ServeOptions):
+    """The options as `--help` shows them."""
+
+    steps: Any = option(None, "steps to learn from in all; none for no end")
 
 
 def add_commands(commands: Commands) -> None:
@@ -54,10 +67,10 @@ def add_commands(commands: Commands) -> None:
         "--token", help=f"what agents must present; {TOKEN_VARIABLE} keeps it out of process lists"
     )
     parser.add_argument(
-        "--admin-token", help=f"what promote and rollback must present; or {ADMIN_TOKEN_VARIABLE}"
+        "--admin-token", help=f"what the operator must present; or {ADMIN_TOKEN_VARIABLE}"
     )
     names = [name for name in ServeOptions.model_fields if name not in LOCAL_ONLY]
-    add_option_flags(parser, names, declared_in=ServeOptions)
+    add_option_flags(parser, names, declared_in=_ServeFlags)
 
 
 def _train(seeds: int | None = None, **values: Any) -> None:
@@ -78,6 +91,6 @@ def _train(seeds: int | None = None, **values: Any) -> None:
 
 
 def _serve(**values: Any) -> None:
-    with Interrupts() as interrupts, Server(**values) as server, interrupts.allowed():
+    with Interrupts() as interrupts, _CommandServer(**values) as server, interrupts.allowed():
         server.wait()
         time.sleep(_LINGER_SECONDS)

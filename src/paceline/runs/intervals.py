@@ -30,26 +30,28 @@ def decimals(value: float, uncertainty: float = 0.0, fewest: int = 2) -> int:
     return max(fewest, 1 - math.floor(math.log10(scale)))
 
 
-def verdict(gain: float, interval: tuple[float, float], rule_mean: float) -> str:
+def verdict(
+    gain: float, interval: tuple[float, float], rule_mean: float, rule: str = "the rule"
+) -> str:
     """How a policy's mean return compares with the rule's, in words that follow "The policy is"."""
     low, high = interval
     if gain == low == high == 0:
-        return "the same as the rule in every episode"
+        return f"the same as {rule} in every episode"
     places = decimals(gain, (high - low) / 2, fewest=1 if abs(gain) >= 10 else 2)
     if not math.isfinite(high - low):
         return (
-            f"not clearly different from the rule: the difference is {gain:+,.{places}f}, and one "
+            f"not clearly different from {rule}: the difference is {gain:+,.{places}f}, and one "
             "episode gives no interval"
         )
     # A percentage of a return near 0 would be huge, and say nothing.
     share = f" ({abs(gain / rule_mean):.1%})" if abs(gain) < 10 * abs(rule_mean) else ""
     if low <= 0 <= high:
         return (
-            f"not clearly better or worse than the rule: the difference is {gain:+,.{places}f}, "
+            f"not clearly better or worse than {rule}: the difference is {gain:+,.{places}f}, "
             f"with a 95% interval of {low:+,.{places}f} to {high:+,.{places}f}"
         )
     least, most = sorted((abs(low), abs(high)))
     return (
-        f"{'better' if gain > 0 else 'worse'} than the rule by {abs(gain):,.{places}f}{share}, "
+        f"{'better' if gain > 0 else 'worse'} than {rule} by {abs(gain):,.{places}f}{share}, "
         f"with a 95% interval of {least:,.{places}f} to {most:,.{places}f}"
     )

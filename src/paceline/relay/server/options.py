@@ -38,8 +38,8 @@ class ListenOptions(OptionGroup):
     http_address: str | None = option(
         None, "HOST:PORT to serve decisions as JSON, the status page and the metrics on"
     )
-    http_hosts: str | None = option(
-        None, "further host names that HTTP answers to, such as a proxy's, with commas between"
+    http_hosts: tuple[str, ...] = option(
+        (), "further host names that HTTP answers to, such as a proxy's, with commas between"
     )
     metrics_address: str | None = option(None, "HOST:PORT to serve Prometheus metrics on")
     allow_no_token: bool = option(

@@ -35,6 +35,8 @@ class Server:
         path: The run folder.
     """
 
+    _endless_by_default = False
+
     def __init__(
         self,
         observation_space: Space | Mapping[str, Space] | None = None,
@@ -70,7 +72,8 @@ class Server:
         check_callback(callback)
         options |= {"observation_space": observation_space, "action_space": action_space}
         base = Path(*working_folder())  # read first, as an environment may call os.chdir
-        settings = Settings.gather(options | {"token": token, "admin_token": admin_token}, config)
+        options |= {"token": token, "admin_token": admin_token}
+        settings = Settings.gather(options, config, self._endless_by_default)
         with ExitStack() as resources:
             resources.enter_context(_short_switch_interval())
             self._serving = serving = ServedRun(settings, base, resources)

@@ -52,7 +52,10 @@ class Settings:
     notices: list[str]  # warnings to show at the start
 
     @classmethod
-    def gather(cls, keywords: dict[str, Any], config: PathLike | None) -> "Settings":
+    def gather(
+        cls, keywords: dict[str, Any], config: PathLike | None, endless: bool = False
+    ) -> "Settings":
+        """With `endless`, a run for which nothing gives `steps` has no end."""
         values = {k: v for k, v in keywords.items() if v is not None or k not in _NOT_OPTIONS}
         notices: list[str] = []
         if config is not None:
@@ -79,6 +82,8 @@ class Settings:
                 if began_with == "none" and parse().init_from is not None:
                     notices.append(f"init_from is ignored: {out} carries on. Name a new folder.")
                 values["init_from"] = began_with
+        if endless:
+            values.setdefault("steps", None)
         options = parse().with_service_defaults()
         options.check_releases()
         if not any(key in values for way in _WAYS for key in way):

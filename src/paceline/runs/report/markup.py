@@ -1,4 +1,4 @@
-"""Pieces of HTML, for the report's page and for notebooks. A plain `str` is always escaped."""
+"""Pieces of HTML, for reports, notebooks and the status page. A plain `str` is always escaped."""
 
 from collections.abc import Iterable, Sequence
 from html import escape
@@ -84,6 +84,19 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Html:
 def charts(*figures: str, wide: bool = True) -> Html:
     """Figures from chart.py, side by side as far as they fit."""
     return Html(f'<div class="charts{" wide" if wide else ""}">{"".join(figures)}</div>')
+
+
+def document(title: str, body: str) -> str:
+    """A whole page around what `scoped` returns."""
+    return f"""<!doctype html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<title>{escape(title)}</title><style>
+:root {{ color-scheme: light dark; font: 15px system-ui, sans-serif }}
+body {{ max-width: 72rem; margin: 2rem auto; padding: 0 1rem }}
+</style>
+{body}
+</html>
+"""
 
 
 def scoped(*parts: str) -> str:

@@ -11,6 +11,7 @@ from paceline.runs.report.estimates import FEWEST_SEEDS, interquartile_mean, mar
 from paceline.runs.report.markup import (
     Html,
     charts,
+    document,
     heading,
     joined,
     paragraph,
@@ -62,13 +63,6 @@ _HOW_TIMED = (
     "Mean seconds a run. With actor processes, environment and acting are those of one actor, and "
     "overlap the trainer's learning and waiting."
 )
-_HEAD = """<!doctype html>
-<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
-<title>Paceline report</title><style>
-:root { color-scheme: light dark; font: 15px system-ui, sans-serif }
-body { max-width: 72rem; margin: 2rem auto; padding: 0 1rem }
-</style>
-"""
 
 
 def render(settings: list[Setting], faults: list[str]) -> tuple[str, str]:
@@ -115,7 +109,7 @@ def render(settings: list[Setting], faults: list[str]) -> tuple[str, str]:
     )
     first_policy = joined(heading("What the policy does"), policies[0])
     short_form = scoped(answers, against_rule or scores, charts(*by_steps), first_policy)
-    return f"{_HEAD}{body}\n</html>\n", short_form
+    return document("Paceline report", body), short_form
 
 
 def _answer(settings: list[Setting], setting: Setting) -> Html:

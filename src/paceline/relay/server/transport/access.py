@@ -40,7 +40,7 @@ class Access:
         self.metrics_address = _resolve(metrics) if metrics else None
         # The names that HTTP answers to. It also answers to any IP address.
         own = [split_address(address)[0].lower() for address in (http, metrics) if address]
-        self.host_names = {"localhost", *own, *_read_hosts(options.http_hosts or "")}
+        self.host_names = {"localhost", *own, *_check_hosts(options.http_hosts)}
         self.tls = _check_tls(options.tls_cert, options.tls_key)
         for host, port in filter(None, (self.address, self.http_address, self.metrics_address)):
             if not ipaddress.ip_address(host).is_loopback:
@@ -93,15 +93,14 @@ def _resolve(address: str) -> tuple[str, int]:
     return str(min(entries, key=lambda entry: entry[0] != socket.AF_INET)[4][0]), port
 
 
-def _read_hosts(text: str) -> list[str]:
-    names = text.lower().replace(",", " ").split()
+def _check_hosts(names: tuple[str, ...]) -> list[str]:
     for name in names:
         if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
             raise OptionError(
                 f"http_hosts has {name!r}, which is not a host name. Write each name in full, "
                 "without scheme or port, such as decisions.example.com."
             )
-    return names
+    return [name.lower() for name in names]
 
 
 def _check_tls(chain: Path | None, key: Path | None) -> tuple[Path, Path] | None:

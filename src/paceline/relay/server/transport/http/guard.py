@@ -19,7 +19,7 @@ _HOST = re.compile(rb"(?:\[([0-9a-f:.]+)\]|([\w.-]+?)\.?)(?::\d*)?")
 _BROWSER_HEADERS = [
     (
         b"content-security-policy",
-        b"default-src 'none'; style-src 'unsafe-inline'; img-src data:; form-action 'self'; "
+        b"default-src 'none'; style-src 'unsafe-inline'; form-action 'self'; "
         b"base-uri 'none'; frame-ancestors 'none'",
     ),
     (b"cross-origin-opener-policy", b"same-origin"),
