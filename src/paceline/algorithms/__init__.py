@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
+from paceline.algorithms.bandit import Bandit
 from paceline.algorithms.base import BaseAlgorithm, Learner, LearnerSetup
 from paceline.algorithms.dqn import Dqn, DqnOptions
 from paceline.algorithms.ppo import Algorithm, Mappo
@@ -29,6 +30,7 @@ ALGORITHMS: dict[str, type[BaseAlgorithm]] = {
     "vpg": Vpg,
     "sac": Sac,
     "dqn": Dqn,
+    "bandit": Bandit,
 }
 
 
@@ -50,9 +52,10 @@ def unused_options(algorithm: BaseAlgorithm | type[BaseAlgorithm]) -> set[str]:
 
 def family_of(spec: ModelSpec) -> str:
     """Return the name of the first algorithm that trains policies with this distribution."""
-    for name, algorithm in ALGORITHMS.items():
-        if issubclass(distribution_of(spec), DISTRIBUTIONS[algorithm.action_distribution]):
-            return name
+    for distribution in distribution_of(spec).__mro__:
+        for name, algorithm in ALGORITHMS.items():
+            if distribution is DISTRIBUTIONS[algorithm.action_distribution]:
+                return name
     return ""
 
 

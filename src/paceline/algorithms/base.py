@@ -129,6 +129,7 @@ class BaseAlgorithm(ABC, Generic[OptionsT]):
     changeable: ClassVar[tuple[str, ...]] = ()  # the options that may change during a run
     data_parallel: ClassVar[bool] = False  # whether several learners can share each batch
     replays: ClassVar[bool] = False  # whether it can learn from steps of any age
+    one_step: ClassVar[bool] = False  # whether it takes each step as a decision of its own
     columns: ClassVar[tuple[str, ...]] = ()  # the columns that it adds to the history
     options: ClassVar[type[LearningOptions]] = LearningOptions  # any other option is refused
     unused: tuple[str, ...] = ()  # fields of `options` that are refused too

@@ -32,9 +32,12 @@ SOLE_AGENT = "agent"
 CANDIDATES_MODEL = "candidates"
 BUILT_IN_MODELS = ("mlp", "cnn", "lstm", CANDIDATES_MODEL)
 OWN_MODEL = "own"
-# The names of action distributions: that of PPO, that of SAC, and the two of DQN.
+# The names of action distributions: that of PPO, that of SAC, and two each of DQN and the bandit.
 DEFAULT_DISTRIBUTION, SQUASHED_GAUSSIAN = "CategoricalGaussian", "SquashedGaussian"
 EPSILON_GREEDY, JOINT_EPSILON_GREEDY = "EpsilonGreedy", "JointEpsilonGreedy"
+INVERSE_GAP, JOINT_INVERSE_GAP = "InverseGap", "JointInverseGap"
+# Those whose outputs are the actions' values, each with its form for a joint network.
+JOINT_FORMS = {EPSILON_GREEDY: JOINT_EPSILON_GREEDY, INVERSE_GAP: JOINT_INVERSE_GAP}
 _SWITCHES = ("normalize_images", "layer_norm")  # ModelSpec's flags, which are False by default
 _MOST_CRITICS = 64  # so that a damaged file cannot ask for an endless table of layers
 
@@ -134,8 +137,8 @@ class ModelSpec:
 
     @property
     def outputs_values(self) -> bool:
-        """Whether the actor's outputs are the values of the actions, as in DQN."""
-        return self.distribution in (EPSILON_GREEDY, JOINT_EPSILON_GREEDY)
+        """Whether the actor's outputs are the values of the actions, as in DQN and the bandit."""
+        return self.distribution in (*JOINT_FORMS, *JOINT_FORMS.values())
 
     @property
     def reads_final_masks(self) -> bool:

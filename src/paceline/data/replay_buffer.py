@@ -112,6 +112,10 @@ class ReplayBuffer:
             going, at = going[goes_on], at[goes_on]
         return draws
 
+    def latest(self, count: int) -> Slots:
+        """The latest `count` slots, or all that are held, oldest first."""
+        return np.asarray(self._places(np.arange(self.added - min(count, len(self)), self.added)))
+
     def inputs(self, slots: Slots) -> Inputs:
         inputs, records = self._spec.new_inputs(len(slots)), self.records
         inputs.features[:, self.float_columns] = records["floats"][slots]

@@ -78,6 +78,17 @@ class CategoricalGaussian(NamedTuple):
             log_prob -= z * z / 2 + log_std[g] + LOG_ROOT_TWO_PI
         return log_prob, random
 
+    def chance(self, outputs: Floats, mask: Flags, action: Floats, scratch: Floats) -> float:
+        chance, first = 1.0, 0
+        for branch in range(len(self.branches)):
+            chosen, odds = first + int(action[branch]), 0.0
+            for j in range(first, first + self.branches[branch]):
+                if mask[j]:
+                    odds += math.exp(float(outputs[j]) - float(outputs[chosen]))
+            chance *= 1 / odds if mask[chosen] else 0.0
+            first += self.branches[branch]
+        return math.nan if len(self.log_std) else chance
+
     def evaluate(
         self, net: Net, masks: Flags, actions: Floats, rows: Indices, outputs: Pointer, bonus: Any
     ) -> tuple[Pointer, Pointer]:

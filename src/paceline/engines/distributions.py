@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 from paceline.data.model_spec import (
     DEFAULT_DISTRIBUTION,
     EPSILON_GREEDY,
+    INVERSE_GAP,
     JOINT_EPSILON_GREEDY,
+    JOINT_INVERSE_GAP,
     SQUASHED_GAUSSIAN,
     ModelSpec,
 )
@@ -23,6 +25,7 @@ from paceline.engines.categorical_gaussian import (
     clear_scores,
 )
 from paceline.engines.epsilon_greedy import EpsilonGreedy, JointEpsilonGreedy
+from paceline.engines.inverse_gap import InverseGap, JointInverseGap
 from paceline.engines.kernels.layers import ZERO, Net, pitch_for
 from paceline.engines.kernels.vectors import Pointer, at
 from paceline.engines.noise import gaussian
@@ -63,6 +66,11 @@ class Distribution(Protocol):
 
         `noise` is the exponent of the Gaussian noise's spectrum, or MODE for the likeliest action.
         """
+
+    @compiled_method
+    def chance(self, outputs: Floats, mask: Flags, action: Floats, scratch: Floats) -> float:
+        """The probability that `sample` picks a flat `action`, or NaN if the action has a
+        continuous part. `scratch` is working memory, as long as the action."""
 
     @compiled_method
     def evaluate(
@@ -128,6 +136,9 @@ class SquashedGaussian(NamedTuple):
             log_prob -= z * z / 2 + log_std + LOG_ROOT_TWO_PI + _log_tanh_slope(u)
         return log_prob, random
 
+    def chance(self, outputs: Floats, mask: Flags, action: Floats, scratch: Floats) -> float:
+        return math.nan
+
     def evaluate(
         self, net: Net, masks: Flags, actions: Floats, rows: Indices, outputs: Pointer, bonus: Any
     ) -> tuple[Pointer, Pointer]:
@@ -172,6 +183,8 @@ DISTRIBUTIONS: dict[str, type[Distribution]] = {
     SQUASHED_GAUSSIAN: SquashedGaussian,
     EPSILON_GREEDY: EpsilonGreedy,
     JOINT_EPSILON_GREEDY: JointEpsilonGreedy,
+    INVERSE_GAP: InverseGap,
+    JOINT_INVERSE_GAP: JointInverseGap,
 }
 
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from paceline.data.model_spec import EPSILON_GREEDY, JOINT_EPSILON_GREEDY, ModelSpec
+from paceline.data.model_spec import JOINT_FORMS, ModelSpec
 from paceline.data.spaces import ActionLayout
 from paceline.data.steps import Flags
 from paceline.engines.base import Floats, Indices
@@ -78,6 +78,19 @@ class EpsilonGreedy(NamedTuple):
             first = end
         return log_prob, random
 
+    def chance(self, outputs: Floats, mask: Flags, action: Floats, scratch: Floats) -> float:
+        branches, epsilon = self.branches, min(max(self.epsilon[0], 0.0), 1.0)
+        choose_best(outputs, len(outputs), 1, mask, branches, scratch)
+        chance, first = 1.0, 0
+        for branch in range(len(branches)):
+            legal, choice = 0, int(action[branch])
+            for j in range(first, first + branches[branch]):
+                legal += mask[j]
+            at_random = epsilon / legal if mask[first + choice] else 0.0
+            chance *= at_random + (1 - epsilon) * (choice == scratch[branch])
+            first += branches[branch]
+        return chance
+
     def evaluate(
         self, net: Net, masks: Flags, actions: Floats, rows: Indices, outputs: Pointer, bonus: Any
     ) -> tuple[Pointer, Pointer]:
@@ -109,6 +122,8 @@ class EpsilonGreedy(NamedTuple):
 class JointEpsilonGreedy(EpsilonGreedy):
     """EpsilonGreedy for a joint network. `evaluate` reads whole actions' values as logits."""
 
+    __slots__ = ()
+
     @staticmethod
     def outputs(layout: ActionLayout) -> int:
         return layout.logits + layout.combinations
@@ -131,7 +146,7 @@ class JointEpsilonGreedy(EpsilonGreedy):
 
         log_prob, entropy = clear_scores(net, pitch)
         for r in range(len(rows)):
-            at(net.scratch, CHOSEN)[r] = _combination(branches, actions[rows[r]])
+            at(net.scratch, CHOSEN)[r] = combination_of(branches, actions[rows[r]])
         score_choices(net, z, p, combinations, len(rows), bonus)
 
         # A choice's output is a part of every combination that has it, so it gets their gradients.
@@ -159,14 +174,14 @@ class JointEpsilonGreedy(EpsilonGreedy):
 
 
 def adds_up_branches(spec: ModelSpec) -> bool:
-    """Whether this is DQN's model for several branches, without outputs for their combinations."""
-    return spec.distribution == EPSILON_GREEDY and len(spec.actions.branches) > 1
+    """Whether the model values several branches, without outputs for their combinations."""
+    return spec.distribution in JOINT_FORMS and len(spec.actions.branches) > 1
 
 
 def with_joint_choices(spec: ModelSpec) -> ModelSpec:
-    """Switch a DQN spec with several branches to a joint network, if it has few combinations."""
+    """Switch a spec that adds up branches to a joint network, if it has few combinations."""
     if adds_up_branches(spec) and spec.actions.combinations <= MOST_COMBINATIONS:
-        return replace(spec, distribution=JOINT_EPSILON_GREEDY)
+        return replace(spec, distribution=JOINT_FORMS[spec.distribution])
     return spec
 
 
@@ -253,7 +268,7 @@ def value_of(outputs: Pointer, width: int, pitch: int, branches: Indices, action
         value += outputs[(first + int(action[branch])) * pitch]
         first += branches[branch]
     if width > first:
-        value += outputs[(first + _combination(branches, action)) * pitch]
+        value += outputs[(first + combination_of(branches, action)) * pitch]
     return value
 
 
@@ -267,11 +282,12 @@ def add_to_parts(
         outputs[(first + int(action[branch])) * pitch] += amount
         first += branches[branch]
     if width > first:
-        outputs[(first + _combination(branches, action)) * pitch] += amount
+        outputs[(first + combination_of(branches, action)) * pitch] += amount
 
 
 @inner
-def _combination(branches: Indices, action: Floats) -> int:
+def combination_of(branches: Indices, action: Floats) -> int:
+    """The number of a flat `action` among all combinations of choices."""
     number = 0
     for branch in range(len(branches)):
         number = number * branches[branch] + int(action[branch])
