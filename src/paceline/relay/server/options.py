@@ -51,6 +51,11 @@ class ListenOptions(OptionGroup):
     tls_cert: Path | None = option(None, "PEM file of the certificate chain, for TLS")
     tls_key: Path | None = option(None, "PEM file of its private key")
 
+    @field_validator("http_hosts", mode="before")
+    @classmethod
+    def _read_hosts(cls, value: Any) -> Any:
+        return value.replace(",", " ").split() if isinstance(value, str) else value
+
 
 class DecisionOptions(OptionGroup):
     """Decisions by id"""
