@@ -1,5 +1,6 @@
 """The steps of one open episode that have not been sent yet, and acting on them."""
 
+import math
 import operator
 import warnings
 from collections import defaultdict
@@ -8,7 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from paceline.acting.players import Choice
 from paceline.acting.sampler import Sampler
+from paceline.data.decisions import recorded_log_prob
 from paceline.data.model_spec import ModelSpec
 from paceline.data.sample_batch import HEAD, Ending, SampleBatch
 from paceline.data.sources import Source
@@ -16,6 +19,7 @@ from paceline.data.steps import ONE_ROW, StepTable, UnusableStepError
 from paceline.engines.base import Floats
 from paceline.errors import EnvError
 from paceline.relay.canary import Assignment, Lineup, Scoreboard
+from paceline.relay.choosing import write_action, write_rule_action
 from paceline.wire.protocol import LARGEST_NUMBER, RelayError
 
 if TYPE_CHECKING:  # this import needs the relay extra, and `import paceline` must work without it
@@ -68,11 +72,14 @@ class EpisodeBuffer:
         emit: Callable[[Fragment], None],
         frozen: bool,
         first_step: int = 0,
+        rule: Choice | None = None,
     ) -> None:
         """A `frozen` episode takes the likeliest actions, and emits nothing. Steps before
-        `first_step` were played without a policy, and are not kept."""
+        `first_step` were played without a policy, and are not kept. Without a `rule`, the
+        caller must not ask for an action while the rule is the release."""
         self.held, self.sent, self._first_step = 0, first_step, first_step
-        self.frozen, self.assignment = frozen, Assignment(lineup, scoreboard, frozen)
+        self.frozen, self._rule = frozen, rule
+        self.assignment = Assignment(lineup, scoreboard, frozen, rule is not None)
         self._random, self._return = np.array([seed], np.uint64), 0.0
         self._spec, self._terms = lineup.released.spec, terms
         self._episode, self._emit = episode, emit
@@ -93,10 +100,10 @@ class EpisodeBuffer:
 
     def act(self, lineup: Lineup, obs: Any, mask: Any) -> Any:
         """Record one step, and return its action."""
-        if self._takes_any_rows:
-            self.stage(obs, mask)
-            return self.act_on_staged([self], lineup)[0][0]
         sampler = self.assignment.sampler(lineup, self.sent + self.held)
+        if self._takes_any_rows or sampler is None:
+            self.stage_turn(lineup, obs, mask)
+            return self.act_on_staged([self], lineup)[0][0]
         self._write(obs, mask)
         try:
             rnn_state = sampler.sample(self._table, ONE_ROW, self._random, self.frozen, self.held)
@@ -106,21 +113,14 @@ class EpisodeBuffer:
         self._advance(rnn_state)
         return action
 
-    def record(self, lineup: Lineup, obs: Any, action: Any, mask: Any) -> None:
-        """Add a step whose action the program chose."""
-        if self._as_wide_step(obs, mask):
-            self._advance(None)
-            return
-        flat, slot = self._spec.actions.encode(action), self.held
+    def record(self, lineup: Lineup, obs: Any, action: Any, mask: Any, probability: float) -> None:
+        """Add a step whose action the program chose, with a `probability` that may be NaN."""
         self.stage(obs, mask)
-        if not self._spec.actions.legal(flat[None], self._table.masks[slot, None]).all():
-            raise EnvError(f"Step {self.steps}: the mask forbids the action {action!r}.")
-        # Run the policy all the same, since a recurrent one has to see every observation.
-        sampler = self.assignment.sampler(lineup, self.steps)
-        rnn_state = sampler.sample(self._table, ONE_ROW, self._random.copy(), True, slot)
-        step = self._table.records[slot]
-        step["actions"], step["log_probs"], step["sources"] = flat, 0, Source.RECORDED
-        self._advance(rnn_state)
+        try:
+            write_action(*self._staged, action)
+        except EnvError as error:
+            raise EnvError(f"Step {self.steps}: {error}") from None
+        self._keep_given_action(lineup, probability)
 
     def stage(self, obs: Any, mask: Any) -> None:
         """Write and check the next step, for `act_on_staged`."""
@@ -129,6 +129,12 @@ class EpisodeBuffer:
             self._write(obs, mask)
             self._check_staged()
 
+    def stage_turn(self, lineup: Lineup, obs: Any, mask: Any) -> None:
+        """Like `stage`, and if the rule plays this step, write its action too."""
+        self.stage(obs, mask)
+        if self._rule is not None and self.assignment.sampler(lineup, self.steps) is None:
+            write_rule_action(*self._staged, self._rule, obs)
+
     @staticmethod
     def act_on_staged(buffers: Sequence["EpisodeBuffer"], lineup: Lineup) -> tuple[list[Any], int]:
         """Return an action for each buffer's staged step, and the number of network passes."""
@@ -136,7 +142,12 @@ class EpisodeBuffer:
         actions: dict[EpisodeBuffer, Any] = {}
         for buffer in buffers:
             sampler = buffer.assignment.sampler(lineup, buffer.steps)
-            if step := buffer._wide_step:
+            if sampler is None:
+                table, row = buffer._staged
+                actions[buffer] = table.spec.actions.decode_row(table.actions, row)
+                # A trial compares whole episodes, so the chance of one action is not worked out.
+                buffer._keep_given_action(lineup, math.nan)
+            elif step := buffer._wide_step:
                 sampler.for_spec(step.spec).sample(step, ONE_ROW, buffer._random, True)
                 actions[buffer] = step.spec.actions.decode_row(step.actions, 0)
                 buffer._wide_step = None
@@ -216,6 +227,22 @@ class EpisodeBuffer:
             self._send(self.held, Ending.TERMINATED)
         else:
             self._send(self.held, Ending.TRUNCATED if self._whole_episodes else Ending.OPEN)
+
+    @property
+    def _staged(self) -> tuple[StepTable, int]:
+        """The table and the row of the staged step."""
+        return (self._wide_step, 0) if self._wide_step else (self._table, self.held)
+
+    def _keep_given_action(self, lineup: Lineup, probability: float) -> None:
+        """Count the staged step, whose action the program or its rule has written."""
+        sampler = self.assignment.sampler(lineup, self.steps) or lineup.released
+        step, rnn_state = self._table.records[self.held], None
+        if self._spec.rnn_size:  # a recurrent policy has to see every observation
+            given = step["actions"].copy()
+            rnn_state = sampler.sample(self._table, ONE_ROW, self._random.copy(), True, self.held)
+            step["actions"] = given
+        step["log_probs"], step["sources"] = recorded_log_prob(probability), Source.RECORDED
+        self._advance(rnn_state)
 
     def _slot_of(self, step: Any) -> int:
         try:

@@ -9,8 +9,10 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from paceline.acting.players import Choice
+from paceline.data.decisions import Side
 from paceline.data.sample_batch import Ending
-from paceline.relay.canary import Assignment, Scoreboard, Side
+from paceline.relay.canary import Assignment, Scoreboard
+from paceline.relay.choosing import read_probability
 from paceline.relay.client.awaiting import AwaitingBuffer, RewardWaits
 from paceline.relay.client.fallback import Fallback
 from paceline.relay.client.send_buffer import SendBuffer
@@ -108,22 +110,27 @@ class Episode:
             self._skip()
             return action
 
-    def record(self, obs: Any, action: Any, mask: Any = None) -> None:
+    def record(
+        self, obs: Any, action: Any, mask: Any = None, *, probability: float | None = None
+    ) -> None:
         """Record a step whose action the program chose itself, in place of calling `act`.
 
-        sac and dqn learn from such steps. Other algorithms can only store them, for `imitate`.
+        sac, dqn and bandit learn from such steps. Other algorithms can only store them.
 
         Args:
             obs: A raw value of the observation space.
             action: The value of the action space that the program chose.
             mask: The legal choices, as for `act`.
+            probability: The chance that the program had of choosing this action, if it is known.
+                It goes into the recording, where `estimate` uses it.
         """
+        known = read_probability(probability)
         if self._shared.waits:
             self._shared.waits.expire_overdue()
         with self._lock:
             buffer = self._open()
             if buffer and self._shared.source.fits(obs, mask):
-                buffer.record(self._shared.source.lineup, obs, action, mask)
+                buffer.record(self._shared.source.lineup, obs, action, mask, known)
             else:
                 self._skip()
 

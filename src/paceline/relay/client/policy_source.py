@@ -122,7 +122,7 @@ class PolicySource:
     def stop_canary(self) -> None:
         """Stop giving new episodes to canary policies, since no server is there to judge them."""
         if self.ready:
-            self.lineup = self.lineup._replace(share=0.0, trial=0)
+            self.lineup = self.lineup.without_canary()
 
     def save(self, *, at_once: bool = False) -> None:
         due = at_once or time.monotonic() - self._saved_at >= _SECONDS_BETWEEN_WRITES

@@ -13,18 +13,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paceline.acting.sampler import Sampler
+from paceline.data.decisions import Side
 from paceline.data.sample_batch import Ending
 from paceline.data.spaces import ActionLayout, ObservationLayout
 from paceline.data.spaces.candidates import observation_leaves
 from paceline.data.spaces.tree import CANDIDATES_KEY, assemble, name_of
 from paceline.data.weights import Weights
 from paceline.errors import PacelineError
-from paceline.relay.canary import IDLE_SECONDS, Lineup, Scoreboard, Side
+from paceline.relay.canary import IDLE_SECONDS, NEEDS_RULE, Lineup, Scoreboard
 from paceline.relay.episode_buffer import EpisodeBuffer, Fragment, join_fragments
 from paceline.relay.samplers import sampler_factory
 from paceline.relay.server.intake.collector import RemoteCollector
 from paceline.relay.server.intake.journal import MOST_CLIENTS, Upload
 from paceline.relay.server.intake.served_policy import ServedPolicy
+from paceline.relay.server.releases.served_versions import ServedVersions
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.protocol import CallError, RelayError
 from paceline.wire.tensors import pack, unpack
@@ -67,7 +69,8 @@ class InferenceServer:
         most_held = terms.longest_fragment if terms.whole_episodes else held
         largest = most_held * policy.spec.step_type.itemsize
         self._most_episodes = max(1, min(_MOST_EPISODES, _MOST_BYTES // largest))
-        self._lineup = Lineup((), 0.0, 0, 0)
+        self._lineup = Lineup(())  # the one that the batch at hand plays
+        self._followed: tuple[ServedVersions | None, Lineup] = (None, self._lineup)
         # The open episodes with the time of their latest turn, and each client's latest reply with
         # its sequence number. In both, the least recently used entry comes first.
         self._episodes: OrderedDict[tuple[str, int], tuple[EpisodeBuffer, float]] = OrderedDict()
@@ -92,6 +95,18 @@ class InferenceServer:
             self._calls.append(call)
             self._changed.notify()
         return call.answer.result()
+
+    def current_lineup(self) -> Lineup:
+        """The versions that play now, ready to act. Any thread may call this."""
+        served, (followed, lineup) = self._policy.releases.served, self._followed
+        if served is not followed:
+            samplers = {sampler.version: sampler for sampler in lineup.samplers}
+            for weights in served:
+                if weights.version not in samplers:
+                    samplers[weights.version] = self._make_sampler(weights)
+            lineup = Lineup.of(served.released.version, served.canary, samplers.values())
+            self._followed = (served, lineup)
+        return lineup
 
     def close(self) -> None:
         """Answer the calls that wait, refuse any more, and submit the steps of open episodes."""
@@ -125,7 +140,7 @@ class InferenceServer:
         self._submit_all()
 
     def _serve(self, calls: list[_Call]) -> None:
-        self._follow_releases()
+        self._lineup = self.current_lineup()
         calls = [call for call in calls if self._apply(call)]
         acting = [move.buffer for call in calls for move in call.moves if move.acts]
         chosen, passes = EpisodeBuffer.act_on_staged(acting, self._lineup)
@@ -161,6 +176,9 @@ class InferenceServer:
         try:
             if caller.sequence <= latest:
                 raise RelayError(f"sequence must be above {latest}, this client's latest.")
+            asks = any(turn.observation and turn.ending == pb.OPEN for turn in turns)
+            if asks and self._lineup.rule_is_release:
+                raise CallError(NEEDS_RULE, "FAILED_PRECONDITION")
             begun = sum((caller.client, turn.episode) not in self._episodes for turn in turns)
             if len(self._episodes) + begun > self._most_episodes:
                 raise CallError(
@@ -224,14 +242,6 @@ class InferenceServer:
             buffer, _ = self._episodes.pop(key)
             buffer.finish(Ending.TERMINATED)
         self._submit_all()
-
-    def _follow_releases(self) -> None:
-        served = self._policy.releases.served
-        samplers = {sampler.version: sampler for sampler in self._lineup.samplers}
-        for weights in served:
-            if weights.version not in samplers:
-                samplers[weights.version] = self._make_sampler(weights)
-        self._lineup = Lineup.of(served.released.version, served.canary, samplers.values())
 
 
 def _stage(turn: pb.Turn, buffer: EpisodeBuffer, layout: ObservationLayout) -> _Move:
