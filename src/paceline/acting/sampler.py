@@ -1,5 +1,6 @@
 """Choosing actions. Actors, agents, the server and `Policy` all do it here."""
 
+import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -9,7 +10,16 @@ from numpy.typing import NDArray
 
 from paceline.data.model_spec import ModelSpec
 from paceline.data.spaces import Inputs
-from paceline.data.steps import NONE, ONE_ROW, Flags, Offsets, StepTable, fields_of, find_unusable
+from paceline.data.steps import (
+    NONE,
+    ONE_ROW,
+    Flags,
+    Offsets,
+    Records,
+    StepTable,
+    fields_of,
+    find_unusable,
+)
 from paceline.data.weights import Weights
 from paceline.engines.base import Floats, Network
 from paceline.engines.distributions import Distribution, RandomStates, distribution_of
@@ -20,6 +30,9 @@ from paceline.engines.noise import MODE
 from paceline.engines.normalizer import standardize_features
 from paceline.engines.ties import break_ties
 from paceline.runtime.jit import inner_with_arrays, kernel
+
+# Passed in place of a noise exponent, this keeps the action and asks only for its log-probability.
+_GIVEN = -2.0
 
 
 class Sampler:
@@ -85,8 +98,19 @@ class Sampler:
         Every row has its own `random` stream, which moves only when the row is `acting`. So its
         actions do not depend on which other rows it is sampled with.
         """
+        return self._fill(steps, acting, random, MODE if mode else self.noise_exponent, first)
+
+    def chances(self, steps: Records) -> Floats:
+        """The probability that `sample` would choose each step's action, which must be discrete."""
+        table, count = StepTable(self.spec, len(steps)), len(steps)
+        table.bytes[:] = steps.view(np.uint8).reshape(count, -1)
+        self._fill(table, np.ones(count, bool), np.zeros(count, np.uint64), _GIVEN, 0)
+        return np.asarray(np.exp(table.records["log_probs"]))
+
+    def _fill(
+        self, steps: StepTable, acting: Flags, random: RandomStates, noise: float, first: int
+    ) -> Floats | None:
         table, offsets, version = steps.bytes, steps.offsets, self.version
-        noise = MODE if mode else self.noise_exponent
         if self._fused:
             if not self._sample_fused(
                 table, first, offsets, acting, random, noise, version, steps.largest, *self._fused
@@ -142,6 +166,12 @@ def _choose(
 ) -> None:
     """Sample each row's action from the network's `outputs`, and write it into the `table`."""
     versions, _, masks, actions, log_probs = fields_of(table, offsets)
+    if noise == _GIVEN:
+        scratch = np.empty(actions.shape[1], np.float32)
+        for row in range(len(acting)):
+            chance = distribution.chance(outputs[row], masks[row], actions[row], scratch)
+            log_probs[row] = math.log(chance)
+        return
     for row in range(len(acting)):
         log_prob, state = distribution.sample(
             outputs[row], masks[row], random[row], noise, actions[row]

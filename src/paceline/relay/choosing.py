@@ -137,16 +137,9 @@ def _chances(lineup: Lineup, decisions: list[Unweighed], shares: NDArray[Any]) -
         # Where this version played, sampling has given the chance already.
         column, others = np.exp(steps["log_probs"], dtype=float), played != sampler.version
         if others.any():
-            column[others] = [_chance(sampler, step) for step in steps[others]]
+            column[others] = sampler.chances(steps[others])
         chances[:, [side for side in sides if lineup.samplers[side] is sampler]] = column[:, None]
     return np.minimum(chances, 1)
-
-
-def _chance(sampler: Any, step: Any) -> float:
-    table, branches = StepTable(sampler.spec, 1), sampler.spec.actions.branches
-    table.records[0] = step
-    taken = branches.cumsum() - branches + step["actions"].astype(int)
-    return float(sampler.probabilities(table)[taken].prod())
 
 
 def write_rule_action(table: StepTable, row: int, rule: Choice, obs: Any) -> None:
