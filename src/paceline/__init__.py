@@ -7,6 +7,7 @@ from paceline.envs.compiled.env import CompiledEnv
 from paceline.errors import PacelineError
 from paceline.evaluation.play import evaluate
 from paceline.evaluation.result import Evaluation
+from paceline.logs import Log, read_log
 from paceline.offline.imitation import imitate
 from paceline.relay.client import Agent
 from paceline.relay.server import Server
@@ -22,6 +23,7 @@ __all__ = [
     "Algorithm",
     "CompiledEnv",
     "Evaluation",
+    "Log",
     "PacelineError",
     "Policy",
     "Report",
@@ -32,6 +34,7 @@ __all__ = [
     "evaluate",
     "imitate",
     "load",
+    "read_log",
     "report",
     "resume",
     "train",

@@ -17,18 +17,22 @@ from paceline.algorithms.imitation import IMITATION, Imitation
 from paceline.algorithms.off_policy import OffPolicy
 from paceline.collectors.base import Collector, InlineCollector
 from paceline.data.experience import Experience
-from paceline.data.model_spec import CANDIDATES_MODEL, SOLE_AGENT
+from paceline.data.model_spec import CANDIDATES_MODEL, SOLE_AGENT, ModelSpec
 from paceline.data.spaces.tree import Space
 from paceline.envs import EnvSource, Task
 from paceline.envs.policy_mapping import PolicySpaces, map_policies
 from paceline.errors import OptionError
 from paceline.evaluation.play import check_fit
-from paceline.offline.demonstrations import DatasetCollector, from_pairs, minari_pairs, open_minari
+from paceline.logs import Log, open_log
+from paceline.logs.examples import from_pairs, is_minari
+from paceline.logs.reading import is_table
+from paceline.logs.recordings import Recordings
+from paceline.logs.table_files import is_table_file
+from paceline.offline.demonstrations import DatasetCollector, examples_of
 from paceline.options import ModelOptions
 from paceline.runs.config_file import ConfigFile
 from paceline.runs.folder import RunFolder
 from paceline.runs.policies import load_player, names_code
-from paceline.runs.recordings import RecordedEpisodes
 from paceline.runtime.machine import working_folder
 from paceline.runtime.paths import user_path
 from paceline.training.baseline import Baseline
@@ -65,8 +69,8 @@ def imitate(
 
     Args:
         teacher: A player to ask in `env`: a function from an observation to an action, a Policy or
-            the path of one. Or examples: a server's run folder with recordings, a Minari dataset
-            or its id, or an iterable of `(observation, action)` or `(observation, action, mask)`.
+            the path of one. Or examples: a Log, a server's run folder with recordings, a Minari
+            dataset or its id, or an iterable of `(obs, action)` or `(obs, action, mask)`.
         env: The environment, in any form that `train` takes. Examples need none.
         observation_space: The space of the observations in an iterable, if there is no `env`.
         action_space: The space of the actions in an iterable, if there is no `env`.
@@ -116,13 +120,15 @@ def imitate(
 
 
 def _open_teacher(teacher: object) -> object:
-    """Load the teacher as a player, RecordedEpisodes, a Minari dataset, or an iterable of pairs."""
+    """Load the teacher as a player, Recordings, a Log, or an iterable of pairs."""
     if isinstance(teacher, str | os.PathLike) and teacher != RANDOM and not names_code(teacher):
         path = user_path(teacher)
         if RunFolder(path).has_recordings():
-            return RecordedEpisodes(path)
-        if not path.exists():
-            return open_minari(str(teacher))
+            return Recordings(path)
+        if not path.exists() or is_table_file(path):
+            return open_log(teacher)
+    elif isinstance(teacher, Log) or is_minari(teacher) or is_table(teacher):
+        return open_log(teacher)
     elif isinstance(teacher, Iterable) and not (callable(teacher) or isinstance(teacher, str)):
         return teacher
     return load_player(teacher)
@@ -134,7 +140,7 @@ def _dagger(
     if task is None:
         raise OptionError(
             "To be copied, a player needs an environment to play in. Name one; or give examples: "
-            "pairs, a Minari dataset, or the folder of a server with record=True."
+            "a log, pairs, a Minari dataset, or the folder of a server with record=True."
         )
     options = options.with_defaults(steps=_DAGGER_STEPS, num_envs=task.fixed_copies or 1)
     steps_an_update = max(options.steps / _UPDATES, min(options.steps / 10, 500))
@@ -160,9 +166,9 @@ def _cloning(
 ) -> tuple[ResolvedRun[Options], Callable[[], Collector]]:
     if task:
         task.release()
-    if hasattr(teacher, "iterate_episodes"):  # a Minari dataset
-        spaces, teacher = (teacher.observation_space, teacher.action_space), minari_pairs(teacher)
-    if isinstance(teacher, RecordedEpisodes):
+    if isinstance(teacher, Log):
+        spaces = (teacher.observation_space, teacher.action_space)
+    if isinstance(teacher, Recordings):
         policies = teacher.policies
         if "model" not in options.model_fields_set and options.init_from is None:
             options = options.with_defaults(**Options.parse(teacher.model).explicit_values())
@@ -179,10 +185,9 @@ def _cloning(
     run = resolve(policies, algorithm, options, task)
     if task:
         check_fit(run.specs, task)
-    if isinstance(teacher, RecordedEpisodes):
-        batches = teacher.examples(run.specs)
-    else:
-        batches = {name: from_pairs(teacher, spec) for name, spec in run.specs.items()}
+    batches = {
+        name: examples_of(_log_of(teacher, name, spec), spec) for name, spec in run.specs.items()
+    }
     # The default is 30 passes over the examples. It is clamped, but never to fewer than 3 passes.
     examples = max(map(len, batches.values()))
     least = 400_000 if run.options.model in _QUICK_MODELS else 60_000
@@ -195,6 +200,12 @@ def _cloning(
     steps_an_update = options.epochs * options.rollout_len * options.num_envs
     collector = DatasetCollector(batches, steps_an_update, masked)
     return replace(run, options=options), lambda: collector
+
+
+def _log_of(teacher: Any, policy: str, spec: ModelSpec) -> Log:
+    if isinstance(teacher, Recordings):
+        return teacher.log(policy)
+    return teacher if isinstance(teacher, Log) else from_pairs(teacher, spec)
 
 
 class _DaggerCollector(InlineCollector):

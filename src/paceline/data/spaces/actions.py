@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
+from paceline.data.spaces.columns import Categories
 from paceline.data.spaces.tree import Leaf, Space, assemble, children, leaves, squeezed
 from paceline.errors import EnvError
 from paceline.runtime.jit import kernel
@@ -55,8 +56,13 @@ class Part:
         map_actions(actions, self.columns.start, self.mapping, self.whole_numbers, values.ravel())
         return values if self._written_as is self._dtype else values.astype(self._dtype)
 
+    def decode_batch(self, actions: NDArray[np.float32]) -> NDArray[Any]:
+        """As `decode`, but a choice among Categories is its label."""
+        values, space = self.decode(actions), self.leaf.space
+        return space.labels_at(values) if isinstance(space, Categories) else values
+
     def decode_each(self, actions: NDArray[np.float32]) -> list[Any]:
-        values = self.decode(actions)
+        values = self.decode_batch(actions)
         if values.ndim > 1:
             return list(values)
         return list(map(np.asarray, values) if self.is_box else values.tolist())
@@ -90,7 +96,9 @@ class ActionLayout:
         self.branches = np.array(_branches(space), np.int64)
         self.logits = int(self.branches.sum())
         self._first_logits = self.branches.cumsum() - self.branches
-        self._first_choice = int(space.start) if isinstance(space, spaces.Discrete) else None
+        self._first_choice = None
+        if isinstance(space, spaces.Discrete) and not isinstance(space, Categories):
+            self._first_choice = int(space.start)
         self.parts: list[Part] = []
         branch, self.gaussians = 0, 0
         for leaf in leaves(space):
@@ -113,8 +121,8 @@ class ActionLayout:
     def decode_batch(self, actions: NDArray[np.float32]) -> Any:
         """Flat actions [rows, width] as one batched value, which a vector environment takes."""
         if not self.parts[0].leaf.path:  # the space is not nested
-            return self.parts[0].decode(actions)
-        return assemble(self.space, (part.decode(actions) for part in self.parts))
+            return self.parts[0].decode_batch(actions)
+        return assemble(self.space, (part.decode_batch(actions) for part in self.parts))
 
     def decode_each(self, actions: NDArray[np.float32]) -> list[Any]:
         """Flat actions [rows, width] as one value of the space for each row."""
@@ -129,13 +137,14 @@ class ActionLayout:
             return self.decode_each(actions[row, None])[0]
         return int(actions.item(row, 0)) + self._first_choice
 
-    def encode(self, action: Any) -> NDArray[np.float32]:
-        """One value of the space as a flat action. Box values are clipped to their bounds first."""
-        flat = np.zeros(self.width, np.float32)
+    def encode(self, action: Any, batch: tuple[int, ...] = ()) -> NDArray[np.float32]:
+        """A value of the space as a flat action, or a batched value as [*batch, width]. Box values
+        are clipped to their bounds first."""
+        flat = np.zeros((*batch, self.width), np.float32)
         for part in self.parts:
             centre, spread, low, high = part.mapping
             try:
-                values = part.leaf.read(action).astype(float)
+                values = part.leaf.read(action, batch).astype(float)
                 fitted = np.clip(values if part.is_box else np.rint(values), low, high)
                 if not (np.isfinite(values) & (part.is_box | (fitted == values))).all():
                     raise ValueError("it is out of range")
@@ -143,7 +152,7 @@ class ActionLayout:
                 raise EnvError(
                     f"The action {reprlib.repr(action)} does not fit {self.space}: {error}."
                 ) from None
-            flat[part.columns] = (fitted - centre) / np.where(spread, spread, 1)
+            flat[..., part.columns] = (fitted - centre) / np.where(spread, spread, 1)
         return flat
 
     def executed(self, actions: NDArray[np.float32]) -> NDArray[np.float32]:

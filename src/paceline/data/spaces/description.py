@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
+from paceline.data.spaces.columns import Categories, Columns
 from paceline.data.spaces.tree import MAX_ELEMENTS, Space
 from paceline.runtime.nesting import MOST_DEPTH, TooDeepError
 
@@ -24,13 +25,19 @@ def describe(space: Space) -> dict[str, Any]:
         return {"type": "MultiBinary", "shape": list(space.shape)}
     dtype = np.dtype(space.dtype).name
     if isinstance(space, spaces.Discrete):
-        return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": dtype}
+        choices = {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": dtype}
+        return (
+            choices | {"labels": list(space.labels)} if isinstance(space, Categories) else choices
+        )
     if isinstance(space, spaces.MultiDiscrete):
         nvec, start = space.nvec.tolist(), space.start.tolist()
         return {"type": "MultiDiscrete", "nvec": nvec, "start": start, "dtype": dtype}
     assert isinstance(space, spaces.Box)
     low, high = _bounds(space.low, space.bounded_below), _bounds(space.high, space.bounded_above)
-    return {"type": "Box", "shape": list(space.shape), "low": low, "high": high, "dtype": dtype}
+    box = {"type": "Box", "shape": list(space.shape), "low": low, "high": high, "dtype": dtype}
+    if isinstance(space, Columns):
+        return box | {"columns": list(space.names), "observed": space.observed}
+    return box
 
 
 def rebuild(description: dict[str, Any]) -> Space:
@@ -68,6 +75,8 @@ def _build(description: dict[str, Any]) -> Space:
             return spaces.Sequence(_build(item), stack=bool(stack))
         case {"type": "MultiBinary", "shape": shape}:
             return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
+        case {"type": "Discrete", "n": n, "labels": labels} if len(labels) == n:
+            return Categories(labels)
         case {"type": "Discrete", "n": n, "start": start, "dtype": dtype}:
             return spaces.Discrete(n, start=start, dtype=dtype)
         case {"type": "MultiDiscrete", "nvec": nvec, "start": start, "dtype": dtype}:
@@ -77,6 +86,9 @@ def _build(description: dict[str, Any]) -> Space:
             highs, above = _read_bounds(high, shape, np.dtype(dtype), +1)
             box = spaces.Box(lows, highs, tuple(shape), dtype)
             box.bounded_below, box.bounded_above = below, above
+            if "columns" in description:
+                names = list(map(str, description["columns"]))
+                return Columns(names, box, observed=bool(description["observed"]))
             return box
     raise ValueError("a space's description is of no known kind")
 

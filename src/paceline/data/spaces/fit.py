@@ -4,6 +4,7 @@ import numpy as np
 from gymnasium import spaces
 
 from paceline.data.spaces.candidates import has_sequence, padded
+from paceline.data.spaces.columns import Categories, Columns, is_observed
 from paceline.data.spaces.observations import MASK_KEY
 from paceline.data.spaces.tree import Leaf, Space, leaves, name_of, squeezed
 
@@ -27,20 +28,37 @@ def observations_differ(first: Space, second: Space) -> str | None:
 
 
 def actions_differ(first: Space, second: Space) -> str | None:
-    """Say how two action spaces differ, if they do. For actions, bounds and key order matter."""
+    """Say how two action spaces differ, if they do. For actions, bounds and key order matter.
+
+    But bounds that are only the range of a log's actions need only lie within the others.
+    """
     if difference := observations_differ(first, second):
         return difference
     for left, right in zip(leaves(first), leaves(second), strict=False):
         if left.path != right.path:
             return "the keys are in another order"
         if isinstance(left.space, spaces.Box) and not np.allclose(left.bounds(), right.bounds()):
-            return "the bounds differ"
+            if not is_observed(left.space):
+                return "the bounds differ"
+            if not np.allclose(left.bounds(), left.bounds().clip(*right.bounds())):
+                return "the log's actions lie beyond the bounds"
     return None
+
+
+def actions_to_keep(trained: Space, offered: Space) -> Space:
+    """The action space that a policy acts in, given one that fits. A network's outputs are scaled
+    to its bounds, so a policy that has only a log's range of actions must keep that range."""
+    return trained if any(is_observed(leaf.space) for leaf in leaves(trained)) else offered
 
 
 def _leaves_differ(left: Leaf, right: Leaf) -> str | None:
     if squeezed(left.space.shape) != squeezed(right.space.shape):
         return "shapes"
+    first, second = left.space, right.space
+    if isinstance(first, Columns) and isinstance(second, Columns) and first.names != second.names:
+        return "columns"
+    if isinstance(first, Categories) and isinstance(second, Categories):
+        return None if first.labels == second.labels else "categories"
     one_hot = [isinstance(x.space, spaces.Discrete | spaces.MultiDiscrete) for x in (left, right)]
     if any(one_hot):
         same = all(one_hot) and np.array_equal(left.categories(), right.categories())

@@ -1,6 +1,7 @@
 """Observations as a vector of features and, for images, a vector of bytes."""
 
 import math
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from paceline.data.spaces.candidates import CandidateRows, TooManyCandidatesError, padded, read_rows
+from paceline.data.spaces.columns import UNKNOWN, Categories
 from paceline.data.spaces.tree import CANDIDATES_KEY, Leaf, Path, Space, leaves, name_of, tuples
 from paceline.errors import EnvError
 
@@ -45,8 +47,18 @@ class Part:
         values = self.leaf.read(observation, target.shape[:-1])
         if self.codes is not None:
             target[...] = hot = values[..., self.elements] == self.codes
-            if np.count_nonzero(hot) != values.size:
+            if np.count_nonzero(hot) == values.size:
+                return
+            unknown = (values == UNKNOWN) & isinstance(self.leaf.space, Categories)
+            if np.count_nonzero(hot) + np.count_nonzero(unknown) != values.size:
                 raise ValueError(f"{values} is out of range")
+            # A new kind of customer must not stop a service. It is a blend of the known kinds.
+            target += unknown / len(self.codes)
+            warnings.warn(
+                f"{name_of(self.leaf.path) or 'The observation'} has a value that is none of "
+                f"{self.leaf.space}. The policy treats it as an average of those.",
+                stacklevel=1,
+            )
             return
         if self.is_image and values.dtype != np.uint8:
             not_bytes = values[values != np.clip(np.rint(values), 0, 255)]

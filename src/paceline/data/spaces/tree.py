@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
+from paceline.data.spaces.columns import Categories, Columns
 from paceline.errors import EnvError
 from paceline.runtime.nesting import MOST_DEPTH
 
@@ -46,7 +47,10 @@ class Leaf(NamedTuple):
     def read(self, value: Any, batch: tuple[int, ...] = ()) -> NDArray[Any]:
         """This leaf's part of a nested value, as [*batch, size]. Raises ValueError unless the
         part holds real numbers in the leaf's shape. Axes of length 1 are ignored."""
-        array, shape = np.asarray(self.pick(value)), (*batch, *self.space.shape)
+        part = self.pick(value)
+        if isinstance(self.space, Columns | Categories):
+            part = self.space.numbers(part)
+        array, shape = np.asarray(part), (*batch, *self.space.shape)
         if array.dtype == object and all(map(np.isreal, array.flat)) and None not in array:
             array = array.astype(float)
         if array.dtype.kind not in "biuf":

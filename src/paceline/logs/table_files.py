@@ -1,0 +1,103 @@
+"""Opening a file or a DataFrame with DuckDB, which works out its separators, quotes and types."""
+
+import glob
+import gzip
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from paceline.errors import FileError, OptionError, require
+from paceline.runtime.machine import usable_memory
+
+_SETTINGS = {
+    # Without its extensions, DuckDB cannot reach the network.
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+    "python_enable_replacements": False,  # or a query could name a variable of this program
+    "temp_directory": "",  # or it would spill a large log into the working folder
+}
+_PARQUET, _JSON = (".parquet", ".pq"), (".jsonl", ".ndjson", ".json")
+_SAMPLE_BYTES = 1 << 20
+
+
+@contextmanager
+def database(name: str) -> Iterator[Any]:
+    """A connection to a new, private database. Its errors become FileErrors about `name`."""
+    require("duckdb", "logs", "Reading a table")
+    import duckdb
+
+    settings: dict[str, Any] = _SETTINGS | {"memory_limit": f"{usable_memory() // 2}B"}
+    try:
+        with closing(duckdb.connect(config=settings)) as connection:
+            connection.execute("SET enable_progress_bar = false")
+            yield connection
+    except (duckdb.OutOfMemoryException, MemoryError):
+        raise OptionError(f"There is no room in memory for {name}. Give fewer rows.") from None
+    except (duckdb.Error, OSError, EOFError, UnicodeError) as error:
+        # DuckDB's first paragraph says what is wrong. The rest suggests options of its own.
+        cause = " ".join(str(error).split("\n\n")[0].split("Possible ")[0].split())
+        raise FileError(
+            f"Cannot read {name}, which should be a table in CSV (UTF-8), Parquet or JSON Lines: "
+            f"{cause[:500]}"
+        ) from None
+
+
+def is_table_file(path: Path) -> bool:
+    """Whether a file's name says that it is a table."""
+    return _suffix(path) in (".csv", ".tsv", *_PARQUET, *_JSON)
+
+
+def is_csv(source: object) -> bool:
+    return isinstance(source, Path) and _suffix(source) not in (*_PARQUET, *_JSON)
+
+
+def open_relation(connection: Any, source: Any) -> Any:
+    """A lazy DuckDB relation. A CSV file's rows are all text, and its header is one of them."""
+    if not isinstance(source, Path):
+        connection.register("given", _flat(source) if isinstance(source, Mapping) else source)
+        return connection.table("given")
+    path = glob.escape(str(source.absolute()))
+    if _suffix(source) in _PARQUET:
+        return connection.read_parquet(path, hive_partitioning=False)
+    options = {"compression": "gzip" if _is_gzip(source) else "none", "hive_partitioning": False}
+    if _suffix(source) in _JSON:
+        # From a sample, it would take a column for whole numbers, and round the later ones.
+        return connection.read_json(path, sample_size=-1, **options)
+    # Padded rows keep a short row or a title from hiding the separator, and need a single thread.
+    options |= {"null_padding": True, "parallel": False, "comment": "", "skiprows": 0}
+    return connection.read_csv(path, header=False, all_varchar=True, **options)
+
+
+def expected_rows(connection: Any, source: Any) -> float:
+    """About how many rows there are, found without reading them."""
+    if not isinstance(source, Path) or _suffix(source) in _PARQUET:
+        return float(open_relation(connection, source).aggregate("count(*)").fetchall()[0][0])
+    with source.open("rb") as file:
+        text = (gzip.GzipFile(fileobj=file) if _is_gzip(source) else file).read(_SAMPLE_BYTES)
+        size = source.stat().st_size * len(text) / max(file.tell(), 1)
+    lines = text.splitlines(keepends=True)[:-1]  # the last may be cut off
+    return size * len(lines) / max(sum(map(len, lines)), 1)
+
+
+def _is_gzip(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _flat(columns: Mapping[Any, Any]) -> dict[str, Any]:
+    """A dict of columns as DuckDB takes it: arrays of one dimension and one length."""
+    flat = {}
+    for name, values in columns.items():
+        array = np.asarray(values, None if hasattr(values, "dtype") else object)
+        if array.ndim > 1:
+            array = np.fromiter(array.reshape(len(array), -1).tolist(), object, len(array))
+        flat[str(name)] = np.ascontiguousarray(array)
+    if len(lengths := {len(array) for array in flat.values()}) != 1:
+        raise OptionError(f"The columns must have one length, and have {sorted(lengths)}.")
+    return flat
