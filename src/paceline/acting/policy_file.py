@@ -12,7 +12,7 @@ from paceline.acting.sampler import Sampler
 from paceline.data.model_spec import OWN_MODEL, ModelSpec
 from paceline.data.spaces import ActionLayout
 from paceline.data.spaces.candidates import has_sequence
-from paceline.data.spaces.fit import actions_to_keep
+from paceline.data.spaces.fit import spaces_to_keep
 from paceline.data.spaces.tree import Space
 from paceline.data.storage import read_tree, reading, write_tree
 from paceline.data.weights import Weights
@@ -91,7 +91,8 @@ class PolicyFile:
         # The mask of a Box of candidates marks its padding, which a Sequence does not have.
         unpadded = has_sequence(observations) and not has_sequence(policy.spec.observations.space)
         spec = policy.spec.fitted(observations, actions, owner)
-        kept = actions_to_keep(policy.spec.actions.space, actions)
+        trained = policy.spec.observations.space, policy.spec.actions.space
+        _, kept = spaces_to_keep(trained, (observations, actions))
         spec = replace(spec, actions=ActionLayout(kept))
         return replace(policy, spec=spec, masked=policy.masked and not unpadded)
 

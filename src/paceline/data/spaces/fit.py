@@ -45,10 +45,20 @@ def actions_differ(first: Space, second: Space) -> str | None:
     return None
 
 
-def actions_to_keep(trained: Space, offered: Space) -> Space:
-    """The action space that a policy acts in, given one that fits. A network's outputs are scaled
-    to its bounds, so a policy that has only a log's range of actions must keep that range."""
-    return trained if any(is_observed(leaf.space) for leaf in leaves(trained)) else offered
+def spaces_to_keep(
+    trained: tuple[Space, Space], offered: tuple[Space, Space]
+) -> tuple[Space, Space]:
+    """The spaces of observations and actions that a policy goes on with, given some that fit it.
+
+    A policy from a table keeps the names of its columns. If it has only the log's range of actions,
+    it keeps that range too, since its network's outputs are scaled to it.
+    """
+    observations, actions = offered
+    if isinstance(trained[0], Columns) and observations.shape == trained[0].shape:
+        observations = trained[0]
+    if any(is_observed(leaf.space) for leaf in leaves(trained[1])):
+        actions = trained[1]
+    return observations, actions
 
 
 def _leaves_differ(left: Leaf, right: Leaf) -> str | None:
