@@ -28,7 +28,7 @@ def lineup_of(observations, actions, algo, **shares):
     random, samplers = np.random.default_rng(0), []
     for version in range(3):
         parameters = random.normal(0, 0.2, len(weights.parameters)).astype(np.float32)
-        parameters[first.spec.layers.distribution] = 5 if algo == "bandit" else 0.5  # exploration
+        parameters[first.spec.layers.distribution] = (0.2, 5) if algo == "bandit" else 0.5
         samplers.append(make(replace(weights, version=version, parameters=parameters)))
     return Lineup(tuple(samplers), **shares)
 

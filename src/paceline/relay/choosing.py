@@ -146,18 +146,11 @@ def write_rule_action(table: StepTable, row: int, rule: Choice, obs: Any) -> Non
     """Ask the rule about the step in `row`, and write its action there. The rule gets the flat
     mask, which for candidates has an entry for each row of the observation."""
     count = count_rows(obs) if table.spec.observations.candidates else None
-    action = ask_rule(rule, obs, table.masks[row, :count].copy())
+    action = rule(obs, table.masks[row, :count].copy())
     try:
         write_action(table, row, action)
     except EnvError as error:
         raise EnvError(f"The rule chose an action that cannot be taken. {error}") from None
-
-
-def ask_rule(rule: Choice, obs: Any, mask: Any) -> Any:
-    try:
-        return rule(obs, mask)
-    except Exception as error:
-        raise EnvError(f"The rule raised {error!r}, so nothing was decided.") from error
 
 
 def write_action(table: StepTable, row: int, action: Any) -> None:

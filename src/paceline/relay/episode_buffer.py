@@ -44,13 +44,13 @@ def join_fragments(fragments: Sequence[Fragment], spec: ModelSpec) -> SampleBatc
     return SampleBatch(np.frombuffer(steps, step), heads, np.frombuffer(finals, step))
 
 
-def read_reward(reward: Any) -> float:
+def read_reward(reward: Any, name: str = "A reward") -> float:
     try:
         if isinstance(reward, str | bytes):
             raise TypeError
         return float(reward)
     except (TypeError, ValueError, OverflowError):
-        raise EnvError(f"A reward must be one number, not {reward!r}.") from None
+        raise EnvError(f"{name} must be one number, not {reward!r}.") from None
 
 
 class EpisodeBuffer:

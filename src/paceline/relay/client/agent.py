@@ -5,18 +5,21 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, NoReturn, Self
+from uuid import UUID
 
 import numpy as np
 
+from paceline.data.decisions import RULE_VERSION
 from paceline.data.spaces.tree import Space
 from paceline.data.storage import PathLike
 from paceline.errors import OptionError
 from paceline.relay.canary import IDLE_SECONDS, Scoreboard
 from paceline.relay.client.awaiting import RewardWaits
+from paceline.relay.client.deciding import Decider, read_id
 from paceline.relay.client.episode import (
     CLOSED,
     FORKED,
@@ -26,22 +29,27 @@ from paceline.relay.client.episode import (
     disown,
     interrupt,
 )
-from paceline.relay.client.fallback import open_fallback
+from paceline.relay.client.fallback import open_fallback, open_rule
+from paceline.relay.client.outbox import Outbox
 from paceline.relay.client.send_buffer import SendBuffer
 from paceline.wire.protocol import RelayError, require_relay
+
+Id = str | int | UUID
 
 
 @dataclass(frozen=True)
 class AgentStatus:
-    """What an Agent knows of its server and its steps."""
+    """What an Agent knows of its server and its steps. A decision by id counts as a step."""
 
     connected: bool
     overloaded: bool  # the server's queue was full at the last upload
     finished: bool  # the server has learned from all its steps, and takes no more
-    buffered: int  # steps that wait to be sent, not counting those that open episodes still hold
+    buffered: int  # steps and rewards that wait to be confirmed, but for those in open episodes
     sent: int
     dropped: int
     expired: int = 0  # steps whose reward never came; these count as dropped too
+    rewards_sent: int = 0  # these two count the calls of `Agent.reward`
+    rewards_dropped: int = 0
 
 
 class Agent:
@@ -54,6 +62,8 @@ class Agent:
         self,
         address: str,
         *,
+        rule: Callable[..., Any] | None = None,
+        rewards_only: bool = False,
         policy: str | None = None,
         observation_space: Space | None = None,
         action_space: Space | None = None,
@@ -74,6 +84,10 @@ class Agent:
 
         Args:
             address: The server's HOST:PORT.
+            rule: What decides today: a function of `obs` (and `mask`, if it has that parameter).
+                It is the first release, and plays until a policy has beaten it in a trial. It is
+                also the fallback.
+            rewards_only: The agent is only for `reward`, so it may join without the rule.
             policy: The name of the policy to play, if the server trains several.
             observation_space: If given, a server with another observation space is refused.
             action_space: If given, a server with another action space is refused.
@@ -82,7 +96,8 @@ class Agent:
             allow_no_tls: Allow a server beyond loopback without TLS, on a trusted network.
             frozen: Keep the first policy, take its likeliest actions, and send nothing.
             seed: The seed for sampling actions. By default they are unpredictable.
-            buffer_steps: The most steps that wait to be sent. Past that, the oldest are dropped.
+            buffer_steps: The most steps, decisions and rewards by id that wait to be sent, of each
+                kind. Past that, the oldest are dropped.
             timeout: Seconds to wait for the server. After that the cache or the fallback plays,
                 or an error is raised if there is neither.
             cache: A file that keeps the last released policy, to play while no server answers.
@@ -106,42 +121,109 @@ class Agent:
         self._numbers, self._seeds = itertools.count(), np.random.PCG64(seed)
         self._episodes: weakref.WeakSet[Episode] = weakref.WeakSet()
         self._lock = threading.Lock()
-        spaces = (observation_space, action_space)
+        spaces, ask = (observation_space, action_space), None if rule is None else open_rule(rule)
         connection = Connection(address, token, tls, policy, spaces, allow_no_tls=allow_no_tls)
+        # A frozen agent sends nothing, so its rule must not become the server's release.
+        connection.greeting.has_rule = rule is not None and not frozen
+        connection.greeting.rewards_only = bool(rewards_only or (rule is not None and frozen))
         # The server checks any spaces that are given. If they are not, and a fallback could play
         # instead, the policy must first show that it fits the program's observations.
-        trusted = fallback is None or all(space is not None for space in spaces)
+        player, send_buffer = (ask if fallback is None else fallback), SendBuffer(buffer_steps)
+        trusted = player is None or all(space is not None for space in spaces)
         try:
             self._shared = Shared(
                 PolicySource(cache, connection.greeting, trusted=trusted),
-                None if fallback is None else open_fallback(fallback, policy, *spaces),
+                ask,
+                None if player is None else open_fallback(player, policy, *spaces),
+                player is not None and player is ask,
                 bool(frozen),
                 RewardWaits(await_actions, await_seconds) if await_rewards else None,
                 Scoreboard(IDLE_SECONDS + (await_seconds if await_rewards else 0)),
-                SendBuffer(buffer_steps),
+                send_buffer,
+                Outbox(buffer_steps, send_buffer.has_news),
             )
+            self._decider = Decider(self._shared, seed)
             self._uploader = Uploader(connection, self._shared)
             self._uploader.start(float(timeout))
         except BaseException:
             connection.close()
             raise
+        if fallback is None and self._shared.source.has_joined:
+            # With the server there from the start, a step that does not fit is the program's
+            # mistake, and should be an error that its author sees.
+            self._shared.source.trusted = True
         if not frozen:
             _sending.add(self)
 
     @property
     def policy_version(self) -> int:
-        """The version of the released policy that the agent has, or -1 while the fallback plays."""
+        """The version of the released policy that the agent has, or -1 while the rule is the
+        release or the fallback plays."""
         source = self._shared.source
-        return source.lineup.released.version if source.ready and not source.misfit else -1
+        if not source.ready or source.misfit or source.lineup.rule_is_release:
+            return RULE_VERSION
+        return source.lineup.released.version
 
     @property
     def status(self) -> AgentStatus:
         """Whether the server is `connected`, `overloaded` or `finished`, and how many steps are
-        `buffered`, `sent`, `dropped` and `expired`."""
-        uploader, send_buffer, waits = self._uploader, self._shared.send_buffer, self._shared.waits
-        steps = (send_buffer.steps + uploader.in_flight, uploader.sent, send_buffer.dropped)
-        flags = (uploader.connected, uploader.overloaded, uploader.finished)
-        return AgentStatus(*flags, *steps, waits.expired if waits else 0)
+        `buffered`, `sent`, `dropped` and `expired`; also `rewards_sent` and `rewards_dropped`."""
+        uploader, shared, outbox = self._uploader, self._shared, self._shared.outbox
+        return AgentStatus(
+            uploader.connected,
+            uploader.overloaded,
+            uploader.finished,
+            buffered=uploader.unsent(),
+            sent=uploader.sent + outbox.decisions_sent,
+            dropped=shared.send_buffer.dropped + outbox.decisions_dropped,
+            expired=shared.waits.expired if shared.waits else 0,
+            rewards_sent=outbox.rewards_sent,
+            rewards_dropped=outbox.rewards_dropped,
+        )
+
+    def decide(self, id: Id, obs: Any, mask: Any = None) -> Any:
+        """Make a decision of one step. Its reward comes later, by `reward` from any agent.
+
+        Args:
+            id: Names the decision, and no other: a whole number, a UUID, or text of up to 128
+                characters.
+            obs: A raw value of the observation space, in which lists will do for arrays.
+            mask: The legal choices, as for `Episode.act`.
+
+        Returns:
+            A value of the action space.
+        """
+        if self._sends():
+            return self._decider.decide(id, obs, mask)
+        read_id(id)
+        return self.episode().act(obs, mask)
+
+    def reward(self, id: Id, reward: float, **metrics: float) -> None:
+        """Give a decision its reward. Only the first reward of a decision counts.
+
+        Args:
+            id: The id that `decide` or `record` was given, in this process or in any other.
+            reward: A finite number.
+            **metrics: Other numbers about the outcome. Each of the server's guardrails is required.
+        """
+        if self._sends():
+            self._decider.reward(id, reward, metrics)
+
+    def record(
+        self, id: Id, obs: Any, action: Any, mask: Any = None, *, probability: float | None = None
+    ) -> None:
+        """Report a decision that the program made itself, in place of calling `decide`.
+
+        Args:
+            id: Names the decision, as for `decide`.
+            obs: A raw value of the observation space.
+            action: The value of the action space that the program chose.
+            mask: The legal choices, as for `Episode.act`.
+            probability: The chance that the program had of choosing this action, if it is known.
+                It goes into the recording, where `estimate` uses it.
+        """
+        if self._sends():
+            self._decider.record(id, obs, action, mask, probability)
 
     def episode(self) -> Episode:
         """Begin an episode. Any number may be open at once. An episode that is garbage-collected
@@ -174,7 +256,7 @@ class Agent:
         return act_together(self._shared, episodes, observations, masks)
 
     def close(self, timeout: float = 5.0) -> None:
-        """Send all remaining steps, those of open episodes too, and disconnect.
+        """Send all remaining steps and rewards, those of open episodes too, and disconnect.
 
         Args:
             timeout: Seconds to keep trying. Steps that are unsent by then are dropped and logged.
@@ -201,6 +283,12 @@ class Agent:
 
     def __reduce__(self) -> NoReturn:
         raise RelayError("An Agent cannot be copied or pickled. Make one in each process.")
+
+    def _sends(self) -> bool:
+        """False for a frozen agent. Raises an error for one that cannot be used any more."""
+        if self._refusal:
+            raise RelayError(self._refusal)
+        return not self._shared.frozen
 
     def _disown(self) -> None:
         """Make this agent refuse all use in a forked child, where its gRPC channel is unsafe."""

@@ -51,6 +51,12 @@ class PolicyCache:
         self._unusable = True
         log.warning("The cache %s is not used: %s", self.path, reason)
 
+    def clear(self) -> None:
+        """Delete the file, since no policy is released: the rule is."""
+        with writing(self.path), self._lock:
+            self._set_aside_if_unusable()
+            self.path.unlink(missing_ok=True)
+
     def write(self, joined: pb.JoinReply, policy: PolicyState) -> None:
         """Store the policy and `joined`, which is the server's JoinReply without its weights."""
         tree = {
@@ -59,7 +65,10 @@ class PolicyCache:
             "joined": np.frombuffer(joined.SerializeToString(), np.uint8),
         }
         with writing(self.path), self._lock:
-            if self._unusable and self.path.exists():
-                self.path.replace(f"{self.path}.unusable")
-            self._unusable = False
+            self._set_aside_if_unusable()
             write_tree(self.path, KIND, tree)
+
+    def _set_aside_if_unusable(self) -> None:
+        if self._unusable and self.path.exists():
+            self.path.replace(f"{self.path}.unusable")
+        self._unusable = False

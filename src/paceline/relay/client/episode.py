@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 from paceline.acting.players import Choice
 from paceline.data.decisions import Side
 from paceline.data.sample_batch import Ending
-from paceline.relay.canary import Assignment, Scoreboard
+from paceline.relay.canary import NEEDS_RULE, Assignment, Lineup, Scoreboard
 from paceline.relay.choosing import read_probability
 from paceline.relay.client.awaiting import AwaitingBuffer, RewardWaits
 from paceline.relay.client.fallback import Fallback
+from paceline.relay.client.outbox import Outbox
 from paceline.relay.client.send_buffer import SendBuffer
 from paceline.relay.episode_buffer import EpisodeBuffer, read_reward
 from paceline.wire.protocol import RelayError
@@ -36,17 +37,29 @@ _ENDED = (
 
 @dataclass(frozen=True)
 class Shared:
-    """What the episodes of one agent have in common."""
+    """What the episodes and the decisions of one agent have in common."""
 
     source: "PolicySource"
+    rule: Choice | None
     fallback: Fallback | None
+    rule_is_fallback: bool
     frozen: bool
     waits: RewardWaits | None
     scoreboard: Scoreboard
     send_buffer: SendBuffer
+    outbox: Outbox
     # The buffers and locks of episodes that were garbage-collected without an ending. They are sent
     # later, since `__del__` may run in a thread that holds the send buffer's lock, and deadlock.
     orphans: deque[tuple[EpisodeBuffer, threading.Lock]] = field(default_factory=deque)
+
+    def can_play(self, lineup: Lineup) -> bool:
+        """False for an agent without a rule, once the rule has become the release."""
+        return self.rule is not None or not lineup.rule_is_release
+
+    def open_fallback(self) -> Choice:
+        if self.fallback is None:
+            raise RelayError(NEEDS_RULE)  # in any other case, such an agent has a policy to play
+        return self.fallback()
 
     def end_orphans(self) -> None:
         """End the orphans as terminated, since no reward can reach them any more."""
@@ -82,9 +95,10 @@ class Episode:
 
     @property
     def released(self) -> bool:
-        """Whether the released policy plays this episode, and not a canary or the fallback."""
-        side = self._assignment.side if self._assignment else None
-        return side is Side.RELEASED and not self._shared.source.misfit
+        """Whether the release plays this episode, and not a canary or the fallback."""
+        shared, side = self._shared, self._assignment.side if self._assignment else None
+        plays = side is Side.RELEASED and not shared.source.misfit
+        return plays and shared.can_play(shared.source.lineup)
 
     def act(self, obs: Any, mask: Any = None) -> Any:
         """Choose an action for an observation, and record the step.
@@ -105,7 +119,9 @@ class Episode:
             if self._refusal or not buffer:  # a call shows in so short a path, so usually skip it
                 buffer = self._open()
             if buffer and (source.trusted or source.fits(obs, mask)):
-                return buffer.act(source.lineup, obs, mask)
+                lineup = source.lineup
+                if shared.can_play(lineup):
+                    return buffer.act(lineup, obs, mask)
             action = self._fallback(obs, mask)
             self._skip()
             return action
@@ -172,8 +188,7 @@ class Episode:
 
     @cached_property
     def _fallback(self) -> Choice:
-        assert self._shared.fallback
-        return self._shared.fallback()
+        return self._shared.open_fallback()
 
     def _open(self) -> EpisodeBuffer | None:
         """The episode's buffer, which is made as soon as the agent has a policy."""
@@ -191,13 +206,17 @@ class Episode:
                 shared.send_buffer.put,
                 shared.frozen,
                 self._steps,
+                shared.rule,
             )
             self._assignment = self._buffer.assignment
         return self._buffer
 
     def _skip(self) -> None:
-        """Count a step as dropped, because the agent has no policy that fits the program yet."""
-        self._steps, self._buffer = self._steps + 1, None
+        """Count a step as dropped, because the agent has nothing from the server to play it with.
+        Any earlier steps are sent first, since the episode cannot go on from them."""
+        buffer, self._steps, self._buffer = self._buffer, self.steps + 1, None
+        if buffer:
+            buffer.interrupt()
         if not self._shared.frozen:
             self._shared.send_buffer.count_lost(1)
 
@@ -240,7 +259,8 @@ def act_together(
         for episode in sorted(distinct, key=id):  # one order of locking rules out a deadlock
             locks.enter_context(episode._lock)
         buffers = list(filter(None, map(Episode._open, episodes)))
-        if len(buffers) < len(episodes) or not all(map(shared.source.fits, observations, masks)):
+        fit = len(buffers) == len(episodes) and all(map(shared.source.fits, observations, masks))
+        if not (buffers and fit and shared.can_play(lineup := shared.source.lineup)):
             actions = [
                 episode._fallback(obs, mask)
                 for episode, obs, mask in zip(episodes, observations, masks, strict=True)
@@ -249,5 +269,5 @@ def act_together(
                 episode._skip()
             return actions
         for buffer, obs, mask in zip(buffers, observations, masks, strict=True):
-            buffer.stage(obs, mask)
-        return EpisodeBuffer.act_on_staged(buffers, shared.source.lineup)[0]
+            buffer.stage_turn(lineup, obs, mask)
+        return EpisodeBuffer.act_on_staged(buffers, lineup)[0]

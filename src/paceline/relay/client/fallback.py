@@ -1,21 +1,48 @@
-"""The player that an agent falls back on until it has a policy."""
+"""The user's own players: an agent's rule, and what it falls back on until it has a policy."""
 
 import copy
+import reprlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from paceline.acting.players import Choice, as_choice, spec_for_players
 from paceline.acting.policy import Policy
 from paceline.acting.policy_file import PolicyFile
 from paceline.data.model_spec import SOLE_AGENT
+from paceline.data.spaces.candidates import count_rows
 from paceline.data.spaces.tree import Space
-from paceline.errors import OptionError
+from paceline.errors import EnvError, OptionError
 from paceline.runs.policies import load_player
 from paceline.runtime.imports import has_parameter
 
 # Makes the player of one episode. Each episode needs its own, since a policy may be recurrent.
 Fallback = Callable[[], Choice]
+
+
+def open_rule(rule: Any) -> Callable[..., Any]:
+    """The `rule` argument of an Agent as a function of `obs` and `mask`, whose errors say whose
+    they are."""
+    if not callable(rule):
+        raise OptionError(
+            "rule must be a function from an observation to an action, such as a policy's `act`, "
+            f"not {reprlib.repr(rule)}."
+        )
+    takes_mask = has_parameter(rule, "mask")
+
+    def ask(obs: Any, mask: Any) -> Any:
+        try:
+            if not takes_mask:
+                return rule(obs)
+            if mask is None and (rows := count_rows(obs)):  # no server has told the spaces yet
+                mask = np.ones(rows, bool)
+            return rule(obs, mask=mask)
+        except Exception as error:
+            raise EnvError(f"The rule raised {error!r}, so nothing was decided.") from error
+
+    return ask
 
 
 def open_fallback(

@@ -49,10 +49,12 @@ class PolicySource:
 
     lineup: Lineup
     terms: pb.Terms
+    takes_decisions: bool  # whether the terms allow decisions by id
 
     def __init__(self, cache: PathLike | None, greeting: pb.JoinRequest, *, trusted: bool) -> None:
         """`trusted` says that the policy's spaces need no check against the program's steps."""
         self.ready, self.trusted, self._refused_a_step = False, trusted, False
+        self.has_joined = False  # whether the terms are a server's own word, and not the cache's
         self._cache = None if cache is None else PolicyCache(cache)
         self._unsaved, self._saved_at, self._warn = False, -math.inf, Throttle(log.warning)
         if self._cache and self._cache.path.exists():
@@ -64,10 +66,12 @@ class PolicySource:
 
     @property
     def trained_run(self) -> str:
-        """The id of the run that trained the released policy, or "" if that is still random."""
-        if self.ready and (self.lineup.released.version > 0 or not self._joined.from_scratch):
-            return self._joined.run
-        return ""
+        """The id of the run that trained the released policy, or "" if that is still random
+        or the rule is the release."""
+        if not self.ready or self.lineup.rule_is_release:
+            return ""
+        is_trained = self.lineup.released.version > 0 or not self._joined.from_scratch
+        return self._joined.run if is_trained else ""
 
     @property
     def misfit(self) -> bool:
@@ -109,13 +113,14 @@ class PolicySource:
                 self.lineup.released.version,
             )
         self._adopt(reply)
-        self._unsaved = True
+        self._unsaved = self.has_joined = True
         self.save(at_once=True)
 
     @_reading_policy()
     def update(self, reply: pb.ExchangeReply) -> None:
+        rule_was_release = self.lineup.rule_is_release
         self._take(reply, self.lineup.samplers)
-        if reply.HasField("weights"):
+        if reply.HasField("weights") or self.lineup.rule_is_release != rule_was_release:
             self._unsaved = True
             self.save(at_once=reply.HasField("canary"))
 
@@ -129,7 +134,10 @@ class PolicySource:
         if self._cache and self._unsaved and due:
             self._saved_at = time.monotonic()
             try:
-                self._cache.write(self._joined, self._released)
+                if self.lineup.rule_is_release:
+                    self._cache.clear()
+                else:
+                    self._cache.write(self._joined, self._released)
                 self._unsaved = False
             except FileError as error:
                 self._warn("cache", f"The cache is out of date. {error}")
@@ -157,6 +165,7 @@ class PolicySource:
         self._joined.ClearField("weights")
         self._joined.ClearField("canary")
         self.terms = self._joined.terms
+        self.takes_decisions = self.terms.HasField("default_reward")
         self._take(reply, ())
         self.ready = True
 

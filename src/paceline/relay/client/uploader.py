@@ -15,7 +15,8 @@ from paceline.relay.episode_buffer import join_fragments
 from paceline.relay.throttle import Throttle
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.codec import encode_fragments
-from paceline.wire.protocol import ENVELOPE_BYTES, CallError
+from paceline.wire.decisions import encode_decisions, encode_rewards
+from paceline.wire.protocol import ENVELOPE_BYTES, NO_DEFAULT_REWARD, CallError
 
 log = logging.getLogger("paceline.agent")
 
@@ -36,6 +37,7 @@ class Uploader:
         self.sent = self.in_flight = 0
         self._connection, self._address, self._shared = connection, connection.address, shared
         self._source, self._send_buffer = shared.source, shared.send_buffer
+        self._outbox, self._dropped_by_id = shared.outbox, 0
         self._caller = pb.Caller(client=secrets.token_hex(16))
         self._upload: pb.Fragments | None = None  # kept for resending until the server takes it
         self._expired_in_flight, self._scored_at = 0, 0.0
@@ -65,7 +67,7 @@ class Uploader:
         """Send what is buffered, for at most `seconds`."""
         self._closing.set()
         self._send_buffer.has_news.set()
-        if self._thread.is_alive() and (self.connected or self._unsent()):
+        if self._thread.is_alive() and (self.connected or self.unsent()):
             self._thread.join(seconds)
         self._stopped.set()
         self._connection.close()
@@ -75,6 +77,13 @@ class Uploader:
         self._source.save(at_once=True)
         if lost := self._discard():
             log.warning("Closed with %d steps that %s has not taken.", lost, self._address)
+        if lost := self._outbox.discard():
+            log.warning(
+                "Closed with %d decisions and rewards that %s has not taken.", lost, self._address
+            )
+
+    def unsent(self) -> int:
+        return self.in_flight + self._send_buffer.steps + self._outbox.unconfirmed
 
     def _run(self) -> None:
         wait = pause = _SHORTEST_WAIT
@@ -84,10 +93,12 @@ class Uploader:
                 self._shared.waits.expire_overdue()
             self._source.save()
             self._send_buffer.has_news.clear()
-            if self._closing.is_set() and (self.finished or not self._unsent()):
+            self._warn_of_drops()
+            if self.finished:
                 self._discard()
+            if self._closing.is_set() and not self.unsent():
                 with suppress(CallError, ValueError):  # a closed channel raises ValueError
-                    self._send_scores(closing=True)
+                    self._say_goodbye()
                 return
             sequence = self._caller.sequence
             if self._try_exchange():
@@ -96,7 +107,7 @@ class Uploader:
                 idle = sequence == self._caller.sequence
                 pause = min(4 * pause, _POLL_SECONDS) if idle else _SHORTEST_WAIT
                 self._closing.wait(_GATHER_SECONDS)
-                if not (self._unsent() or self._closing.is_set()):
+                if not (self.unsent() or self._closing.is_set()):
                     self._send_buffer.has_news.wait(pause)
             else:
                 # Wait for a random time, so that a server's agents do not all come back at once.
@@ -117,8 +128,9 @@ class Uploader:
             return self._exchange()
         except Exception as error:  # log it and retry, since nobody would see this thread die
             if self.connected and _status_of(error) == "INVALID_ARGUMENT":
-                self._warn("refusal", f"refused {self.in_flight} steps: {error}")
-                self._settle(lost=self.in_flight)
+                steps = self.in_flight + sum(map(len, self._outbox.parcel or ()))
+                self._warn("refusal", f"refused {steps} steps: {error}")
+                self._drop_upload()
             else:
                 self._note_outage(error)
             return False
@@ -128,7 +140,9 @@ class Uploader:
         self._source.stop_canary()
         kind = "lost" if _status_of(error) in PASSING else "unusable"
         if not (self._stopped.is_set() or (self.finished and kind == "lost")):
-            player = "last policy" if self._source.ready and not self._source.misfit else "fallback"
+            source, player = self._source, "rule" if self._shared.rule_is_fallback else "fallback"
+            if source.ready and not source.misfit:
+                player = "rule" if source.lineup.rule_is_release else "last policy"
             reason = str(error) if isinstance(error, PacelineError) else repr(error)
             self._warn(kind, f"cannot be used, so the {player} acts meanwhile: {reason}")
 
@@ -136,32 +150,28 @@ class Uploader:
         self._source.join(reply, in_use=in_use)
         self._caller.server, self._caller.policy = reply.server, reply.policy
         self.connected, self.finished = True, False
+        # From now on the agent sees for itself when the rule is the release. If it has none, it
+        # must still be able to join again, to deliver what it holds.
+        self._connection.greeting.rewards_only |= not self._connection.greeting.has_rule
 
     def _exchange(self) -> bool:
-        lineup, limit = self._source.lineup, self._source.terms.max_message_bytes
-        if self.finished:
-            self._discard()
-        elif self._upload is None and self._send_buffer.steps:
-            fragments = self._send_buffer.take(self._room)
-            self.in_flight = sum(fragment.length for fragment in fragments)
-            batch = join_fragments(fragments, lineup.released.spec)
-            self._upload = encode_fragments(batch)
-            self._expired_in_flight = int((batch.steps["sources"] == Source.EXPIRED.value).sum())
-            self._caller.sequence += 1
-        request = pb.ExchangeRequest(
-            caller=self._caller,
-            version=lineup.released.version,
-            held=[sampler.version for sampler in lineup.samplers],
-            fragments=self._upload,
-        )
-        if request.ByteSize() > limit:  # the server has restarted with a lower limit
-            self._settle(lost=self.in_flight)
+        if self._outbox.unconfirmed and not self._source.takes_decisions:
+            self._outbox.discard()
+            self._warn("terms", f"takes no decisions, so they are dropped. {NO_DEFAULT_REWARD}")
+        if self._upload is None and self._outbox.parcel is None:
+            self._begin_upload()
+        request = self._request()
+        if self._source.takes_decisions:
+            request.unsent_age = self._outbox.age()
+        if request.ByteSize() > self._source.terms.max_message_bytes:
+            self._drop_upload()  # the server has restarted with a lower limit
             return True
         reply = self._connection.call("Exchange", request, pb.ExchangeReply)
+        self._outbox.settle(taken=True)  # the reply's `intake` is only about fragments
         self._source.update(reply)
         self.finished = reply.intake == pb.FINISHED
         if self._upload is None or self.finished:
-            return not self.finished
+            return not self.finished or self._source.takes_decisions
 
         self.overloaded = reply.intake != pb.TAKEN
         if reply.intake == pb.FULL:
@@ -176,10 +186,43 @@ class Uploader:
         self._settle(lost=reply.too_old + self._expired_in_flight)
         return True
 
+    def _begin_upload(self) -> None:
+        """Take what waits to be sent. It keeps its sequence number, however often it is resent."""
+        spec = self._source.lineup.released.spec
+        if self._send_buffer.steps:
+            fragments = self._send_buffer.take(self._room)
+            self.in_flight = sum(fragment.length for fragment in fragments)
+            batch = join_fragments(fragments, spec)
+            self._upload = encode_fragments(batch)
+            self._expired_in_flight = int((batch.steps["sources"] == Source.EXPIRED.value).sum())
+        left = self._room - (0 if self._upload is None else self._upload.ByteSize())
+        self._outbox.pack(spec, left, at_least_one=self._upload is None)
+        if self._upload is not None or self._outbox.parcel is not None:
+            self._caller.sequence += 1
+
+    def _request(self) -> pb.ExchangeRequest:
+        lineup, (decisions, rewards) = self._source.lineup, self._outbox.parcel or ([], [])
+        return pb.ExchangeRequest(
+            caller=self._caller,
+            version=lineup.released.version,
+            held=[sampler.version for sampler in lineup.samplers],
+            fragments=self._upload,
+            decisions=encode_decisions(decisions, lineup.released.spec) if decisions else None,
+            rewards=encode_rewards(rewards),
+            knows_rules=True,
+        )
+
+    def _say_goodbye(self) -> None:
+        """Tell the server to wait for no more scores or rewards from this agent."""
+        self._send_scores(closing=True)
+        if self.connected and self._source.takes_decisions:
+            self._connection.call("Exchange", self._request(), pb.ExchangeReply)
+
     def _send_scores(self, *, closing: bool = False) -> None:
         due = closing or time.monotonic() - self._scored_at >= _SHORTEST_WAIT
         if self.connected and due and self._source.lineup.trial:
             request = pb.ScoreRequest(caller=self._caller, trial=self._source.lineup.trial)
+            request.plays_rule = self._shared.rule is not None
             self._shared.scoreboard.fill(request, self._room // _SCORE_BYTES)
             if closing:
                 request.ClearField("open_age")
@@ -190,8 +233,9 @@ class Uploader:
     def _room(self) -> int:
         return min(_UPLOAD_BYTES, self._source.terms.max_message_bytes - ENVELOPE_BYTES)
 
-    def _unsent(self) -> int:
-        return self.in_flight + self._send_buffer.steps
+    def _drop_upload(self) -> None:
+        self._settle(lost=self.in_flight)
+        self._outbox.settle(taken=False)
 
     def _settle(self, lost: int) -> None:
         """Forget the upload in flight. Count `lost` of its steps as dropped, and the rest sent."""
@@ -205,6 +249,13 @@ class Uploader:
         lost = self.in_flight
         self._settle(lost)
         return lost
+
+    def _warn_of_drops(self) -> None:
+        decisions, rewards = self._outbox.decisions_dropped, self._outbox.rewards_dropped
+        if decisions + rewards > self._dropped_by_id:
+            self._dropped_by_id = decisions + rewards
+            news = f"{decisions:,} decisions and {rewards:,} rewards so far, which are dropped."
+            self._warn("dropped", f"has not taken {news} Raising buffer_steps keeps more of them.")
 
     def _warn(self, kind: str, news: str) -> None:
         self._throttle(kind, f"The server at {self._address} {news}")
