@@ -156,7 +156,7 @@ def write_rule_action(table: StepTable, row: int, rule: Choice, obs: Any) -> Non
 def write_action(table: StepTable, row: int, action: Any) -> None:
     """Write a value of the action space into the step in `row`, whose mask must allow it."""
     layout, space = table.spec.actions, table.spec.actions.space
-    is_plain_choice = isinstance(space, Discrete) and isinstance(action, int | np.integer)
+    is_plain_choice = type(space) is Discrete and isinstance(action, int | np.integer)
     # This shortcut takes a tenth of the time, which matters since it is on every decision's path.
     if is_plain_choice and 0 <= (choice := int(action) - int(space.start)) < layout.logits:  # type: ignore[attr-defined]
         table.actions[row, 0], legal = choice, table.masks[row, choice]

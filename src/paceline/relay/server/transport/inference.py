@@ -298,5 +298,5 @@ def _pack(layout: ActionLayout, action: Any) -> list[pb.Tensor]:
             dtype: Any = np.promote_types(space.dtype, np.float32)
         else:  # int32 where the values fit, since JavaScript reads 64-bit integers only as BigInt
             dtype = np.int32 if np.abs(part.mapping[2:]).max() < 2**31 else np.int64
-        tensors.append(pack(np.asarray(part.leaf.pick(action), dtype)))
+        tensors.append(pack(part.leaf.read(action).astype(dtype).reshape(space.shape)))
     return tensors
