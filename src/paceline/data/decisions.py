@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -40,7 +40,7 @@ class Decision(NamedTuple):
     versions: Sequence[int]  # that each side played
 
 
-# How a decision was made. Journals and ledgers store these records, so the layout must not change.
+# How a decision was made. Ledgers store these records, so the layout must not change.
 CHOICE = np.dtype(
     [
         ("time", "<f8"),
@@ -72,6 +72,8 @@ class Settled:
     choices: Records  # a CHOICE for each
     rewarded: Flags  # False where no reward came, so that the step has `default_reward`
     metrics: list[Mapping[str, float]]
+    # Their places in the server's ledger, which rise. They are the episodes' numbers too.
+    keys: NDArray[np.int64] = field(default_factory=lambda: np.zeros(1, np.int64))
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -84,7 +86,7 @@ class Settled:
     def batch(self) -> SampleBatch:
         """The decisions as episodes of one step."""
         batch = SampleBatch.of_episodes(self.steps, np.arange(len(self)))
-        batch.heads["returns"] = self.steps["rewards"]
+        batch.heads["returns"], batch.heads["episodes"] = self.steps["rewards"], self.keys
         return batch
 
 

@@ -14,6 +14,7 @@ BLOCK_STEPS = 1000  # by default, a long episode is reassigned to a version ever
 # Observations, rewards and samples stay within this, so that float32 can hold their squares.
 LARGEST_NUMBER = 1e12
 ENVELOPE_BYTES = 2048  # bytes reserved for everything in a request other than its steps
+LONGEST_FRAGMENT = 100_000
 LONGEST_ID, LONGEST_METRIC, MOST_METRICS = 128, 64, 32
 NO_DEFAULT_REWARD = (
     "Decisions by id need the server's option default_reward, which a decision gets if no reward "

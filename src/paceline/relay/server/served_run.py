@@ -15,8 +15,10 @@ from paceline.relay.server.intake.journal import (
     Journal,
     SequenceTracker,
 )
+from paceline.relay.server.intake.ledger import Ledger
 from paceline.relay.server.intake.recording import Recording
 from paceline.relay.server.intake.served_policy import ServedPolicy
+from paceline.relay.server.intake.settling import Settler
 from paceline.relay.server.releases.decisions import Releases
 from paceline.relay.server.releases.folder import ReleaseFolder
 from paceline.relay.server.settings import Settings
@@ -80,12 +82,20 @@ class ServedRun:
         recording = None
         if options.record:
             recording = Recording(folder.episodes, run.specs, options.max_record_mb)
+        if options.default_reward is not None:
+            for name, policy in self.policies.items():
+                path = policy_folder(folder.root / "ledger", name) / "decisions.sqlite"
+                policy.ledger = Ledger(path, name, policy.spec, policy.terms, recording)
+                services.callback(policy.ledger.file.close)
         left, warn = options.steps - self._state.counters.steps, self._log.warn
         self.collector = RemoteCollector(
             self.policies, sequences, self._journal, recording, left, self._between_updates, warn
         )
         services.callback(self.collector.flush_recording)
         self._recover(backlog, restored)
+        for policy in self.policies.values():
+            if policy.ledger:
+                services.callback(Settler(policy, policy.ledger, self.collector, recording).close)
         self.service = services.enter_context(closing(Service(self.collector, options.seed)))
         self.http_ports.start(self.service, self.port.refusals)
         self.port.start(self.service)
@@ -140,7 +150,7 @@ class ServedRun:
         # With `canary` at 1, a crash sets agents back to the latest checkpoint. Early in a run that
         # is a random policy, so checkpoint whenever the number of updates has doubled.
         doubled = options.canary == 1 and self._state.counters.updates > 2 * log.saved_updates
-        if decided or doubled or self._journal.needs_checkpoint(max(options.checkpoint_every, 1.0)):
+        if decided or doubled or self.collector.needs_checkpoint(max(options.checkpoint_every, 1.0)):
             log.save()
         if options.canary < 1:  # a trial may have begun, and the trial count must survive a crash
             for policy in self.policies.values():

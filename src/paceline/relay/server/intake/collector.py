@@ -2,6 +2,7 @@
 
 The threads that answer clients call `submit`, which puts an upload in the journal, the recording
 and its policy's queue. The training thread calls `receive`, which takes batches from the queues.
+Decisions by id reach the same queues from the ledger, through `take_decisions`.
 """
 
 import threading
@@ -54,7 +55,7 @@ class RemoteCollector:
         self._journal, self._housekeeping = journal, housekeeping
         self._steps_left, self._recording = steps_left, recording
         self._reported_drops, self._heard_at, self._closed = 0, 0.0, False
-        self._changed = threading.Condition()
+        self._changed, self._saved_at = threading.Condition(), time.monotonic()
 
     def submit(self, upload: Upload) -> tuple[pb.Intake, int]:
         """Store and queue an upload. Returns what became of it, and how many steps were too old.
@@ -103,16 +104,36 @@ class RemoteCollector:
             if queue.full:
                 queue.dropped["no_room"] += len(batch)
                 return pb.FULL, 0
-            policy.received += len(batch)
             policy.returns.add(batch, policy.releases.served)
             queue.dropped["expired"] += expired
-            learnable = policy.learnable(batch)
-            too_old = policy.enqueue(learnable)
+            too_old = self._enqueue(policy, batch)
             self.sequences.note(client, sequence)
-            if len(learnable):
-                self._heard_at = time.monotonic()
-                self._changed.notify()
         return pb.CROWDED if crowded else pb.TAKEN, too_old
+
+    def take_decisions(self, policy: ServedPolicy, skipped: int = 0) -> None:
+        """Queue settled decisions while there is room. The rest wait in the ledger. Only one
+        thread at a time may call this for a policy. `skipped` is as in `recover`."""
+        while policy.ledger and policy.queued_key < policy.ledger.settled:
+            with self._changed:
+                policy.queue.make_room()
+                room = policy.queue.capacity - policy.queue.steps
+                if self.finished or self._closed or room <= 0:
+                    return
+            if not (settled := policy.ledger.read_settled(policy.queued_key, room)):
+                return
+            with self._changed:
+                self._enqueue(policy, settled.batch(), skipped)
+                policy.queued_key = int(settled.keys[-1])
+
+    def _enqueue(self, policy: ServedPolicy, batch: SampleBatch, skipped: int = 0) -> int:
+        """Call with the lock held. Returns how many steps were too old."""
+        policy.received += len(batch)
+        learnable = policy.learnable(batch, skipped)
+        too_old = policy.enqueue(learnable, skipped)
+        if len(learnable):
+            self._heard_at = time.monotonic()
+            self._changed.notify()
+        return too_old
 
     def _warn_of_waste(self, policy: ServedPolicy, batch: SampleBatch) -> None:
         if not (self._recording or policy.replays or batch.sampled.all()):
@@ -212,17 +233,26 @@ class RemoteCollector:
             self._closed = True
             self._changed.notify_all()
 
+    def needs_checkpoint(self, seconds: float) -> bool:
+        """Whether a checkpoint is due, so that the journal and the ledgers may forget steps."""
+        unsaved = any(policy.queued_key > policy.saved_key for policy in self.policies.values())
+        overdue = unsaved and time.monotonic() - self._saved_at >= seconds
+        return overdue or self._journal.needs_checkpoint(seconds)
+
     @contextmanager
     def checkpointing(self, backlog: Backlog) -> Iterator[None]:
         """Put the queues in `backlog` while the caller writes a checkpoint. Afterwards, delete the
         journal entries that the checkpoint has made needless."""
         with self._changed:
             backlog.mark, backlog.pieces = self._journal.mark(), []
+            backlog.keys = {name: policy.queued_key for name, policy in self.policies.items()}
             waiting = {name: queue.waiting() for name, queue in self._queues.items()}
         for name, batches in waiting.items():
             backlog.add(name, batches)
         yield
-        backlog.pieces = []
+        backlog.pieces, self._saved_at = [], time.monotonic()
+        for name, key in backlog.keys.items():
+            self.policies[name].saved_key = key
         if self.flush_recording():
             self._journal.delete_before(backlog.mark)
 
@@ -233,16 +263,18 @@ class RemoteCollector:
             if upload := self._decode(piece.tobytes()):
                 self.policies[upload.policy].enqueue(upload.batch, skipped[upload.policy])
         backlog.pieces, recording = [], self._recording
-        unrecorded = {n: recording.first_unrecorded(n) for n in self.policies} if recording else {}
         for number, entry in self._journal.read(backlog.mark):
             if upload := self._decode(entry):
                 name, client, sequence, batch = upload
                 self.sequences.note(client, sequence, present=False)
-                if recording and number >= unrecorded[name]:
+                if recording and number >= recording.marks[name].uploads:
                     recording.add(number, upload)
                 if number >= backlog.mark:
                     policy = self.policies[name]
                     policy.enqueue(policy.learnable(batch, skipped[name]), skipped[name])
+        for name, policy in self.policies.items():
+            policy.queued_key = policy.saved_key = backlog.keys.get(name, 0)
+            self.take_decisions(policy, skipped[name])
         self.flush_recording()
 
     def _decode(self, stored: bytes) -> Upload | None:

@@ -23,9 +23,9 @@ from numpy.typing import NDArray
 from paceline.data.model_spec import ModelSpec
 from paceline.data.sample_batch import SampleBatch
 from paceline.data.storage import reading, writing
-from paceline.relay.server.intake.served_policy import LONGEST_FRAGMENT
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.codec import decode_fragments, encode_fragments
+from paceline.wire.protocol import LONGEST_FRAGMENT
 
 FILE_MODE, FOLDER_MODE = 0o600, 0o700  # only the server's user may read what agents have sent
 MOST_CLIENTS = 10_000
@@ -154,6 +154,7 @@ class Backlog:
     def __init__(self) -> None:
         self.mark = 0
         self.pieces: list[NDArray[np.uint8]] = []  # encoded uploads
+        self.keys: dict[str, int] = {}  # for each policy, the last decision by id that was queued
 
     def add(self, policy: str, batches: list[SampleBatch]) -> None:
         start = size = 0
@@ -165,10 +166,11 @@ class Backlog:
                 start, size = stop, 0
 
     def describe(self) -> dict[str, Any]:
-        return {"mark": self.mark, "queued": self.pieces}
+        return {"mark": self.mark, "queued": self.pieces, "keys": list(self.keys.items())}
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         self.mark, self.pieces = int(saved["mark"]), list(saved["queued"])
+        self.keys = dict(saved.get("keys", ()))
 
 
 class SequenceTracker:

@@ -1,5 +1,6 @@
 """Writing the steps that a server receives to Parquet files, for the option `record`."""
 
+import bisect
 import math
 import threading
 import time
@@ -9,16 +10,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
+from paceline.data.decisions import Settled
 from paceline.data.model_spec import ModelSpec
-from paceline.data.sample_batch import Ending, SampleBatch
-from paceline.data.sources import Source, encode_versions
-from paceline.data.spaces.tree import leaves, name_of
 from paceline.data.storage import FORMAT, PARTIAL_SUFFIX, reading, write_atomically, writing
 from paceline.errors import FileError, require
 from paceline.relay.server.intake.journal import FILE_MODE, FOLDER_MODE, Upload
+from paceline.relay.server.intake.recording_columns import (
+    table_of_decisions,
+    table_of_uploads,
+    with_decision_columns,
+)
 from paceline.runs.folder import policy_folder
 from paceline.runtime.files import despite_readers
 
@@ -26,9 +27,16 @@ from paceline.runtime.files import despite_readers
 # would make each upload wait longer.
 _FILE_BYTES, _FILE_WRITES = 1 << 19, 1000
 # Only these columns are dictionary-encoded. Trying it on the others would dominate a write's time.
-_REPETITIVE = ["client", "episode", "step", "version"]
+_REPETITIVE = ["client", "episode", "step", "version", "side"]
 _STAGED = ".staged"  # readers of Parquet skip names that begin with a dot
-_UPLOADS = b"uploads"  # metadata key; its value is the journal number of a file's last upload + 1
+
+
+class Marks(NamedTuple):
+    """How far a policy's recording has come. Each file's metadata holds these, as of its end."""
+
+    uploads: int = 0  # the journal number of the last upload + 1
+    decisions: int = 0  # the ledger's key of the last decision by id
+    decisions_before: int = 0  # the same, as of the file's beginning
 
 
 class _Growing(NamedTuple):
@@ -59,20 +67,15 @@ class Recording:
             for leftover in list(folder.glob(f"*/*{PARTIAL_SUFFIX}")):
                 leftover.unlink()
             files = sorted(folder.glob("*/*.parquet"), key=lambda file: file.name)
+            _add_missing_columns(files)
             self._sizes = OrderedDict((file, file.stat().st_size) for file in files)
         self._bytes = sum(self._sizes.values())
         self._last_name = max((int(f.stem) for f in files if f.stem.isdecimal()), default=0)
-
-    def first_unrecorded(self, policy: str) -> int:
-        """The journal number from which this policy's uploads are missing from the recording."""
-        import pyarrow.parquet as pq
-
-        folder = policy_folder(self._folder, policy)
-        for file in reversed(self._sizes):
-            if file.parent == folder:
-                with suppress(FileError), reading(file, "recording"):
-                    return int((pq.read_metadata(file).metadata or {}).get(_UPLOADS, 0))
-        return 0
+        self._files = {
+            name: [file for file in files if file.parent == policy_folder(folder, name)]
+            for name in specs
+        }
+        self.marks = {name: _first_marks(self._files[name][::-1]) for name in specs}
 
     def add(self, number: int, upload: Upload) -> None:
         """Keep an upload for the next `flush`. `number` is its journal number, which must rise."""
@@ -87,7 +90,9 @@ class Recording:
             try:
                 for policy, waiting in self._waiting.items():
                     if count := len(waiting):
-                        self._write(policy, waiting[:count])
+                        uploads = [upload for _, upload in waiting[:count]]
+                        marks = self.marks[policy]._replace(uploads=waiting[count - 1][0] + 1)
+                        self._write(policy, table_of_uploads(self._specs[policy], uploads), marks)
                         del waiting[:count]  # other threads may have added uploads meanwhile
                 self._delete_oldest()
             except FileError:
@@ -95,31 +100,54 @@ class Recording:
                 raise
             self.failing = False
 
-    def _write(self, policy: str, uploads: list[tuple[int, Upload]]) -> None:
-        import pyarrow as pa
+    def decisions_per_file(self, policy: str) -> int:
+        return int(self._file_bytes) // self._specs[policy].step_type.itemsize + 1
+
+    def write_decisions(self, policy: str, settled: Settled) -> None:
+        table = table_of_decisions(self._specs[policy], settled)
+        with self._lock:
+            self._write(policy, table, self.marks[policy]._replace(decisions=int(settled.keys[-1])))
+            self._delete_oldest()
+
+    def dropped_decisions(self, policy: str) -> int:
+        """The key up to which this policy's decisions have made way for newer ones."""
+        files = self._files[policy][:1]
+        return _first_marks(files).decisions_before if files else self.marks[policy].decisions
+
+    def find_decision(self, policy: str, key: int) -> dict[str, Any] | None:
+        """The row of the decision with this key in the ledger."""
         import pyarrow.parquet as pq
 
+        files = list(self._files[policy])
+        # A file that cannot be read counts as early, since it is the oldest that get deleted.
+        at = bisect.bisect_left(files, key, key=lambda file: _first_marks([file]).decisions)
+        for file in files[at : at + 1]:
+            with suppress(FileError), reading(file, "recording"):
+                table = pq.ParquetFile(file).read()
+                place = table["episode"].index(key).as_py()
+                return dict(table.slice(place, 1).to_pylist()[0]) if place >= 0 else None
+        return None
+
+    def _write(self, policy: str, table: Any, marks: Marks) -> None:
+        import pyarrow as pa
+
         folder, growing = policy_folder(self._folder, policy), self._growing.get(policy)
-        table = _as_table(self._specs[policy], [upload for _, upload in uploads])
         if growing and growing.path.exists():  # a file that the user removed must not come back
             table = pa.concat_tables([growing.table, table]).combine_chunks()
             path, writes = growing.path, growing.writes + 1
         else:
             self._last_name = max(time.time_ns(), self._last_name + 1)  # clocks can go back
             path, writes = folder / f"{self._last_name}.parquet", 1
-        metadata = {"format": str(FORMAT), _UPLOADS: str(uploads[-1][0] + 1)}
-        sink = pa.BufferOutputStream()
-        pq.write_table(table.replace_schema_metadata(metadata), sink, use_dictionary=_REPETITIVE)
-        content = bytes(sink.getvalue())
+            marks = marks._replace(decisions_before=self.marks[policy].decisions)
+        metadata = {name: str(n) for name, n in {"format": FORMAT, **marks._asdict()}.items()}
         with writing(folder):
             self._folder.mkdir(FOLDER_MODE, exist_ok=True)
             folder.mkdir(FOLDER_MODE, exist_ok=True)
-            write_atomically(folder / _STAGED, content)
-            with suppress(OSError):  # the server warns elsewhere if permissions cannot be set
-                (folder / _STAGED).chmod(FILE_MODE)
-            despite_readers((folder / _STAGED).replace, path)
-        self._bytes += len(content) - self._sizes.pop(path, 0)
-        self._sizes[path] = len(content)
+            size = _replace(path, table.replace_schema_metadata(metadata))
+        if writes == 1:
+            self._files[policy].append(path)
+        self._bytes += size - self._sizes.pop(path, 0)
+        self._sizes[path], self.marks[policy] = size, marks
         self._growing[policy] = _Growing(path, table, writes)
         if table.drop_columns("client").nbytes >= self._file_bytes or writes >= _FILE_WRITES:
             del self._growing[policy]
@@ -130,43 +158,51 @@ class Recording:
             with writing(oldest):
                 oldest.unlink(missing_ok=True)
             self._bytes -= self._sizes.pop(oldest)
+            for files in self._files.values():
+                if files[:1] == [oldest]:
+                    del files[0]
 
 
-def _as_table(spec: ModelSpec, uploads: list[Upload]) -> Any:
+def _replace(path: Path, table: Any) -> int:
+    """Write a file in one atomic step, and return its size."""
     import pyarrow as pa
+    import pyarrow.parquet as pq
 
-    def column(values: NDArray[Any]) -> Any:
-        flat = pa.array(values.ravel())
-        return flat if values.ndim == 1 else pa.FixedSizeListArray.from_arrays(flat, values[0].size)
+    sink, staged = pa.BufferOutputStream(), path.with_name(_STAGED)
+    pq.write_table(table, sink, use_dictionary=_REPETITIVE)
+    content = bytes(sink.getvalue())
+    write_atomically(staged, content)
+    with suppress(OSError):  # the server warns elsewhere if permissions cannot be set
+        staged.chmod(FILE_MODE)
+    despite_readers(staged.replace, path)
+    return len(content)
 
-    batch = SampleBatch.join([upload.batch for upload in uploads])
-    steps, heads, stops = batch.steps, batch.heads, batch.stops
-    lengths, places = heads["lengths"], np.arange(len(batch))
-    endings = np.zeros(len(batch), np.uint8)
-    endings[stops - 1] = heads["endings"]
-    senders = np.repeat(np.arange(len(uploads)), [len(upload.batch) for upload in uploads])
-    actions = spec.actions.decode_batch(steps["actions"])
-    arrays = {
-        "episode": np.repeat(heads["episodes"], lengths),
-        "step": places + np.repeat(heads["first_steps"] - (stops - lengths), lengths),
-        "version": encode_versions(steps),
-        "recorded": steps["sources"] == Source.RECORDED.value,
-        "features": steps["features"],
-        "pixels": steps["pixels"],
-        "mask": steps["masks"],
-        **{name_of(("action", *x.path)): x.pick(actions) for x in leaves(spec.actions.space)},
-        "flat_action": steps["actions"],
-        "log_prob": steps["log_probs"],
-        "reward": steps["rewards"],
-        "terminated": endings == Ending.TERMINATED,
-        "truncated": endings == Ending.TRUNCATED,
-    }
-    columns = {"client": pa.array([upload.client for upload in uploads]).take(senders)}
-    columns |= {name: column(values) for name, values in arrays.items() if values.size}
-    # For each truncated step, the index of its final observation; null for every other step.
-    final_rows = pa.array(np.repeat(np.arange(len(heads)), lengths), mask=~arrays["truncated"])
-    for field, name in (("features", "features"), ("pixels", "pixels"), ("masks", "mask")):
-        if (finals := batch.finals[field]).size:  # Parquet has no nulls among fixed-size lists
-            lists = column(finals).cast(pa.list_(pa.from_numpy_dtype(finals.dtype)))
-            columns[f"final_{name}"] = lists.take(final_rows)
-    return pa.table(columns)
+
+def _first_marks(files: list[Path]) -> Marks:
+    """The marks of the first of these files that can be read."""
+    import pyarrow.parquet as pq
+
+    for file in files:
+        with suppress(FileError), reading(file, "recording"):
+            metadata = pq.read_metadata(file).metadata or {}
+            return Marks(*(int(metadata.get(name.encode(), 0)) for name in Marks._fields))
+    return Marks()
+
+
+def _add_missing_columns(files: list[Path]) -> None:
+    """Give an earlier release's files the columns of decisions, as nulls.
+
+    Readers take a folder's columns from its first file, and would leave the new ones out. That
+    file is changed last, so the folder can be read meanwhile, and a later start can finish the job.
+    """
+    import pyarrow.parquet as pq
+
+    def read_if_old(file: Path) -> Any:
+        with suppress(FileError), reading(file, "recording"), pq.ParquetFile(file) as content:
+            return None if "id" in content.schema_arrow.names else content.read()
+        return None
+
+    if files and read_if_old(files[0]) is not None:
+        for file in reversed(files):
+            if (table := read_if_old(file)) is not None:
+                _replace(file, with_decision_columns(table))

@@ -12,13 +12,13 @@ from paceline.data.sample_batch import SampleBatch
 from paceline.errors import OptionError, require
 from paceline.options import ENDLESS
 from paceline.relay.server.intake.experience_queue import ExperienceQueue, select
+from paceline.relay.server.intake.ledger import Ledger
 from paceline.relay.server.options import ServeOptions
 from paceline.relay.server.releases.decisions import Releases
 from paceline.relay.server.releases.served_versions import SideReturns
 from paceline.wire import relay_pb2 as pb
-from paceline.wire.protocol import ENVELOPE_BYTES
+from paceline.wire.protocol import ENVELOPE_BYTES, LONGEST_FRAGMENT
 
-LONGEST_FRAGMENT = 100_000
 # An algorithm that batches by episodes and has a critic counts this many steps as one episode.
 _EPISODE_FRAGMENT = 1000
 _QUEUE_BYTES = 256 << 20
@@ -32,6 +32,7 @@ class ServedPolicy:
     """A policy's model, queue, releases and counts. The collector's lock guards what changes."""
 
     releases: Releases  # set once the learner has been restored
+    ledger: Ledger | None = None  # set then too, if the server takes decisions by id
 
     def __init__(
         self, name: str, spec: ModelSpec, options: ServeOptions, algorithm: BaseAlgorithm
@@ -48,6 +49,8 @@ class ServedPolicy:
             size, algorithm.whole_episodes, capacity, max_lag, self.replays
         )
         self.returns, self.received, self.updated_at = SideReturns(), 0, time.monotonic()
+        # The ledger's key of the last decision that was queued: by now, and by the last checkpoint.
+        self.queued_key = self.saved_key = 0
         self._release_lag = min(options.max_lag, _RELEASE_LAG)
 
     def learnable(self, batch: SampleBatch, skipped: int = 0) -> SampleBatch:
@@ -94,6 +97,7 @@ class ServedPolicy:
             queued=queue.steps,
             dropped=queue.dropped,
             lag=queue.lag,
+            decisions=self.ledger.counts() if self.ledger else None,
             seconds_since_update=time.monotonic() - self.updated_at,
             sides=self.returns.describe(served),
             history=[pb.ReleaseEvent(time=at, text=text) for at, text in events[-_EVENTS_SHOWN:]],

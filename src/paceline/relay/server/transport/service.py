@@ -2,12 +2,14 @@
 
 import json
 import secrets
+import time
+from contextlib import suppress
 
 from paceline.algorithms import family_of
 from paceline.data.layers import CONVOLUTION, DENSE, LSTM
 from paceline.data.model_spec import DEFAULT_DISTRIBUTION, ModelSpec
 from paceline.data.seeds import Stream, derive_seed
-from paceline.errors import did_you_mean
+from paceline.errors import FileError, did_you_mean
 from paceline.relay.server.intake.collector import RemoteCollector
 from paceline.relay.server.intake.journal import Upload
 from paceline.relay.server.intake.served_policy import ServedPolicy
@@ -15,7 +17,14 @@ from paceline.relay.server.policy_spaces import SPACE_KEYS
 from paceline.relay.server.transport.inference import InferenceServer
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.codec import check_scores, decode_fragments
-from paceline.wire.protocol import PROTOCOL, CallError, RelayError
+from paceline.wire.decisions import decode_decisions, decode_rewards
+from paceline.wire.protocol import (
+    LARGEST_NUMBER,
+    NO_DEFAULT_REWARD,
+    PROTOCOL,
+    CallError,
+    RelayError,
+)
 
 _LONGEST_NAME = 64
 _BASIC_LAYERS = (DENSE, LSTM, CONVOLUTION)  # assumed of a client that names no kinds of layer
@@ -75,10 +84,13 @@ class Service:
     def exchange(self, request: pb.ExchangeRequest) -> pb.ExchangeReply:
         caller, policy = request.caller, self._policy_of(request.caller)
         intake, too_old = pb.FINISHED if self.collector.finished else pb.TAKEN, 0
+        batch = None
         if request.HasField("fragments"):
             if not caller.sequence:
                 raise RelayError("A request with fragments needs a sequence number, from 1.")
             batch = decode_fragments(request.fragments, policy.spec, policy.terms)
+        self._take_by_id(policy, request)
+        if batch is not None:
             upload = Upload(policy.name, caller.client, caller.sequence, batch)
             intake, too_old = self.collector.submit(upload)
         news = policy.releases.served.reply_fields(request.version, request.held or None)
@@ -117,6 +129,32 @@ class Service:
         raise _mismatch(
             f"policy must be one of {list(policies)}, not {name!r}.{did_you_mean(name, policies)}"
         )
+
+    def _take_by_id(self, policy: ServedPolicy, request: pb.ExchangeRequest) -> None:
+        """Put a request's decisions and rewards in the ledger, and note what the client holds."""
+        now, caller, ledger = time.time(), request.caller, policy.ledger
+        unsent_age = request.unsent_age if request.HasField("unsent_age") else None
+        if not 0 <= request.unsent_age <= LARGEST_NUMBER:
+            raise RelayError(f"unsent_age must be a number of seconds, not {unsent_age}.")
+        decisions, rewards = [], decode_rewards(request.rewards) if request.rewards else []
+        if request.HasField("decisions"):
+            decisions = decode_decisions(request.decisions, policy.spec)
+        if (decisions or rewards) and not ledger:
+            raise _mismatch(NO_DEFAULT_REWARD)
+        if (decisions or rewards) and not caller.sequence:
+            raise RelayError("A request with decisions or rewards needs a sequence number, from 1.")
+        if not ledger:
+            return
+        try:
+            if decisions or rewards:
+                ledger.add(decisions, rewards, caller)
+            ledger.hear(caller.client, unsent_age, now)
+        except FileError as error:
+            with suppress(FileError):  # the client still holds all of this request
+                ledger.hear(caller.client, LARGEST_NUMBER, now)
+            self.collector.warn("disk", f"Decisions are refused, as they cannot be stored. {error}")
+            message = f"It cannot store decisions, so keep them. {error}"
+            raise CallError(message, "UNAVAILABLE") from None
 
     def _policy_of(self, caller: pb.Caller) -> ServedPolicy:
         """Check the caller, count it as present, and return the policy that it names."""
