@@ -177,6 +177,10 @@ class ServeOptions(
 
     def check_releases(self) -> None:
         super().check_releases()
+        if self.guardrails and self.default_reward is None:
+            raise OptionError(
+                "guardrails are metrics of rewards by id, so they need default_reward too."
+            )
         if self.guardrails and self.canary == 1:
             raise OptionError(
                 "With canary=1 every update is released at once, so guardrails could stop nothing. "

@@ -150,7 +150,8 @@ class ServedRun:
         # With `canary` at 1, a crash sets agents back to the latest checkpoint. Early in a run that
         # is a random policy, so checkpoint whenever the number of updates has doubled.
         doubled = options.canary == 1 and self._state.counters.updates > 2 * log.saved_updates
-        if decided or doubled or self.collector.needs_checkpoint(max(options.checkpoint_every, 1.0)):
+        due = self.collector.needs_checkpoint(max(options.checkpoint_every, 1.0))
+        if decided or doubled or due:
             log.save()
         if options.canary < 1:  # a trial may have begun, and the trial count must survive a crash
             for policy in self.policies.values():

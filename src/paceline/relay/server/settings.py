@@ -76,6 +76,10 @@ class Settings:
             stored = _read_stored(folder)
             _check_algorithm(stored, values.get("algo"), out)
             notices += _check_protections(stored, access, parse())
+            if parse().default_reward is not None:
+                stored = _for_decisions(stored, folder)
+            if "canary" in values and parse().canary in (0, 1):  # these leave no room for trials
+                values = {"auto_promote": False} | values
             values = _layer(stored, values)
             if folder.checkpoints():  # the run has begun, so a new init_from has no effect
                 began_with = stored.values.get("init_from", "none")
@@ -147,6 +151,18 @@ def _check_protections(stored: ConfigFile, access: Access, options: ServeOptions
                 )
             notices.append(f"{news}, and now goes without, as {waiver} is set.")
     return notices
+
+
+def _for_decisions(stored: ConfigFile, folder: RunFolder) -> ConfigFile:
+    """When a run first takes decisions by id, the defaults that it has stored give way to theirs.
+    An existing recording keeps its own options, since a cap would delete some of it."""
+    if stored.values.get("default_reward", "none") != "none":
+        return stored
+    usual: dict[str, object] = {"steps": ServeOptions().steps}
+    if not folder.has_recordings():
+        usual |= {"record": False, "max_record_mb": "none"}
+    kept = {name: value for name, value in stored.values.items() if usual.get(name) != value}
+    return replace(stored, values=kept)
 
 
 def _layer(under: ConfigFile, over: dict[str, Any]) -> dict[str, Any]:

@@ -37,6 +37,7 @@ class ExperienceQueue:
     capacity: int  # how many steps may wait
     max_lag: int
     replays: bool = False  # whether the learner has a replay buffer, and so wants every step
+    in_order: bool = False  # whether it takes all that waits, oldest first, to see the world change
 
     def __post_init__(self) -> None:
         self.version = self.steps = self.learned = 0
@@ -94,17 +95,19 @@ class ExperienceQueue:
         """Remove a batch of whole fragments, which ends early once it has `most_steps`. Returns
         None if, after steps older than `max_lag` are dropped, too few remain for a batch."""
         size, most_steps = self.size, min(most_steps, self.capacity)
-        if self.replays:
+        if self.in_order:
+            size = self.steps
+        elif self.replays:
             excess = self.steps - min(_REPLAY_BACKLOG, self.capacity // 4)
             size = max(size, min(self.steps, _REPLAY_BATCH), excess)
         parts: list[tuple[int, SampleBatch]] = []
         for version in self._order(leftovers):
             while version in self._buckets and size > 0 and most_steps > 0:
-                part = self._fresh(self._pop(version, newest=True))
+                part = self._fresh(self._pop(version, newest=not self.in_order))
                 wanted = most_steps if self.counts_fragments else min(most_steps, size)
                 count = int(np.searchsorted(part.stops, wanted)) + 1
                 part, rest = part.split(min(count, size))
-                self._push(version, rest)
+                self._push(version, rest, newest=not self.in_order)
                 size -= len(part.heads) if self.counts_fragments else len(part)
                 most_steps -= len(part)
                 parts.append((version, part))
@@ -126,6 +129,8 @@ class ExperienceQueue:
     def _order(self, leftovers: bool) -> list[int]:
         """The buckets in the order in which they are learned. The uploads that came during the
         last update go first, so that a learner that keeps up has no leftovers."""
+        if self.in_order:
+            return sorted(self._buckets)
         now, leftovers = self.version, leftovers or self.replays
         recent = [version for version in (now - 1, now, now - 2) if version in self._buckets]
         return recent + sorted(self._buckets.keys() - recent if leftovers else (), reverse=True)
@@ -136,10 +141,10 @@ class ExperienceQueue:
         self.dropped["too_old"] += len(batch) - len(fresh)
         return fresh
 
-    def _push(self, version: int, batch: SampleBatch) -> None:
+    def _push(self, version: int, batch: SampleBatch, *, newest: bool = True) -> None:
         if len(batch):
             bucket = self._buckets.setdefault(version, _Bucket())
-            bucket.entries.append(batch)
+            bucket.entries.insert(len(bucket.entries) if newest else 0, batch)
             self._count(bucket, batch, +1)
 
     def _pop(self, version: int, *, newest: bool = False) -> SampleBatch:

@@ -46,7 +46,7 @@ class ServedPolicy:
         size = options.episodes_per_update if algorithm.whole_episodes else steps
         max_lag = ENDLESS if self.replays else options.max_lag
         self.queue = ExperienceQueue(
-            size, algorithm.whole_episodes, capacity, max_lag, self.replays
+            size, algorithm.whole_episodes, capacity, max_lag, self.replays, algorithm.one_step
         )
         self.returns, self.received, self.updated_at = SideReturns(), 0, time.monotonic()
         # The ledger's key of the last decision that was queued: by now, and by the last checkpoint.
