@@ -3,15 +3,13 @@
 import logging
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from statistics import fmean
 
 import gymnasium
-import numpy as np
 import paceline
 from paceline.relay.client.connection import Connection
-from paceline.relay.server.releases.trial import SequentialTest, Verdict
 from paceline.wire import relay_pb2 as pb
 
 from benchmarks import ROOT
@@ -23,7 +21,7 @@ from benchmarks.common.tables import print_table
 
 ENV, ADMIN = "CartPole-v1", "benchmark"
 BALANCER = ROOT / "examples" / "load_balancer" / "balancer.py"
-PARTS = ("balancer", "ruin", "scratch", "no-better", "rollback", "steady", "endless")
+PARTS = ("balancer", "ruin", "scratch", "rollback", "steady", "endless")
 FLAGS = [
     flags.some_of("--parts", PARTS),
     flags.flag("--seeds", "instead of 0 to 2, or 0 to 9 for steady", nargs="+", type=int),
@@ -105,43 +103,6 @@ def scratch(seeds: list[int]) -> Iterator[dict]:
             score = paceline.evaluate(paceline.load(path), ENV, episodes=30, deterministic=False)
         row = {"Seed": seed, "Steps played": f"{played:,}", "Releases": len(versions) - 1}
         yield row | {"The release, on 30 new episodes": f"{score.mean_return:.1f}"}
-
-
-Scores = Callable[[np.ndarray, np.random.Generator], np.ndarray]  # for an array of sides
-NO_BETTER: dict[str, Scores] = {
-    "normal, both alike": lambda sides, r: r.normal(size=len(sides)),
-    "one success in ten, both alike": lambda sides, r: r.random(len(sides)) < 0.1,
-    "heavy tails, both alike": lambda sides, r: -r.pareto(1.5, len(sides)),
-    "five times as noisy": lambda sides, r: r.normal(size=len(sides)) * (1 + 4 * sides),
-    "skewed, at the same mean": lambda sides, r: np.where(
-        sides, 1 - r.exponential(size=len(sides)), r.normal(size=len(sides))
-    ),
-    "1 better, but 19 worse one time in 20": lambda sides, r: (
-        r.normal(size=len(sides)) + sides * (1 - 20 * (r.random(len(sides)) < 0.05))
-    ),
-}
-
-
-def no_better(seeds: list[int]) -> Iterator[dict]:
-    """200 simulated servers with canary 0.5 each test 10 candidates that are no better."""
-    random = np.random.default_rng(seeds[0])
-    for name, scores in NO_BETTER.items():
-        yield {"Candidates": name, "Ever promote": sum(fooled(scores, random) for _ in range(200))}
-
-
-def fooled(scores: Scores, random: np.random.Generator, share: float = 1 / 3) -> bool:
-    test = SequentialTest(share)
-    for _ in range(10):
-        verdict = None
-        while not verdict:
-            sides = random.random(100) < share
-            for side, score in zip(sides.tolist(), scores(sides, random).tolist(), strict=True):
-                if verdict := test.add(side, score) or (test.futile and Verdict.UNDECIDED):
-                    break
-        if verdict is Verdict.BETTER:
-            return True
-        test = test.for_next_candidate()
-    return False
 
 
 def rollback(seeds: list[int]) -> Iterator[dict]:

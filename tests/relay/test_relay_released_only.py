@@ -12,7 +12,7 @@ from relay_kit import ACTIONS, OBS, OBSERVATIONS, Client, episode_message, metri
 import paceline
 from paceline import PacelineError
 from paceline.acting.policy import file_of
-from paceline.relay.server.releases.trial import ScoreOrder, SequentialTest, Verdict
+from paceline.relay.server.releases.outcomes import ScoreOrder
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.tensors import unpack
 
@@ -208,14 +208,11 @@ def test_scores_need_a_trial_that_the_server_has_named_and_javascript_can_hold()
 
 
 def test_scores_that_began_in_one_tick_of_the_clock_favour_no_side():
-    def verdict():
-        test, sides = SequentialTest(1 / 3), random.random(600) < 1 / 3
-        totals, ages = random.normal(size=600), 1 + np.arange(600) // 150 / 64
-        report = pb.ScoreRequest()
-        for side, total, age in sorted(zip(sides.tolist(), totals, ages, strict=True)):
-            report.scores.add(candidate=side, total=total, age=age)
-        return next(filter(None, (test.add(*score) for score in ScoreOrder().add(report))), None)
-
-    random = np.random.default_rng(0)
-    verdicts = [verdict() for _ in range(30)]
-    assert verdicts.count(Verdict.WORSE) + verdicts.count(Verdict.BETTER) <= 6
+    random, report = np.random.default_rng(0), pb.ScoreRequest()
+    for side, total in sorted(
+        zip(random.random(600) < 1 / 3, random.normal(size=600), strict=True)
+    ):
+        report.scores.add(candidate=bool(side), total=total, age=1)
+    merged = np.array([score[:2] for score in ScoreOrder().add(report)])
+    assert len(merged) == 600
+    assert np.abs(np.corrcoef(merged.T, np.arange(600))[-1, :2]).max() < 0.25

@@ -198,7 +198,7 @@ def test_each_named_policy_has_its_own_releases():
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"auto_promote": True}, "canary cannot be 1"),
+        ({"auto_promote": True, "canary": 1}, "canary cannot be 1"),
         ({"canary": 1.5}, "canary cannot be 1.5"),
         ({"token": "same", "admin_token": "same"}, "the same as token"),
     ],
@@ -270,7 +270,7 @@ def score_reports(monkeypatch):
 
     reports, original = [], Releases.score
     monkeypatch.setattr(Releases, "score", score)
-    monkeypatch.setattr("paceline.relay.server.releases.trial._SECONDS_BETWEEN_MERGES", 0)
+    monkeypatch.setattr("paceline.relay.server.releases.outcomes._SECONDS_BETWEEN_MERGES", 0)
     return reports
 
 

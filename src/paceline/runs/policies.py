@@ -10,6 +10,7 @@ from typing import Any
 from paceline.acting.players import RANDOM, OpenPlayer
 from paceline.acting.policy import Policy, file_of
 from paceline.acting.policy_file import KIND, PolicyFile
+from paceline.data.decisions import RULE_VERSION
 from paceline.data.storage import DamagedFileError, PathLike, check_format, read_tree, reading
 from paceline.errors import FileError, OptionError
 from paceline.runs.folder import CHECKPOINT, RunFolder
@@ -17,6 +18,10 @@ from paceline.runtime.imports import Reference
 from paceline.runtime.paths import user_path
 
 RELEASE_HISTORY = "history.json"
+
+
+class RuleIsReleasedError(FileError):
+    """A server's folder stands for its release, and that is the user's rule."""
 
 
 def load(path: PathLike, *, model: str | Callable[..., Any] | None = None) -> Policy:
@@ -86,6 +91,12 @@ def release_file(folder: Path, version: int) -> Path:
 def _read_release(folder: Path, model: str | Callable[..., Any] | None) -> PolicyFile:
     while True:
         version = _released_version(folder)
+        if version == RULE_VERSION:
+            raise RuleIsReleasedError(
+                f"The server of {folder.parents[1]} has no released policy: its release is the "
+                "agents' rule, until a policy beats that in a trial or is promoted by hand. To get "
+                f"the untested latest version, name a file in {folder.parents[1] / 'checkpoints'}."
+            )
         try:
             return PolicyFile.read(release_file(folder, version), model)
         except FileError:

@@ -28,7 +28,7 @@ from paceline.evaluation.display import (
 from paceline.runs.comparison import Comparison
 from paceline.runs.folder import RunFolder
 from paceline.runs.intervals import mean_interval
-from paceline.runs.policies import load
+from paceline.runs.policies import RuleIsReleasedError, load
 from paceline.runs.progress import Row, Table, open_text
 from paceline.runs.report.chart import Band, chart
 from paceline.runs.report.past_run import RETURN, STEPS, TEST_RETURN
@@ -39,10 +39,7 @@ _HISTORY_BYTES_IN_MEMORY = 1 << 22
 
 
 class Run:
-    """A snapshot of a run, as `train`, `resume`, `imitate` and `Server.wait` return it.
-
-    `policy` is the run's latest Policy.
-    """
+    """A snapshot of a run, as `train`, `resume`, `imitate` and `Server.wait` return it."""
 
     def __init__(
         self, path: PathLike, model: Factory | None = None, *, policy: Policy | None = None
@@ -54,7 +51,8 @@ class Run:
             model: Your own model, if the run has one, as in `load`.
             policy: The latest policy of a run that is still going, in place of the folder's.
         """
-        self.policy = policy or load(path, model=model)
+        with suppress(RuleIsReleasedError):  # the rest is of use, and reading `policy` says why
+            self.policy = policy or load(path, model=model)
         self._folder = folder = RunFolder(Path(path))
         self._comparison = None
         with suppress(FileError):  # the policy is of use without it, and a report names the damage
@@ -67,6 +65,11 @@ class Run:
                 original = open_text(folder.progress)
             with original, writing("a temporary copy of the history"):
                 shutil.copyfileobj(original, self._progress)
+
+    @cached_property
+    def policy(self) -> Policy:
+        """The run's latest policy, or a server's released one."""
+        return load(self.path)
 
     @property
     def path(self) -> Path:
@@ -91,8 +94,8 @@ class Run:
         return mean_interval(gains) if (gains := self._gains()) else None
 
     def __getstate__(self) -> dict[str, Any]:
-        names = ("_folder", "_comparison", "policy", "history")
-        return {name: getattr(self, name) for name in names}
+        kept = {name: value for name, value in vars(self).items() if name != "_progress"}
+        return kept | {"history": self.history}
 
     def __str__(self) -> str:
         parts = []

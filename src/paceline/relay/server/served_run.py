@@ -76,7 +76,7 @@ class ServedRun:
         restored = {name: weights.version for name, weights in self._state.requests[-1].items()}
         for name, policy in self.policies.items():
             policy.releases = self._open_releases(name, had_canary)
-            services.callback(policy.releases.save)
+            services.callback(policy.releases.save_evidence, now=True)
 
         self._journal = services.enter_context(closing(Journal(folder.root / "journal")))
         recording = None
@@ -115,14 +115,20 @@ class ServedRun:
 
     def _open_releases(self, name: str, had_canary: bool) -> Releases:
         state, log = self._state, self._log
+        prefix = f"{name}: " if len(self.policies) > 1 else ""
 
         def announce(message: str) -> None:
             log.note_release()
-            log.console.say(f"{name}: {message}" if len(self.policies) > 1 else message)
+            log.console.say(prefix + message)
 
         path, spec = policy_folder(log.folder.releases, name), self.run.specs[name]
         folder = ReleaseFolder(path, spec, lambda weights: state.policy_file({name: weights}))
-        return Releases(state.learners[name], folder, self.run.options, announce, had_canary)
+        return Releases(
+            *(state.learners[name], folder, self.run.options, announce),
+            lambda message: log.console.warn(prefix + message),
+            had_canary=had_canary,
+            one_step=self.run.algorithm.one_step,
+        )
 
     def _recover(self, backlog: Backlog, restored: dict[str, int]) -> None:
         """Bring the learners and the queues from the checkpoint up to the moment when the server
@@ -149,13 +155,13 @@ class ServedRun:
         decided = log.release_changed or rolled_back
         # With `canary` at 1, a crash sets agents back to the latest checkpoint. Early in a run that
         # is a random policy, so checkpoint whenever the number of updates has doubled.
-        doubled = options.canary == 1 and self._state.counters.updates > 2 * log.saved_updates
+        at_once = any(policy.releases.canary == 1 for policy in self.policies.values())
+        doubled = at_once and self._state.counters.updates > 2 * log.saved_updates
         due = self.collector.needs_checkpoint(max(options.checkpoint_every, 1.0))
         if decided or doubled or due:
             log.save()
-        if options.canary < 1:  # a trial may have begun, and the trial count must survive a crash
-            for policy in self.policies.values():
-                policy.releases.save()
+        for policy in self.policies.values():
+            policy.releases.save_evidence()
         if options.max_log_mb:
             log.trim(options.max_log_mb * 2**20)
         self.collector.flush_recording()
@@ -228,7 +234,13 @@ class ServedLog(RunLog):
             return
         with self._policies_lock:
             policies, best = self._collector.policies, self.state.best
-            released = {name: policy.releases.save() for name, policy in policies.items()}
+            saved = {name: policy.releases.save() for name, policy in policies.items()}
+            released = {name: weights for name, weights in saved.items() if weights}
+            if len(released) < len(saved):  # a rule is the release, and no file can stand for it
+                with writing(self.folder.policy):
+                    self.folder.policy.unlink(missing_ok=True)
+                    self.folder.best.unlink(missing_ok=True)
+                return
             if not (best and all(policies[n].releases.was_released(best[n]) for n in best)):
                 best = released
             self.state.policy_file(released).write(self.folder.policy)

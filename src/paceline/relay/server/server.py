@@ -6,12 +6,13 @@ import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from paceline.data.spaces.tree import Space
 from paceline.data.storage import PathLike
-from paceline.errors import require
+from paceline.errors import OptionError, require
 from paceline.runtime.machine import working_folder
 from paceline.training.loop import Callback, check_callback
 from paceline.training.run import Run
@@ -59,8 +60,8 @@ class Server:
             callback: Called in the server's thread with each update's row of metrics, a dict.
                 Training stops if it returns False.
             token: The secret that agents must present. By default, `PACELINE_TOKEN` if it is set.
-            admin_token: The secret that `paceline promote` and `paceline rollback` must present.
-                By default, `PACELINE_ADMIN_TOKEN`. Without one, the server refuses both commands.
+            admin_token: The secret that `paceline promote`, `rollback`, `pause` and `unpause` must
+                present. By default, `PACELINE_ADMIN_TOKEN`. Without one, the server refuses them.
             **options: The options of `train`, and a server's own in docs/relay.md, such as
                 `address`, `canary` and `record`.
         """
@@ -90,24 +91,30 @@ class Server:
 
     @property
     def released_version(self) -> int | dict[str, int]:
-        """The version that agents play outside the canary; for several policies, a dict by name."""
+        """The version that agents play outside the canary, or -1 while that is their rule. For
+        several policies, a dict by name."""
         policies = self._serving.policies
-        versions = {name: p.releases.served.released.version for name, p in policies.items()}
+        versions = {name: p.releases.served.released_version for name, p in policies.items()}
         return versions if len(versions) > 1 else versions.popitem()[1]
 
-    def promote(self, policy: str | None = None) -> int:
-        """Release the candidate on trial, or without a trial the latest version.
+    def promote(self, policy: str | None = None, *, version: int | None = None) -> int:
+        """Release a version, whatever its trial says.
 
         Args:
             policy: The name of the policy. Needed only where the server has several.
+            version: An earlier release, a recent candidate or update, or -1 for the rule. By
+                default the candidate on trial, or without a trial the latest version.
 
         Returns:
             The version that is now released.
         """
-        return self._releases(policy).promote().after
+        if isinstance(version, bool) or not isinstance(version, Integral | None):
+            raise OptionError(f"version must be a whole number, not {version!r}.")
+        return self._releases(policy).promote(None if version is None else int(version)).after
 
     def rollback(self, policy: str | None = None) -> int:
-        """Restore the previous release, and restart learning from it.
+        """Restore the previous release, and restart learning from it. The first release is the
+        rule, if there is one. No trial promotes anything afterwards, until `unpause`.
 
         Args:
             policy: The name of the policy. Needed only where the server has several.
@@ -116,6 +123,22 @@ class Server:
             The version that is now released.
         """
         return self._releases(policy).rollback().after
+
+    def pause(self, policy: str | None = None) -> None:
+        """Give all traffic to the release, and keep that release, until `unpause`.
+
+        Args:
+            policy: The name of the policy. Needed only where the server has several.
+        """
+        self._releases(policy).pause()
+
+    def unpause(self, policy: str | None = None) -> None:
+        """Let the canary play and trials promote again, after `pause` or `rollback`.
+
+        Args:
+            policy: The name of the policy. Needed only where the server has several.
+        """
+        self._releases(policy).unpause()
 
     def wait(self, timeout: float | None = None) -> Run:
         """Wait until the run has learned from all its `steps` or is stopped, and return it.

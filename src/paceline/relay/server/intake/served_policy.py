@@ -25,7 +25,6 @@ _QUEUE_BYTES = 256 << 20
 # Steps played by a release or a candidate are dropped once it is more than this many updates old.
 # A release plays most episodes, so its steps would otherwise crowd out those of newer versions.
 _RELEASE_LAG = 16
-_EVENTS_SHOWN = 10
 
 
 class ServedPolicy:
@@ -66,7 +65,7 @@ class ServedPolicy:
             self.queue.dropped["rollback"] += count - len(batch)
         if self.replays:
             return batch
-        played, kept, released = batch.steps["versions"], batch.sampled, served.released.version
+        played, kept, released = batch.steps["versions"], batch.sampled, served.released_version
         # After a rollback or a crash, the learner has the released weights under a newer number.
         if released != served.learner_version:
             renumbered = np.where(played == released, served.learner_version, played)
@@ -86,12 +85,10 @@ class ServedPolicy:
         return self.queue.add(batch)
 
     def status(self) -> pb.PolicyStatus:
-        served, queue, events = self.releases.served, self.queue, self.releases.history.events
-        return pb.PolicyStatus(
+        queue, status = self.queue, self.releases.status(self.returns)
+        counts = pb.PolicyStatus(
             policy=self.name,
-            released=served.released.version,
             latest=queue.version,
-            canary=served.canary.share if served.canary.block_steps else 1,
             received=self.received,
             learned=queue.learned,
             queued=queue.steps,
@@ -99,9 +96,9 @@ class ServedPolicy:
             lag=queue.lag,
             decisions=self.ledger.counts() if self.ledger else None,
             seconds_since_update=time.monotonic() - self.updated_at,
-            sides=self.returns.describe(served),
-            history=[pb.ReleaseEvent(time=at, text=text) for at, text in events[-_EVENTS_SHOWN:]],
         )
+        status.MergeFrom(counts)
+        return status
 
 
 def _with_versions(batch: SampleBatch, versions: NDArray[np.int64]) -> SampleBatch:

@@ -11,6 +11,7 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
+from paceline.data.decisions import RULE_VERSION
 from paceline.data.sample_batch import Ending, SampleBatch
 from paceline.data.sources import Source
 from paceline.data.steps import Flags
@@ -25,15 +26,28 @@ _RECENT_EPISODES, _RECENT_STEPS = 100, 10_000
 class ServedVersions:
     """The weights that agents get now. A change makes a new object, so readers need no lock."""
 
-    released: Weights
+    released: Weights  # while the rule is the release, a stand-in that never plays
     candidate: Weights
     latest: Weights
-    canary: pb.Canary  # without weights; empty where every update is released at once
+    reference: Weights | None  # the first release, where it plays the rule's share
+    canary: pb.Canary  # without weights; empty if there is no rule and every update is released
     learner_version: int  # the learner's version when its weights last equalled the released ones
     frozen: tuple[int, ...]  # versions of recent releases and candidates; empty without a canary
 
     def __iter__(self) -> Iterator[Weights]:
-        return iter((self.released, self.candidate, self.latest))
+        return filter(None, (self.released, self.candidate, self.latest, self.reference))
+
+    @property
+    def released_version(self) -> int:
+        return RULE_VERSION if self.canary.rule_is_release else self.released.version
+
+    @property
+    def shares(self) -> tuple[float, float, float, float]:
+        """Each side's share of the traffic, at a client that has the rule."""
+        canary = self.canary
+        on_trial = canary.candidate_share or (canary.share / 2 if canary.trial else 0.0)
+        rule = 1 - canary.share if canary.rule_is_release else canary.rule_share
+        return 1 - canary.share - rule, on_trial, canary.share - on_trial, rule
 
     def reply_fields(self, released: int | None, held: Collection[int] | None) -> dict[str, Any]:
         """A reply's `weights` and `canary`, without the weights that the client already has.
@@ -101,13 +115,15 @@ class SideReturns:
     def _update_sides(self, served: ServedVersions) -> dict[str, tuple[int, int]]:
         """Return the oldest and newest version that counts for each side. A side's means start
         again when its previous version falls outside that range, as after a promotion."""
-        released, candidate, latest = (weights.version for weights in served)
-        spans = {"released": (released if served.canary.block_steps else 0, released)}
+        released, spans = served.released_version, {}
+        candidate, latest = served.candidate.version, served.latest.version
+        if released != RULE_VERSION:
+            spans["released"] = (released if served.frozen else 0, released)
         newest_frozen = served.learner_version
         if served.canary.trial:
             spans["candidate"] = (candidate, candidate)
             newest_frozen = max(newest_frozen, candidate)
-        if latest != released:
+        if latest != released and not served.canary.HasField("candidate_share"):
             spans["latest"] = (min(newest_frozen + 1, latest), latest)
         earlier, self._sides = self._sides, {}
         for name, (oldest, newest) in spans.items():

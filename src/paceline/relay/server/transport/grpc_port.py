@@ -26,7 +26,8 @@ _THREADS = 32
 KEEPALIVE_MS = 60_000
 _GRACE_SECONDS = 2.0
 _LONGEST_REASON = 600  # gRPC fails a call whose error text is too long
-_STATUS, *_ADMIN_ONLY = (f"/{SERVICE}/{name}" for name in ("Status", "Promote", "Rollback"))
+_STATUS = f"/{SERVICE}/Status"
+_ADMIN_ONLY = [f"/{SERVICE}/{name}" for name in ("Promote", "Rollback", "Pause", "Unpause")]
 
 
 class GrpcPort(grpc.ServerInterceptor):
@@ -69,6 +70,8 @@ class GrpcPort(grpc.ServerInterceptor):
             "Status": self._handler(lambda _: service.collector.status(), pb.StatusRequest),
             "Promote": self._handler(service.promote, pb.ReleaseRequest),
             "Rollback": self._handler(service.rollback, pb.ReleaseRequest),
+            "Pause": self._handler(service.pause, pb.ReleaseRequest),
+            "Unpause": self._handler(service.unpause, pb.ReleaseRequest),
         }
         handler = grpc.method_handlers_generic_handler(SERVICE, methods)
         self._server.add_generic_rpc_handlers([handler])

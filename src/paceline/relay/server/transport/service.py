@@ -10,6 +10,7 @@ from paceline.data.layers import CONVOLUTION, DENSE, LSTM
 from paceline.data.model_spec import DEFAULT_DISTRIBUTION, ModelSpec
 from paceline.data.seeds import Stream, derive_seed
 from paceline.errors import FileError, did_you_mean
+from paceline.relay.canary import NEEDS_RULE
 from paceline.relay.server.intake.collector import RemoteCollector
 from paceline.relay.server.intake.journal import Upload
 from paceline.relay.server.intake.served_policy import ServedPolicy
@@ -52,7 +53,6 @@ class Service:
         spec, history, for_acting = policy.spec, policy.releases.history, {}
         if request.acts_locally:
             _check_can_act(request, spec)
-            for_acting = {"graph": policy.graph, **policy.releases.served.reply_fields(None, ())}
         blueprint = json.dumps(spec.describe())
         spaces = (spec.observations.space, spec.actions.space)
         for key, space in zip(SPACE_KEYS, spaces, strict=True):
@@ -62,6 +62,13 @@ class Service:
                     f"The {key} of the policy {policy.name!r} is {space}, and the client's "
                     "differs. Use the same at both ends."
                 )
+        if request.has_rule:  # only now, so that a client that is refused changes nothing
+            policy.releases.adopt_rule()
+        served = policy.releases.served
+        if served.canary.rule_is_release and not (request.has_rule or request.rewards_only):
+            raise _mismatch(NEEDS_RULE)
+        if request.acts_locally:
+            for_acting = {"graph": policy.graph, **served.reply_fields(None, ())}
         if history.from_scratch and request.run not in ("", history.run):
             self.collector.warn(
                 "fresh start",
@@ -83,6 +90,8 @@ class Service:
 
     def exchange(self, request: pb.ExchangeRequest) -> pb.ExchangeReply:
         caller, policy = request.caller, self._policy_of(request.caller)
+        if policy.releases.served.canary.rule_is_release and not request.knows_rules:
+            raise _mismatch(NEEDS_RULE)
         intake, too_old = pb.FINISHED if self.collector.finished else pb.TAKEN, 0
         batch = None
         if request.HasField("fragments"):
@@ -108,10 +117,17 @@ class Service:
         return pb.ScoreReply()
 
     def promote(self, request: pb.ReleaseRequest) -> pb.ReleaseReply:
-        return self.find_policy(request.policy).releases.promote()
+        version = request.version if request.HasField("version") else None
+        return self.find_policy(request.policy).releases.promote(version)
 
     def rollback(self, request: pb.ReleaseRequest) -> pb.ReleaseReply:
         return self.find_policy(request.policy).releases.rollback()
+
+    def pause(self, request: pb.ReleaseRequest) -> pb.ReleaseReply:
+        return self.find_policy(request.policy).releases.pause()
+
+    def unpause(self, request: pb.ReleaseRequest) -> pb.ReleaseReply:
+        return self.find_policy(request.policy).releases.unpause()
 
     def close(self) -> None:
         for inference in self.inference.values():

@@ -1,0 +1,200 @@
+"""Noticing that the traffic is no longer what the release was made for."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline.data.model_spec import ModelSpec
+from paceline.data.steps import Records
+from paceline.data.weights import Weights
+from paceline.relay.server.releases.outcomes import Doubles
+from paceline.runs.report.features import plain_features, row_features
+
+_FEWEST_BLOCKS = 5  # of traffic, before it is known what is usual
+
+_FEATURE_BLOCK = 200  # decisions that are checked together
+_TAIL = 0.01  # a block's range leaves out this share at each end, so that no glitch widens it
+_SLACK = 0.05  # a value may pass the range by this share of its width
+_MOST_OUTSIDE = 0.1  # the share of a block that may lie outside the range
+_SPREADS = 4  # by Chebyshev's inequality, less than _MOST_OUTSIDE of any distribution lies beyond
+_NEW_BLOCKS = 25  # a value counts as new for this long, where the release has no range of its own
+_BLOCKS_SHOWN = 10  # a feature is shown as drifting for this long after it last was
+_MOST_NAMED = 10
+
+_REWARD_BLOCK, _KEPT_REWARD_BLOCKS = 100, 512
+_WINDOWS = (1, 2, 4, 8, 16, 32, 64)  # how many of the latest blocks are compared with those before
+_STANDARD_ERRORS = 5  # a fall must be this large, since it is looked for after every block
+_FALL_BLOCKS = 80  # after this many, a lower reward is the usual one
+
+
+class Drift(NamedTuple):
+    """A feature that has left its range."""
+
+    feature: str
+    low: float
+    high: float
+    share_outside: float
+    median: float
+    block: int  # the latest in which it was seen
+
+
+class FeatureWatch:
+    """Learns each feature's range from the decisions, and finds those that leave a given range.
+
+    A range is an array [2, features], of lows and highs. All candidates share their features.
+    """
+
+    def __init__(self, spec: ModelSpec) -> None:
+        layout = spec.observations
+        self._spec, self._names = spec, list[str]()
+        width = layout.features
+        if rows := layout.candidates:
+            width = rows.context + rows.width
+        self._pending = np.zeros(0, spec.step_type)
+        self._blocks, self.drifting = 0, list[Drift]()
+        self._older = np.array([[np.inf], [-np.inf]], np.float32).repeat(width, axis=1)
+        self._newer = np.zeros((0, 2, width), np.float32)  # the ranges of the latest blocks
+
+    @property
+    def seen(self) -> NDArray[np.float32] | None:
+        """The range of all decisions so far, once there have been enough."""
+        return _hull([self._older, *self._newer]) if self._blocks >= _FEWEST_BLOCKS else None
+
+    def range_of(self, weights: Weights) -> NDArray[np.float32] | None:
+        """A range for a policy that was trained elsewhere, from the statistics that it holds."""
+        shift, scale, limit = weights.scaling
+        if len(shift) != self._older.shape[1]:
+            return None
+        reach = np.where(np.isfinite(limit), _SPREADS / scale, np.inf)
+        return np.array([shift - reach, shift + reach], np.float32)
+
+    def add(self, steps: Records, trained: NDArray[np.float32] | None) -> list[Drift]:
+        """Check decisions against the range `trained`, or else against that of earlier traffic.
+        Returns the features that have begun to drift."""
+        known = {drift.feature for drift in self.drifting}
+        # Join the raw bytes: NumPy joins records field by field, which is far slower.
+        steps = np.frombuffer(self._pending.tobytes() + steps.tobytes(), steps.dtype)
+        whole = len(steps) - len(steps) % _FEATURE_BLOCK
+        for block in steps[:whole].reshape(-1, _FEATURE_BLOCK):
+            self._check(block, trained)
+        self._pending = steps[whole:]
+        return [drift for drift in self.drifting if drift.feature not in known]
+
+    def state(self) -> dict[str, Any]:
+        ranges = {"older": self._older, "newer": self._newer}
+        return {"blocks": self._blocks, "drifting": self.drifting, **ranges}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._blocks, self._older, self._newer = state["blocks"], state["older"], state["newer"]
+        self.drifting = [Drift(*fields) for fields in state["drifting"]]
+
+    def _check(self, block: Records, trained: NDArray[np.float32] | None) -> None:
+        tables = [block["features"]]
+        if rows := self._spec.observations.candidates:
+            tables = [tables[0][:, : rows.context], rows.of(tables[0])[block["masks"]]]
+        tables = [np.sort(table, axis=0) for table in tables]
+        ends = np.hstack([table[[tail := int(_TAIL * len(table)), -1 - tail]] for table in tables])
+        self._blocks += 1
+        if trained is None and self._blocks > _FEWEST_BLOCKS:
+            trained = self._older
+        if trained is not None:
+            self._compare(tables, trained)
+        self._newer = np.concatenate([self._newer, ends[None]])
+        if len(self._newer) > _NEW_BLOCKS or self._blocks <= _FEWEST_BLOCKS:
+            self._older, self._newer = _hull([self._older, self._newer[0]]), self._newer[1:]
+
+    def _compare(self, tables: list[NDArray[np.float32]], trained: NDArray[np.float32]) -> None:
+        slack = _SLACK * (trained[1].astype(float) - trained[0])
+        lows, highs = (
+            np.split(limit, [tables[0].shape[1]])
+            for limit in (trained[0] - slack, trained[1] + slack)
+        )
+        outside = np.hstack(
+            [
+                ((t < low) | (t > high)).mean(axis=0)
+                for t, low, high in zip(tables, lows, highs, strict=False)
+            ]
+        )
+        medians = np.hstack([table[len(table) // 2] for table in tables])
+        found = {d.feature: d for d in self.drifting if self._blocks - d.block < _BLOCKS_SHOWN}
+        for column in np.argsort(-outside)[:_MOST_NAMED]:
+            if outside[column] > _MOST_OUTSIDE:
+                figures = map(float, (*trained[:, column], outside[column], medians[column]))
+                name = self._name(column)
+                found[name] = Drift._make((name, *figures, self._blocks))
+        self.drifting = list(found.values())[:_MOST_NAMED]
+
+    def _name(self, column: int) -> str:
+        if not self._names:
+            layout = self._spec.observations
+            for name, _, categories in plain_features(layout):
+                self._names += [name] if categories is None else [f"{name}={c}" for c in categories]
+            if layout.candidates:
+                self._names += [feature.name for feature in row_features(layout)]
+        return self._names[column]
+
+
+class Fall(NamedTuple):
+    """The release's mean reward, before it fell and since."""
+
+    before: float
+    now: float
+    blocks: int  # since it fell
+
+
+class RewardWatch:
+    """Finds a fall in the rewards of the release, beyond their usual ups and downs."""
+
+    def __init__(self) -> None:
+        self.fall: Fall | None = None
+        self._pending = np.zeros(0)
+        self._blocks = np.zeros((0, 2))  # each block's mean, and the variance of that mean
+
+    def add(self, rewards: Doubles) -> Fall | None:
+        """Returns the fall, if one has just been found."""
+        before, rewards = self.fall, np.concatenate([self._pending, rewards])
+        whole = len(rewards) - len(rewards) % _REWARD_BLOCK
+        for block in rewards[:whole].reshape(-1, _REWARD_BLOCK):
+            row = (block.mean(), block.var() / _REWARD_BLOCK)
+            self._blocks = np.vstack([self._blocks[1 - _KEPT_REWARD_BLOCKS :], row])
+            self.fall = self._follow(self.fall) if self.fall else self._find()
+        self._pending = rewards[whole:]
+        return None if before else self.fall
+
+    def change_release(self) -> None:
+        """Keep only the latest rewards, as a new release has a usual level of its own."""
+        self._blocks = self._blocks[-_FEWEST_BLOCKS:]
+
+    def state(self) -> dict[str, Any]:
+        return {"blocks": self._blocks, "fall": self.fall}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._blocks, self.fall = state["blocks"], state["fall"] and Fall(*state["fall"])
+
+    def _find(self) -> Fall | None:
+        means, variances = self._blocks.T
+        for window in (w for w in _WINDOWS if len(means) >= w + _FEWEST_BLOCKS):
+            earlier, now = means[:-window], means[-window:].mean()
+            # Where outcomes come in runs, blocks differ more than their own variances suggest.
+            variance = max(earlier.var(), variances[:-window].mean(), variances[-window:].mean())
+            error = np.sqrt(variance * (1 / window + 1 / len(earlier)))
+            if earlier.mean() - now <= _STANDARD_ERRORS * error + 1e-9 * abs(now):
+                continue
+            # A low that has been seen before, such as that of every night, is no news.
+            span = min(window, len(earlier))
+            if now < np.convolve(earlier, np.ones(span) / span, "valid").min() - error:
+                self._blocks = self._blocks[-window:]
+                return Fall(float(earlier.mean()), float(now), window)
+        return None
+
+    def _follow(self, fall: Fall) -> Fall | None:
+        now = float(self._blocks[-8:, 0].mean())
+        if fall.blocks >= _FALL_BLOCKS or now >= fall.before:
+            return None
+        return Fall(fall.before, now, fall.blocks + 1)
+
+
+def _hull(ranges: list[NDArray[np.float32]]) -> NDArray[np.float32]:
+    both = np.array(ranges)
+    return np.array([both[:, 0].min(axis=0), both[:, 1].max(axis=0)])
