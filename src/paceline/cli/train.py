@@ -8,6 +8,7 @@ from typing import Any
 
 from paceline.api import resume, train
 from paceline.cli.flags import ENV_HELP, Commands, add_command, add_option_flags
+from paceline.cli.table_flags import add_table_flags, read_if_described
 from paceline.errors import OptionError
 from paceline.offline.imitation import IMITATION_OPTIONS, imitate
 from paceline.options import option
@@ -48,15 +49,16 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("--env", help=f"where the run's was a Python object: {ENV_HELP}")
     add_option_flags(parser, RESUME_OPTIONS, show_defaults=False)
 
-    parser = add_command(commands, "imitate TEACHER [ENV]", imitate, "Copy a teacher.")
+    parser = add_command(commands, "imitate TEACHER [ENV]", _imitate, "Copy a teacher.")
     parser.add_argument(
         "teacher",
         metavar="TEACHER",
-        help="file.py:function, module:function or a policy, which need ENV; or a server's run "
-        "folder with recorded episodes, or a local Minari dataset",
+        help="file.py:function, module:function or a policy, which need ENV; or a table, a "
+        "server's run folder with recorded episodes, or a local Minari dataset",
     )
     parser.add_argument("env", metavar="ENV", nargs="?", help=ENV_HELP)
     parser.add_argument("--algo", help="sac or dqn, for a policy that those can go on from")
+    add_table_flags(parser)
     add_option_flags(parser, IMITATION_OPTIONS, show_defaults=False)
 
     parser = add_command(commands, "serve", _serve, "Train on what remote agents send.")
@@ -71,6 +73,11 @@ def add_commands(commands: Commands) -> None:
     )
     names = [name for name in ServeOptions.model_fields if name not in LOCAL_ONLY]
     add_option_flags(parser, names, declared_in=_ServeFlags)
+
+
+def _imitate(teacher: str, **flags: Any) -> None:
+    teacher_or_log = read_if_described(teacher, flags)
+    imitate(teacher_or_log, **flags)
 
 
 def _train(seeds: int | None = None, **values: Any) -> None:

@@ -89,7 +89,7 @@ class _Reader:
         seen, done = self._columns("observation"), self._columns("action")
         chosen = [c for c in seen + done if c.sql in {c.sql for c in self._columns("categories")}]
         texts = self._text_columns("observation", observation_space, action_space)
-        texts += self._text_columns("action", observation_space, action_space)
+        texts += self._text_columns("action", action_space, action_space)
         others = self._columns("reward", "terminated", "probability", "mask")
         numbers = [column for column in seen + done if column not in texts] + others
         blanks = self._columns("episode", "probability")
@@ -137,15 +137,13 @@ class _Reader:
         if len(set(names)) < len(names):
             raise OptionError(f"Some of the observation's columns have the same name: {names}.")
 
-    def _text_columns(self, role: str, *spaces: Space | None) -> list[Column]:
+    def _text_columns(self, role: str, space: Space | None, actions: Space | None) -> list[Column]:
         """The columns of the observation or the action that are read as text."""
-        observation_space, action_space = spaces
         fields = self._fields[role]
-        space = observation_space if role == "observation" else action_space
         if space is None:
             single = [field.columns[0] for field in fields if not field.is_list]
             return list(filter(self._table.is_text, single))
-        leaves = table_spaces.leaves_of(space, action_space)
+        leaves = table_spaces.leaves_of(space, actions)
         groups = table_spaces.assign(fields, space, leaves, role)
         pairs = zip(leaves, groups, strict=True)
         return [columns[0] for leaf, columns in pairs if table_spaces.is_labelled(leaf)]

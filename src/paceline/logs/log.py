@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 from numpy.typing import ArrayLike, NDArray
 
 from paceline.acting.players import spec_for_players
@@ -133,8 +134,8 @@ class Log:
                 reward += f"; {total / len(heads):.4g} an episode"
         known = 0 if self.probabilities is None else np.isfinite(self.probabilities).sum()
         lines = {
-            "observation": self.observation_space,
-            "action": f"{self.action_space}, with masks" if self.masked else self.action_space,
+            "observation": _shown(self.observation_space),
+            "action": _shown(self.action_space) + (", with masks" if self.masked else ""),
             "reward": reward,
             "probability": f"known for {known:,} rows" if known else "unknown",
         }
@@ -145,6 +146,13 @@ class Log:
 def log_spec(observations: Space, actions: Space) -> ModelSpec:
     """How a log of these spaces stores its rows."""
     return spec_for_players(SOLE_AGENT, observations, actions)
+
+
+def _shown(space: Space) -> str:
+    """A space as text, with a line for each key."""
+    if not isinstance(space, spaces.Dict):
+        return str(space)
+    return ("\n" + " " * 15).join(f"{key}: {part}" for key, part in space.spaces.items())
 
 
 def _rows_of(batch: SampleBatch, episodes: NDArray[np.intp]) -> NDArray[np.intp]:

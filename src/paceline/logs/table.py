@@ -17,8 +17,7 @@ _SAMPLE_ROWS, _MOST_TITLE_ROWS = 2048, 100
 _LARGEST = float(np.finfo(np.float32).max)
 _ROW_BYTES, _CELL_BYTES = 64, 8  # what a row takes at the least, and each of its values
 # A number as people write it for other people, such as 1,5 or 1 200 or $3.20 or 12%.
-_WRITTEN_NUMBER = re.compile(r"[-+\u2212(]?[$€£]? ?[.,]?\d[\d.,'\u2019\s]*([eE][-+]?\d+)?[%$€£)]?")
-_PLAIN_TYPES = ("BOOLEAN", "FLOAT", "DOUBLE", "DECIMAL", "INT")
+_WRITTEN_NUMBER = re.compile(r"[-+\u2212(]?[$€£]? ?[.,]?\d[\d.,'\u2019\s]*([eE][-+]?\d+)?[-%$€£)]?")
 
 
 class Column(NamedTuple):
@@ -30,18 +29,16 @@ class Column(NamedTuple):
     def text(self) -> str:
         """SQL for the value as text, without spaces around it. It is NULL if nothing is left."""
         text = f"{self.sql} ->> '$'" if str(self.type) == "JSON" else f"{self.sql}::VARCHAR"
-        return f"nullif(trim({text}), '')"
+        return f"nullif(nfc_normalize(trim({text})), '')"
 
     @property
     def number(self) -> str:
         """SQL for the value as a number. It is NULL if the value is not one."""
-        if self.type.id in ("list", "array", "struct") or not any(
-            word in str(self.type).split("(")[0] for word in _PLAIN_TYPES
-        ):
-            truth = f"CASE lower({self.text}) WHEN 'true' THEN 1 WHEN 'false' THEN 0 END"
-            quick = f"try_cast({self.sql} AS DOUBLE), " if str(self.type) == "VARCHAR" else ""
-            return f"coalesce({quick}try_cast({self.text} AS DOUBLE), {truth})"
-        return f"{self.sql}::DOUBLE"
+        return (
+            f"coalesce(try_cast({self.sql} AS DOUBLE), "
+            f"try_cast(replace({self.text}, '\u2212', '-') AS DOUBLE), "  # a typographic minus
+            f"CASE lower({self.text}) WHEN 'true' THEN 1 WHEN 'false' THEN 0 END)"
+        )
 
 
 class Field(NamedTuple):
@@ -181,7 +178,10 @@ class Table:
 
     def not_a_number(self, row: int, column: Column) -> FileError:
         text = self._text_at(row, column) or ""
-        problem = "is not a finite number. Correct it, or leave the row or the column out"
+        problem = (
+            "is not a plain, finite number. Correct it, or leave the row out. If the column holds "
+            "categories, name it in `categories`"
+        )
         if is_written_number(text) and "," in text:
             problem = (
                 "has a comma, which may be a decimal comma or separate thousands. Save the table "

@@ -20,6 +20,16 @@ _SETTINGS = {
     "temp_directory": "",  # or it would spill a large log into the working folder
 }
 _PARQUET, _JSON = (".parquet", ".pq"), (".jsonl", ".ndjson", ".json")
+_CSV = {
+    "header": False,  # a title may stand above it
+    "all_varchar": True,  # so that a faulty value can be named, wherever it is
+    "null_padding": True,  # or one short row would hide the separator
+    "parallel": False,  # which padding needs, where text has line breaks in it
+    "strict_mode": False,  # allows two kinds of line end in one file
+    "quotechar": '"',  # even if the first rows have no quotes
+    "escapechar": '"',
+    "comment": "",  # a row may begin with #
+}
 _SAMPLE_BYTES = 1 << 20
 
 
@@ -66,9 +76,9 @@ def open_relation(connection: Any, source: Any) -> Any:
     if _suffix(source) in _JSON:
         # From a sample, it would take a column for whole numbers, and round the later ones.
         return connection.read_json(path, sample_size=-1, **options)
-    # Padded rows keep a short row or a title from hiding the separator, and need a single thread.
-    options |= {"null_padding": True, "parallel": False, "comment": "", "skiprows": 0}
-    return connection.read_csv(path, header=False, all_varchar=True, **options)
+    columns = len(connection.read_csv(path, **options, **_CSV).columns)
+    # DuckDB drops values beyond the last column, so a spare one shows which rows are too long.
+    return connection.read_csv(path, names=[f"c{n}" for n in range(columns + 1)], **options, **_CSV)
 
 
 def expected_rows(connection: Any, source: Any) -> float:

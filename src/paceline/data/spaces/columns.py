@@ -5,6 +5,7 @@ so a policy that was trained on a table takes and gives the table's own values.
 """
 
 import reprlib
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -45,7 +46,7 @@ class Categories(spaces.Discrete):  # type: ignore[type-arg]  # generic only in 
     def __init__(self, labels: Sequence[Any]) -> None:
         super().__init__(len(labels))
         self.labels = tuple(x.item() if isinstance(x, np.generic) else x for x in labels)
-        self._indices = {label: index for index, label in enumerate(self.labels)}
+        self._indices = {_plain(label): index for index, label in enumerate(self.labels)}
         self.is_text = all(isinstance(label, str) for label in self.labels)
         if not (self.is_text or all(isinstance(label, int | float) for label in self.labels)):
             raise ValueError("labels are all text, or all numbers")
@@ -59,7 +60,7 @@ class Categories(spaces.Discrete):  # type: ignore[type-arg]  # generic only in 
 
     def _index(self, label: Any) -> Any:
         if isinstance(label, str):
-            return self._indices.get(label.strip(), UNKNOWN)
+            return self._indices.get(_plain(label), UNKNOWN)
         if self.is_text:
             return self._indices.get(str(label), label)
         return self._indices.get(label, UNKNOWN)
@@ -74,7 +75,8 @@ class Categories(spaces.Discrete):  # type: ignore[type-arg]  # generic only in 
         return bool(np.isscalar(x) and super().contains(self._index(x)))
 
     def __repr__(self) -> str:
-        return f"Categories({reprlib.repr(list(self.labels))})"
+        count = f", {self.n} in all" if self.n > reprlib.aRepr.maxlist else ""
+        return f"Categories({reprlib.repr(list(self.labels))}{count})"
 
 
 def is_observed(space: spaces.Space[Any]) -> bool:
@@ -99,3 +101,8 @@ class Row(np.ndarray[Any, Any]):
                 raise KeyError(key)
             key = self.names.index(key)
         return np.asarray(self)[key]
+
+
+def _plain(label: Any) -> Any:
+    """Text as tables are read: without spaces around it, and with accents in their usual form."""
+    return unicodedata.normalize("NFC", label.strip()) if isinstance(label, str) else label
