@@ -1,6 +1,7 @@
 """Decisions by id on a real server: what it records, what it learns, and what survives."""
 
 import shutil
+import subprocess
 import sys
 import time
 import tomllib
@@ -14,9 +15,11 @@ import pytest
 from ledger_kit import counts, decision, send
 from relay_kit import (
     ACTIONS,
+    OBS,
     OBSERVATIONS,
     Client,
     episode_message,
+    free_port,
     recorded,
     serve,
     serve_command,
@@ -30,6 +33,16 @@ from paceline.relay.server.options import ServeOptions
 from paceline.wire import relay_pb2 as pb
 
 NEW_COLUMNS = ["id", "time", "side", "probability", "rewarded", "metrics"]
+
+WORKER = """
+import itertools, sys, time, paceline
+agent = paceline.Agent(sys.argv[1], timeout=120)
+for number in itertools.count():
+    agent.record(f"doomed {number}", [0, 0], 1)
+    agent.reward(f"doomed {number}", 1)
+    time.sleep(0.001)
+    print(agent.status.rewards_sent, flush=True)
+"""
 
 
 def serve_decisions(**options):
@@ -114,6 +127,33 @@ def test_each_settled_decision_is_learned_and_recorded_once_across_a_crash(algo)
         assert [row["id"] for row in recorded(folder)] == [*names(range(200)), "after"]
 
 
+def test_what_was_confirmed_before_server_and_worker_were_killed_is_recorded_once():
+    address = f"127.0.0.1:{free_port()}"
+    flags = f"--obs-dim 2 --act-dim 3 --address {address} --out run --default-reward 0"
+    command = [sys.executable, "-c", WORKER, address]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as worker:
+        try:
+            with serve_command(*flags.split()):
+                survivor = paceline.Agent(address)
+                survivor.decide("before", OBS)
+                until(lambda: not survivor.status.buffered)
+                confirmed = next(count for line in worker.stdout if (count := int(line)) > 300)
+        finally:
+            worker.kill()
+    survivor.reward("before", 1)
+    survivor.decide("meanwhile", OBS)
+    survivor.reward("meanwhile", 1)
+    with paceline.Server(out="run", address=address, quiet=True) as server:
+        # The worker may have died between a decision and its reward, which holds up later ones.
+        client = Client(server.address)
+        send(client, clicks=[f"doomed {n}" for n in range(confirmed, counts(client).made)])
+        survivor.close(120)
+    rows = recorded("run")
+    ids = {row["id"] for row in rows if row["reward"] == 1}
+    assert len(ids) == len(rows)
+    assert ids >= {"before", "meanwhile", *(f"doomed {number}" for number in range(confirmed))}
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="limits another process's files")
 def test_decisions_that_cannot_be_stored_are_refused_and_count_once_when_sent_again():
     import resource
@@ -162,6 +202,14 @@ def test_decisions_are_recorded_under_a_cap_and_without_end_unless_the_user_says
     assert chosen(out="run", default_reward=0) == (True, 1024, "none")
     assert chosen(default_reward=0, record=True, steps=500) == (True, None, 500)
     assert chosen(default_reward=0, record=False) == (False, None, "none")
+
+
+def test_init_from_gives_the_spaces_and_is_protected_until_a_restart_says_otherwise():
+    serve(out="first").close()
+    for options, expected in (({"init_from": "first"}, (0.2, True)), ({"canary": 1}, (1, False))):
+        with paceline.Server(out="run", address="127.0.0.1:0", quiet=True, **options) as server:
+            stored = stored_options(server)
+        assert (stored["canary"], stored["auto_promote"]) == expected
 
 
 @pytest.mark.parametrize("given", ["error=0.002,ms=5", '{"error": 0.002, "ms": 5}'])

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from paceline.data.model_spec import SOLE_AGENT
+from paceline.data.model_spec import SOLE_AGENT, ModelSpec
 from paceline.data.spaces.candidates import observation_leaves
 from paceline.data.spaces.description import describe, rebuild
 from paceline.data.spaces.tree import Space
@@ -30,7 +30,8 @@ def find_policies(
     if sum(ways) != 1 or any(has_pair) != all(has_pair) or any(sizes) != all(sizes):
         raise OptionError(
             "A server needs its spaces, in exactly one way: observation_space and action_space, "
-            "a [spaces.NAME] table for each policy, spaces_from=ENV, or obs_dim and act_dim."
+            "a [spaces.NAME] table for each policy, spaces_from=ENV, or obs_dim and act_dim. "
+            "Without any, it takes those of init_from."
         )
     if options.spaces_from:
         task = inspect_task(options.spaces_from, options)
@@ -47,6 +48,13 @@ def find_policies(
 
 def inspect_task(env: str, options: ServeOptions) -> Task:
     return Task.inspect(EnvSource.of(env, options.env_kwargs, None), vector=True)
+
+
+def spaces_of(specs: Mapping[str, ModelSpec]) -> dict[str, PolicySpaces]:
+    return {
+        name: PolicySpaces(spec.agents, spec.observations.space, spec.actions.space)
+        for name, spec in specs.items()
+    }
 
 
 def describe_policies(policies: Mapping[str, PolicySpaces]) -> dict[str, Any]:

@@ -42,7 +42,7 @@ class ServedRun:
         """Start or carry on the run, and begin to answer calls. A new folder is made in `base`."""
         self.run, notices = settings.resolve()
         run, options, access = self.run, self.run.options, settings.access
-        config = settings.config_file(options)
+        config = settings.config_file(run)
         self.policies = {
             name: ServedPolicy(name, spec, options, run.algorithm)
             for name, spec in run.specs.items()

@@ -16,12 +16,14 @@ from paceline.relay.server.policy_spaces import (
     describe_policies,
     find_policies,
     inspect_task,
+    spaces_of,
 )
 from paceline.relay.server.relayrl import read_relayrl
 from paceline.relay.server.transport.access import Access
 from paceline.runs.config_file import ConfigFile
 from paceline.runs.folder import RunFolder, read_given_config
 from paceline.runtime.paths import user_path
+from paceline.training.initial import read_initial
 from paceline.training.setup import ResolvedRun, is_same_algorithm, resolve
 from paceline.wire.protocol import ADMIN_TOKEN_VARIABLE, TOKEN_VARIABLE
 
@@ -92,6 +94,8 @@ class Settings:
         options.check_releases()
         if not any(key in values for way in _WAYS for key in way):
             options = options.with_values(spaces_from=values.get("env"))
+            if not options.spaces_from and options.init_from is not None:
+                values["spaces"] = describe_policies(spaces_of(read_initial(options)[0].specs))
         policies, task = find_policies(options, values)
         if not task and options.eval_every and options.eval_env is None and values.get("env"):
             task = inspect_task(values["env"], options)  # evaluation needs the environment
@@ -110,8 +114,9 @@ class Settings:
         ignored = [f"A server has no use for {', '.join(unused)}."] if unused else []
         return run, self.notices + ignored
 
-    def config_file(self, resolved: ServeOptions) -> ConfigFile:
+    def config_file(self, run: ResolvedRun[ServeOptions]) -> ConfigFile:
         """The run's config.toml, with all that a restart needs except addresses and secrets."""
+        resolved = run.options
         file = ConfigFile.of(self.env, resolved)
         left_out = {*LISTENING, *SPACE_SOURCES, *LOCAL_ONLY}
         left_out |= {*_FOLLOWING} - resolved.model_fields_set
@@ -123,7 +128,7 @@ class Settings:
         # Python objects cannot be stored. A restart needs only these to be passed again.
         needed = [name for name in file.unsaved if name in ("algo", "model", "eval_env")]
         return ConfigFile(
-            values | {"spaces": describe_policies(self.policies)}, needed, file.labels
+            values | {"spaces": describe_policies(spaces_of(run.specs))}, needed, file.labels
         )
 
 

@@ -1,0 +1,203 @@
+"""Whether decisions by id survive kills, show the true click rate, and are cheap to join."""
+
+import json
+import logging
+import random
+import socket
+import time
+import uuid
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import paceline
+import pyarrow.parquet as pq
+from gymnasium import spaces
+from paceline.data.decisions import Decision, Reward, Side
+from paceline.relay.client.connection import Connection
+from paceline.wire import relay_pb2 as pb
+
+from benchmarks.common import flags
+from benchmarks.common.machine import memory_gauge
+from benchmarks.common.processes import PACELINE, calling, running
+from benchmarks.common.tables import print_table
+
+FLAGS = [
+    flags.some_of("--parts", ("kills", "clicks", "cost")),
+    flags.flag("--seeds", "of kills and clicks", nargs="+", type=int, default=[0, 1, 2]),
+    flags.number("--waiting", 1_000_000, "decisions that wait at once, for cost"),
+]
+CLICK_RATE, KILLS = 0.1, 3
+OBSERVATIONS, ACTIONS = spaces.Box(-9, 9, (4,)), spaces.Discrete(3)
+QUIET_BANDIT = {"algo": "bandit", "default_reward": 0, "address": "127.0.0.1:0", "quiet": True}
+
+Rows = Iterator[dict[str, object]]
+
+
+def main(parts: list[str], seeds: list[int], waiting: int) -> None:
+    for part in parts:
+        measure = globals()[part]
+        rows = list(measure(waiting if part == "cost" else seeds))
+        print(f"{measure.__doc__}\n")
+        print_table(list(rows[0]), [[str(cell) for cell in row.values()] for row in rows])
+
+
+def status_at(address: str) -> pb.PolicyStatus:
+    connection = Connection(address, None, False)
+    return connection.call_and_close("Status", pb.StatusRequest(), pb.StatusReply).policies[0]
+
+
+def is_clicked(id_: str) -> bool:
+    return random.Random(id_).random() < CLICK_RATE
+
+
+def work(address: str, name: str) -> None:
+    """Decide and report clicks until the file `stop` appears. Keep a log of what is confirmed."""
+    logging.getLogger("paceline.agent").setLevel(logging.ERROR)  # the server is killed on purpose
+    with paceline.Agent(address, timeout=120) as agent, open(f"{name}.log", "w", 1) as log:
+        made = 0
+        while not (stopping := Path("stop").exists()) or agent.status.buffered:
+            for _ in range(0 if stopping else 10):
+                agent.decide(id_ := f"{name}/{made}", np.zeros(4, np.float32))
+                if is_clicked(id_):
+                    agent.reward(id_, 1)
+                made += 1
+            time.sleep(0.02)
+            status = agent.status
+            log.write(json.dumps([status.sent, status.rewards_sent]) + "\n")
+        log.write(json.dumps([made, made]) + "\n")
+
+
+def confirmed_by(name: str) -> tuple[list[str], list[str]]:
+    """The ids of the decisions, and of the clicks, that the server has confirmed to a worker."""
+    log = Path(f"{name}.log")
+    lines = log.read_text().splitlines() if log.exists() else []
+    decisions, clicks = json.loads(lines[-1]) if lines else (0, 0)
+    ids = [f"{name}/{number}" for number in range(decisions)]
+    return ids, list(filter(is_clicked, ids))[:clicks]
+
+
+def kills(seeds: list[int]) -> Rows:
+    """Two workers report only clicks, with a wait of 1 s. Three times, the server and one worker
+    are killed at random moments. The server stays down for longer than the wait."""
+    for seed in seeds:
+        rng, names, out = random.Random(seed), [], Path(f"kills-{seed}")
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            address = f"127.0.0.1:{listener.getsockname()[1]}"
+        words = f"serve --obs-dim 4 --act-dim 3 --algo bandit --address {address} --out {out}"
+        words += f" --default-reward 0 --reward-wait 1 --seed {seed} --quiet"
+        with ExitStack() as stack:
+
+            def start_worker(stack=stack, names=names, address=address, seed=seed):
+                names.append(f"worker-{seed}-{len(names)}")
+                return stack.enter_context(running(*calling("ledger:work", address, names[-1])))
+
+            survivor = start_worker()
+            for _ in range(KILLS):
+                server, worker = (
+                    stack.enter_context(running(*PACELINE, *words.split())),
+                    start_worker(),
+                )
+                while not all(confirmed_by(name)[0] for name in (names[0], names[-1])):
+                    time.sleep(0.1)
+                for process in rng.sample([server, worker], 2):
+                    time.sleep(rng.uniform(1, 3))
+                    process.kill()
+                time.sleep(2)
+            stack.enter_context(running(*PACELINE, *words.split()))
+            Path("stop").touch()
+            survivor.wait()
+            Path("stop").unlink()
+            while status_at(address).decisions.waiting:
+                time.sleep(0.2)
+            time.sleep(3)
+        table = pq.read_table(out / "episodes", columns=["id", "reward"]).to_pydict()
+        times, rewards = Counter(table["id"]), dict(zip(*table.values(), strict=True))
+        decisions, clicks = ([i for n in names for i in confirmed_by(n)[k]] for k in (0, 1))
+        yield {
+            "Seed": seed,
+            "Confirmed decisions": len(decisions),
+            "Missing": sum(id_ not in times for id_ in decisions),
+            "Recorded twice": sum(count > 1 for count in times.values()),
+            "Confirmed clicks": len(clicks),
+            "Lost": sum(rewards.get(id_) != 1 for id_ in clicks),
+            "Invented": sum(reward and not is_clicked(id_) for id_, reward in rewards.items()),
+        }
+
+
+def clicks(seeds: list[int]) -> Rows:
+    """Two agents make 20,000 decisions, 1,000 a second, and a third reports only the clicks, a
+    tenth of them. The wait is 5 s. Rates are the lowest and highest, from the 1,000th decision."""
+    for seed in seeds:
+        rng, updates, shown, believed = np.random.default_rng(seed), [], [], []
+        clicked, prompts = rng.random(20_000) < CLICK_RATE, rng.normal(size=(20_000, 4))
+        options = {"reward_wait": 5, "seed": seed, "callback": updates.append, **QUIET_BANDIT}
+        with ExitStack() as stack:
+            server = stack.enter_context(paceline.Server(OBSERVATIONS, ACTIONS, **options))
+            *workers, reporter = (
+                stack.enter_context(paceline.Agent(server.address)) for _ in "abc"
+            )
+            began = time.monotonic()
+            for number, prompt in enumerate(prompts):
+                time.sleep(max(0, began + number / 1000 - time.monotonic()))
+                workers[number % 2].decide(str(number), prompt)
+                if clicked[number]:
+                    reporter.reward(str(number), 1)
+                if number % 250 == 0:
+                    status = status_at(server.address)
+                    shown += [s.reward.mean for s in status.sides if s.decisions >= 1000]
+                    if status.learned >= 1000:
+                        policy = paceline.load(server.path)
+                        believed.append(np.mean([policy.value(p) for p in prompts[:20]]))
+            while status_at(server.address).decisions.waiting:
+                time.sleep(0.1)
+        steps = np.array([row["TotalEnvInteracts"] for row in updates])
+        learned = np.cumsum([row["RewardPerStep"] for row in updates] * np.diff(steps, prepend=0))
+        table = pq.read_table(server.path / "episodes", columns=["id", "reward"]).to_pydict()
+        yield {
+            "Seed": seed,
+            "True so far": span((clicked.cumsum() / np.arange(1, 20_001))[1000:]),
+            "Shown": span(shown),
+            "Learned from so far": span((learned / steps)[steps >= 1000]),
+            "The policy's estimate": span(believed),
+            "Wrong in the recording": int(
+                (clicked[np.array(table["id"], int)] != table["reward"]).sum()
+            ),
+        }
+
+
+def span(values) -> str:
+    return f"{min(values):.3f} to {max(values):.3f}" if len(values) else "none"
+
+
+def cost(waiting: int) -> Rows:
+    """The CPU time of storing decisions of 45 features under random ids, while ever more wait."""
+    memory, observations = memory_gauge(), spaces.Box(-9, 9, (45,))
+    with paceline.Server(observations, ACTIONS, reward_wait=1e6, **QUIET_BANDIT) as server:
+        policy = server._serving.policies["agent"]
+        step, ledger = np.ones(1, policy.spec.step_type).tobytes(), policy.ledger
+        how = (Side.RELEASED, 0, 0.5, (0.5,) * 4, (1, 0, 0, 0), (0, 0, 0, -1))
+
+        def microseconds(count: int, batch: int) -> str:
+            ids = [[uuid.uuid4().hex for _ in range(batch)] for _ in range(count // batch)]
+            began = time.thread_time()
+            for part in ids:
+                ledger.add([Decision(id_, step, time.time(), *how) for id_ in part], [])
+            halfway = time.thread_time()
+            for part in ids if batch < 1000 else ():
+                ledger.add([], [Reward(id_, 1.0, {}, time.time()) for id_ in part])
+            spent = (halfway - began, time.thread_time() - halfway)
+            return " and ".join(f"{seconds / count * 1e6:.0f}" for seconds in spent)
+
+        for target in (waiting // 100, waiting // 10, waiting):
+            while ledger.counts().waiting < target:
+                microseconds(1000, 1000)
+            yield {
+                "Waiting": f"{ledger.counts().waiting:,}",
+                "µs a decision and a reward, singly": microseconds(3200, 1),
+                "In batches of 32": microseconds(3200, 32),
+                "Memory, MiB": f"{memory() / 2**20:.0f}",
+                "Ledger, MiB": sum(f.stat().st_size for f in server.path.glob("ledger/*/*")) >> 20,
+            }
