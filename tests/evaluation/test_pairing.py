@@ -10,7 +10,7 @@ import pytest
 import scipy.stats
 from crowds import Scripted
 from gymnasium.spaces import Discrete
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from toys import LINE, TakeTurns, Toy, train
 
 import paceline
@@ -105,6 +105,34 @@ def test_a_list_of_cases_is_played_through_and_still_paired(source):
 
 def test_the_copies_of_a_vector_environment_go_on_to_further_cases():
     assert len(set(evaluate(quick, lambda: SyncVectorEnv([Cases] * 2), 6).infos["case"])) == 3
+
+
+class CasesSideBySide(VectorEnv):
+    """A vector environment of the user's own, with a list of cases and a generator for each copy.
+    The reward is ten times the case's number, plus luck."""
+
+    num_envs, metadata = 2, {"autoreset_mode": AutoresetMode.NEXT_STEP}
+    single_observation_space, single_action_space = LINE, Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.first_case = self.first_case + 2 if seed is None else 0
+        if seed is not None:
+            self.generators = [np.random.default_rng(seed + copy) for copy in range(2)]
+        self.steps = 0
+        return np.zeros((2, *LINE.shape), np.float32), {}
+
+    def step(self, actions):
+        self.steps += 1
+        luck = np.array([generator.random() for generator in self.generators])
+        rewards = (10 * (self.first_case + np.arange(2)) + luck) * (self.steps == 1)
+        ended = self.steps > np.asarray(actions)
+        return np.zeros((2, *LINE.shape), np.float32), rewards, ended, np.zeros(2, bool), {}
+
+
+def test_a_vector_environment_of_the_users_own_goes_on_to_further_cases_and_is_paired():
+    result = evaluate(slow, CasesSideBySide, 6, baseline=quick)
+    assert [total // 10 for total in result.returns] == [0, 1, 2, 3, 4, 5]
+    assert result.gains == [0] * 6
 
 
 @pytest.mark.parametrize("source", ["generator", "numpy"])

@@ -13,6 +13,7 @@ import gymnasium
 import numpy as np
 
 from paceline.data.seeds import Stream, derive_seed
+from paceline.envs.api import unwrapped
 
 Generator = np.random.Generator | np.random.RandomState | random.Random
 
@@ -23,11 +24,11 @@ def generators_of(env: Any) -> list[Generator]:
     return list(dict.fromkeys([*inner, *_generators_in(env, depth=2)]))
 
 
-def restart(env: Any, generators: Iterable[Generator], seed: int) -> None:
+def restart_generators(env: Any, generators: Iterable[Generator], seed: int) -> None:
     """Seed `generators`, and give `np_random` the numbers that `reset(seed=seed)` would."""
     for number, generator in enumerate(generators):
         _seed(generator, derive_seed(seed, Stream.ENVIRONMENT, number))
-    if isinstance(np_random := env.unwrapped.np_random, Generator):
+    if isinstance(np_random := getattr(unwrapped(env), "np_random", None), Generator):
         _seed(np_random, seed)
 
 
@@ -35,6 +36,8 @@ def _generators_in(holder: object, depth: int) -> Iterator[Generator]:
     for value in getattr(holder, "__dict__", {}).values():
         if isinstance(value, Generator):
             yield value
+        elif isinstance(value, list | tuple) and value and isinstance(value[0], Generator):
+            yield from (each for each in value if isinstance(each, Generator))
         elif depth and not isinstance(value, gymnasium.Env | ModuleType | type):
             yield from _generators_in(value, depth - 1)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from paceline.envs.api import call_reset, read_flag, read_reset, read_step
 from paceline.envs.driver import AgentSlot, Driver, Origin
-from paceline.envs.episode_seeds import Generator, generators_of, restart
+from paceline.envs.episode_seeds import Generator, generators_of, restart_generators
 from paceline.envs.global_random import seeded_entropy
 
 
@@ -55,7 +55,7 @@ class GymDriver(Driver):
     def _begin_next(self) -> None:
         if self.seeds_episodes:
             origin = Origin(self.origin.seed, self.origin.episode + 1)
-            restart(self.env, self._generators, origin.seed + origin.episode)
+            restart_generators(self.env, self._generators, origin.seed + origin.episode)
             with seeded_entropy(origin.seed + origin.episode):
                 return self._reset(origin)
         bit_generator = getattr(self.env.unwrapped.np_random, "bit_generator", None)

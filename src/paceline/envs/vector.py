@@ -14,7 +14,8 @@ from paceline.data.steps import Flags
 from paceline.data.values import decode
 from paceline.envs.api import call_reset, read_numbers, read_reset, read_step, unwrapped
 from paceline.envs.calls import Answer, EnvCall
-from paceline.envs.global_random import GlobalStreams
+from paceline.envs.episode_seeds import Generator, generators_of, restart_generators
+from paceline.envs.global_random import GlobalStreams, seeded_entropy
 from paceline.envs.rows import Envs, Episode
 from paceline.envs.vector_workarounds import (
     cancel_autoresets,
@@ -61,6 +62,7 @@ class VectorEnvs(Envs):
         self._lengths = np.zeros(len(self.copies), np.int64)  # the steps of each episode so far
         self._ended = np.zeros(len(self.copies), bool)  # the last step ended the copy's episode
         self._episodes_left: NDArray[np.int64] | None = None
+        self._generators: list[Generator] = []  # those that the first, seeded reset made
 
     def step(self) -> int:
         rows, count = self._rows, len(self.copies)
@@ -101,7 +103,10 @@ class VectorEnvs(Envs):
     def allow(self, episodes: Sequence[int]) -> None:
         if self._episodes_left is not None:
             # Copies cannot pause, so those with no episodes left kept stepping.
-            self._reset_all(self._seed_next_round() if self.source.seeds_episodes else None)
+            if self.source.seeds_episodes:
+                self._begin_seeded_round()
+            else:
+                self._reset_all()
         self._episodes_left = np.array(episodes, np.int64)
         self._rows.acting &= self._episodes_left > 0
 
@@ -124,7 +129,9 @@ class VectorEnvs(Envs):
             self._reset_all(seed)
         for call in calls:
             self.call(call)
+        earlier = generators_of(unwrapped(self._env))
         self._reset_all(seed)
+        self._generators = [g for g in generators_of(unwrapped(self._env)) if g not in earlier]
         return list(range(len(self.copies)))
 
     def call(self, call: EnvCall) -> list[Any]:
@@ -150,16 +157,20 @@ class VectorEnvs(Envs):
         candidates = self._raw[CANDIDATES_KEY][row]
         return {**_of_row(context, row, by_leaf=True), CANDIDATES_KEY: candidates}
 
-    def _seed_next_round(self) -> int | None:
-        """Restart the random generators. Returns the seed for `reset`, if it needs one."""
+    def _begin_seeded_round(self) -> None:
+        """Restart the random generators, and reset. A seed in `reset` might send the copies back to
+        the first of a list of cases."""
         self._seed += len(self.copies)
         GlobalStreams(self._seed).reseed(self._seed)
-        if not isinstance(base := unwrapped(self._env), SyncVectorEnv | AsyncVectorEnv):
-            return self._seed_for_reset()
-        # A seed might send each copy back to the first of a list of cases.
-        seeds = range(self._seed, self._seed + len(self.copies))
-        base.set_attr("np_random", [np.random.default_rng(seed) for seed in seeds])
-        return None
+        if isinstance(base := unwrapped(self._env), SyncVectorEnv | AsyncVectorEnv):
+            seeds = range(self._seed, self._seed + len(self.copies))
+            base.set_attr("np_random", [np.random.default_rng(seed) for seed in seeds])
+        elif is_envpool(base):  # its generators are out of Python's reach
+            return self._reset_all(self._seed_for_reset())
+        else:
+            restart_generators(base, self._generators, self._seed)
+        with seeded_entropy(self._seed):
+            self._reset_all()
 
     def _seed_for_reset(self) -> int | None:
         """The seed to pass to `reset`. EnvPool would ignore it, so its pool is replaced instead."""
