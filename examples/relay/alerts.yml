@@ -9,10 +9,12 @@ groups:
           summary: The server is down or has stopped learning. Agents play their last release.
 
       - alert: PacelineNoAgents
-        expr: paceline_agents == 0
+        expr: >
+          paceline_agents == 0
+          unless on (instance) rate(paceline_decisions_total[5m]) > 0
         for: 5m
         annotations:
-          summary: No agent is connected. See their logs, under paceline.agent.
+          summary: No agent is connected, and no decisions come. See the agents' logs, under paceline.agent.
 
       - alert: PacelineNotLearning
         expr: paceline_update_age_seconds > 3600
@@ -50,3 +52,50 @@ groups:
         for: 15m
         annotations:
           summary: "The release of {{ $labels.policy }} earns a fifth less. Consider paceline rollback."
+
+      - alert: PacelineWorseThanTheRule
+        expr: paceline_gain_high < 0
+        for: 15m
+        annotations:
+          summary: "The release of {{ $labels.policy }} is clearly worse than the rule."
+
+      - alert: PacelineGuardrailBreached
+        expr: paceline_guardrail_breached == 1 or paceline_guardrail_rise_low > paceline_guardrail_margin
+        annotations:
+          summary: "{{ $labels.metric }} of {{ $labels.policy }} has risen past its margin."
+
+      - alert: PacelineFeatureDrift
+        expr: paceline_drift > 0
+        for: 5m
+        annotations:
+          summary: "{{ $labels.feature }} has left the range that {{ $labels.policy }} was trained on."
+
+      - alert: PacelineRewardFell
+        expr: paceline_reward_fell == 1
+        for: 5m
+        annotations:
+          summary: "The release of {{ $labels.policy }} earns less than it did. See the status page."
+
+      - alert: PacelineFaultyRewards
+        expr: >
+          rate(paceline_faulty_rewards_total[10m])
+          > ignoring (reason) group_left 0.01 * rate(paceline_decisions_total[10m])
+        for: 10m
+        annotations:
+          summary: "Over a hundredth of the rewards of {{ $labels.policy }} are {{ $labels.reason }}."
+
+      - alert: PacelineConflictingIds
+        expr: increase(paceline_decisions_conflicting_total[10m]) > 0
+        annotations:
+          summary: "Different decisions of {{ $labels.policy }} share an id, and are left out."
+
+      - alert: PacelineCannotStore
+        expr: increase(paceline_http_refusals_total{status=~"5.."}[5m]) > 0
+        annotations:
+          summary: HTTP requests fail on the server's side. Check that its disk is not full.
+
+      - alert: PacelineLeftPaused
+        expr: paceline_paused == 1
+        for: 1d
+        annotations:
+          summary: "{{ $labels.policy }} promotes nothing until paceline unpause."

@@ -1,12 +1,22 @@
 """A server with no end, and what its operator reads."""
 
-import re
 import shutil
+import signal
 import subprocess
 import threading
+from pathlib import Path
 
 import pytest
-from relay_kit import OBS, ROOT, Client, episode_message, metric, play, recorded, serve, until
+from relay_kit import (
+    OBS,
+    ROOT,
+    Client,
+    episode_message,
+    metric,
+    recorded,
+    serve,
+    until,
+)
 
 import paceline
 from paceline import Agent
@@ -74,12 +84,15 @@ def test_a_backlog_that_is_learned_last_does_not_pass_for_the_latest_return():
     assert (last["Episodes"] > 1, last["AverageEpRet"]) == (True, 64)
 
 
-def test_the_alert_rules_name_only_metrics_that_a_server_has():
-    with serve() as server:
-        with Agent(server.address) as agent:
-            play(agent, 3)
-        for name in set(re.findall(r"paceline_(\w+)", ALERTS.read_text())):
-            metric(server, name)
+def test_the_serve_command_has_no_end_unless_steps_are_given(monkeypatch):
+    monkeypatch.setattr(paceline.Server, "wait", lambda _: signal.raise_signal(signal.SIGINT))
+    command = ["serve", "--obs-dim", "2", "--act-dim", "2", "--address", "127.0.0.1:0"]
+    Path("given.toml").write_text("steps = 500")
+    for out, flags, steps in (("a", [], '"none"'), ("b", ["--config", "given.toml"], 500)):
+        for _ in ("new", "carried on"):
+            main([*command, "--out", out, *flags])
+            assert f"\nsteps = {steps}\n" in Path(out, "config.toml").read_text()
+            flags = []
 
 
 @pytest.mark.skipif(not shutil.which("promtool"), reason="needs Prometheus's promtool")

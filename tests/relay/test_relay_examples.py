@@ -6,7 +6,8 @@ import subprocess
 import sys
 
 import pytest
-from relay_kit import ROOT, serve_command
+from http_kit import serve_http
+from relay_kit import ROOT, metric, serve_command, until
 
 import paceline
 
@@ -44,14 +45,11 @@ def test_the_load_balancer_goes_from_its_rule_to_a_copy_without_a_bad_stretch():
     assert float(re.search(r"Worst window: (\S+)%", report)[1]) < 10
 
 
-@pytest.mark.skipif(not shutil.which("npm"), reason="needs Node.js")
-def test_the_node_client_learns_with_nothing_but_the_proto_file(monkeypatch):
-    shutil.copytree(EXAMPLES / "node", "client", ignore=shutil.ignore_patterns("node_modules"))
-    quietly = ("--no-audit", "--no-fund", "--no-update-notifier", "--ignore-scripts")
-    subprocess.run([shutil.which("npm"), "install", *quietly], cwd="client", check=True)
+@pytest.mark.skipif(not shutil.which("node"), reason="needs Node.js")
+def test_the_node_client_decides_and_rewards_over_http(monkeypatch):
     monkeypatch.setenv("PACELINE_TOKEN", "secret")
-    with paceline.Server(obs_dim=1, act_dim=2, steps=20_000, address="127.0.0.1:0") as server:
-        proto = ROOT / "src/paceline/wire/relay.proto"
-        assert "Steps to the middle" in output_of("node", "client/client.js", server.address, proto)
-        policy = server.wait().policy
-    assert [policy.act([position]) for position in (-4, -2, 2, 4)] == [1, 1, 0, 0]
+    with serve_http() as web:
+        report = output_of("node", EXAMPLES / "node/client.js", str(web.base_url), "400")
+        assert "Clicks a visit" in report
+        until(lambda: metric(web.server, "decisions_rewarded_total", token="secret") == 400)
+        assert metric(web.server, "decisions_total", token="secret") == 400

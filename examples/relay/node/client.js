@@ -1,76 +1,52 @@
-// A program with no ML runtime, for which the server acts. It needs only relay.proto.
+// A shop that lets a Paceline server choose its offers, over HTTP. It needs Node 20 and no packages.
 //
-//   paceline serve --obs-dim 1 --act-dim 2 --steps 30000
-//   npm install && node client.js 127.0.0.1:50051 ../../../src/paceline/wire/relay.proto
+//   paceline serve --obs-dim 2 --act-dim 3 --algo bandit --default-reward 0 \
+//       --http-address 127.0.0.1:8080
+//   node client.js http://127.0.0.1:8080
 //
-// A server beyond loopback is called with TLS. --tls FILE names a certificate to trust, in place of
-// the public authorities. --allow-no-tls does without, on a network that you trust.
-//
-// The game: walkers start somewhere on a line, step left or right, and should reach its middle.
-import { randomUUID } from "node:crypto";
-import { readFileSync } from "node:fs";
-import { parseArgs, promisify } from "node:util";
-import grpc from "@grpc/grpc-js";
-import protoLoader from "@grpc/proto-loader";
+// Open the same address in a browser to watch. If the server has a token, set PACELINE_TOKEN.
+// For https with a certificate of your own, name its file in NODE_EXTRA_CA_CERTS.
+const [server = "http://127.0.0.1:8080", visits = "10000"] = process.argv.slice(2);
+const VISITORS_AT_ONCE = 8;
 
-const WALKERS = 64;
-const REACH = 5;
-const TIME_LIMIT = 20;
+const headers = { "Content-Type": "application/json" };
+if (process.env.PACELINE_TOKEN) headers.Authorization = `Bearer ${process.env.PACELINE_TOKEN}`;
 
-const options = { tls: { type: "string" }, "allow-no-tls": { type: "boolean" } };
-const { values: flags, positionals } = parseArgs({ options, allowPositionals: true });
-const [address, protoFile] = positionals;
-
-function credentials() {
-  if (flags.tls) return grpc.credentials.createSsl(readFileSync(flags.tls));
-  const loopback = /^(localhost|127(\.\d+){3}|\[::1\]):\d+$/.test(address);
-  return loopback || flags["allow-no-tls"] ? grpc.credentials.createInsecure() : grpc.credentials.createSsl();
+async function post(route, body) {
+  const request = { method: "POST", headers, body: JSON.stringify(body) };
+  const response = await fetch(new URL(route, server), { ...request, signal: AbortSignal.timeout(5000) });
+  if (!response.ok) throw new Error(`${route} answered ${response.status}: ${await response.text()}`);
+  return response.json();
 }
 
-const definition = protoLoader.loadSync(protoFile, { enums: String, longs: Number, defaults: true });
-const { Relay } = grpc.loadPackageDefinition(definition).paceline.relay.v1;
-const relay = new Relay(address, credentials(), { "grpc.enable_http_proxy": 0 });
-const metadata = new grpc.Metadata();
-if (process.env.PACELINE_TOKEN) metadata.set("authorization", `Bearer ${process.env.PACELINE_TOKEN}`);
-const call = (method, request) => promisify(relay[method]).call(relay, request, metadata);
+// The shop's present rule shows everyone its best seller.
+const rule = () => 0;
 
-function floats(values) {
-  const data = Buffer.alloc(4 * values.length);
-  values.forEach((value, i) => data.writeFloatLE(value, 4 * i));
-  return { dtype: "FLOAT32", shape: [values.length], data };
+// The shop does not know this: each of the other two offers suits one kind of visitor.
+function clickChance([age, basket], offer) {
+  return [0.3, age > 0 ? 0.7 : 0.1, basket > 0 ? 0.7 : 0.1][offer];
 }
 
-let episodes = 0;
-function newWalker() {
-  const side = Math.random() < 0.5 ? -1 : 1;
-  return { episode: episodes++, step: 0, position: side * (1 + Math.floor(Math.random() * REACH)) };
+async function visit() {
+  const id = crypto.randomUUID();
+  const observation = [2 * Math.random() - 1, 2 * Math.random() - 1];
+  const { action } = await post("/v1/decide", { id, observation, rule_action: rule(observation) });
+  const click = Number(Math.random() < clickChance(observation, action));
+  // Any process that knows the id may send this, and much later.
+  await post("/v1/reward", { id, reward: click });
+  return click;
 }
 
-function turnOf({ episode, step, position }) {
-  const ending = position === 0 ? "TERMINATED" : step === TIME_LIMIT ? "TRUNCATED" : "OPEN";
-  const rewards = step ? [{ value: -1 }] : [];
-  return { episode, step, rewards, ending, observation: [floats([position])] };
+async function main() {
+  const clicks = [];
+  while (clicks.length < Number(visits)) {
+    clicks.push(...(await Promise.all(Array.from({ length: VISITORS_AT_ONCE }, visit))));
+  }
+  const rate = (some) => (some.reduce((a, b) => a + b) / some.length).toFixed(2);
+  console.log(`Clicks a visit: ${rate(clicks.slice(0, 300))} at first, ${rate(clicks.slice(-1000))} at last`);
 }
 
-const { server, policy } = await call("Join", { protocol: 1 });
-const caller = { server, policy, client: randomUUID(), sequence: 0 };
-const lengths = [];
-let walkers = Array.from({ length: WALKERS }, newWalker);
-let reply;
-do {
-  caller.sequence += 1;
-  const turns = walkers.map(turnOf);
-  reply = await call("Act", { caller, turns });
-  walkers = walkers.map(({ episode, step, position }, i) => {
-    if (turns[i].ending !== "OPEN") {
-      lengths.push(step);
-      return newWalker();
-    }
-    const goRight = reply.actions[i].leaves[0].data.readInt32LE(0) === 1;
-    return { episode, step: step + 1, position: position + (goRight ? 1 : -1) };
-  });
-} while (reply.intake !== "FINISHED");
-relay.close();
-
-const mean = (values) => (values.reduce((a, b) => a + b) / values.length).toFixed(1);
-console.log(`Steps to the middle: ${mean(lengths.slice(0, 200))} at first, ${mean(lengths.slice(-200))} at last`);
+main().catch((error) => {
+  console.error(error.cause?.message ?? error.message);
+  process.exitCode = 1;
+});

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
-from importlib.metadata import version
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CollectorRegistry, ProcessCollector
@@ -12,6 +12,7 @@ from paceline.relay.server.transport.access import Access
 from paceline.relay.server.transport.http.guard import Guard, no_refusals
 from paceline.relay.server.transport.http.metrics import ServerMetrics
 from paceline.relay.server.transport.http.port import HttpPort
+from paceline.relay.server.transport.http.routes import make_app
 from paceline.relay.server.transport.service import Service
 
 
@@ -47,9 +48,7 @@ class HttpPorts:
             app.add_api_route("/{any_path:path}", metrics)
             self.metrics.start(Guard(app, self._access, self.metrics.address, refusals))
         if self.http:
-            # FastAPI's pages /docs and /redoc would load their scripts from other hosts.
-            app = FastAPI(
-                title="Paceline", version=version("paceline"), docs_url=None, redoc_url=None
-            )
-            app.add_api_route("/metrics", metrics)
+            app = make_app(service, has_token=bool(self._access.header))
+            text: Any = {200: {"content": {"text/plain": {}}}}
+            app.add_api_route("/metrics", metrics, responses=text, response_class=Response)
             self.http.start(Guard(app, self._access, self.http.address, refusals))

@@ -6,16 +6,28 @@ from typing import Annotated, Any, Literal, NotRequired
 
 import numpy as np
 from gymnasium import spaces
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, create_model
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Discriminator,
+    Field,
+    RootModel,
+    Tag,
+    ValidationError,
+    create_model,
+)
 from typing_extensions import TypedDict
 
 from paceline.data.model_spec import ModelSpec
 from paceline.data.spaces import MASK_KEY
 from paceline.data.spaces.candidates import has_sequence, observation_leaves
+from paceline.data.spaces.columns import Categories, Columns
 from paceline.data.spaces.tree import CANDIDATES_KEY, Leaf, Space, assemble
 from paceline.wire.protocol import LARGEST_NUMBER, LONGEST_ID, MOST_METRICS
 
 _MOST_FAULTS, _FAULTS_NAMED = 1000, 3
+_BY_NAME, _IN_ORDER = "<by name>", "<in order>"
 
 Id = Annotated[str, Field(min_length=1, max_length=LONGEST_ID, description="printable characters")]
 Number = Annotated[float, Field(ge=-LARGEST_NUMBER, le=LARGEST_NUMBER, allow_inf_nan=False)]
@@ -52,7 +64,9 @@ class Bodies:
         situation = {"id": Id, "observation": observation, "mask": (mask | None, None)}
         self.decide = _body("DecideRequest", **situation, rule_action=(action | None, None))
         chance = Annotated[float, Field(gt=0, le=1)] | None
-        self.record = _body("RecordRequest", **situation, action=action, probability=(chance, None))
+        record = _body("Record", **situation, action=action, probability=(chance, None))
+        records = Annotated[list[record], Field(fail_fast=True)]  # type: ignore[valid-type]
+        self.record = create_model("RecordRequest", __base__=RootModel[records])
         answer = {"action": action, "probability": float | None, "version": int, "side": SideName}
         self.answer = _body("Answer", **answer)
         self.found = _body(
@@ -72,7 +86,8 @@ def describe_faults(error: ValidationError) -> str:
         return f"body: It has {error.error_count():,} keys that are unknown or have a wrong value."
     lines = []
     for fault in error.errors(include_url=False, include_input=False)[:_FAULTS_NAMED]:
-        field = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in fault["loc"])
+        path = (key for key in fault["loc"] if key not in (_BY_NAME, _IN_ORDER))
+        field = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path)
         message = "There is no such key" if fault["type"] == "extra_forbidden" else fault["msg"]
         name = reprlib.repr(field) if len(field) > 200 else field.removeprefix(".") or "body"
         lines.append(f"{name}: {message.replace(' after validation', '')}.")
@@ -101,7 +116,12 @@ def situation_of(spec: ModelSpec, step: Any) -> dict[str, Any]:
         if part.codes is not None:
             flat = part.codes[flat > 0]
         is_whole = space.dtype.kind != "f" and (flat == np.rint(flat)).all()
-        values[part.leaf.path] = (flat.astype(int) if is_whole else flat).reshape(space.shape)
+        value = (flat.astype(int) if is_whole else flat).reshape(space.shape)
+        if isinstance(space, Categories):
+            value = space.labels[int(value)]
+        elif isinstance(space, Columns):
+            value = dict(zip(space.names, to_json(value), strict=True))
+        values[part.leaf.path] = value
     if has_sequence(layout.space):
         mask = np.trim_zeros(mask, "b")
         values[CANDIDATES_KEY,] = values[CANDIDATES_KEY,][: len(mask)]
@@ -135,6 +155,15 @@ def _type_of(space: Space, name: str, most_candidates: int = 0) -> Any:
         return tuple[*items]  # type: ignore[valid-type]
     if isinstance(space, spaces.Sequence):
         return _list_of(_type_of(space.feature_space, name), 1, most_candidates)
+    if isinstance(space, Categories):
+        return Literal[space.labels]
+    if isinstance(space, Columns):
+        by_name = TypedDict(name, dict.fromkeys(space.names, Number))  # type: ignore[misc]
+        in_order = _list_of(Number, len(space.names), len(space.names))
+        # Told which form a value has, pydantic reports the faults of that form alone.
+        form = Discriminator(lambda value: _BY_NAME if isinstance(value, dict) else _IN_ORDER)
+        either = Annotated[by_name, Tag(_BY_NAME)] | Annotated[in_order, Tag(_IN_ORDER)]
+        return Annotated[either, form]
     element: Any = Number
     if isinstance(space, spaces.MultiBinary) or space.dtype == bool:
         element = Bit

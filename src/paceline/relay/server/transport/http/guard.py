@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from functools import lru_cache
 
+from starlette.datastructures import QueryParams
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -105,7 +106,7 @@ class Guard:
 
     def _check_token(self, scope: Scope, header: bytes) -> None:
         access, path = self._access, scope["path"]
-        is_search = path == "/" and bool(scope["query_string"])
+        is_search = path == "/" and "id" in QueryParams(scope["query_string"])
         if is_search or path.startswith(DECISIONS_PATH):  # these show what users have sent
             if access.admits_operator(header) or not (access.header or access.admin_header):
                 return
