@@ -281,16 +281,18 @@ class ExchangeRequest(_message.Message):
     def __init__(self, caller: _Optional[_Union[Caller, _Mapping]] = ..., version: _Optional[int] = ..., fragments: _Optional[_Union[Fragments, _Mapping]] = ..., held: _Optional[_Iterable[int]] = ..., decisions: _Optional[_Union[Decisions, _Mapping]] = ..., rewards: _Optional[_Iterable[_Union[DecisionReward, _Mapping]]] = ..., unsent_age: _Optional[float] = ..., knows_rules: bool = ...) -> None: ...
 
 class ExchangeReply(_message.Message):
-    __slots__ = ("intake", "weights", "too_old", "canary")
+    __slots__ = ("intake", "weights", "too_old", "canary", "unlearned")
     INTAKE_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     TOO_OLD_FIELD_NUMBER: _ClassVar[int]
     CANARY_FIELD_NUMBER: _ClassVar[int]
+    UNLEARNED_FIELD_NUMBER: _ClassVar[int]
     intake: Intake
     weights: Weights
     too_old: int
     canary: Canary
-    def __init__(self, intake: _Optional[_Union[Intake, str]] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., too_old: _Optional[int] = ..., canary: _Optional[_Union[Canary, _Mapping]] = ...) -> None: ...
+    unlearned: int
+    def __init__(self, intake: _Optional[_Union[Intake, str]] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., too_old: _Optional[int] = ..., canary: _Optional[_Union[Canary, _Mapping]] = ..., unlearned: _Optional[int] = ...) -> None: ...
 
 class BlockScore(_message.Message):
     __slots__ = ("candidate", "total", "age", "rule")

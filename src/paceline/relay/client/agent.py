@@ -19,6 +19,7 @@ from paceline.data.storage import PathLike
 from paceline.errors import OptionError
 from paceline.relay.canary import IDLE_SECONDS, Scoreboard
 from paceline.relay.client.awaiting import RewardWaits
+from paceline.relay.client.brake import Brake
 from paceline.relay.client.deciding import Decider, read_id
 from paceline.relay.client.episode import (
     CLOSED,
@@ -140,7 +141,8 @@ class Agent:
                 RewardWaits(await_actions, await_seconds) if await_rewards else None,
                 Scoreboard(IDLE_SECONDS + (await_seconds if await_rewards else 0)),
                 send_buffer,
-                Outbox(buffer_steps, send_buffer.has_news),
+                outbox := Outbox(buffer_steps, send_buffer.has_news),
+                Brake(outbox),
             )
             self._decider = Decider(self._shared, seed)
             self._uploader = Uploader(connection, self._shared)
@@ -200,6 +202,8 @@ class Agent:
 
     def reward(self, id: Id, reward: float, **metrics: float) -> None:
         """Give a decision its reward. Only the first reward of a decision counts.
+
+        While the server is behind, this slows down a loop that makes over 4,000 calls a second.
 
         Args:
             id: The id that `decide` or `record` was given, in this process or in any other.

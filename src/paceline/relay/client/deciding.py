@@ -53,6 +53,7 @@ class Decider:
         amounts = {name: read_reward(metrics[name], f"The metric {name!r}") for name in metrics}
         check_reward(value, amounts, source.terms.guardrails if source.has_joined else ())
         self._outbox.add_reward(Reward(id_, value, amounts, time.time()))
+        self._shared.brake.apply()
 
     def _check_call(self, id_: Any) -> str:
         """Return the id as text. Terms from a cache may be out of date, so they refuse nothing."""

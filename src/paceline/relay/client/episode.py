@@ -14,6 +14,7 @@ from paceline.data.sample_batch import Ending
 from paceline.relay.canary import NEEDS_RULE, Assignment, Lineup, Scoreboard
 from paceline.relay.choosing import read_probability
 from paceline.relay.client.awaiting import AwaitingBuffer, RewardWaits
+from paceline.relay.client.brake import Brake
 from paceline.relay.client.fallback import Fallback
 from paceline.relay.client.outbox import Outbox
 from paceline.relay.client.send_buffer import SendBuffer
@@ -48,6 +49,7 @@ class Shared:
     scoreboard: Scoreboard
     send_buffer: SendBuffer
     outbox: Outbox
+    brake: Brake
     # The buffers and locks of episodes that were garbage-collected without an ending. They are sent
     # later, since `__del__` may run in a thread that holds the send buffer's lock, and deadlock.
     orphans: deque[tuple[EpisodeBuffer, threading.Lock]] = field(default_factory=deque)

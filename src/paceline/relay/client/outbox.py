@@ -57,6 +57,7 @@ class Outbox:
     def __init__(self, most: int, has_news: threading.Event) -> None:
         self.parcel: Parcel | None = None  # the one under way
         self.decisions_sent = self.decisions_dropped = self.rewards_sent = self.rewards_dropped = 0
+        self.added = 0
         self.unconfirmed = 0  # decisions and rewards, in the queues or in the parcel
         self._decisions: deque[Decision | Unweighed | Unread] = deque()
         self._rewards: deque[Reward] = deque()
@@ -67,7 +68,7 @@ class Outbox:
         with self._lock:
             self._decisions.append(decision)
             self._bytes += len(decision.step)
-            self.unconfirmed += 1
+            self.added, self.unconfirmed = self.added + 1, self.unconfirmed + 1
             while len(self._decisions) > self._most or self._bytes > MOST_BYTES:
                 self._bytes -= len(self._decisions.popleft().step)
                 self._count_dropped(1, 0)
@@ -77,7 +78,7 @@ class Outbox:
     def add_reward(self, reward: Reward) -> None:
         with self._lock:
             self._rewards.append(reward)
-            self.unconfirmed += 1
+            self.added, self.unconfirmed = self.added + 1, self.unconfirmed + 1
             if len(self._rewards) > self._most:
                 self._rewards.popleft()
                 self._count_dropped(0, 1)

@@ -168,6 +168,7 @@ class Uploader:
             return True
         reply = self._connection.call("Exchange", request, pb.ExchangeReply)
         self._outbox.settle(taken=True)  # the reply's `intake` is only about fragments
+        self._shared.brake.hear(reply.unlearned)
         self._source.update(reply)
         self.finished = reply.intake == pb.FINISHED
         if self._upload is None or self.finished:

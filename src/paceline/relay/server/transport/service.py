@@ -103,7 +103,8 @@ class Service:
             upload = Upload(policy.name, caller.client, caller.sequence, batch)
             intake, too_old = self.collector.submit(upload)
         news = policy.releases.served.reply_fields(request.version, request.held or None)
-        return pb.ExchangeReply(intake=intake, too_old=too_old, **news)
+        waiting = 0 if self.collector.finished else max(policy.queue.steps - policy.queue.size, 0)
+        return pb.ExchangeReply(intake=intake, too_old=too_old, unlearned=waiting, **news)
 
     def act(self, request: pb.ActRequest) -> pb.ActReply:
         reply = self.inference[self._policy_of(request.caller).name].act(request)
