@@ -1,7 +1,6 @@
 """Whether releases keep live traffic safe, and served learning is steady."""
 
 import logging
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
@@ -12,16 +11,13 @@ import paceline
 from paceline.relay.client.connection import Connection
 from paceline.wire import relay_pb2 as pb
 
-from benchmarks import ROOT
 from benchmarks.common import flags
 from benchmarks.common.machine import memory_gauge
-from benchmarks.common.processes import running
 from benchmarks.common.server import serving
 from benchmarks.common.tables import print_table
 
 ENV, ADMIN = "CartPole-v1", "benchmark"
-BALANCER = ROOT / "examples" / "load_balancer" / "balancer.py"
-PARTS = ("balancer", "ruin", "scratch", "rollback", "steady", "endless")
+PARTS = ("ruin", "scratch", "rollback", "steady", "endless")
 FLAGS = [
     flags.some_of("--parts", PARTS),
     flags.flag("--seeds", "instead of 0 to 2, or 0 to 9 for steady", nargs="+", type=int),
@@ -58,15 +54,6 @@ def episodes(agent: paceline.Agent, seed: int) -> Iterator[paceline.relay.client
             episode.reward(reward)
         episode.end() if terminated else episode.truncate(obs)
         yield episode
-
-
-def balancer(seeds: list[int]) -> Iterator[dict]:
-    """Mean latency in examples/load_balancer, against the rule's on the same 2,000 requests."""
-    for seed in seeds:
-        with running(sys.executable, BALANCER, "--seed", seed) as example:
-            lines = example.communicate()[0].splitlines()
-        releases = sum(line.startswith("Released") for line in lines)
-        yield {"Seed": seed, "Releases": releases, **dict(line.split(": ") for line in lines[-2:])}
 
 
 def ruin(seeds: list[int]) -> Iterator[dict]:

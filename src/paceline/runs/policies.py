@@ -47,6 +47,9 @@ def read_policy(path: PathLike, model: str | Callable[..., Any] | None = None) -
         file = RunFolder(file).policy
     folder = RunFolder.around(file)
     if not file.is_file():
+        if file.absolute() in (folder.policy, folder.best):  # a server deletes these for a rule
+            for policy in folder.releases.glob("policy=*"):
+                _read_release(policy, model)
         fix = _other_copy(folder, file) or " Name a run folder or a .safetensors file."
         raise FileError(f"There is no policy at {file}.{fix}")
     try:

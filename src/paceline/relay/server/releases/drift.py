@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from paceline.data.model_spec import ModelSpec
 from paceline.data.steps import Records
-from paceline.data.weights import Weights
+from paceline.relay.server.releases.history import Snapshot
 from paceline.relay.server.releases.outcomes import Doubles
 from paceline.runs.report.features import plain_features, row_features
 
@@ -23,7 +23,7 @@ _BLOCKS_SHOWN = 10  # a feature is shown as drifting for this long after it last
 _MOST_NAMED = 10
 
 _REWARD_BLOCK, _KEPT_REWARD_BLOCKS = 100, 512
-_WINDOWS = (1, 2, 4, 8, 16, 32, 64)  # how many of the latest blocks are compared with those before
+_WINDOWS = 2 ** np.arange(7)  # how many of the latest blocks are compared with those before
 _STANDARD_ERRORS = 5  # a fall must be this large, since it is looked for after every block
 _FALL_BLOCKS = 80  # after this many, a lower reward is the usual one
 
@@ -37,6 +37,12 @@ class Drift(NamedTuple):
     share_outside: float
     median: float
     block: int  # the latest in which it was seen
+
+    def __str__(self) -> str:
+        return (
+            f"{self.feature} was {self.low:.4g} to {self.high:.4g}, and now "
+            f"{self.share_outside:.0%} of values are outside, with a median of {self.median:.4g}"
+        )
 
 
 class FeatureWatch:
@@ -61,17 +67,10 @@ class FeatureWatch:
         """The range of all decisions so far, once there have been enough."""
         return _hull([self._older, *self._newer]) if self._blocks >= _FEWEST_BLOCKS else None
 
-    def range_of(self, weights: Weights) -> NDArray[np.float32] | None:
-        """A range for a policy that was trained elsewhere, from the statistics that it holds."""
-        shift, scale, limit = weights.scaling
-        if len(shift) != self._older.shape[1]:
-            return None
-        reach = np.where(np.isfinite(limit), _SPREADS / scale, np.inf)
-        return np.array([shift - reach, shift + reach], np.float32)
-
-    def add(self, steps: Records, trained: NDArray[np.float32] | None) -> list[Drift]:
-        """Check decisions against the range `trained`, or else against that of earlier traffic.
-        Returns the features that have begun to drift."""
+    def add(self, steps: Records, release: Snapshot | None) -> list[Drift]:
+        """Check decisions against the range of the `release`, or else against that of earlier
+        traffic. Returns the features that have begun to drift."""
+        trained = self._range_of(release) if release else None
         known = {drift.feature for drift in self.drifting}
         # Join the raw bytes: NumPy joins records field by field, which is far slower.
         steps = np.frombuffer(self._pending.tobytes() + steps.tobytes(), steps.dtype)
@@ -89,6 +88,14 @@ class FeatureWatch:
         self._blocks, self._older, self._newer = state["blocks"], state["older"], state["newer"]
         self.drifting = [Drift(*fields) for fields in state["drifting"]]
 
+    def _range_of(self, release: Snapshot) -> NDArray[np.float32] | None:
+        """For a policy that was trained elsewhere, its normaliser is all there is to go by."""
+        shift, scale, limit = release.weights.scaling
+        if release.ranges is not None or len(shift) != self._older.shape[1]:
+            return release.ranges
+        reach = np.where(np.isfinite(limit), _SPREADS / scale, np.inf)
+        return np.array([shift - reach, shift + reach], np.float32)
+
     def _check(self, block: Records, trained: NDArray[np.float32] | None) -> None:
         tables = [block["features"]]
         if rows := self._spec.observations.candidates:
@@ -98,32 +105,28 @@ class FeatureWatch:
         self._blocks += 1
         if trained is None and self._blocks > _FEWEST_BLOCKS:
             trained = self._older
+        self.drifting = [d for d in self.drifting if self._blocks - d.block < _BLOCKS_SHOWN]
         if trained is not None:
-            self._compare(tables, trained)
+            slack = _SLACK * (trained[1].astype(float) - trained[0])
+            lows, highs = trained[0] - slack, trained[1] + slack
+            columns = [column for table in tables for column in table.T]
+            for place in np.flatnonzero((ends[0] < lows) | (ends[1] > highs)):
+                values = columns[place]
+                outside = float(((values < lows[place]) | (values > highs[place])).mean())
+                if outside > _MOST_OUTSIDE:
+                    figures = (
+                        *trained[:, place].tolist(),
+                        outside,
+                        float(values[len(values) // 2]),
+                    )
+                    self._note(Drift._make((self._name(place), *figures, self._blocks)))
         self._newer = np.concatenate([self._newer, ends[None]])
         if len(self._newer) > _NEW_BLOCKS or self._blocks <= _FEWEST_BLOCKS:
             self._older, self._newer = _hull([self._older, self._newer[0]]), self._newer[1:]
 
-    def _compare(self, tables: list[NDArray[np.float32]], trained: NDArray[np.float32]) -> None:
-        slack = _SLACK * (trained[1].astype(float) - trained[0])
-        lows, highs = (
-            np.split(limit, [tables[0].shape[1]])
-            for limit in (trained[0] - slack, trained[1] + slack)
-        )
-        outside = np.hstack(
-            [
-                ((t < low) | (t > high)).mean(axis=0)
-                for t, low, high in zip(tables, lows, highs, strict=False)
-            ]
-        )
-        medians = np.hstack([table[len(table) // 2] for table in tables])
-        found = {d.feature: d for d in self.drifting if self._blocks - d.block < _BLOCKS_SHOWN}
-        for column in np.argsort(-outside)[:_MOST_NAMED]:
-            if outside[column] > _MOST_OUTSIDE:
-                figures = map(float, (*trained[:, column], outside[column], medians[column]))
-                name = self._name(column)
-                found[name] = Drift._make((name, *figures, self._blocks))
-        self.drifting = list(found.values())[:_MOST_NAMED]
+    def _note(self, drift: Drift) -> None:
+        by_name = {known.feature: known for known in (*self.drifting, drift)}
+        self.drifting = list(by_name.values())[:_MOST_NAMED]
 
     def _name(self, column: int) -> str:
         if not self._names:
@@ -153,14 +156,20 @@ class RewardWatch:
 
     def add(self, rewards: Doubles) -> Fall | None:
         """Returns the fall, if one has just been found."""
-        before, rewards = self.fall, np.concatenate([self._pending, rewards])
-        whole = len(rewards) - len(rewards) % _REWARD_BLOCK
-        for block in rewards[:whole].reshape(-1, _REWARD_BLOCK):
-            row = (block.mean(), block.var() / _REWARD_BLOCK)
-            self._blocks = np.vstack([self._blocks[1 - _KEPT_REWARD_BLOCKS :], row])
-            self.fall = self._follow(self.fall) if self.fall else self._find()
-        self._pending = rewards[whole:]
-        return None if before else self.fall
+        rewards = np.concatenate([self._pending, rewards])
+        count = len(rewards) // _REWARD_BLOCK
+        blocks, self._pending = np.split(rewards, [count * _REWARD_BLOCK])
+        if not count:
+            return None
+        blocks = blocks.reshape(count, _REWARD_BLOCK)
+        new = np.column_stack([blocks.mean(axis=1), blocks.var(axis=1) / _REWARD_BLOCK])
+        self._blocks = np.vstack([self._blocks, new])[-_KEPT_REWARD_BLOCKS:]
+        if not self.fall:
+            self.fall = self._find()
+            return self.fall
+        before, now, age = self.fall.before, self._blocks[-8:, 0].mean(), self.fall.blocks + count
+        self.fall = Fall(before, float(now), age) if now < before and age < _FALL_BLOCKS else None
+        return None
 
     def change_release(self) -> None:
         """Keep only the latest rewards, as a new release has a usual level of its own."""
@@ -174,25 +183,22 @@ class RewardWatch:
 
     def _find(self) -> Fall | None:
         means, variances = self._blocks.T
-        for window in (w for w in _WINDOWS if len(means) >= w + _FEWEST_BLOCKS):
-            earlier, now = means[:-window], means[-window:].mean()
-            # Where outcomes come in runs, blocks differ more than their own variances suggest.
-            variance = max(earlier.var(), variances[:-window].mean(), variances[-window:].mean())
-            error = np.sqrt(variance * (1 / window + 1 / len(earlier)))
-            if earlier.mean() - now <= _STANDARD_ERRORS * error + 1e-9 * abs(now):
-                continue
+        windows = _WINDOWS[len(means) - _FEWEST_BLOCKS >= _WINDOWS]
+        earlier, shifted = len(means) - windows, means - means[0]
+        sums = np.cumsum([shifted, shifted**2, variances], axis=1)
+        before, squares, variance_before = sums[:, earlier - 1] / earlier
+        now, _, variance_now = (sums[:, -1:] - sums[:, earlier - 1]) / windows
+        # Where outcomes come in runs, blocks differ more than their own variances suggest.
+        variance = np.max([squares - before**2, variance_before, variance_now], axis=0)
+        errors = np.sqrt(variance * (1 / windows + 1 / earlier)) + 1e-9 * abs(means[0])
+        for place in np.flatnonzero(before - now > _STANDARD_ERRORS * errors):
             # A low that has been seen before, such as that of every night, is no news.
-            span = min(window, len(earlier))
-            if now < np.convolve(earlier, np.ones(span) / span, "valid").min() - error:
-                self._blocks = self._blocks[-window:]
-                return Fall(float(earlier.mean()), float(now), window)
+            span = min(windows[place], earlier[place])
+            lows = np.convolve(shifted[: earlier[place]], np.ones(span) / span, "valid")
+            if now[place] < lows.min() - errors[place]:
+                self._blocks = self._blocks[earlier[place] :]
+                return Fall(float(before[place] + means[0]), float(now[place] + means[0]), 0)
         return None
-
-    def _follow(self, fall: Fall) -> Fall | None:
-        now = float(self._blocks[-8:, 0].mean())
-        if fall.blocks >= _FALL_BLOCKS or now >= fall.before:
-            return None
-        return Fall(fall.before, now, fall.blocks + 1)
 
 
 def _hull(ranges: list[NDArray[np.float32]]) -> NDArray[np.float32]:

@@ -1,7 +1,7 @@
 """How much higher one player's mean is than another's, in a test that may be read at any time.
 
-Each outcome gives a term: its distance from the running mean, times the difference between the two
-players' importance weights. Sides are drawn at random, so the terms' mean is the true difference.
+Each outcome gives a term: its distance from the usual value (usual.py), times the difference of the
+two players' importance weights. Sides are drawn at random, so terms average the true difference.
 
 The test is testing by betting (Shafer, 2021). If the difference is at most some value, then a bet
 that the terms exceed that value is no better than fair. By Ville's inequality, the wealth of such a
@@ -16,7 +16,7 @@ before its first disaster, as it would pass any test.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,8 +26,6 @@ from paceline.relay.server.releases.outcomes import Doubles, Outcomes
 _STAKES = np.geomspace(0.9, 0.005, 8)  # the share of the wealth that the worst term would lose
 # For a loss y of at most the stake, log(1 - y) >= -y - y**2 / 2 - _CUBIC * y**3.
 _CUBIC = (-np.log1p(-_STAKES) - _STAKES - _STAKES**2 / 2) / _STAKES**3
-_MEAN_HORIZON = 200  # outcomes in the running mean: few enough to follow drifting traffic
-_RANGE_DECAY = 0.9  # applied at each new candidate, so that an extreme value is slowly forgotten
 _SUMS = 11  # a Tally's first fields are sums, and the others maxima
 # A new window of recent traffic opens whenever the newest has this much exposure.
 _WINDOW_STEP, _MOST_WINDOWS = 50, 128
@@ -47,14 +45,14 @@ class Tally(NamedTuple):
     squares: Doubles
     gains_cubed: Doubles
     losses_cubed: Doubles
-    squared_distances: Doubles  # of the values from the running mean
+    squared_distances: Doubles  # of the values from the usual ones
     plays: Doubles  # outcomes that the player itself had, and their sum
     total: Doubles
     control_plays: Doubles
     control_total: Doubles
     weight: Doubles  # the most that a distance can be multiplied by, where the player chose
     control_weight: Doubles
-    above: Doubles  # the largest distances from the running mean
+    above: Doubles  # the largest distances from the usual ones
     below: Doubles
 
     @classmethod
@@ -63,31 +61,27 @@ class Tally(NamedTuple):
 
     @classmethod
     def of(cls, outcomes: Outcomes, distances: Doubles, player: Flags, control: Flags) -> "Tally":
-        """`player` and `control` say which sides each of them played on, as [rows, sides]."""
+        """`player` and `control` say which sides each of them played on, as [sides, n]."""
         both = np.array([player, control])
-        shares = (both * outcomes.shares).sum(axis=2)
+        shares = (both * outcomes.shares).sum(axis=1)
         weight = shares.min(axis=0)
         factors = weight / np.maximum(shares, 1e-300)
-        own, other = factors * (both * outcomes.credit).sum(axis=2)
-        counted = (weight > 0)[:, None] & ~np.isnan(distances)
-        distances = np.where(counted, distances, 0.0)
-        terms = (own - other)[:, None] * distances
+        own, other = factors * (both * outcomes.credit).sum(axis=1)
+        counted = (weight > 0) & ~np.isnan(distances)
+        distances, values = np.where(counted, [distances, outcomes.values], 0.0)
+        terms = (own - other) * distances
         squares = terms * terms
-        played = (both & outcomes.played).any(axis=2).astype(float)
-        plays, totals = played @ counted, played @ np.where(counted, outcomes.values, 0.0)
-        return cls(
-            counted.sum(axis=0, dtype=float),
-            weight @ counted,
-            terms.sum(axis=0),
-            squares.sum(axis=0),
-            (squares * terms.clip(min=0)).sum(axis=0),
-            -(squares * terms.clip(max=0)).sum(axis=0),
-            (distances * distances).sum(axis=0),
-            *(plays[0], totals[0], plays[1], totals[1]),
-            *np.outer(factors.max(axis=1, initial=0), np.ones(distances.shape[1])),
-            distances.max(axis=0, initial=0),
-            -distances.min(axis=0, initial=0),
-        )
+        cubes = squares * terms
+        own_plays, control_plays = (both & outcomes.played).any(axis=1)[:, None] & counted
+        sums = np.array(
+            [
+                *(counted, weight * counted, terms, squares),
+                *(np.maximum(cubes, 0), np.maximum(-cubes, 0), distances * distances),
+                *(own_plays, own_plays * values, control_plays, control_plays * values),
+            ]
+        ).sum(axis=2)
+        maxima = np.array([*(factors[:, None] * counted), distances, -distances])
+        return cls(*sums, *maxima.max(axis=2, initial=0))
 
     def merged(self, other: "Tally") -> "Tally":
         sums = map(np.add, self[:_SUMS], other[:_SUMS])
@@ -124,9 +118,10 @@ class Tally(NamedTuple):
     def evidence_below(self, value: Doubles | float) -> Doubles:
         return self._mirrored().evidence_above(-value)
 
-    def interval(self) -> tuple[Doubles, Doubles]:
-        """The differences that the evidence leaves open, at 95% however often one looks."""
-        return self._lowest(0.025), -self._mirrored()._lowest(0.025)
+    def interval(self, level: float = 0.025) -> tuple[Doubles, Doubles]:
+        """The differences that the evidence leaves open. However often one looks, each end is ever
+        wrong with a probability of at most `level`."""
+        return self._lowest(level), -self._mirrored()._lowest(level)
 
     def _bets(self) -> tuple[Doubles, Doubles]:
         """For each stake, the logarithm of its wealth is at least `start - slope * value`."""
@@ -172,46 +167,3 @@ def extend_windows(windows: Tally, new: Tally) -> Tally:
         return windows
     kept = np.array(windows)[:, 1 - _MOST_WINDOWS :]
     return Tally._make(np.concatenate([kept, np.zeros_like(kept[:, :1])], axis=1))
-
-
-class Usual:
-    """The running mean of each column of values, and how far values have been from it.
-
-    A term is as unbiased around this mean as around 0, and varies far less.
-    """
-
-    def __init__(self, columns: int) -> None:
-        self._count, self._mean, self._above, self._below = np.zeros((4, columns))
-        self._only_flags = np.ones(columns, bool)  # whether every value so far was 0 or 1
-
-    def distances(self, values: Doubles) -> Doubles:
-        """Each value minus the mean of those before it. The first of all has the distance 0."""
-        known = ~np.isnan(values)
-        shifted = np.where(known, values - self._mean, 0.0)
-        counts, sums = self._count + known.cumsum(axis=0), shifted.cumsum(axis=0)
-        earlier = (sums - shifted) / np.maximum(counts - known, 1)
-        distances = np.where(counts > 1, shifted - earlier, 0.0) * known
-        self._mean = self._mean + sums[-1] / np.maximum(counts[-1], 1)
-        self._count = np.minimum(counts[-1], _MEAN_HORIZON)
-        self._above = np.maximum(self._above, distances.max(axis=0))
-        self._below = np.maximum(self._below, -distances.min(axis=0))
-        self._only_flags &= ((values == 0) | (values == 1) | ~known).all(axis=0)
-        return np.where(known, distances, np.nan)
-
-    def widened(self, tally: Tally) -> Tally:
-        """The tally, allowing for extremes from before it began. A flag can always be 0 or 1, so
-        an error that has never happened does not pass for one that cannot."""
-        above = np.where(self._only_flags, 1 - self._mean, self._above)
-        below = np.where(self._only_flags, self._mean, self._below)
-        return tally._replace(
-            above=np.maximum(tally.above, above), below=np.maximum(tally.below, below)
-        )
-
-    def forget_a_little(self) -> None:
-        self._above, self._below = _RANGE_DECAY * self._above, _RANGE_DECAY * self._below
-
-    def state(self) -> dict[str, Any]:
-        return dict(vars(self))
-
-    def restore(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)

@@ -2,16 +2,10 @@
 
 import json
 import os
-import secrets
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from datetime import datetime
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any
 
 from paceline.acting.policy_file import PolicyFile
 from paceline.data.decisions import RULE_VERSION
@@ -27,72 +21,10 @@ from paceline.data.storage import (
 )
 from paceline.data.weights import Weights
 from paceline.errors import FileError, OptionError
+from paceline.relay.server.releases.history import History, Snapshot
 from paceline.runs.policies import RELEASE_HISTORY, release_file
 
 _KIND, _EVIDENCE_KIND = "release", "evidence"
-_KEPT_EVENTS = 1000
-
-
-class Snapshot(NamedTuple):
-    """One version's weights, and the learner's state for going on from that version."""
-
-    weights: Weights
-    learner: dict[str, Any]
-    # The lowest and highest of each feature, in the decisions by id that it has learned from.
-    ranges: NDArray[np.float32] | None = None
-
-    @property
-    def version(self) -> int:
-        return self.weights.version
-
-    def describe(self) -> dict[str, Any]:
-        return {"weights": self.weights.describe(), "learner": self.learner, "ranges": self.ranges}
-
-    @classmethod
-    def rebuild(cls, tree: dict[str, Any]) -> "Snapshot":
-        return cls(Weights.rebuild(tree["weights"]), tree["learner"], tree.get("ranges"))
-
-
-@dataclass(frozen=True)
-class History:
-    """The record of a policy's releases that survives a restart."""
-
-    # Oldest first: the ones that a rollback can reach, then the current. A rule comes before all
-    # of them, so this is empty while the rule is the release.
-    releases: list[Snapshot]
-    # The learner's version when its weights last equalled the released ones. After a rollback or
-    # a crash, a learner whose version is lower starts again from the released weights.
-    learner_version: int
-    from_scratch: bool  # whether the first release had random weights
-    candidates: int = 0  # how many candidates have been tested against the current release
-    events: list[tuple[str, str]] = field(default_factory=list)  # (time, text) of each decision
-    run: str = field(default_factory=lambda: secrets.token_hex(8))  # the run's id, sent to agents
-    withdrawn: range = range(0)  # the versions that the latest rollback took back
-    has_rule: bool = False
-    first: Snapshot | None = (
-        None  # without a rule, the release that guardrails are measured against
-    )
-    paused: bool = False
-    held: bool = False  # after a rollback by hand, nothing is promoted by itself
-    counts: dict[str, int] = field(default_factory=dict)  # of the events, by kind
-
-    @property
-    def released(self) -> Snapshot | None:
-        """None while the rule is the release."""
-        return self.releases[-1] if self.releases else None
-
-    @property
-    def released_version(self) -> int:
-        return self.releases[-1].version if self.releases else RULE_VERSION
-
-    @property
-    def reference_version(self) -> int | None:
-        return RULE_VERSION if self.has_rule else self.first.version if self.first else None
-
-    def with_event(self, text: str, kind: str = "") -> "History":
-        event = (datetime.now().astimezone().isoformat(timespec="seconds"), text)
-        counts = self.counts | ({kind: self.counts.get(kind, 0) + 1} if kind else {})
-        return replace(self, events=[*self.events, event][-_KEPT_EVENTS:], counts=counts)
 
 
 class ReleaseFolder:
@@ -166,20 +98,17 @@ class ReleaseFolder:
         with writing(self._path):
             self._path.mkdir(parents=True, exist_ok=True)
             for snapshot in listed:
-                self.write_snapshot(snapshot)
+                self._write_snapshot(snapshot)
             write_atomically(self._index, json.dumps(index, indent=1).encode())
             earlier, self._written = self._written, listed
-            # Releases that were withdrawn are newer than those that are left, and stay for good.
-            outdated = {old.version for old in earlier if old.version < min(versions, default=0)}
-            for version in outdated - {index["first"]}:
+            for version in {old.version for old in earlier} - {*versions, index["first"]}:
                 for file in self._files(version):
                     file.unlink(missing_ok=True)
 
-    def write_snapshot(self, snapshot: Snapshot) -> None:
-        if not any(snapshot is written for written in self._written):
-            policy, learner = self._files(snapshot.version)
-            self._policy_file(snapshot.weights).write(policy)
-            write_tree(learner, _KIND, {"blueprint": self.spec.describe(), **snapshot.describe()})
+    def keep_for_good(self, withdrawn: Snapshot) -> None:
+        """Store a release that is about to leave the history, so that `write` never deletes it."""
+        self._write_snapshot(withdrawn)
+        self._written = [other for other in self._written if other.version != withdrawn.version]
 
     def read_snapshot(self, version: int) -> Snapshot:
         tree = read_tree(self._files(version)[1], _KIND)
@@ -225,3 +154,9 @@ class ReleaseFolder:
     def _files(self, version: int) -> tuple[Path, Path]:
         policy = release_file(self._path, version)
         return policy, policy.with_suffix(".learner.safetensors")
+
+    def _write_snapshot(self, snapshot: Snapshot) -> None:
+        if not any(snapshot is written for written in self._written):
+            policy, learner = self._files(snapshot.version)
+            self._policy_file(snapshot.weights).write(policy)
+            write_tree(learner, _KIND, {"blueprint": self.spec.describe(), **snapshot.describe()})

@@ -30,14 +30,14 @@ class CanaryLimit:
         Returns the canary's rise in each metric, if it has shrunk."""
         self._windows = windows = extend_windows(self._windows, canary)
         room = self._room(release_rises)
-        evidence = windows.evidence_above(np.r_[0, self._margins])[:, GUARDRAILS]
+        evidence = windows.evidence_above(np.append(0, self._margins))[:, GUARDRAILS]
         if (breached := evidence.max(axis=0) >= needed(CLEARLY)).any():
             clearest = evidence.argmax(axis=0), np.arange(len(room))
             rises = np.where(breached, windows.difference[:, GUARDRAILS][clearest], 0.0)
             if self.shrink(rises, release_rises, full_share):
                 return rises
         if self.share < full_share:
-            harmless = windows.evidence_below(np.r_[0, _USABLE * room / (2 * self.share)])
+            harmless = windows.evidence_below(np.append(0, _USABLE * room / (2 * self.share)))
             if (
                 harmless[:, GUARDRAILS].max(axis=0) >= needed(CLEARLY)
             ).all() and not breached.any():

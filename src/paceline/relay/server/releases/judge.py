@@ -1,18 +1,20 @@
 """All that the outcomes so far say about one policy's release and its canary."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from paceline.data.decisions import Settled, Side
 from paceline.data.model_spec import ModelSpec
+from paceline.data.steps import Flags
 from paceline.relay.server.releases.drift import FeatureWatch, RewardWatch
-from paceline.relay.server.releases.evidence import Tally, Usual, extend_windows, needed
-from paceline.relay.server.releases.folder import Snapshot
+from paceline.relay.server.releases.evidence import Tally, extend_windows, needed
 from paceline.relay.server.releases.guardrails import CanaryLimit
+from paceline.relay.server.releases.history import History, Snapshot, name_of
 from paceline.relay.server.releases.outcomes import GUARDRAILS, REWARD, SIDES, Doubles, Outcomes
 from paceline.relay.server.releases.trial import Trial
+from paceline.relay.server.releases.usual import MOST_FEATURES, Usual
 
 # For each window of recent traffic, the chance that a release loses to a reference no better.
 _TAKEOVER_LEVEL = 0.001
@@ -22,63 +24,70 @@ _IS_CANARY = np.isin(SIDES, [Side.CANDIDATE, Side.LATEST])
 
 
 class Judge:
-    """Keeps the evidence. `Releases` acts on it, and holds the lock.
+    """Keeps the evidence, and warns of drift and breaches. `Releases` acts on it, under its lock.
 
     The reference is what the release and the guardrails are measured against: the user's rule or,
     in a run that has guardrails and no rule, the first release.
     """
 
-    def __init__(self, spec: ModelSpec, guardrails: Mapping[str, float]) -> None:
-        self.guardrails, self.margins = list(guardrails), np.array([*guardrails.values()], float)
-        self._columns = 1 + len(guardrails)
+    def __init__(
+        self, spec: ModelSpec, guardrails: Mapping[str, float], warn: Callable[[str], None]
+    ) -> None:
+        self.guardrails, self.margins = guardrails, np.array([*guardrails.values()], float)
+        rows = spec.observations.candidates  # a row's features say little of the other rows' values
+        self._context = min(MOST_FEATURES, rows.context if rows else spec.observations.features)
+        self._columns, self._warn = 1 + len(guardrails), warn
         self.features, self.rewards = FeatureWatch(spec), RewardWatch()
         self.recent = np.zeros(0, _PLAY)  # the latest decisions by id
         self.canary_plays = False  # whether it had a share of the latest outcomes
-        self._usual = Usual(self._columns)
-        self.traffic = Tally.empty(self._columns)  # all sides together, against the reference
         self.trial: Trial | None = None
-        self.limit = CanaryLimit(self.margins)
-        self.change_release(None)
-
-    def change_release(self, winner: Trial | None) -> None:
-        """Start the evidence about a new release, with that of the trial which it has won."""
-        self.release = winner.against_reference if winner else Tally.empty(self._columns)
-        self._release_windows = Tally.empty(1, self._columns)
-        self.undecided = 0  # trials in a row that have ended without a finding
-        self.rewards.change_release()
-        if winner:
-            self.limit = CanaryLimit(self.margins)
+        self.undecided = 0  # trials of this release that have ended without a finding
+        self._usual, self.limit = Usual(self._columns), CanaryLimit(self.margins)
+        self.change_reference()
 
     def change_reference(self) -> None:
+        # All sides together, and the release alone, against the reference.
         self.traffic = self.release = Tally.empty(self._columns)
         self._release_windows = Tally.empty(1, self._columns)
+
+    def change_release(self, version: int) -> None:
+        """Start the evidence about a new release, with that of its trial if it has had one."""
+        self.release, self.undecided = Tally.empty(self._columns), 0
+        self._release_windows = Tally.empty(1, self._columns)
+        self.rewards.change_release()
+        if self.trial and self.trial.candidate.version == version:
+            self.release = self.trial.against_reference
+            if self.trial.passed[GUARDRAILS].all():
+                self.limit = CanaryLimit(self.margins)
 
     def end_trial(self) -> None:
         if self.trial and self.trial.has_evidence:
             self._usual.forget_a_little()
         self.trial = None
 
-    def note(self, settled: Settled) -> None:
-        """Keep the latest decisions, for the figures that are shown."""
+    def watch(self, settled: Settled, frozen: Snapshot | None) -> Outcomes:
+        """Keep decisions for the figures that are shown, and check their features against those of
+        the release, if that is `frozen` and trained. Returns them as outcomes, for `add`."""
         plays = np.zeros(len(settled), _PLAY)
         plays["side"], plays["version"] = settled.choices["side"], settled.choices["version"]
         plays["reward"] = settled.steps["rewards"]
         joined = np.frombuffer(self.recent.tobytes() + plays.tobytes(), _PLAY)
         self.recent = joined[-_RECENT_DECISIONS:]
+        if drifts := self.features.add(settled.steps, frozen):
+            features = "; ".join(map(str, drifts))
+            self._warn(f"Drift: traffic has left the range that the release knows. {features}.")
+        return Outcomes.of_decisions(settled, self.guardrails, self._context)
 
-    def add(
-        self, outcomes: Outcomes, released: int, reference: int | None, canary: float
-    ) -> Doubles | None:
-        """Count outcomes, given the versions of the release and the reference, and the canary's
-        full share. Returns the canary's rise in each metric, if that has made it shrink."""
-        self.canary_plays = bool(outcomes.shares[:, _IS_CANARY].any())
-        distances = self._usual.distances(outcomes.values)
+    def add(self, outcomes: Outcomes, history: History, canary: float) -> bool:
+        """Count outcomes. `canary` is its full share. Returns whether the reward just fell."""
+        released, reference = history.released_version, history.reference_version
+        self.canary_plays = bool((outcomes.shares * _IS_CANARY).any())
+        distances, widened = self._usual.distances(outcomes), self._usual.widened
 
-        def compare(player: Any, control: int) -> Tally:
+        def compare(player: Flags, control: int) -> Tally:
             sides = np.broadcast_to(player, outcomes.versions.shape)
             return Tally.of(outcomes, distances, sides, outcomes.versions == control)
 
-        widened = self._usual.widened
         if trial := self.trial:
             candidate = outcomes.versions == trial.candidate.version
             new = widened(compare(candidate, released))
@@ -86,20 +95,36 @@ class Judge:
             if reference is not None:
                 new = new if reference == released else widened(compare(candidate, reference))
                 trial.against_reference = trial.against_reference.merged(new)
-        if reference is None:
-            return None
-        if reference != released:
+        if reference is not None and reference != released:
             new = compare(outcomes.versions == released, reference)
             self.release = self.release.merged(widened(new))
             self._release_windows = extend_windows(self._release_windows, new)
-        if not self.guardrails:
-            return None
-        self.traffic = self.traffic.merged(widened(compare(True, reference)))
-        return self.limit.add(widened(compare(_IS_CANARY, reference)), self.release_rises, canary)
+        if reference is not None and self.guardrails:
+            self.traffic = self.traffic.merged(widened(compare(SIDES >= 0, reference)))
+            new = widened(compare(_IS_CANARY, reference))
+            if (rises := self.limit.add(new, self._release_rises, canary)) is not None:
+                self._warn(f"The canary {self._breach(rises)}")
+
+        by_release = outcomes.played[Side.RELEASED if history.released else Side.RULE]
+        if fall := self.rewards.add(outcomes.values[REWARD, by_release]):
+            self.undecided = 0
+            self._warn(
+                f"Drift: the mean reward of the release, {name_of(released)}, has fallen from "
+                f"{fall.before:.4g} to {fall.now:.4g}."
+            )
+        return bool(fall)
 
     @property
-    def release_rises(self) -> Doubles:
-        return self.release.difference[GUARDRAILS]
+    def patience(self) -> float:
+        """A factor on how long a candidate gets. It grows, so that even a small gain shows in the
+        end. After a fall it is small, since the learner is then changing fast."""
+        return 0.25 if self.rewards.fall else 1 + self.undecided
+
+    def shrink_for(self, trial: Trial, canary: float) -> str:
+        """Shrink the canary after a candidate's breach. Returns a sentence about it."""
+        rises = trial.against_reference.difference[GUARDRAILS] * trial.breached
+        self.limit.shrink(rises, self._release_rises, canary)
+        return f"Withdrew version {trial.candidate.version}, as it {self._breach(rises)}"
 
     def case_against_release(self) -> str | None:
         """A finding, if on recent traffic the reference is clearly better than the release, or the
@@ -109,22 +134,23 @@ class Judge:
             return None
         evidence = windows.evidence_below(0)
         if self.guardrails:
-            breaches = windows.evidence_above(np.r_[0, self.margins])
+            breaches = windows.evidence_above(np.append(0, self.margins))
             evidence[:, GUARDRAILS] = breaches[:, GUARDRAILS]
         window, column = np.unravel_index(evidence.argmax(), evidence.shape)
         if evidence[window, column] < needed(_TAKEOVER_LEVEL):
             return None
         own, other = windows.mean[window, column], windows.control_mean[window, column]
-        what = "reward" if column == REWARD else self.guardrails[column - 1]
+        what = ["reward", *self.guardrails][column]
         return f"its mean {what} has lately been {own:.4g}, against {other:.4g}"
 
-    def state(self) -> dict[str, Any]:
+    def state(self, history: History) -> dict[str, Any]:
         state: dict[str, Any] = {name: part.state() for name, part in self._parts().items()}
         if (trial := self.trial) and trial.has_evidence:
             tallies = np.array([trial.against_release, trial.against_reference])
             state["trial"] = [trial.candidate.describe(), trial.number, tallies]
         return state | {
-            "guardrails": self.guardrails,
+            "guardrails": [*self.guardrails],
+            "release": _identity(history),
             "recent": self.recent.view(np.uint8),
             "canary_plays": self.canary_plays,
             "undecided": self.undecided,
@@ -132,16 +158,16 @@ class Judge:
             "windows": np.array(self._release_windows),
         }
 
-    def restore(self, state: dict[str, Any], *, same_release: bool) -> None:
+    def restore(self, state: dict[str, Any], history: History) -> None:
         """Take up a stored `state`, but not what is about other guardrails or another release."""
         self.recent, self.canary_plays = state["recent"].view(_PLAY), state["canary_plays"]
-        same_columns = state["guardrails"] == self.guardrails
+        same_columns = state["guardrails"] == [*self.guardrails]
         for name, part in self._parts().items():
             if same_columns or name in ("features", "rewards"):
                 part.restore(state[name])
         if same_columns:
             self.traffic = Tally._make(state["totals"][0])
-        if same_columns and same_release:
+        if same_columns and state["release"] == _identity(history):
             self.release, self.undecided = Tally._make(state["totals"][1]), state["undecided"]
             self._release_windows = Tally._make(state["windows"])
             if "trial" in state:
@@ -149,6 +175,24 @@ class Judge:
                 snapshot = Snapshot.rebuild(candidate)
                 self.trial = Trial(snapshot, number, self.margins, *map(Tally._make, tallies))
 
+    @property
+    def _release_rises(self) -> Doubles:
+        return self.release.difference[GUARDRAILS]
+
+    def _breach(self, rises: Doubles) -> str:
+        metrics = ", and ".join(
+            f"{name} rose by {rise:.3g} where the margin is {margin:g}"
+            for (name, margin), rise in zip(self.guardrails.items(), rises, strict=True)
+            if rise > margin
+        )
+        share = 100 * self.limit.share
+        return f"breaks a guardrail: {metrics}. The canary now gets {share:.2g}% of the traffic."
+
     def _parts(self) -> dict[str, FeatureWatch | RewardWatch | Usual | CanaryLimit]:
         watches = {"features": self.features, "rewards": self.rewards}
         return {**watches, "usual": self._usual, "limit": self.limit}
+
+
+def _identity(history: History) -> list[int | None]:
+    """What stored evidence must agree with, since a crash can leave it behind the history."""
+    return [history.released_version, history.reference_version, history.withdrawn.stop]

@@ -7,14 +7,26 @@ import numpy as np
 
 from paceline.algorithms.base import Learner
 from paceline.algorithms.off_policy import ReplayLearner
-from paceline.relay.server.releases.folder import History, Snapshot
+from paceline.relay.server.options import ServeOptions
+from paceline.relay.server.releases.folder import ReleaseFolder
+from paceline.relay.server.releases.history import History, Snapshot
 
 
-def starting_history(
-    learner: Learner, stored: History | None, used: int, *, warm_start: bool
+def open_history(
+    learner: Learner, folder: ReleaseFolder, options: ServeOptions, had_canary: bool
 ) -> History:
-    """The history to start from. After a crash, the learner skips the version numbers up to `used`,
-    because agents and recordings know those numbers as other weights."""
+    """The history that a server starts from. Its learner may get a higher version number."""
+    version = learner.weights().version
+    stored = folder.read(version, needed=had_canary and options.canary < 1 and version > 0)
+    history = _catch_up(learner, stored, folder.latest_version(), options.init_from is not None)
+    if history.has_rule or not options.guardrails:
+        return replace(history, first=None)
+    return replace(history, first=history.first or history.releases[-1])
+
+
+def _catch_up(learner: Learner, stored: History | None, used: int, warm_start: bool) -> History:
+    """After a crash, the learner skips the version numbers up to `used`, because agents and
+    recordings know those numbers as other weights."""
     weights = learner.weights()
     from_scratch = not (warm_start or weights.version)
     if stored is None:
@@ -29,8 +41,8 @@ def starting_history(
     ):
         # The server was killed before its first checkpoint, and has a new init_from or seed.
         first = _renumber(learner, used + 1)
-        changes = {"releases": [first], "learner_version": first.version, "first": None}
-        return replace(stored, from_scratch=from_scratch, **changes)
+        renewed = replace(stored, releases=[first], first=None, from_scratch=from_scratch)
+        return replace(renewed, learner_version=first.version)
     if not released:
         if max(used, stored.learner_version) > weights.version:
             _renumber(learner, max(used, stored.learner_version) + 1)

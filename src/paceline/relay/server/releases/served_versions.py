@@ -16,6 +16,7 @@ from paceline.data.sample_batch import Ending, SampleBatch
 from paceline.data.sources import Source
 from paceline.data.steps import Flags
 from paceline.data.weights import Weights
+from paceline.relay.canary import Lineup, Shares
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.codec import encode_weights
 
@@ -41,13 +42,15 @@ class ServedVersions:
     def released_version(self) -> int:
         return RULE_VERSION if self.canary.rule_is_release else self.released.version
 
-    @property
-    def shares(self) -> tuple[float, float, float, float]:
-        """Each side's share of the traffic, at a client that has the rule."""
+    def shares(self, plays_rule: bool = True) -> Shares:
+        """Each side's share of the traffic at a client, by whether that can play the rule."""
         canary = self.canary
         on_trial = canary.candidate_share or (canary.share / 2 if canary.trial else 0.0)
-        rule = 1 - canary.share if canary.rule_is_release else canary.rule_share
-        return 1 - canary.share - rule, on_trial, canary.share - on_trial, rule
+        return Lineup(
+            *((), canary.share, on_trial),
+            rule_is_release=canary.rule_is_release,
+            rule_share=canary.rule_share,
+        ).shares(plays_rule)
 
     def reply_fields(self, released: int | None, held: Collection[int] | None) -> dict[str, Any]:
         """A reply's `weights` and `canary`, without the weights that the client already has.

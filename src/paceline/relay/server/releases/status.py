@@ -7,9 +7,9 @@ import numpy as np
 from paceline.data.decisions import RULE_VERSION, Side
 from paceline.data.sources import Source
 from paceline.relay.server.releases.evidence import Tally
-from paceline.relay.server.releases.folder import History
+from paceline.relay.server.releases.history import History
 from paceline.relay.server.releases.judge import Judge
-from paceline.relay.server.releases.outcomes import REWARD, Doubles
+from paceline.relay.server.releases.outcomes import REWARD
 from paceline.relay.server.releases.served_versions import ServedVersions
 from paceline.relay.server.releases.trial import Trial
 from paceline.runs.intervals import mean_interval
@@ -33,7 +33,7 @@ def describe(
         held=history.held,
         reference="rule" if history.has_rule else "first release" if history.first else "",
         gain=_gain(judge.release),
-        trial=judge.trial and _trial(judge.trial, judge.guardrails, history),
+        trial=judge.trial and _trial(judge.trial, [*judge.guardrails], history),
         guardrails=_guardrails(judge),
         drift=[
             pb.FeatureDrift(
@@ -55,7 +55,7 @@ def _sides(
 ) -> Iterator[pb.SideStatus]:
     known, recent = {side.side: side for side in episodes}, judge.recent
     rule = served.reference.version if served.reference else RULE_VERSION
-    for side, share in zip(Side, (*served.shares, 0.0), strict=True):
+    for side, share in zip(Side, (*served.shares(), 0.0), strict=True):
         name = "first" if side is Side.RULE and served.reference else side.name.lower()
         status, played = known.get(name), recent["side"] == side
         if side is Side.RULE and share:
@@ -76,9 +76,9 @@ def _sides(
 
 
 def _trial(trial: Trial, guardrails: list[str], history: History) -> pb.TrialStatus:
-    progress = trial.progress
-    wanted = ["a clear gain in reward"] if progress[REWARD] < 1 else []
-    if unproven := [name for name, done in zip(guardrails, progress[1:], strict=True) if done < 1]:
+    gains, *within = trial.passed
+    wanted = [] if gains else ["a clear gain in reward"]
+    if unproven := [name for name, passed in zip(guardrails, within, strict=True) if not passed]:
         wanted.append(f"proof that it stays within the margin of {' and '.join(unproven)}")
     if history.paused or history.held:
         wanted.append("unpause")
@@ -86,7 +86,7 @@ def _trial(trial: Trial, guardrails: list[str], history: History) -> pb.TrialSta
         candidate=trial.candidate.version,
         against=history.released_version,
         gain=_gain(trial.against_release),
-        progress=progress.min(),
+        progress=trial.progress,
         waits_for=", and for ".join(wanted),
     )
 
@@ -95,10 +95,10 @@ def _guardrails(judge: Judge) -> Iterator[pb.GuardrailStatus]:
     trial, traffic = judge.trial, judge.traffic
     for index, name in enumerate(judge.guardrails):
         column, is_cause = index + 1, bool(judge.limit.causes[index])
-        within = trial and trial.progress[column] == 1
+        within = trial and trial.passed[column]
         yield pb.GuardrailStatus(
             name=name,
-            margin=judge.margins[index],
+            margin=judge.guardrails[name],
             reference_mean=traffic.control_mean[column] if traffic.control_plays[column] else None,
             traffic=_interval(traffic, column),
             candidate=_interval(trial.against_reference, column) if trial else None,
@@ -120,6 +120,5 @@ def _interval(tally: Tally, column: int) -> pb.Interval | None:
         return None
     interval = pb.Interval(mean=tally.difference[column])
     if plays >= _FEWEST_SHOWN:
-        ends: tuple[Doubles, Doubles] = tally.interval()
-        interval.low, interval.high = (end[column] for end in ends)
+        interval.low, interval.high = (end[column] for end in tally.interval())
     return interval

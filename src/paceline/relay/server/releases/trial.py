@@ -1,13 +1,13 @@
 """A trial: whether a frozen candidate beats the release, and stays within every guardrail."""
 
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, auto
 
 import numpy as np
 
 from paceline.data.steps import Flags
 from paceline.relay.server.releases.evidence import Tally, needed
-from paceline.relay.server.releases.folder import Snapshot
+from paceline.relay.server.releases.history import Snapshot
 from paceline.relay.server.releases.outcomes import GUARDRAILS, REWARD, Doubles
 
 # The chance of wrongly promoting a candidate, summed over all those tested against one release.
@@ -19,10 +19,10 @@ _LEAD_PATIENCE = 8  # a candidate with a slight lead gets this many times the us
 
 
 class Verdict(Enum):
-    BETTER = "better"
-    WORSE = "clearly worse"
-    BREACH = "in breach of a guardrail"
-    UNDECIDED = "not shown to be better"
+    BETTER = auto()
+    WORSE = auto()
+    BREACH = auto()  # of a guardrail
+    UNDECIDED = auto()
 
 
 @dataclass
@@ -50,31 +50,39 @@ class Trial:
         return bool(tally.difference[REWARD] > tally.standard_error[REWARD])
 
     @property
-    def progress(self) -> Doubles:
-        """For the reward and then each guardrail, the share of the needed evidence that is in.
+    def passed(self) -> Flags:
+        """For the reward and then each guardrail, whether the evidence is enough to promote."""
+        evidence = self.against_release.evidence_above(0)
+        if len(self.margins):
+            within = self.against_reference.evidence_below(self._limits)
+            evidence[GUARDRAILS] = within[GUARDRAILS]
+        enough_plays = self.against_release.plays[REWARD] >= _FEWEST_PLAYS
+        return np.asarray((evidence >= needed(self._level)) & enough_plays)
 
-        Promotion needs all of them, so it is wrong only if a false one has passed. So each can
-        have the whole of this candidate's level.
-        """
-        level = _ERROR_BUDGET / (self.number * (self.number + 1))  # all levels sum to the budget
-        evidence = self.against_reference.evidence_below(np.r_[0, self.margins])
-        evidence[REWARD] = self.against_release.evidence_above(0)[REWARD]
-        most = min(1, self.against_release.plays[REWARD] / _FEWEST_PLAYS)
-        return np.clip(evidence / needed(level), 0, most)
+    @property
+    def progress(self) -> float:
+        """The share of the needed outcomes that are in, if the estimates so far are right."""
+        reward, metrics = self.against_release, self.against_reference
+        room, reach = self._limits - metrics.difference, metrics.interval(self._level)[1]
+        reach -= metrics.difference
+        room[REWARD] = reward.difference[REWARD]
+        reach[REWARD] = room[REWARD] - reward.interval(self._level)[0][REWARD]
+        shares = np.clip(room / np.maximum(reach, 1e-100), 0, 1) ** 2  # reach falls as a root
+        return float(min(*shares, reward.plays[REWARD] / _FEWEST_PLAYS))
 
     @property
     def breached(self) -> Flags:
         """For each guardrail, whether the candidate is clearly past its margin."""
-        evidence = self.against_reference.evidence_above(np.r_[0, self.margins])
+        evidence = self.against_reference.evidence_above(self._limits)
         return evidence[GUARDRAILS] >= needed(CLEARLY)
 
     def verdict(self, patience: float) -> Verdict | None:
         """What the evidence says so far. `patience` is how many outcomes of its own a candidate
         gets to take the lead in, before a newer one is a better use of the traffic."""
-        tally, progress = self.against_release, self.progress
-        if self.breached.any():
+        tally = self.against_release
+        if len(self.margins) and self.breached.any():
             return Verdict.BREACH
-        if (progress == 1).all():
+        if self.passed.all():
             return Verdict.BETTER
         gain, error, plays = (
             x[REWARD] for x in (tally.difference, tally.standard_error, tally.plays)
@@ -90,3 +98,22 @@ class Trial:
         if gain <= lead * error or (rises[GUARDRAILS] > self.margins).any():
             return Verdict.UNDECIDED
         return None
+
+    def summary(self) -> str:
+        tally = self.against_release
+        low, high = (end[REWARD] for end in tally.interval())
+        return (
+            f"it scored {tally.mean[REWARD]:.4g} in {tally.plays[REWARD]:,.0f} tries, against "
+            f"{tally.control_mean[REWARD]:.4g} in {tally.control_plays[REWARD]:,.0f}; the "
+            f"difference is {low:+.3g} to {high:+.3g}, at 95%"
+        )
+
+    @property
+    def _level(self) -> float:
+        """All candidates' levels sum to the budget. A promotion needs the reward and every
+        guardrail to pass, so it is wrong only if a false one has, and each can have all of this."""
+        return _ERROR_BUDGET / (self.number * (self.number + 1))
+
+    @property
+    def _limits(self) -> Doubles:
+        return np.append(0, self.margins)
