@@ -37,11 +37,23 @@ Rows = Iterator[dict[str, object]]
 
 
 def main(parts: list[str], seeds: list[int], waiting: int) -> None:
+    compile_kernels()
     for part in parts:
         measure = globals()[part]
         rows = list(measure(waiting if part == "cost" else seeds))
         print(f"{measure.__doc__}\n")
         print_table(list(rows[0]), [[str(cell) for cell in row.values()] for row in rows])
+
+
+def compile_kernels() -> None:
+    with (
+        paceline.Server(OBSERVATIONS, ACTIONS, steps=1000, **QUIET_BANDIT) as server,
+        paceline.Agent(server.address) as agent,
+    ):
+        for id_ in map(str, range(1000)):
+            agent.decide(id_, OBSERVATIONS.sample())
+            agent.reward(id_, 1)
+        server.wait()
 
 
 def status_at(address: str) -> pb.PolicyStatus:
@@ -106,13 +118,14 @@ def kills(seeds: list[int]) -> Rows:
                     time.sleep(rng.uniform(1, 3))
                     process.kill()
                 time.sleep(2)
-            stack.enter_context(running(*PACELINE, *words.split()))
+            server = stack.enter_context(running(*PACELINE, *words.split()))
             Path("stop").touch()
             survivor.wait()
             Path("stop").unlink()
             while status_at(address).decisions.waiting:
                 time.sleep(0.2)
-            time.sleep(3)
+            server.terminate()
+            server.wait()
         table = pq.read_table(out / "episodes", columns=["id", "reward"]).to_pydict()
         times, rewards = Counter(table["id"]), dict(zip(*table.values(), strict=True))
         decisions, clicks = ([i for n in names for i in confirmed_by(n)[k]] for k in (0, 1))
@@ -123,7 +136,7 @@ def kills(seeds: list[int]) -> Rows:
             "Recorded twice": sum(count > 1 for count in times.values()),
             "Confirmed clicks": len(clicks),
             "Lost": sum(rewards.get(id_) != 1 for id_ in clicks),
-            "Invented": sum(reward and not is_clicked(id_) for id_, reward in rewards.items()),
+            "Invented": sum(reward != 0 and not is_clicked(id_) for id_, reward in rewards.items()),
         }
 
 
