@@ -114,6 +114,14 @@ def test_decisions_are_ordered_by_when_they_were_made(books):
     assert [id_ for id_, _ in books.run()] == list("abcz")
 
 
+def test_decisions_of_one_moment_from_several_agents_are_all_kept(books):
+    ids = [f"{client} {number}" for client in "abc" for number in range(100)]
+    for client in "abc":
+        books.send(client, decisions=[id_ for id_ in ids if id_[0] == client])
+    books.send("clicks", rewards=ids)
+    assert books.run() == [(id_, 1) for id_ in ids]
+
+
 def test_a_click_that_an_agent_still_holds_is_waited_for_but_a_late_one_is_not_taken(books):
     def report():
         books.send("busy", unsent=books.now - began)

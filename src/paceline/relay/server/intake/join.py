@@ -1,97 +1,124 @@
-"""What becomes of a decision or a reward, given what came before it under the same id."""
+"""What becomes of decisions and rewards, given what came before them under the same ids."""
 
 import json
-import sqlite3
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from paceline.data.decisions import Reward
 from paceline.relay.server.intake.deadlines import Deadlines
-from paceline.relay.server.intake.ledger_file import State, tag_of
+from paceline.relay.server.intake.ledger_file import LedgerFile, State
 
 REQUEST = ("features", "pixels", "masks")  # the fields of a step that come before its action
 
 
-class Entry(NamedTuple):
-    """A decision, as the ledger's columns of these names."""
+@dataclass
+class Row:
+    """A row of the ledger's `decisions`. Once it is forgotten, only its key is known."""
 
     key: int
-    made: float
-    id: str
-    choice: bytes
-    step: bytes
+    made: Any
+    state: int | None = State.WAITING.value
+    reward: float | None = None
+    metrics: str | None = None
+    id: str | None = None
+    choice: bytes | None = None
+    step: bytes | None = None
 
 
-@dataclass(frozen=True)
 class Join:
-    """Works within a transaction, and adds to `counts` under the names in DecisionCounts."""
+    """One request's decisions and rewards. It reads what the ledger has under their ids, works out
+    the changes in memory, and then writes them.
 
-    step_type: np.dtype[Any]
-    deadlines: Deadlines
-    guardrails: Sequence[str]
+    Attributes:
+        counts: What to add to the DecisionCounts of these names.
+    """
 
-    def add_decision(
-        self, db: sqlite3.Connection, counts: Counter[str], entry: Entry, settled: int
-    ) -> tuple[int, int]:
-        """Store a decision under the first free key from its own on. Returns that key, and the
-        change in the number of decisions that wait. `settled` is as in the Ledger."""
-        key, made, tag, due = entry.key, entry.made, tag_of(entry.id), self.deadlines.due
-        other, other_made, other_state, other_step, given, counted, *reward = db.execute(
-            "SELECT key, made, state, step, given, counted, strays.reward, strays.metrics "
-            "FROM (SELECT ? AS tag) LEFT JOIN strays USING (tag) LEFT JOIN ids USING (tag) "
-            "LEFT JOIN decisions USING (key)",
-            (tag,),
-        ).fetchone()
-        if other_made is not None and made <= due(other_made):
-            if self.same(other_step, entry.step, (*REQUEST, "actions")):
-                counts["repeated"] += 1
-                return key, 0
-            # Nobody can tell which of the two a reward is for. But a settled one has been used.
-            withdrawn = int(other > settled and other_state != State.CONFLICTING)
-            if withdrawn:
-                update = "UPDATE decisions SET state = ?, reward = NULL WHERE key = ?"
-                db.execute(update, (State.CONFLICTING.value, other))
-            counts["conflicting"] += 1 + withdrawn
-            return key, -withdrawn
+    def __init__(
+        self, file: LedgerFile, deadlines: Deadlines, step_type: np.dtype[Any], tags: Iterable[int]
+    ) -> None:
+        self.counts: Counter[str] = Counter()
+        self._file, self._due, self._step_type = file, deadlines.due, step_type
+        self._latest: dict[int, Row] = {}  # these three are by tag
+        self._strays: dict[int, Sequence[Any]] = {}
+        self._new_strays: dict[int, Sequence[Any]] = {}
+        self._changed: dict[int, Row] = {}  # by key
+        self._new_ids: list[tuple[int, int]] = []
+        self._claimed: list[int] = []
+        for tag, key, made, state, *stray in file.read_many(
+            "tag, key, made, state, given, strays.reward, strays.metrics, counted",
+            "(SELECT value AS tag FROM json_each(?)) LEFT JOIN strays USING (tag) "
+            "LEFT JOIN ids USING (tag) LEFT JOIN decisions USING (key) "
+            "WHERE key NOT NULL OR given NOT NULL",
+            str(list(tags)),
+        ):
+            if key is not None:
+                self._latest[tag] = Row(key, made, state)
+            if stray[0] is not None:
+                self._strays[tag] = stray
 
-        outcome: tuple[object, ...] = (State.WAITING.value, None, None)
-        if given is not None:
-            db.execute("DELETE FROM strays WHERE tag = ?", (tag,))
-            if made <= due(given) and given <= due(made):
-                outcome = (State.REWARDED.value, *reward)
+    def add_decision(self, tag: int, row: Row, settled: int) -> None:
+        """Decisions must be added before rewards. `settled` is as in the Ledger."""
+        other = self._latest.get(tag)
+        if other and other.made is not None and row.made <= self._due(other.made):
+            return self._add_again(row, other, settled)
+        if stray := self._strays.pop(tag, None):
+            given, reward, metrics, counted = stray
+            self._claimed.append(tag)
+            if row.made <= self._due(given) and given <= self._due(row.made):
+                row.state, row.reward, row.metrics = State.REWARDED.value, reward, metrics
             elif not counted:
-                counts["late_rewards" if given > made else "unmatched_rewards"] += 1
-        insert = "INSERT OR IGNORE INTO decisions VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
-        while not db.execute(insert, (key, made, *outcome, *entry[2:])).rowcount:
-            key += 1
-        db.execute("REPLACE INTO ids VALUES (?, ?)", (tag, key))
-        return key, 1
+                self.counts["late_rewards" if given > row.made else "unmatched_rewards"] += 1
+        self._latest[tag] = self._changed[row.key] = row
+        self._new_ids.append((tag, row.key))
+        self.counts["waiting"] += 1
 
-    def add_reward(self, db: sqlite3.Connection, counts: Counter[str], reward: Reward) -> None:
-        tag = tag_of(reward.id)
-        outcome = (reward.value, json.dumps(reward.metrics) if reward.metrics else None)
-        key, made, state = db.execute(
-            "SELECT key, made, state FROM ids LEFT JOIN decisions USING (key) WHERE tag = ?", (tag,)
-        ).fetchone() or (None, None, None)
-        if key is None:
-            insert = "INSERT OR IGNORE INTO strays VALUES (?, ?, ?, ?, 0)"
-            if not db.execute(insert, (tag, reward.time, *outcome)).rowcount:
-                counts["repeated_rewards"] += 1
-        elif state == State.REWARDED:
-            counts["repeated_rewards"] += 1
-        elif state in (None, State.DEFAULTED) or reward.time > self.deadlines.due(made):
-            counts["late_rewards"] += 1
-        elif state == State.WAITING:
-            update = "UPDATE decisions SET state = ?, reward = ?, metrics = ? WHERE key = ?"
-            db.execute(update, (State.REWARDED.value, *outcome, key))
-        if any(name not in reward.metrics for name in self.guardrails):
-            counts["incomplete_rewards"] += 1
+    def add_reward(self, tag: int, reward: Reward) -> None:
+        row = self._latest.get(tag)
+        metrics = json.dumps(reward.metrics) if reward.metrics else None
+        if tag in self._strays or (row and row.state == State.REWARDED):
+            self.counts["repeated_rewards"] += 1
+        elif not row:
+            self._strays[tag] = self._new_strays[tag] = (reward.time, reward.value, metrics, 0)
+        elif row.made is None or row.state == State.DEFAULTED or reward.time > self._due(row.made):
+            self.counts["late_rewards"] += 1
+        elif row.state == State.WAITING:
+            row.state, row.reward, row.metrics = State.REWARDED.value, reward.value, metrics
+            self._changed[row.key] = row
 
-    def same(self, first: bytes, second: bytes, fields: Sequence[str]) -> bool:
-        """Whether two step records agree in these fields."""
-        steps = np.frombuffer(first + second, self.step_type)
-        return all(np.array_equal(*steps[field]) for field in fields)
+    def write(self) -> None:
+        """Call this within a transaction."""
+        file = self._file
+        file.write_many(
+            "INSERT INTO decisions VALUES {} ON CONFLICT (key) DO UPDATE "
+            "SET state = excluded.state, reward = excluded.reward, metrics = excluded.metrics",
+            [vars(row).values() for row in self._changed.values()],
+        )
+        file.write_many("REPLACE INTO ids VALUES {}", self._new_ids)
+        file.write_many("DELETE FROM strays WHERE tag IN (VALUES {})", list(zip(self._claimed)))
+        strays = [(tag, *stray) for tag, stray in self._new_strays.items()]
+        file.write_many("INSERT INTO strays VALUES {}", strays)
+
+    def _add_again(self, row: Row, other: Row, settled: int) -> None:
+        if other.step is None:
+            ((other.step,),) = self._file.read(
+                "SELECT step FROM decisions WHERE key = ?", other.key
+            )
+        if agree(self._step_type, row.step, other.step, (*REQUEST, "actions")):
+            self.counts["repeated"] += 1
+            return
+        self.counts["conflicting"] += 1
+        # Nobody can tell which of the two a reward is for. But a settled one has been used.
+        if other.key > settled and other.state != State.CONFLICTING:
+            other.state, other.reward, other.metrics = State.CONFLICTING.value, None, None
+            self._changed[other.key] = other
+            self.counts.update(conflicting=1, waiting=-1)
+
+
+def agree(step_type: np.dtype[Any], first: Any, second: Any, fields: Sequence[str]) -> bool:
+    """Whether the bytes of two step records have the same values in these fields."""
+    steps = np.frombuffer(first + second, step_type)
+    return all(np.array_equal(*steps[field]) for field in fields)

@@ -18,7 +18,7 @@ from paceline.data.decisions import CHOICE, Decision, Reward, Settled, Side, cho
 from paceline.data.model_spec import ModelSpec
 from paceline.data.sources import Source
 from paceline.relay.server.intake.deadlines import Deadlines
-from paceline.relay.server.intake.join import REQUEST, Entry, Join
+from paceline.relay.server.intake.join import REQUEST, Join, Row, agree
 from paceline.relay.server.intake.ledger_file import LedgerFile, State, tag_of
 from paceline.relay.server.intake.recording import Recording
 from paceline.relay.server.intake.recording_columns import STEP_COLUMNS
@@ -54,11 +54,11 @@ class Ledger:
         self.most_rows = min(_MOST_ROWS, _MOST_BYTES // self._step.itemsize + 1)
         agents, alive_at = json.loads(file.notes.get("agents", "[]")), file.notes.get("alive", 0)
         self._deadlines = Deadlines(terms.reward_wait, alive_at, agents, time.time())
-        self._join = Join(self._step, self._deadlines, list(terms.guardrails))
+        self._guardrails = set(terms.guardrails)
         self._last_unnamed = (0.0, 0)  # like a row of `senders`, for requests without a caller
-        ((self._waiting,),) = file.read(
-            "SELECT count(*) FROM decisions WHERE key > ? AND state != ?",
-            *(self.settled, State.CONFLICTING),
+        ((self._highest_key, self._waiting),) = file.read(
+            "SELECT coalesce(max(key), 0), count(nullif(state, ?)) FROM decisions WHERE key > ?",
+            *(State.CONFLICTING, self.settled),
         )
 
     @property
@@ -73,6 +73,7 @@ class Ledger:
         caller: pb.Caller | None = None,
     ) -> None:
         """Store decisions and rewards, all or none. A `caller`'s request takes effect only once."""
+        tags = [tag_of(one.id) for part in (decisions, rewards) for one in part]
         with self.file.lock:
             (made, key), now = self._last_unnamed, time.time()
             self._deadlines.notice_stall(now)
@@ -81,21 +82,21 @@ class Ledger:
                 _, sequence, made, key = known[0] if known else ("", "0", 0.0, 0)
                 if caller.sequence <= int(sequence):
                     return
-            entered, settled = 0, self.settled
-            with self.file.changing() as (db, counts):
-                for decision, choice in zip(decisions, choices_of(decisions), strict=True):
-                    # Requests take different times to arrive, which must not swap their decisions.
-                    made = max(made, decision.time)
-                    key = max(key + 1, settled + 1, int(made * 1e9))
-                    entry = Entry(key, made, decision.id, choice.tobytes(), decision.step)
-                    key, change = self._join.add_decision(db, counts, entry, settled)
-                    entered += change
-                for reward in rewards:
-                    self._join.add_reward(db, counts, reward)
+            join = Join(self.file, self._deadlines, self._step, tags)
+            for tag, row in zip(tags, self._rows(decisions, made, key), strict=False):
+                join.add_decision(tag, row, self.settled)
+                made, key = row.made, row.key
+            for tag, reward in zip(tags[len(decisions) :], rewards, strict=True):
+                join.add_reward(tag, reward)
+                join.counts["incomplete_rewards"] += not self._guardrails <= reward.metrics.keys()
+            waiting = join.counts.pop("waiting", 0)  # a start counts these, which saves a write
+            with self.file.transaction():
+                join.write()
+                self.file.count(**join.counts)
                 if caller:
                     sender = (caller.client, str(caller.sequence), made, key)
-                    db.execute("REPLACE INTO senders VALUES (?, ?, ?, ?)", sender)
-            self._waiting += entered
+                    self.file.write("REPLACE INTO senders VALUES (?, ?, ?, ?)", *sender)
+            self._waiting, self._highest_key = self._waiting + waiting, max(self._highest_key, key)
             if not caller:
                 self._last_unnamed = (min(made, now), key)
             elif decisions:
@@ -105,7 +106,8 @@ class Ledger:
         """Note what an agent has yet to send. Call this after `add`, for the same request."""
         with self.file.lock:
             if self._deadlines.hear(client, unsent_age, now):
-                self.file.note(agents=json.dumps(self._deadlines.agents))
+                with self.file.transaction():
+                    self.file.note(agents=json.dumps(self._deadlines.agents))
 
     def earlier(self, id_: str) -> Decision | None:
         """The decision with this id, if one was made within `reward_wait`."""
@@ -120,7 +122,7 @@ class Ledger:
 
     def same_request(self, first: Decision, second: Decision) -> bool:
         """Whether two decisions have the same observation and mask."""
-        return self._join.same(first.step, second.step, REQUEST)
+        return agree(self._step, first.step, second.step, REQUEST)
 
     def find(self, id_: str) -> Found | None:
         """The latest decision with this id, from the ledger or else from the recording."""
@@ -153,7 +155,8 @@ class Ledger:
         """Move `settled` past some decisions whose rewards are final. Returns whether it moved."""
         with self.file.lock:
             overdue = self._deadlines.overdue_before(self._deadlines.horizon(time.time()))
-            first = self.settled
+            if (first := self.settled) >= self._highest_key:
+                return False
             # The row that stops the others is found first. That is quick when it is the next one.
             ((stop,),) = self.file.read(
                 "SELECT (SELECT key FROM (SELECT key, state, made FROM decisions WHERE key > ? "
@@ -167,13 +170,14 @@ class Ledger:
             )
             if not count:
                 return False
-            with self.file.changing(settled=last) as (db, counts):
-                db.execute(
+            with self.file.transaction():
+                self.file.write(
                     "UPDATE decisions SET state = ?, reward = ? "
                     "WHERE key > ? AND key <= ? AND state = ?",
-                    (State.DEFAULTED, self._terms.default_reward, first, last, State.WAITING),
+                    *(State.DEFAULTED, self._terms.default_reward, first, last, State.WAITING),
                 )
-                counts.update(rewarded=rewarded, defaulted=unrewarded)
+                self.file.note(settled=last)
+                self.file.count(rewarded=rewarded, defaulted=unrewarded)
             self._waiting -= rewarded + unrewarded
             return True
 
@@ -181,16 +185,17 @@ class Ledger:
         """Up to `most` of the settled decisions whose keys are above `after`."""
         if after >= self.settled:
             return None
-        rows = self.file.read(
-            "SELECT * FROM decisions WHERE key > ? AND key <= ? AND state != ? "
-            "ORDER BY key LIMIT ?",
+        rows = self.file.read_many(
+            "key, made, state, reward, json(coalesce(metrics, '{}')), id, hex(choice), hex(step)",
+            "(SELECT * FROM decisions WHERE key > ? AND key <= ? AND state != ? "
+            "ORDER BY key LIMIT ?)",
             *(after, self.settled, State.CONFLICTING, min(most, self.most_rows)),
         )
         if not rows:
             return None
-        keys, times, states, rewards, metrics, ids, *blobs = zip(*rows, strict=True)
+        keys, times, states, rewards, metrics, ids, *blobs = zip(*sorted(rows), strict=True)
         choices, steps = (
-            np.frombuffer(bytearray().join(column), record)
+            np.frombuffer(bytearray.fromhex("".join(column)), record)
             for column, record in zip(blobs, (CHOICE, self._step), strict=True)
         )
         choices["time"], steps["rewards"] = times, rewards
@@ -198,8 +203,7 @@ class Ledger:
         steps["versions"] = np.where(sampled, choices["version"], 0)
         steps["sources"] = np.where(sampled, Source.POLICY.value, Source.RECORDED.value)
         rewarded = np.array(states) == State.REWARDED.value
-        parsed = json.loads(f"[{','.join([text or '{}' for text in metrics])}]")
-        return Settled(list(ids), steps, choices, rewarded, parsed, np.array(keys))
+        return Settled(list(ids), steps, choices, rewarded, list(metrics), np.array(keys))
 
     def tidy(self, used: int, unrecorded: int) -> bool:
         """Forget some of what is no longer needed. Returns whether much is left to forget.
@@ -214,8 +218,30 @@ class Ledger:
             used = min(used, int(overdue * 1e9))
             # An id is kept a little longer, so that a late reward is known as such.
             unrecorded = min(unrecorded, used, int((overdue - deadlines.wait - 60) * 1e9))
-            self.file.note(agents=json.dumps(deadlines.agents), alive=now)
-            return self.file.forget(used, unrecorded, overdue, self.most_rows)
+            with self.file.transaction():
+                self.file.note(agents=json.dumps(deadlines.agents), alive=now)
+                return self.file.forget(used, unrecorded, overdue, self.most_rows)
+
+    def _rows(self, decisions: Sequence[Decision], made: float, key: int) -> list[Row]:
+        """Rows with keys that are not taken. `made` and `key` are those of the sender's last."""
+        rows, key, shift = [], max(key, self.settled), 1
+        choices = choices_of(decisions).view(f"V{CHOICE.itemsize}").tolist()
+        for decision, choice in zip(decisions, choices, strict=True):
+            # Requests take different times to arrive, which must not swap their decisions.
+            made = max(made, decision.time)
+            key = max(key + 1, int(made * 1e9))
+            rows.append(Row(key, made, id=decision.id, choice=choice, step=decision.step))
+        while rows and rows[0].key <= self._highest_key:
+            ((taken,),) = self.file.read(
+                "SELECT count(*) FROM decisions WHERE key IN (SELECT value FROM json_each(?))",
+                str([row.key for row in rows]),
+            )
+            if not taken:
+                break
+            for row in rows:
+                row.key += shift
+            shift *= 2  # late uploads get consecutive keys, so a long stretch may be taken
+        return rows
 
     def _from_recording(self, row: dict[str, Any]) -> Found:
         step = np.zeros(1, self._step)[0]

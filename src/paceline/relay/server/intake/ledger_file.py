@@ -1,10 +1,10 @@
 """The SQLite file in which a policy's decisions wait for their rewards."""
 
 import hashlib
+import json
 import sqlite3
 import threading
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
 from pathlib import Path
@@ -15,6 +15,7 @@ from paceline.errors import FileError
 from paceline.relay.server.intake.journal import FILE_MODE, FOLDER_MODE, MOST_CLIENTS
 
 _KEPT_STRAYS = 1_000_000  # an agent that was cut off for long may still bring their decisions
+_MOST_WRITTEN = 64  # rows in one statement; an old SQLite takes at most 999 values
 _SWEEPS = 1024  # `forget` goes through the ids in this many parts
 
 # A commit is one write to the operating system, so it survives a kill without waiting for the disk.
@@ -60,6 +61,9 @@ def tag_of(id_: str) -> int:
 class LedgerFile:
     """One connection, which threads take turns to use. Failures are raised as FileErrors.
 
+    Python's sqlite3 gives up the GIL for each statement and each row. Beside a busy thread, getting
+    it back costs far more than the work. So `read_many` and `write_many` move many rows as one.
+
     Attributes:
         notes: The table of that name, which holds counts and positions.
     """
@@ -71,12 +75,17 @@ class LedgerFile:
             path.parent.mkdir(FOLDER_MODE, exist_ok=True)
             path.touch(FILE_MODE)
         try:
-            self._db = sqlite3.connect(path, check_same_thread=False)
+            self._db = sqlite3.connect(path, check_same_thread=False, cached_statements=512)
             self._db.executescript(_SCHEMA)
         except sqlite3.Error as error:
             raise self._failure(error) from None
         self.notes: dict[str, Any] = dict(self.read("SELECT * FROM notes"))
+        self._noted: dict[str, Any] = {}  # by the transaction under way
         check_format(path, self.notes["format"])
+
+    def close(self) -> None:
+        with self.lock:
+            self._db.close()
 
     def read(self, query: str, *values: object) -> list[Any]:
         with self.lock:
@@ -85,58 +94,69 @@ class LedgerFile:
             except sqlite3.Error as error:
                 raise self._failure(error) from None
 
+    def read_many(self, columns: str, source: str, *values: object) -> list[list[Any]]:
+        """SELECT `columns` FROM `source`, in no certain order. Floats may be cut to 15 digits."""
+        query = f"SELECT json_group_array(json_array({columns})) FROM {source}"
+        return list(json.loads(self.read(query, *values)[0][0]))
+
     @contextmanager
-    def changing(self, **notes: object) -> Iterator[tuple[sqlite3.Connection, Counter[str]]]:
-        """One transaction, which also sets `notes`, and raises the counts that the block names."""
-        counts: Counter[str] = Counter()
+    def transaction(self) -> Iterator[None]:
+        """The methods below must be called within one."""
         with self.lock:
+            self._noted = {}
             try:
                 with self._db:
-                    yield self._db, counts
-                    notes |= {name: self.notes.get(name, 0) + n for name, n in counts.items()}
-                    if notes:
-                        self._db.executemany("REPLACE INTO notes VALUES (?, ?)", notes.items())
+                    yield
+                    self.write_many("REPLACE INTO notes VALUES {}", list(self._noted.items()))
             except sqlite3.Error as error:
                 raise self._failure(error) from None
-            self.notes |= notes
+            self.notes |= self._noted
+
+    def write(self, statement: str, *values: object) -> int:
+        """Returns the number of rows that it has changed."""
+        return self._db.execute(statement, values).rowcount
+
+    def write_many(self, statement: str, rows: Sequence[Collection[object]]) -> None:
+        """Run a statement, in which `{}` stands for a list of rows."""
+        for start in range(0, len(rows), _MOST_WRITTEN):
+            part = rows[start : start + _MOST_WRITTEN]
+            places = f"({','.join('?' * len(part[0]))})"
+            values = [value for row in part for value in row]
+            self._db.execute(statement.format(",".join([places] * len(part))), values)
 
     def note(self, **notes: object) -> None:
-        with self.changing(**notes):
-            pass
+        self._noted |= notes
+
+    def count(self, **counts: int) -> None:
+        self._noted |= {name: self.notes.get(name, 0) + n for name, n in counts.items() if n}
 
     def forget(self, decisions: int, ids: int, overdue: float, most: int) -> bool:
         """Delete some of the `decisions` and `ids` up to these keys, and count the strays from
         before the time `overdue` as unmatched. Returns whether it stopped at `most` decisions."""
         self._sweep, part = (self._sweep + 1) % _SWEEPS, 2**64 // _SWEEPS
         low = self._sweep * part - 2**63
-        with self.changing() as (db, counts):
-            forgotten = db.execute(
-                "DELETE FROM decisions WHERE key IN "
-                "(SELECT key FROM decisions WHERE key <= ? ORDER BY key LIMIT ?)",
-                (decisions, most),
-            ).rowcount
-            db.execute(
-                "DELETE FROM ids WHERE tag BETWEEN ? AND ? AND key <= min(?, "
-                "coalesce((SELECT min(key) FROM decisions) - 1, key))",
-                (low, low + part - 1, ids),
-            )
-            counts["unmatched_rewards"] += db.execute(
-                "UPDATE strays SET counted = 1 WHERE NOT counted AND given < ?", (overdue,)
-            ).rowcount
-            db.execute(
-                "DELETE FROM strays WHERE counted AND rowid < (SELECT max(rowid) FROM strays) - ?",
-                (_KEPT_STRAYS,),
-            )
-            db.execute(
-                "DELETE FROM senders WHERE rowid IN "
-                "(SELECT rowid FROM senders ORDER BY rowid DESC LIMIT -1 OFFSET ?)",
-                (MOST_CLIENTS,),
-            )
+        forgotten = self.write(
+            "DELETE FROM decisions WHERE key IN "
+            "(SELECT key FROM decisions WHERE key <= ? ORDER BY key LIMIT ?)",
+            *(decisions, most),
+        )
+        self.write(
+            "DELETE FROM ids WHERE tag BETWEEN ? AND ? AND key <= ? "
+            "AND key NOT IN (SELECT key FROM decisions)",
+            *(low, low + part - 1, ids),
+        )
+        update = "UPDATE strays SET counted = 1 WHERE NOT counted AND given < ?"
+        self.count(unmatched_rewards=self.write(update, overdue))
+        self.write(
+            "DELETE FROM strays WHERE counted AND rowid < (SELECT max(rowid) FROM strays) - ?",
+            _KEPT_STRAYS,
+        )
+        self.write(
+            "DELETE FROM senders WHERE rowid IN "
+            "(SELECT rowid FROM senders ORDER BY rowid DESC LIMIT -1 OFFSET ?)",
+            MOST_CLIENTS,
+        )
         return forgotten == most
-
-    def close(self) -> None:
-        with self.lock:
-            self._db.close()
 
     def _failure(self, error: sqlite3.Error) -> FileError:
         return FileError(

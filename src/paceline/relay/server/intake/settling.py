@@ -76,7 +76,8 @@ class Settler:
             while settled := ledger.read_settled(used, recording.decisions_per_file(name)):
                 recording.write_decisions(name, settled)
                 used = int(settled.keys[-1])
-                ledger.file.note(recorded=used)
+                with ledger.file.transaction():
+                    ledger.file.note(recorded=used)
             unrecorded = recording.dropped_decisions(name)
         if not self._collector.finished:
             used = min(used, self._policy.saved_key)
