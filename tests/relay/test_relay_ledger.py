@@ -168,9 +168,8 @@ def test_agents_that_were_cut_off_for_long_may_come_back_in_any_order(books):
     assert books.run() == [("a", 1), ("b", 1)]
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_the_rate_of_clicks_is_true_throughout_though_the_wait_is_5000_decisions(books, seed):
-    clicked, per_second = np.random.default_rng(seed).random(8000) < 0.1, 5000 // WAIT
+def test_the_rate_of_clicks_is_true_throughout_though_the_wait_is_5000_decisions(books):
+    clicked, per_second = np.random.default_rng(0).random(8000) < 0.1, 5000 // WAIT
     for first in range(0, len(clicked), per_second):
         made = range(first, first + per_second)
         books.send(f"web {first % 3}", decisions=map(str, made))

@@ -16,13 +16,14 @@ from paceline.relay.server.intake.journal import FILE_MODE, FOLDER_MODE, MOST_CL
 
 _KEPT_STRAYS = 1_000_000  # an agent that was cut off for long may still bring their decisions
 _MOST_WRITTEN = 64  # rows in one statement; an old SQLite takes at most 999 values
+_WRITE_BACK_ROWS = 1000
 _SWEEPS = 1024  # `forget` goes through the ids in this many parts
 
 # A commit is one write to the operating system, so it survives a kill without waiting for the disk.
 _SCHEMA = f"""
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
-PRAGMA wal_autocheckpoint = 4000;
+PRAGMA wal_autocheckpoint = 10000;
 PRAGMA cache_size = -16000;
 
 -- A decision's key is the time when it was made, in nanoseconds, raised a little where needed.
@@ -69,7 +70,8 @@ class LedgerFile:
     """
 
     def __init__(self, path: Path) -> None:
-        self._path, self._sweep, self.lock = path, 0, threading.RLock()
+        self._path, self.lock = path, threading.RLock()
+        self._sweep = self._written_back = 0
         with writing(path):
             path.parent.parent.mkdir(FOLDER_MODE, exist_ok=True)
             path.parent.mkdir(FOLDER_MODE, exist_ok=True)
@@ -77,6 +79,7 @@ class LedgerFile:
         try:
             self._db = sqlite3.connect(path, check_same_thread=False, cached_statements=512)
             self._db.executescript(_SCHEMA)
+            self._second_db = sqlite3.connect(path, check_same_thread=False)
         except sqlite3.Error as error:
             raise self._failure(error) from None
         self.notes: dict[str, Any] = dict(self.read("SELECT * FROM notes"))
@@ -85,7 +88,18 @@ class LedgerFile:
 
     def close(self) -> None:
         with self.lock:
+            self._second_db.close()
             self._db.close()
+
+    def write_back(self) -> None:
+        """Copy SQLite's log into the file if it has grown, while other threads carry on. Otherwise
+        the commit that fills the log would copy all of it, and stall its request for 0.1 s."""
+        if self._db.total_changes - self._written_back >= _WRITE_BACK_ROWS:
+            self._written_back = self._db.total_changes
+            try:
+                self._second_db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+            except sqlite3.Error as error:
+                raise self._failure(error) from None
 
     def read(self, query: str, *values: object) -> list[Any]:
         with self.lock:

@@ -41,12 +41,18 @@ class Settler:
         self._thread.join()
 
     def _run(self) -> None:
+        jobs = (
+            self._settle,
+            self._feed_learner,
+            self._record_and_tidy,
+            self._ledger.file.write_back,
+        )
         closing = False
         while not closing:
             closing = self._closing.wait(_SETTLE_SECONDS)
-            for work in (self._settle, self._feed_learner, self._record_and_tidy):
+            for job in jobs:
                 try:
-                    work()
+                    job()
                 except FileError as error:
                     self._collector.warn("disk", f"Decisions wait to be passed on. {error}")
                 except Exception:  # say so and go on, since nobody would see this thread die
