@@ -9,6 +9,7 @@ from paceline.evaluation.play import evaluate
 from paceline.evaluation.result import Evaluation
 from paceline.logs import Log, read_log
 from paceline.offline.imitation import imitate
+from paceline.offline.improve import improve
 from paceline.relay.client import Agent
 from paceline.relay.server import Server
 from paceline.runs.policies import load
@@ -33,6 +34,7 @@ __all__ = [
     "Tuning",
     "evaluate",
     "imitate",
+    "improve",
     "load",
     "read_log",
     "report",

@@ -10,6 +10,7 @@ import numpy as np
 
 from paceline.acting.sampler import Sampler
 from paceline.data.model_spec import OWN_MODEL, ModelSpec
+from paceline.data.seen_episodes import SeenEpisodes
 from paceline.data.spaces import ActionLayout
 from paceline.data.spaces.candidates import has_sequence
 from paceline.data.spaces.fit import spaces_to_keep
@@ -71,6 +72,7 @@ class PolicyFile:
 
     policies: dict[str, PolicyState]
     max_episode_steps: int | None  # the limit in training, which `evaluate` takes as its default
+    seen: SeenEpisodes | None = None  # the episodes of a log that `improve` learned from
 
     @cached_property
     def specs(self) -> dict[str, ModelSpec]:
@@ -98,7 +100,8 @@ class PolicyFile:
 
     def write(self, path: Path) -> None:
         policies = {name: policy.describe() for name, policy in self.policies.items()}
-        write_tree(path, KIND, {"policies": policies, "max_episode_steps": self.max_episode_steps})
+        tree = {"policies": policies, "max_episode_steps": self.max_episode_steps}
+        write_tree(path, KIND, tree | ({"seen": self.seen.describe()} if self.seen else {}))
 
     @classmethod
     def read(cls, path: Path, model: str | Callable[..., Any] | None = None) -> "PolicyFile":
@@ -113,6 +116,7 @@ class PolicyFile:
                 name: PolicyState.rebuild(entry) for name, entry in tree["policies"].items()
             }
             limit = tree["max_episode_steps"] and int(tree["max_episode_steps"])
+            seen = SeenEpisodes.rebuild(tree.get("seen"))
         for name, policy in policies.items():
             if policy.spec.model != OWN_MODEL:
                 continue
@@ -123,7 +127,7 @@ class PolicyFile:
                 )
             factory = Reference.parse(model) if isinstance(model, str) else model
             policies[name] = replace(policy, spec=replace(policy.spec, factory=factory))
-        return cls(policies, limit)
+        return cls(policies, limit, seen)
 
 
 def policy_for(specs: Mapping[str, ModelSpec], agent: str | None) -> str:

@@ -10,9 +10,14 @@ with several branches.
 
 A policy from `init_from` may have been cloned by `imitate`, so its outputs may not be Q-values yet.
 At first the large-margin loss of Hester et al. (2018) makes it keep its actions (see hold.py).
+
+Near a log, the margin gives way to Gumbel noise. The best action under that noise is a sample from
+the softmax of the values, so the same code gives the gradient of conservative Q-learning's penalty,
+log sum exp Q(s, .) - Q(s, logged action).
 """
 
 import logging
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -59,6 +64,10 @@ if TYPE_CHECKING:
 # The large-margin loss keeps the Q-value of the initial policy's action _MARGIN above all others,
 # with rewards scaled to REWARD_SIZE. _CAUTION is the weight of that loss at a Hold strength of 1.
 _MARGIN, _CAUTION = 2.0, 5.0
+# Near a log, the weight of the penalty is this share of the values' error, and its softmax has a
+# temperature of _SOFTNESS times that weight.
+_LOG_CAUTION, _SOFTNESS = 0.4, 2.0
+_COPYING = (0.5, 0.1)  # the weight and the temperature while the policy only copies the logger
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +93,7 @@ class Dqn(OffPolicy[DqnOptions]):
     unused = (*OffPolicy.unused, "vf_lr", "noise_exponent")
     columns = ("Epsilon", "GradSteps", "ReplaySize")
     imitated_exploration = ("epsilon", 0.02)
-    greedy = True
+    greedy = stays_near_logs = True
 
     def check_model(self, spec: ModelSpec) -> None:
         super().check_model(spec)
@@ -120,8 +129,13 @@ class Dqn(OffPolicy[DqnOptions]):
         return best_actions(outputs, masks, spec.actions.branches)
 
     def loss(self, learner: ReplayLearner[DqnOptions], hold: Hold, random: Generator) -> "DqnLoss":
-        branches = learner.spec.actions.branches
-        return DqnLoss(branches, hold.actions, _CAUTION * hold.strength, _MARGIN)
+        spec = learner.spec
+        if hold.log_noise is None:
+            return DqnLoss(spec.actions.branches, hold.actions, _CAUTION * hold.strength, _MARGIN)
+        if hold.strength == math.inf:
+            return conservative_loss(spec, hold.actions, *_COPYING, random)
+        caution = _LOG_CAUTION * hold.strength
+        return conservative_loss(spec, hold.actions, caution, _SOFTNESS * caution, random)
 
     def rates(self, learner: ReplayLearner[DqnOptions]) -> Rates:
         return {ACTOR: learner.options.lr}
@@ -131,10 +145,18 @@ class Dqn(OffPolicy[DqnOptions]):
         span = options.exploration_steps
         if options.init_from is not None and not tally.warm:  # the run has moved on to a new task
             span = span or _usual_exploration(options)
-        left = max(1 - tally.steps / span, 0) if span else 0
+        left = max(1 - tally.steps / span, 0) if span and not learner.builds_on_log else 0
         epsilon = 1.0 if tally.untrained else options.epsilon + (1 - options.epsilon) * left
         learner.networks.write("epsilon", epsilon)
         return {"Epsilon": float(epsilon)}
+
+
+def conservative_loss(
+    spec: ModelSpec, logged: Floats, caution: float, temperature: float, random: Generator
+) -> "DqnLoss":
+    """Return DQN's loss plus `caution` times the penalty of conservative Q-learning."""
+    noise = random.gumbel(0, temperature, len(logged) + spec.actions.logits)
+    return DqnLoss(spec.actions.branches, logged, caution, 0.0, noise.astype(np.float32))
 
 
 def _usual_exploration(options: DqnOptions) -> int:
@@ -148,6 +170,8 @@ class DqnLoss(NamedTuple):
     held_to: Floats  # for each replayed step, the action whose value must lead by `margin`
     caution: float
     margin: float
+    # Added to the choices' outputs in that comparison. Draw number i reads it from index i on.
+    noise: Floats = np.zeros(0, np.float32)
 
     @property
     def metrics(self) -> tuple[str, ...]:
@@ -183,6 +207,9 @@ class DqnLoss(NamedTuple):
             held = torch.as_tensor(self.held_to[batch.draws], device=outputs.device).long()
             parts = held + held.new_tensor(self.branches.cumsum() - self.branches)
             lowered = outputs - torch.zeros_like(outputs).scatter(1, parts, self.margin)
+            if len(self.noise):
+                windows = outputs.new_tensor(self.noise).unfold(0, sum(branches), 1)
+                lowered[:, : sum(branches)] += windows[batch.draws]
             held_values = total(tables, places_in_tables(held, branches, len(tables)))
             loss = loss + self.caution * (total(tables, best(lowered, batch.masks)) - held_values)
         return loss.mean(), (errors, values, targets - values)
@@ -218,6 +245,8 @@ class DqnLoss(NamedTuple):
                 # Lower each choice of `held` by the margin, and see which action is then best.
                 held, mask = self.held_to[first + r], replayed.bytes[slots[r], replayed.masks_at :]
                 add_to_parts(row, 0, pitch, branches, held, -np.float32(self.margin))
+                for j in range(branches.sum() if len(self.noise) else 0):
+                    row[j * pitch] += self.noise[first + r + j]
                 choose_best(row, width, pitch, mask, branches, best)
                 add_to_parts(delta, width, pitch, branches, best, caution)
                 add_to_parts(delta, width, pitch, branches, held, -caution)

@@ -27,10 +27,13 @@ _LAST_EASING = 0.75
 
 
 class Hold(NamedTuple):
-    """What a loss needs to keep the policy near the run's initial policy."""
+    """What a loss needs to keep the policy near the run's initial policy, or near a log."""
 
-    actions: Floats  # the initial policy's preferred action for each replayed step
-    strength: float  # from 1 down to 0, and 0 in a run that began with a new policy
+    actions: Floats  # for each replayed step, the initial policy's preferred action or the logged
+    # For a policy, from 1 down to 0. For a log (see log_hold.py), it is the error of the values,
+    # or infinite while the policy only copies the logger. It is 0 in a run that is not held.
+    strength: float
+    log_noise: Floats | None = None  # for a log, the logger's noise in each number of an action
 
 
 @dataclass

@@ -5,7 +5,6 @@ import math
 from abc import abstractmethod
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, ClassVar, Generic
 
 import numpy as np
@@ -22,6 +21,7 @@ from paceline.algorithms.base import (
 )
 from paceline.algorithms.freaks import FreakRewards
 from paceline.algorithms.hold import Easing, Hold
+from paceline.algorithms.log_hold import LogHold
 from paceline.algorithms.policy_copy import PolicyCopy
 from paceline.data.model_spec import ModelSpec
 from paceline.data.replay_buffer import Draws, ReplayBuffer, Slots
@@ -40,6 +40,10 @@ REWARD_SIZE = 0.1
 _INHERITED_REWARDS = 100_000
 # Before a policy from `init_from` may change, its values are fitted for this many gradient steps.
 FITTING_STEPS = 2000
+# Near a log, the policy only copies the logger for this many gradient steps, or this share of all.
+_COPYING_STEPS, _COPYING_SHARE = 2000, 0.2
+_ENOUGH_OWN_STEPS = 2000  # with this many steps of its own, a policy is no longer held to a log
+_MOST_STEPS_AHEAD = 8000  # gradient steps on the log of `replay_from`, before the policy acts
 # The hold (see hold.py) is eased over half of the run, but within these numbers of gradient steps.
 _SHORTEST_EASING, _LONGEST_EASING = 10_000, 200_000
 # A learner that has fallen behind takes gradient steps at up to _CATCHING_UP times the usual rate.
@@ -67,9 +71,7 @@ class OffPolicyOptions(LearningOptions):
         0.01, "how far the target networks move at each gradient step", chosen=True, gt=0, le=1
     )
     n_step: int = option(1, "rewards in a target before it bootstraps", chosen=True, ge=1, le=1000)
-    replay_from: Path | None = option(
-        None, "a server's run folder, whose recorded episodes fill the buffer first"
-    )
+    replay_from: Any = option(None, "a Log, or a server's run folder, to fill the buffer first")
 
 
 @dataclass
@@ -77,6 +79,7 @@ class Tally:
     """How far a ReplayLearner has come on its current task."""
 
     steps: int = 0
+    logged_steps: int = 0  # those among `steps` that the policy did not choose
     gradient_steps: int = 0
     owed: float = 0.0  # gradient steps that are due but not yet taken
     rewards: int = 0
@@ -118,6 +121,7 @@ class OffPolicy(BaseAlgorithm[OptionsT]):
     # Whether the values are those of always taking the `preferred` action. If so, an n-step return
     # stops before any other action.
     greedy: ClassVar[bool] = False
+    stays_near_logs: ClassVar[bool] = False  # whether `loss` knows a Hold with `log_noise`
 
     @abstractmethod
     def preferred(self, spec: ModelSpec, outputs: Floats, masks: Flags) -> Floats:
@@ -204,14 +208,38 @@ class ReplayLearner(Learner, Generic[OptionsT]):
         self.tally = Tally(warm=initial is not None)
         self._freaks = FreakRewards(len(spec.agents))
         self._value_scale = initial.value_scale if initial else (0.0, 0.0)
-        algorithm.explore(self)
-        # The policy that the run began with, for as long as the run is held near it.
-        self._origin = self.weights() if initial else None
+        self.log_hold: LogHold | None = None  # set while a new policy has only a log to go by
+        # The policy from `init_from`, or from a log, for as long as the run is held near it.
+        self._origin: Weights | None = None
         self._easing = Easing()
+        algorithm.explore(self)
+        if initial:
+            self._origin = self.weights()
+
+    @property
+    def builds_on_log(self) -> bool:
+        """Whether a new policy is held to a log, or to what it has learned from one."""
+        return bool(self.log_hold or self._origin) and not self.tally.warm
 
     @cached_property
     def _copy(self) -> PolicyCopy:
         return PolicyCopy(self.spec, self.options, self._algorithm.preferred)
+
+    def remember_log(self, batch: SampleBatch) -> None:
+        """Remember the first steps, none of which are this policy's, whatever their `sources`."""
+        self.remember(batch)
+        self.tally.logged_steps = self.tally.steps
+        self._choose_hold()
+
+    def start_from_log(self, batch: SampleBatch) -> None:
+        """Remember a log. A new policy also learns from it at once, before it acts."""
+        self.remember_log(batch)
+        if self.log_hold:
+            count = min(len(batch), _MOST_STEPS_AHEAD)
+            self.tally.owed = max(self.tally.owed - count, 0)
+            self.learn(count, 0.0)
+            self.networks.write("parameters", self._averaged_weights().parameters)
+            self._algorithm.explore(self)
 
     def remember(self, batch: SampleBatch) -> None:
         """Put steps in the buffer, and count the gradient steps that become due for them."""
@@ -224,6 +252,8 @@ class ReplayLearner(Learner, Generic[OptionsT]):
         tally.reward_squares += float(np.square(sizes[: -len(largest)]).sum())
         tally.rewards += len(batch)
         tally.steps += len(batch)
+        tally.logged_steps += len(batch) - int(batch.sampled.sum())
+        self._choose_hold()
         due = min(len(batch), max(0, tally.steps - options.learning_starts))
         tally.owed += options.updates_per_step * due
 
@@ -234,6 +264,7 @@ class ReplayLearner(Learner, Generic[OptionsT]):
         done = self.tally.earlier_gradient_steps + self.tally.gradient_steps
         self.tally = Tally(earlier_gradient_steps=done)
         self._freaks, self._origin = FreakRewards(len(self.spec.agents)), None
+        self.log_hold = None
         self._algorithm.explore(self)
 
     def forget_steps_after(self, state: dict[str, Any]) -> None:
@@ -244,22 +275,26 @@ class ReplayLearner(Learner, Generic[OptionsT]):
     def _update(self, batch: SampleBatch, progress: float, changes: Changes) -> Metrics:
         if changes:
             self.options = self.options.model_copy(update=changes)
-        self.networks.max_grad_norm = self.options.max_grad_norm
-        self.networks.tau = self.options.tau
-        metrics: Metrics = {}
-        self.tally.progress = progress
+        count, self.tally.progress = 0, progress
         if len(batch):
             self.remember(batch)
             count = self._count_gradient_steps(len(batch))
             self._ease(batch, count)
-            metrics = self._learn(count, progress)
+        metrics = self.learn(count, progress)
+        if batch.sampled.any():
+            versions = batch.steps["versions"][batch.sampled]
+            metrics["PolicyLag"] = float(self._version - versions.mean())
+        return metrics
+
+    def learn(self, count: int, progress: float) -> Metrics:
+        """Take `count` gradient steps on the buffer. Returns metrics in the rewards' units."""
+        self.networks.max_grad_norm = self.options.max_grad_norm
+        self.networks.tau = self.options.tau
+        metrics = self._learn(count, progress)
         tally, unit = self.tally, self.reward_unit
         units = {"LossV": unit**2, "AverageVVals": unit, "LossPi": unit}
         metrics = {name: value * units.get(name, 1) for name, value in metrics.items()}
         metrics |= self._algorithm.explore(self)
-        if batch.sampled.any():
-            versions = batch.steps["versions"][batch.sampled]
-            metrics["PolicyLag"] = float(self._version - versions.mean())
         gradient_steps = tally.earlier_gradient_steps + tally.gradient_steps
         return metrics | {"GradSteps": gradient_steps, "ReplaySize": len(self.replay)}
 
@@ -272,6 +307,7 @@ class ReplayLearner(Learner, Generic[OptionsT]):
             "largest_rewards": self._freaks.largest.tolist(),
             "origin": self._origin.describe() if self._origin else None,
             "easing": asdict(self._easing),
+            "log_hold": asdict(self.log_hold) if self.log_hold else None,
             "slots": self.replay.added,
             "value_scale": self._value_scale,
         }
@@ -282,6 +318,7 @@ class ReplayLearner(Learner, Generic[OptionsT]):
         self._value_scale = tuple(state["value_scale"]) if state["value_scale"] else None
         self._freaks = FreakRewards(len(self.spec.agents), state.get("largest_rewards"))
         self._origin = Weights.rebuild(state["origin"]) if state.get("origin") else None
+        self.log_hold = LogHold(**state["log_hold"]) if state.get("log_hold") else None
 
     @property
     def _measured_unit(self) -> float:
@@ -343,10 +380,14 @@ class ReplayLearner(Learner, Generic[OptionsT]):
         for done in range(0, count, at_once):
             steps = min(at_once, count - done)
             draws = self._draw(steps * size, random)
+            if self.log_hold and self.log_hold.copying:
+                self._compare_copy(self.log_hold, random)
             loss = algorithm.loss(self, self._hold(draws.slots), random)
             rates = {n: rate * rate_share for n, rate in algorithm.rates(self).items()}
             metrics = self._engine.replay(loss, self.replay, draws, steps, rates)
             tally.gradient_steps += steps
+            if self.log_hold:
+                self.log_hold.follow_error(metrics["LossV"], steps)
             means = {n: means.get(n, 0.0) + mean * steps / count for n, mean in metrics.items()}
         return means
 
@@ -360,7 +401,37 @@ class ReplayLearner(Learner, Generic[OptionsT]):
         )
         return draws._replace(returns=draws.returns / np.float32(self.reward_unit))
 
+    def _choose_hold(self) -> None:
+        """Hold a new policy to a log while it has few steps of its own. After that, it is held to
+        what it has learned from the log, like a policy from `init_from`."""
+        tally = self.tally
+        if tally.steps - tally.logged_steps < min(tally.logged_steps, _ENOUGH_OWN_STEPS):
+            if self._algorithm.stays_near_logs and not (tally.warm or self._origin):
+                self.log_hold = self.log_hold or LogHold()
+        elif self.log_hold:
+            if self.log_hold.gradient_steps >= self._copying_steps:
+                self._origin = self._averaged_weights()
+            self.log_hold = None
+            self.networks.restart_optimizer()  # the gradients change their scale
+
+    @property
+    def _copying_steps(self) -> float:
+        planned = budget_of(self.options) * self.options.updates_per_step
+        return min(_COPYING_STEPS, _COPYING_SHARE * planned)
+
+    def _averaged_weights(self) -> Weights:
+        """The target networks, which lack the jitter of the latest gradient steps."""
+        return replace(self.weights(), parameters=self.networks.read("targets"))
+
+    def _compare_copy(self, log_hold: LogHold, random: Generator) -> None:
+        judge = log_hold.gradient_steps >= self._copying_steps
+        log_hold.compare(self._copy, self._averaged_weights(), self.replay, random, judge=judge)
+        if not log_hold.copying:
+            self.networks.restart_optimizer()
+
     def _hold(self, slots: Slots) -> Hold:
+        if self.log_hold:
+            return self.log_hold.hold(self.replay, slots)
         if not (self._origin and self._easing.strength):
             return Hold(np.zeros((len(slots), self.spec.actions.width), np.float32), 0.0)
         return Hold(self._copy.actions(self._origin, self.replay, slots), self._easing.strength)
@@ -371,6 +442,8 @@ class ReplayLearner(Learner, Generic[OptionsT]):
         half_run = budget_of(self.options) * self.options.updates_per_step / 2
         length = max(_SHORTEST_EASING, min(half_run, _LONGEST_EASING))
         returns, _ = batch.finished_episodes()
-        self._easing.follow(returns, gradient_steps / length, self.tally.progress)
+        # Only the policy's own steps can show what it loses by straying.
+        own_share = min(_CATCHING_UP * float(batch.sampled.mean()), 1)
+        self._easing.follow(returns, own_share * gradient_steps / length, self.tally.progress)
         if self._easing.over:
             self._origin = None

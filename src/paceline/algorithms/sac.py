@@ -65,6 +65,11 @@ FIRST_TEMPERATURE = 0.02  # the initial alpha, for rewards that are scaled to RE
 # With `init_from`, the actor's learning rate ramps up over this many steps after FITTING_STEPS.
 _WARM_UP_STEPS = 5000
 _PULL = 60.0  # the weight of the pull towards the initial policy, at a Hold strength of 1
+# Near a log, straying by the logger's own noise costs half of this share of the values' error.
+_LOG_CAUTION = 0.06
+_FAR = 0.15  # and so does straying this far, however noisy the logger was. Actions span 2.
+_COPYING_CAUTION = 100.0  # the cost while the policy only copies the logger, in the values' units
+_NOISE_SHARE = 0.5  # near a log, the policy's noise is this share of the logger's
 # Between the first two fractions of the run, alpha falls to _COOLEST times its learned value.
 _COOLING_STARTS, _COOLING_ENDS, _COOLEST = 0.6, 0.9, 0.03
 _NOW, _NEXT = range(2)  # indexes noise: for a replayed step's observation, or for the next one
@@ -90,6 +95,7 @@ class Sac(OffPolicy[SacOptions]):
     critics = Critics(2, reads_action=True)
     changeable = (*OffPolicy.changeable, "vf_lr", "target_entropy")
     columns = ("Alpha", "GradSteps", "ReplaySize")
+    stays_near_logs = True
     imitated_exploration = ("log_temperature", math.log(FIRST_TEMPERATURE / 4))
 
     def check_model(self, spec: ModelSpec) -> None:
@@ -121,8 +127,15 @@ class Sac(OffPolicy[SacOptions]):
     def loss(self, learner: ReplayLearner[SacOptions], hold: Hold, random: Generator) -> "SacLoss":
         width, target = learner.spec.actions.width, learner.options.target_entropy
         noise = random.standard_normal((2, width, len(hold.actions)), np.float32)
-        target, pull = float(-width if target is None else target), _PULL * hold.strength
-        return SacLoss(noise, target, hold.actions, pull, _cooling(learner))
+        target, no_pulls = float(-width if target is None else target), np.zeros(width, np.float32)
+        if hold.log_noise is None:
+            pull = _PULL * hold.strength
+            return SacLoss(noise, target, hold.actions, pull, no_pulls, _cooling(learner))
+        caution = min(_LOG_CAUTION * hold.strength, _COPYING_CAUTION)
+        # The pull narrows the policy's noise, until its variance is alpha over the pull.
+        cooling = _NOISE_SHARE**2 * caution / _temperature(learner)
+        log_pulls = caution * (hold.log_noise**-2 + _FAR**-2)
+        return SacLoss(noise, target, hold.actions, 0.0, log_pulls, cooling)
 
     def rates(self, learner: ReplayLearner[SacOptions]) -> Rates:
         options, tally = learner.options, learner.tally
@@ -134,8 +147,11 @@ class Sac(OffPolicy[SacOptions]):
     def explore(self, learner: ReplayLearner[SacOptions]) -> Metrics:
         if learner.tally.untrained:  # later, the loss learns the temperature
             learner.networks.write("log_temperature", math.log(FIRST_TEMPERATURE))
-        temperature = math.exp(learner.networks.read("log_temperature").item())
-        return {"Alpha": temperature * _cooling(learner) * learner.reward_unit}
+        return {"Alpha": _temperature(learner) * _cooling(learner) * learner.reward_unit}
+
+
+def _temperature(learner: ReplayLearner[SacOptions]) -> float:
+    return math.exp(learner.networks.read("log_temperature").item())
 
 
 def _cooling(learner: ReplayLearner[SacOptions]) -> float:
@@ -151,9 +167,10 @@ class SacLoss(NamedTuple):
 
     noise: Floats  # standard normal, of shape [_NOW or _NEXT, action dimension, draw]
     target_entropy: float
-    held_to: Floats  # the initial policy's means, of shape [draw, action dimension]
-    pull: float  # the weight of half the squared distance from `held_to`
-    cooling: float  # the factor on alpha. Below 1, alpha is no longer learned
+    held_to: Floats  # the initial policy's means or the logged actions, as [draw, action dimension]
+    pull: float  # the weight of half the squared distance from the policy's means to `held_to`
+    log_pulls: Floats  # the same for its sampled actions, with a weight for each dimension
+    cooling: float  # the factor on alpha. Unless it is 1, alpha is not learned
 
     @property
     def metrics(self) -> tuple[str, ...]:
@@ -189,6 +206,9 @@ class SacLoss(NamedTuple):
         min_q = model.values(hidden.detach(), tried).min(dim=0).values
         (slopes,) = torch.autograd.grad(min_q.sum(), tried)  # gives the critics no gradient
         actor_loss = alpha * log_probs - (slopes * actions).sum(dim=1)
+        if self.log_pulls.any():
+            distances = (actions - batch.actions).square()
+            actor_loss = actor_loss + distances @ actions.new_tensor(self.log_pulls) / 2
         if self.pull:
             held = torch.as_tensor(self.held_to[batch.draws], device=hidden.device)
             means = model.module.actor(hidden.detach()).chunk(2, dim=1)[0]
@@ -276,7 +296,8 @@ def _differentiate_actor(sac: SacLoss, nets: Nets, replayed: Replayed, block: Bl
         for r in range(count):
             # d log pi / du = 2 tanh(u), and d tanh(u) / du = 1 - tanh(u)^2
             a = action[r]
-            at_mean[r] = share * (_TWO * alpha * a - (slope1[r] + slope2[r]) * (ONE - a * a))
+            slope = slope1[r] + slope2[r] - sac.log_pulls[j] * (a - sac.held_to[first + r, j])
+            at_mean[r] = share * (_TWO * alpha * a - slope * (ONE - a * a))
         for r in range(count):
             widening = at_mean[r] * exp(log_std[r]) * z[r] - share * alpha
             at_log_std[r] = widening if (log_std[r] >= _LOWEST) & (log_std[r] <= _HIGHEST) else ZERO

@@ -166,8 +166,6 @@ def _as_toml(name: str, value: Any) -> Any:
         return "none"
     if name in ("algo", "model") and isinstance(value, str) and ".py:" in value:
         return str(Reference.parse(value))  # with an absolute path, for a resume elsewhere
-    if isinstance(value, Path) and name == "replay_from":
-        return str(value.expanduser().absolute())
     check_depth(value)  # `read_toml` would refuse a value that is nested too deeply
     for _, part in _parts(value, [name]):
         if isinstance(part, dict) and not all(isinstance(key, str) for key in part):

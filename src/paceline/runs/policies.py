@@ -42,7 +42,7 @@ def read_policy(path: PathLike, model: str | Callable[..., Any] | None = None) -
     if releases := sorted(RunFolder(file).releases.glob("policy=*")):
         parts = [_read_release(folder, model) for folder in releases]
         policies = {name: policy for part in parts for name, policy in part.policies.items()}
-        return PolicyFile(policies, parts[0].max_episode_steps)
+        return PolicyFile(policies, parts[0].max_episode_steps, parts[0].seen)
     if file.is_dir():
         file = RunFolder(file).policy
     folder = RunFolder.around(file)
@@ -138,4 +138,4 @@ def _policy_tree(checkpoint: dict[str, Any]) -> dict[str, Any]:
         name: {"blueprint": spec, "weights": weights[name], "masked": name in masked}
         for name, spec in checkpoint["blueprints"].items()
     }
-    return {"policies": policies, "max_episode_steps": checkpoint.get("max_episode_steps")}
+    return {"policies": policies} | {n: checkpoint.get(n) for n in ("max_episode_steps", "seen")}

@@ -3,21 +3,25 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from paceline.acting.policy import Policy, file_of
 from paceline.acting.policy_file import PolicyFile, PolicyState
-from paceline.algorithms import family_of
+from paceline.algorithms import ALGORITHMS, family_of
 from paceline.data.model_spec import BUILT_IN_MODELS, OWN_MODEL, ModelSpec
+from paceline.data.spaces.fit import spaces_to_keep
 from paceline.engines.epsilon_greedy import with_joint_choices
+from paceline.envs.policy_mapping import PolicySpaces
 from paceline.errors import OptionError
 from paceline.options import SHAPE_OPTIONS
 from paceline.runs.folder import INITIAL_POLICY
 from paceline.runs.policies import read_policy
 from paceline.runtime.paths import user_path
 from paceline.training.options import Options
+
+OptionsT = TypeVar("OptionsT", bound=Options)
 
 
 def read_initial(options: Options) -> tuple[PolicyFile, str]:
@@ -31,6 +35,14 @@ def read_initial(options: Options) -> tuple[PolicyFile, str]:
         )
     model = options.model if "model" in options.model_fields_set else None
     return read_policy(source, model), str(user_path(source).absolute())
+
+
+def with_algo_of_initial(options: OptionsT) -> OptionsT:
+    """Unless the user names an `algo`, a policy of sac, dqn or bandit goes on under the same."""
+    if options.init_from is None or "algo" in options.model_fields_set:
+        return options
+    family = family_of(next(iter(read_initial(options)[0].specs.values())))
+    return options.with_values(algo=family) if ALGORITHMS[family].replays else options
 
 
 def model_options(file: PolicyFile) -> dict[str, Any]:
@@ -52,6 +64,17 @@ def model_options(file: PolicyFile) -> dict[str, Any]:
     return options | {"model": model}
 
 
+def keep_spaces(file: PolicyFile, policies: Mapping[str, PolicySpaces]) -> dict[str, PolicySpaces]:
+    """A run's spaces, with what a policy from a table must keep: names, and its actions' range."""
+    kept = dict(policies)
+    for name, (agents, observations, actions) in policies.items():
+        old = file.policy_of(agents[0]).spec
+        if not old.misfit(observations, actions):  # `fit_initial` explains any misfit
+            trained = (old.observations.space, old.actions.space)
+            kept[name] = PolicySpaces(agents, *spaces_to_keep(trained, (observations, actions)))
+    return kept
+
+
 def fit_initial(file: PolicyFile, specs: Mapping[str, ModelSpec], options: Options) -> PolicyFile:
     """Take the first weights of each of a new run's policies from `file`, if they fit the run."""
     old, new = next(iter(file.specs.values())), next(iter(specs.values()))
@@ -70,7 +93,7 @@ def fit_initial(file: PolicyFile, specs: Mapping[str, ModelSpec], options: Optio
                 "copy the policy into another model with paceline.imitate."
             )
     fitted = {name: _fit(file, spec) for name, spec in specs.items()}
-    return PolicyFile(fitted, options.max_episode_steps)
+    return PolicyFile(fitted, options.max_episode_steps, file.seen)
 
 
 def _fit(file: PolicyFile, spec: ModelSpec) -> PolicyState:

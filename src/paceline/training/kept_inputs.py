@@ -1,7 +1,9 @@
 """A run keeps copies of its opponents and of `replay_from`, since the originals may change."""
 
+import os
 import zlib
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -12,10 +14,13 @@ from paceline.acting.policy_file import PolicyFile
 from paceline.data.model_spec import ModelSpec
 from paceline.data.sample_batch import SampleBatch, stored_step_type
 from paceline.data.storage import read_tree, reading, write_tree, writing
+from paceline.errors import FileError
+from paceline.logs import Log
 from paceline.runs.config_file import ConfigFile
 from paceline.runs.fingerprint import label
 from paceline.runs.folder import RunFolder
 from paceline.runs.policies import names_code, read_policy
+from paceline.runtime.paths import user_path
 
 _RECORDED = "copy of recorded episodes"
 
@@ -43,6 +48,13 @@ class EarlierRun:
                 use_copy = copy and "opponents" in self.unchanged and copy.exists()
                 policies[player] = read_policy(copy if copy and use_copy else player)
         return policies
+
+    def initial(self, model: Any) -> PolicyFile | None:
+        """The policy that the run began with, if it has a copy that can be read."""
+        if self.folder and "init_from" in self.unchanged:
+            with suppress(FileError):
+                return PolicyFile.read(self.folder.initial, model)
+        return None
 
     def recorded(self, specs: Mapping[str, ModelSpec]) -> dict[str, SampleBatch]:
         """The earlier run's copy of the steps of `replay_from`, or {} if it has no usable one."""
@@ -81,6 +93,14 @@ def keep_opponents(folder: RunFolder, policies: Mapping[str, PolicyFile]) -> Non
         with writing(folder.opponents):
             folder.opponents.mkdir(exist_ok=True)
         policy.write(_opponent_file(folder, path))
+
+
+def name_of_log(source: object) -> str:
+    """What config.toml says for `replay_from`: an absolute path, a Minari id, or a description."""
+    if not isinstance(source, str | os.PathLike):
+        return f"the steps of {source.name if isinstance(source, Log) else 'a table'}"
+    path = user_path(source)
+    return str(path.absolute() if path.exists() else source)
 
 
 def keep_recorded(folder: RunFolder, batches: Mapping[str, SampleBatch]) -> None:

@@ -27,7 +27,8 @@ from paceline.runtime.imports import Reference
 from paceline.runtime.machine import working_folder
 from paceline.runtime.paths import user_path
 from paceline.training.baseline import Baseline
-from paceline.training.kept_inputs import EarlierRun, keep_opponents, with_files
+from paceline.training.initial import with_algo_of_initial
+from paceline.training.kept_inputs import EarlierRun, keep_opponents, name_of_log, with_files
 from paceline.training.loop import TrainingLoop
 from paceline.training.opening import open_run
 from paceline.training.options import Options
@@ -100,10 +101,13 @@ class LocalRun:
     ) -> None:
         self._resources, earlier = resources, earlier or EarlierRun()
         options = _pin_inputs(options, fresh=fresh)
+        if fresh:
+            options = with_algo_of_initial(options)
         source = EnvSource.of(env, options.env_kwargs, options.max_episode_steps)
         self._env = source.text or env
-        # Fingerprint the user's objects now, because using them may change them.
-        self._labels = ConfigFile.of(self._env, options).labels
+        # Fingerprint the user's objects now, because using them may change them. A log may be huge,
+        # and the run keeps a copy of it.
+        self._labels = ConfigFile.of(self._env, options.with_values(replay_from=None)).labels
         # config.toml stores the opponents' paths, but the run uses the policies as read here.
         named_opponents, files = options.opponents, earlier.opponents(options.opponents)
         options = options.with_values(opponents=with_files(options.opponents, files))
@@ -226,6 +230,11 @@ def _check_resume(path: Path, stored: ConfigFile, overrides: Mapping[str, object
             f"{path} is a run of imitate, whose examples are not stored. Go on from its policy: "
             "pass it to train or imitate as init_from."
         )
+    if "log" in stored.labels:
+        raise FileError(
+            f"{path} is a run of improve, whose log is not stored. Go on from its policy: pass it "
+            "to train or to a Server as init_from."
+        )
     unknown = overrides.keys() - {*Options.model_fields, *stored.values, *stored.unsaved, "env"}
     Options.parse_exactly({name: overrides[name] for name in unknown})  # raises if there are any
     allowed = (*RESUME_OPTIONS, *stored.unsaved, "env")
@@ -246,8 +255,8 @@ def _pin_inputs(options: Options, *, fresh: bool) -> Options:
     pinned = {name: copy_data(getattr(options, name)) for name in ("env_kwargs", "eval_env_kwargs")}
     if fresh and isinstance(options.init_from, str | os.PathLike):
         pinned["init_from"] = str(user_path(options.init_from).absolute())
-    if options.replay_from:
-        pinned["replay_from"] = user_path(options.replay_from).absolute()
+    if isinstance(options.replay_from, str | os.PathLike):
+        pinned["replay_from"] = name_of_log(options.replay_from)
     for name in ("algo", "model", "eval_env"):
         text = getattr(options, name)
         if isinstance(text, str) and ":" in text:

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from paceline.algorithms import open_learners
 from paceline.algorithms.off_policy import ReplayLearner
 from paceline.collectors.base import Collector
+from paceline.data.spaces.columns import is_observed
 from paceline.runs.config_file import ConfigFile
 from paceline.runs.console import Console
 from paceline.runs.folder import RunFolder
@@ -49,6 +50,12 @@ def open_run(
     console.say(headline)
     for notice in notices:
         console.warn(notice)
+    for space in (spec.actions.space for spec in run.specs.values()):
+        if run.initial and is_observed(space):
+            console.warn(
+                f"Actions stay within the range of the log that init_from learned from, {space}. "
+                "To allow more, give read_log the whole action_space, and learn from that."
+            )
 
     if options.learners > 1:  # the learner processes use the GPUs; this process only keeps copies
         options = options.with_values(device="cpu")
@@ -58,7 +65,7 @@ def open_run(
     )
     for name, learner in learners.items():
         if name in run.recorded and isinstance(learner, ReplayLearner):
-            learner.remember(run.recorded.pop(name))
+            learner.start_from_log(run.recorded.pop(name))
 
     state = RunState(run, learners, extras or {})
     log = make_log(state, folder, config, console)

@@ -16,6 +16,7 @@ from paceline.data.model_spec import (
 )
 from paceline.data.replay_buffer import slot_type
 from paceline.data.sample_batch import SampleBatch
+from paceline.data.seen_episodes import SeenEpisodes
 from paceline.data.spaces import ActionLayout
 from paceline.data.spaces.candidates import offers_candidates
 from paceline.engines import check_device, complete_spec
@@ -27,12 +28,11 @@ from paceline.envs.running_statistics import explain_normalizers
 from paceline.envs.task import Kind, Task
 from paceline.errors import EnvError, OptionError, require
 from paceline.evaluation.periodic import Evaluator
+from paceline.logs import replayed_steps
 from paceline.runs.config_file import ConfigFile
 from paceline.runs.fingerprint import fingerprint
-from paceline.runs.recordings import RecordedEpisodes
-from paceline.runtime.paths import user_path
-from paceline.training.initial import fit_initial, model_options, read_initial
-from paceline.training.kept_inputs import EarlierRun
+from paceline.training.initial import fit_initial, keep_spaces, model_options, read_initial
+from paceline.training.kept_inputs import EarlierRun, name_of_log
 from paceline.training.memory import check_memory
 from paceline.training.options import Options
 
@@ -56,6 +56,7 @@ class ResolvedRun(Generic[OptionsT_co]):
     # False if the training returns are not the policy's, as in imitation. They then neither choose
     # the best policy nor cause warnings.
     judge_returns: bool = True
+    seen: SeenEpisodes | None = None  # the episodes of a log that the policy has learned from
 
 
 def resolve(
@@ -90,15 +91,16 @@ def resolve(
             "itself: a single agent has no global state, and remote agents send none. Use algo ppo."
         )
 
-    start = None
+    start, earlier = None, earlier or EarlierRun()
     if options.init_from is not None and fresh:
         start, origin = read_initial(options)
         options = options.with_values(init_from=origin).with_defaults(**model_options(start))
+    if first_policy := start or earlier.initial(options.model):
+        policies = keep_spaces(first_policy, policies)
     declared = type(options).parse_exactly(algorithm.defaults)
     options = options.with_defaults(**declared.explicit_values())
     options = options.with_defaults(model=_default_model(policies))
     traits = _traits(policies, task.kind if task else Kind.SCALAR, options)
-    earlier = earlier or EarlierRun()
     lr_followers = earlier.lr_followers or _lr_followers(options, algorithm, traits)
     options = options.with_defaults(**algorithm.task_defaults(options, traits))
     algorithm.check_options(options)
@@ -127,14 +129,14 @@ def resolve(
             "eval_env and eval_env_kwargs have no effect without eval_every or baseline."
         )
     recorded = {}
-    if options.replay_from and algorithm.replays and fresh:
-        source = user_path(options.replay_from)
-        recorded = earlier.recorded(specs) or RecordedEpisodes(source).transitions(
-            specs, options.buffer_size
-        )
+    if (source := options.replay_from) is not None:
+        if algorithm.replays and fresh:
+            recorded = earlier.recorded(specs) or replayed_steps(source, specs, options.buffer_size)
+        options = options.with_values(replay_from=name_of_log(source))
     method = f"{algo} on the {engine} engine ({reason})"
+    seen = start.seen if start else None
     return ResolvedRun(
-        specs, options, algorithm, method, initial, evaluator, recorded, lr_followers
+        specs, options, algorithm, method, initial, evaluator, recorded, lr_followers, seen=seen
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from paceline.acting.policy_file import PolicyFile, PolicyState
 from paceline.algorithms.base import Learner
 from paceline.data.experience import ActorState
+from paceline.data.seen_episodes import SeenEpisodes
 from paceline.data.weights import Weights
 from paceline.envs.calls import EnvCall
 from paceline.errors import EnvError, OptionError
@@ -69,6 +70,7 @@ class RunState:
         self.info_stats, self.steering = InfoStats(run.options.info_sums), Steering()
         self.curriculum = Curriculum()
         self.masked: set[str] = set()  # the policies that have been given action masks
+        self.seen = run.seen
         self.best: dict[str, Weights] | None = None
         self.best_test_score: float | None = None
         self.actors: ActorState | None = None  # their state after the last rollout trained on
@@ -104,7 +106,7 @@ class RunState:
             for name, spec in self.run.specs.items()
             if name in weights
         }
-        return PolicyFile(policies, self.run.options.max_episode_steps)
+        return PolicyFile(policies, self.run.options.max_episode_steps, self.seen)
 
     def changes(self) -> dict[str, Any]:
         """The options that `Trainer.set` has changed, with the rates that follow `lr`."""
@@ -165,6 +167,7 @@ class RunState:
             "counters": asdict(self.counters),
             "masked": sorted(self.masked),
             "max_episode_steps": self.run.options.max_episode_steps,
+            "seen": self.seen and self.seen.describe(),
             "task": self.task,
             "best": self.best and describe_weights(self.best),
             "best_test_score": self.best_test_score,
@@ -187,6 +190,7 @@ class RunState:
         self.requests.extend(requests[:1] * len(self.requests) + requests)
         self.counters = Counters(**saved["counters"])
         self.masked = set(saved["masked"])
+        self.seen = SeenEpisodes.rebuild(saved.get("seen"))
         self.task = dict(saved.get("task", {}))
         self.best = saved["best"] and rebuild_weights(saved["best"])
         self.best_test_score = saved.get("best_test_score")

@@ -23,7 +23,8 @@ from paceline.relay.server.transport.access import Access
 from paceline.runs.config_file import ConfigFile
 from paceline.runs.folder import RunFolder, read_given_config
 from paceline.runtime.paths import user_path
-from paceline.training.initial import read_initial
+from paceline.training.initial import read_initial, with_algo_of_initial
+from paceline.training.kept_inputs import EarlierRun
 from paceline.training.setup import ResolvedRun, is_same_algorithm, resolve
 from paceline.wire.protocol import ADMIN_TOKEN_VARIABLE, TOKEN_VARIABLE
 
@@ -105,12 +106,15 @@ class Settings:
     def resolve(self) -> tuple[ResolvedRun[ServeOptions], list[str]]:
         """The run with all its defaults chosen, and the warnings to show at its start."""
         options, defaults = self.options, ServeOptions()
+        fresh = not (self.folder and self.folder.checkpoints())
+        if fresh:
+            options = with_algo_of_initial(options)
         algorithm = find_algorithm(options.algo)
         local_only = (*LOCAL_ONLY, "max_lag") if algorithm.replays else LOCAL_ONLY
         unused = [name for name in local_only if getattr(options, name) != getattr(defaults, name)]
         options = options.with_values(**{name: getattr(defaults, name) for name in unused})
-        fresh = not (self.folder and self.folder.checkpoints())
-        run = resolve(self.policies, algorithm, options, self.task, fresh=fresh)
+        earlier = EarlierRun(self.folder, ["init_from"])
+        run = resolve(self.policies, algorithm, options, self.task, fresh=fresh, earlier=earlier)
         ignored = [f"A server has no use for {', '.join(unused)}."] if unused else []
         return run, self.notices + ignored
 
