@@ -25,22 +25,24 @@ from benchmarks.common.processes import PACELINE, calling, running
 from benchmarks.common.tables import print_table
 
 FLAGS = [
-    flags.some_of("--parts", ("kills", "clicks", "cost")),
+    flags.some_of("--parts", ("kills", "clicks", "cost", "finding")),
     flags.flag("--seeds", "of kills and clicks", nargs="+", type=int, default=[0, 1, 2]),
-    flags.number("--waiting", 1_000_000, "decisions that wait at once, for cost"),
+    flags.number("--decisions", 1_000_000, "for cost and finding"),
 ]
 CLICK_RATE, KILLS = 0.1, 3
 OBSERVATIONS, ACTIONS = spaces.Box(-9, 9, (4,)), spaces.Discrete(3)
+WIDE = spaces.Box(-9, 9, (45,))
+BY_RULE = (Side.RULE, -1, 1.0, (0, 0, 0, 1), (0, 0, 0, 1), (0, 0, 0, -1))
 QUIET_BANDIT = {"algo": "bandit", "default_reward": 0, "address": "127.0.0.1:0", "quiet": True}
 
 Rows = Iterator[dict[str, object]]
 
 
-def main(parts: list[str], seeds: list[int], waiting: int) -> None:
+def main(parts: list[str], seeds: list[int], decisions: int) -> None:
     compile_kernels()
     for part in parts:
         measure = globals()[part]
-        rows = list(measure(waiting if part == "cost" else seeds))
+        rows = list(measure(seeds if part in ("kills", "clicks") else decisions))
         print(f"{measure.__doc__}\n")
         print_table(list(rows[0]), [[str(cell) for cell in row.values()] for row in rows])
 
@@ -187,17 +189,16 @@ def span(values) -> str:
 
 def cost(waiting: int) -> Rows:
     """The CPU time of storing decisions of 45 features under random ids, while ever more wait."""
-    memory, observations = memory_gauge(), spaces.Box(-9, 9, (45,))
-    with paceline.Server(observations, ACTIONS, reward_wait=1e6, **QUIET_BANDIT) as server:
+    memory = memory_gauge()
+    with paceline.Server(WIDE, ACTIONS, reward_wait=1e6, **QUIET_BANDIT) as server:
         policy = server._serving.policies["agent"]
         step, ledger = np.ones(1, policy.spec.step_type).tobytes(), policy.ledger
-        how = (Side.RELEASED, 0, 0.5, (0.5,) * 4, (1, 0, 0, 0), (0, 0, 0, -1))
 
         def microseconds(count: int, batch: int) -> str:
             ids = [[uuid.uuid4().hex for _ in range(batch)] for _ in range(count // batch)]
             began = time.thread_time()
             for part in ids:
-                ledger.add([Decision(id_, step, time.time(), *how) for id_ in part], [])
+                ledger.add([Decision(id_, step, time.time(), *BY_RULE) for id_ in part], [])
             halfway = time.thread_time()
             for part in ids if batch < 1000 else ():
                 ledger.add([], [Reward(id_, 1.0, {}, time.time()) for id_ in part])
@@ -214,3 +215,33 @@ def cost(waiting: int) -> Rows:
                 "Memory, MiB": f"{memory() / 2**20:.0f}",
                 "Ledger, MiB": sum(f.stat().st_size for f in server.path.glob("ledger/*/*")) >> 20,
             }
+
+
+def finding(count: int) -> Rows:
+    """The time to find a decision by its id, once it is only in the recording."""
+    rng = np.random.default_rng(0)
+    options = QUIET_BANDIT | {"algo": "ppo", "reward_wait": 0.1, "checkpoint_every": 1}
+    with paceline.Server(WIDE, ACTIONS, **options) as server:  # PPO leaves a rule's steps alone
+        policy = server._serving.policies["agent"]
+        steps, ledger = np.ones(1000, policy.spec.step_type), policy.ledger
+        for first in range(0, count, len(steps)):
+            steps["features"] = rng.normal(size=steps["features"].shape)
+            numbered = enumerate(steps, first)
+            ledger.add(
+                [Decision(str(n), s.tobytes(), time.time(), *BY_RULE) for n, s in numbered], []
+            )
+        while ledger.file.read("SELECT key FROM decisions LIMIT 1"):
+            time.sleep(0.2)
+        seconds = []
+        for id_ in map(str, rng.integers(count, size=50)):
+            began = time.thread_time()
+            assert ledger.find(id_).id == id_
+            seconds.append(time.thread_time() - began)
+        ((pages,),) = ledger.file.read("PRAGMA page_count")
+        ((free,),) = ledger.file.read("PRAGMA freelist_count")
+    yield {
+        "Recorded": f"{count:,}",
+        "Files": len(list(server.path.glob("episodes/*/*.parquet"))),
+        "CPU ms, median": f"{np.median(seconds) * 1e3:.1f}",
+        "Bytes of index a decision": f"{(pages - free) * 4096 / count:.0f}",
+    }

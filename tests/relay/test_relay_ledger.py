@@ -145,6 +145,8 @@ def test_an_agent_that_has_died_holds_nothing_up_for_long(books):
 def test_the_wait_does_not_run_out_while_the_server_is_down(books):
     books.send("web", decisions="abc", unsent=0)
     books.restart(10 * WAIT)
+    books.now += 2 * WAIT  # it is slow to start
+    assert books.ledger.earlier("a")
     assert books.run(5) == []
     books.send("web", rewards="a", age=10 * WAIT, unsent=0)
     books.ledger.add([], [Reward("b", 1.0, {}, books.now)])  # as HTTP does, with no age

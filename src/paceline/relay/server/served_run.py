@@ -93,12 +93,13 @@ class ServedRun:
         )
         services.callback(self.collector.flush_recording)
         self._recover(backlog, restored)
-        for policy in self.policies.values():
-            if policy.ledger:
-                services.callback(Settler(policy, policy.ledger, self.collector, recording).close)
         self.service = services.enter_context(closing(Service(self.collector, options.seed)))
         self.http_ports.start(self.service, self.port.refusals)
         self.port.start(self.service)
+        # Last, since no wait for a reward may run out before the ports answer.
+        for policy in self.policies.values():
+            if policy.ledger:
+                services.callback(Settler(policy, policy.ledger, self.collector, recording).close)
 
     def train(self, callback: Callback | None) -> None:
         """Train until the run has all its steps, or the callback or `collector.close` stops it."""

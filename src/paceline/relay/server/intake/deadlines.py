@@ -22,13 +22,12 @@ class _Report(NamedTuple):
 class Deadlines:
     """All times are in seconds since 1970, by the server's clock. Not thread-safe."""
 
-    def __init__(self, wait: float, alive_at: float, agents: Iterable[str], now: float) -> None:
+    def __init__(self, wait: float, alive_at: float, agents: Iterable[str]) -> None:
         """`alive_at` is when the server last ran, and `agents` are those that it had then."""
         self.wait, self._alive_at = wait, alive_at
         self._patience = min(max(wait, _LEAST_PATIENCE), _MOST_PATIENCE)
-        self._reports = {agent: _Report(now, -math.inf) for agent in agents}
+        self._reports = {agent: _Report(alive_at, -math.inf) for agent in agents}
         self._resumed_at = self._grace_until = -math.inf
-        self._resume(now)
 
     @property
     def agents(self) -> list[str]:
@@ -61,8 +60,9 @@ class Deadlines:
             self._reports[_UNKNOWN_AGENTS] = _Report(now, made)
 
     def notice_stall(self, now: float) -> None:
-        """Call this regularly. A server that was suspended is treated like one that restarted."""
-        if now - self._alive_at > _STALL_SECONDS:
+        """Call this regularly, once the server answers. The first call ends the outage of a
+        restart, and a server that was suspended is treated in the same way."""
+        if self._resumed_at == -math.inf or now - self._alive_at > _STALL_SECONDS:
             self._resume(now)
         self._alive_at = now
 

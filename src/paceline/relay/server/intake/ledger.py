@@ -53,7 +53,7 @@ class Ledger:
         self._policy, self._recording = policy, recording
         self.most_rows = min(_MOST_ROWS, _MOST_BYTES // self._step.itemsize + 1)
         agents, alive_at = json.loads(file.notes.get("agents", "[]")), file.notes.get("alive", 0)
-        self._deadlines = Deadlines(terms.reward_wait, alive_at, agents, time.time())
+        self._deadlines = Deadlines(terms.reward_wait, alive_at, agents)
         self._guardrails = set(terms.guardrails)
         self._last_unnamed = (0.0, 0)  # like a row of `senders`, for requests without a caller
         ((self._highest_key, self._waiting),) = file.read(
@@ -111,13 +111,12 @@ class Ledger:
 
     def earlier(self, id_: str) -> Decision | None:
         """The decision with this id, if one was made within `reward_wait`."""
-        rows = self.file.read(
-            "SELECT made, choice, step FROM ids JOIN decisions USING (key) WHERE tag = ?",
-            tag_of(id_),
-        )
-        for made, choice, step in rows:
-            if time.time() <= self._deadlines.due(made):
-                return Decision(id_, step, made, *np.frombuffer(choice, CHOICE).item()[1:])
+        query = "SELECT made, choice, step FROM ids JOIN decisions USING (key) WHERE tag = ?"
+        with self.file.lock:
+            for made, choice, step in self.file.read(query, tag_of(id_)):
+                self._deadlines.notice_stall(now := time.time())
+                if now <= self._deadlines.due(made):
+                    return Decision(id_, step, made, *np.frombuffer(choice, CHOICE).item()[1:])
         return None
 
     def same_request(self, first: Decision, second: Decision) -> bool:
