@@ -1,14 +1,17 @@
 """Whether decisions by id survive kills, show the true click rate, and are cheap to join."""
 
+import http.client
+import itertools
 import json
 import logging
 import random
 import socket
+import subprocess
 import time
 import uuid
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import numpy as np
@@ -84,6 +87,33 @@ def work(address: str, name: str) -> None:
         log.write(json.dumps([made, made]) + "\n")
 
 
+def work_by_http(address: str, name: str) -> None:
+    """As `work`, but the server decides. A request is sent again until it is answered."""
+
+    def post(route: str, **body: object) -> None:
+        while True:
+            connection = http.client.HTTPConnection(address)
+            with suppress(OSError, http.client.HTTPException), closing(connection):
+                headers = {"Content-Type": "application/json"}
+                connection.request("POST", f"/v1/{route}", json.dumps(body), headers)
+                assert connection.getresponse().status < 300
+                return
+            time.sleep(0.02)
+
+    with open(f"{name}.log", "w", 1) as log:
+        for made in itertools.takewhile(lambda _: not Path("stop").exists(), itertools.count(1)):
+            post("decide", id=(id_ := f"{name}/{made - 1}"), observation=[0] * 4)
+            time.sleep(0.01)
+            if is_clicked(id_):
+                post("reward", id=id_, reward=1)
+            log.write(json.dumps([made, made]) + "\n")
+
+
+def free_address() -> str:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return f"127.0.0.1:{listener.getsockname()[1]}"
+
+
 def confirmed_by(name: str) -> tuple[list[str], list[str]]:
     """The ids of the decisions, and of the clicks, that the server has confirmed to a worker."""
     log = Path(f"{name}.log")
@@ -94,43 +124,14 @@ def confirmed_by(name: str) -> tuple[list[str], list[str]]:
 
 
 def kills(seeds: list[int]) -> Rows:
-    """Two workers report only clicks, with a wait of 1 s. Three times, the server and one worker
-    are killed at random moments. The server stays down for longer than the wait."""
+    """Two agents and an HTTP client report only clicks, with a wait of 1 s. Three times, the server
+    and one agent are killed at random moments. The server stays down for longer than the wait."""
     for seed in seeds:
-        rng, names, out = random.Random(seed), [], Path(f"kills-{seed}")
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            address = f"127.0.0.1:{listener.getsockname()[1]}"
-        words = f"serve --obs-dim 4 --act-dim 3 --algo bandit --address {address} --out {out}"
-        words += f" --default-reward 0 --reward-wait 1 --seed {seed} --quiet"
-        with ExitStack() as stack:
-
-            def start_worker(stack=stack, names=names, address=address, seed=seed):
-                names.append(f"worker-{seed}-{len(names)}")
-                return stack.enter_context(running(*calling("ledger:work", address, names[-1])))
-
-            survivor = start_worker()
-            for _ in range(KILLS):
-                server, worker = (
-                    stack.enter_context(running(*PACELINE, *words.split())),
-                    start_worker(),
-                )
-                while not all(confirmed_by(name)[0] for name in (names[0], names[-1])):
-                    time.sleep(0.1)
-                for process in rng.sample([server, worker], 2):
-                    time.sleep(rng.uniform(1, 3))
-                    process.kill()
-                time.sleep(2)
-            server = stack.enter_context(running(*PACELINE, *words.split()))
-            Path("stop").touch()
-            survivor.wait()
-            Path("stop").unlink()
-            while status_at(address).decisions.waiting:
-                time.sleep(0.2)
-            server.terminate()
-            server.wait()
+        out = Path(f"kills-{seed}")
+        confirmed = [confirmed_by(name) for name in serve_through_kills(out, seed)]
+        decisions, clicks = (list(itertools.chain(*ids)) for ids in zip(*confirmed, strict=True))
         table = pq.read_table(out / "episodes", columns=["id", "reward"]).to_pydict()
         times, rewards = Counter(table["id"]), dict(zip(*table.values(), strict=True))
-        decisions, clicks = ([i for n in names for i in confirmed_by(n)[k]] for k in (0, 1))
         yield {
             "Seed": seed,
             "Confirmed decisions": len(decisions),
@@ -140,6 +141,39 @@ def kills(seeds: list[int]) -> Rows:
             "Lost": sum(rewards.get(id_) != 1 for id_ in clicks),
             "Invented": sum(reward != 0 and not is_clicked(id_) for id_, reward in rewards.items()),
         }
+
+
+def serve_through_kills(out: Path, seed: int) -> list[str]:
+    """Returns the names of the workers."""
+    rng, names, address, http_address = random.Random(seed), [], free_address(), free_address()
+    serve = "serve --obs-dim 4 --act-dim 3 --algo bandit --default-reward 0 --reward-wait 1 --quiet"
+    serve += f" --address {address} --http-address {http_address} --out {out} --seed {seed}"
+    with ExitStack() as stack:
+
+        def start_worker(function: str, target: str) -> subprocess.Popen[str]:
+            names.append(f"worker-{seed}-{len(names)}")
+            return stack.enter_context(running(*calling(f"ledger:{function}", target, names[-1])))
+
+        survivors = [start_worker("work", address), start_worker("work_by_http", http_address)]
+        for _ in range(KILLS):
+            server = stack.enter_context(running(*PACELINE, *serve.split()))
+            worker = start_worker("work", address)
+            while not confirmed_by(names[-1])[0]:
+                time.sleep(0.1)
+            for process in rng.sample([server, worker], 2):
+                time.sleep(rng.uniform(1, 3))
+                process.kill()
+            time.sleep(2)
+        server = stack.enter_context(running(*PACELINE, *serve.split()))
+        Path("stop").touch()
+        for survivor in survivors:
+            survivor.wait()
+        Path("stop").unlink()
+        while status_at(address).decisions.waiting:
+            time.sleep(0.2)
+        server.terminate()
+        server.wait()
+    return names
 
 
 def clicks(seeds: list[int]) -> Rows:
