@@ -17,6 +17,13 @@ class Turning(Toy):
         return float(action) if self.played < 1000 else -1.0
 
 
+class Picking(Toy):
+    action_space = Discrete(3)
+
+    def pay(self, action):
+        return float(action == 1)
+
+
 def cartpole():
     return gymnasium.make("CartPole-v1")
 
@@ -48,7 +55,7 @@ def test_a_failing_run_says_so_once_even_across_a_resume(words, capsys):
     [
         cartpole,
         aim,
-        lambda: Bandit(Discrete(3), lambda action: float(action == 1)),  # ends with no entropy
+        Picking,  # ends with no entropy
         lambda: Bandit(Box(-1, 1, (1,)), lambda action: float(action[0])),  # ends at its bound
         "classic/tictactoe-v3",
     ],

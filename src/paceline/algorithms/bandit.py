@@ -7,7 +7,6 @@ Actions are tried by inverse gap weighting (engines/inverse_gap.py), ever more s
 add up. When the rewards change (change_points.py), the earlier decisions are forgotten.
 """
 
-import logging
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -17,7 +16,7 @@ import numpy as np
 from numpy.random import Generator
 
 from paceline.algorithms.base import Learner, LearnerSetup, TaskTraits
-from paceline.algorithms.change_points import find_change, span_to_check
+from paceline.algorithms.change_points import find_change, is_biased, span_to_check
 from paceline.algorithms.dqn import DqnOptions
 from paceline.algorithms.hold import Hold
 from paceline.algorithms.off_policy import (
@@ -28,8 +27,8 @@ from paceline.algorithms.off_policy import (
     fitting_algorithms,
 )
 from paceline.data.layers import ACTOR, DENSE
-from paceline.data.model_spec import INVERSE_GAP, ModelSpec
-from paceline.data.replay_buffer import Draws, Slots
+from paceline.data.model_spec import CANDIDATES_MODEL, INVERSE_GAP, ModelSpec
+from paceline.data.replay_buffer import Draws, ReplayBuffer, Slots
 from paceline.data.sample_batch import SampleBatch
 from paceline.data.steps import Flags
 from paceline.data.weights import Weights
@@ -47,22 +46,24 @@ if TYPE_CHECKING:
 
     from paceline.engines.torch.model import Model
 
-_SHARPNESS = 12.0  # times the root of the number of decisions, for gaps in the rewards' deviations
-# Weights decay to 1/e in this many passes over the decisions, so the decay weakens as they add up.
-_DECAY_PASSES = 20.0
+# InverseGap's sharpness is this times the root of the number of decisions. Candidates need less
+# exploring, since every decision teaches the one network that scores them all.
+_SHARPNESS, _CANDIDATES_SHARPNESS = 5.0, 30.0
+_USUAL_MEMORY = 200_000  # decisions
+# Before this many decisions, each gets more gradient steps: up to _MOST_EFFORT times as many.
+_EARLY_DECISIONS, _MOST_EFFORT = 4000, 8.0
 _STEPS_BETWEEN_DECAYS = 16
 # The published weights are an average over this many passes, and at most this many gradient steps.
 _AVERAGED_PASSES, _MOST_AVERAGED_STEPS = 2.0, 500
-_MOST_OWED_STEPS = 2000  # a server that is further behind than this skips gradient steps
-_CLONED_DECISIONS = 2000  # a policy from `imitate` is trusted as if it had learned from this many
-_MOST_INHERITED = 20_000  # and no policy from `init_from` as if from more than this
-
-log = logging.getLogger(__name__)
-
-
-def sharpness_after(decisions: float) -> float:
-    """Return InverseGap's sharpness for a policy that has learned from this many decisions."""
-    return _SHARPNESS * math.sqrt(decisions)
+# On a server an update takes at most this many gradient steps, so that versions keep coming. If it
+# falls further behind than the second number, it skips steps, but remembers every decision.
+_MOST_STEPS_AT_ONCE, _MOST_OWED_STEPS = 250, 2000
+_STEPS_AFTER_CHANGE, _MOST_STEPS_ON_LOG = 300, 10_000
+# A policy from `init_from` counts for at most this many decisions, and a cloned one for fewer.
+_MOST_INHERITED, _CLONED_DECISIONS = 20_000, 1000
+_HELD_SHARE = 0.05  # of those, the share that pulls towards that policy's gaps
+_OUTGROWN = 4  # it counts no more once the run has made this many times as many
+CHANGES = "Changes"  # the history's column for how often the world has changed
 
 
 class Bandit(OffPolicy[DqnOptions]):
@@ -77,8 +78,8 @@ class Bandit(OffPolicy[DqnOptions]):
         *("vf_lr", "noise_exponent", "exploration_steps", "anneal_lr", "normalize_returns"),
         *("gamma", "n_step", "tau"),
     )
-    columns = ("GradSteps", "ReplaySize")
-    imitated_exploration = ("sharpness", sharpness_after(_CLONED_DECISIONS))
+    columns = ("GradSteps", "ReplaySize", CHANGES)
+    imitated_exploration = ("sharpness", 300.0)
 
     def check_model(self, spec: ModelSpec) -> None:
         super().check_model(spec)
@@ -91,11 +92,14 @@ class Bandit(OffPolicy[DqnOptions]):
         defaults = super().task_defaults(options, task)
         del defaults["gamma"]
         update_steps = min(max(budget_of(options) // 1000, 32), 256)
+        if options.remote:
+            defaults["threads"] = 1  # the other cores answer requests
         return defaults | {
+            "buffer_size": min(defaults["buffer_size"], _USUAL_MEMORY),
             "rollout_len": max(update_steps // defaults["num_envs"], 1),
             "learning_starts": 16,
             "hidden": (512,) if task.model == "cnn" else (64, 64),
-            "lr": 3e-4 if task.model == "cnn" else 2e-3,
+            "lr": {"cnn": 3e-4, CANDIDATES_MODEL: 1e-3}.get(str(task.model), 2e-3),
             "minibatch_size": 128,
             "updates_per_step": 0.125,
             "epsilon": 0.01,
@@ -117,71 +121,104 @@ class Bandit(OffPolicy[DqnOptions]):
     def explore(self, learner: ReplayLearner[DqnOptions]) -> Metrics:
         assert isinstance(learner, BanditLearner)
         learner.networks.write("epsilon", learner.options.epsilon)
-        learner.networks.write("sharpness", sharpness_after(learner.evidence.decisions))
-        return {}
+        sharpness = _sharpness_factor(learner.spec) * math.sqrt(learner.evidence.decisions)
+        learner.networks.write("sharpness", sharpness)
+        return {CHANGES: learner.changes}
 
     def steps_per_call(self, options: DqnOptions) -> int:
         return _STEPS_BETWEEN_DECAYS
 
 
+def _sharpness_factor(spec: ModelSpec) -> float:
+    return _CANDIDATES_SHARPNESS if spec.scores_rows else _SHARPNESS
+
+
 @dataclass
 class Evidence:
-    """The rewards that a BanditLearner has learned from since the world last changed."""
+    """The decisions that a BanditLearner remembers, and the moments of their rewards."""
 
     count: int = 0
+    inherited: float = 0.0  # how many further decisions the policy from `init_from` counts for
     mean: float = 0.0
     variance: float = 0.0
-    inherited: float = 0.0  # how many decisions the policy from `init_from` counts for
+    fourth_moment: float = 0.0
+
+    @classmethod
+    def behind(cls, spec: ModelSpec, weights: Weights) -> "Evidence":
+        """What a trained policy stands for. Its sharpness tells how much it has learned from."""
+        if weights.value_scale is None:
+            return cls(0, _CLONED_DECISIONS)
+        (sharpness,) = weights.parameters[spec.layers.parameters["sharpness"]].tolist()
+        decisions = min((sharpness / _sharpness_factor(spec)) ** 2, _MOST_INHERITED)
+        mean, deviation = weights.value_scale
+        return cls(0, decisions, mean, deviation**2, deviation**4)
 
     @property
     def decisions(self) -> float:
         return self.count + self.inherited
 
-    def add(self, rewards: Floats) -> None:
-        self.count += len(rewards)
-        share, gap = len(rewards) / self.count, float(rewards.mean(dtype=float)) - self.mean
-        self.mean += share * gap
-        variance = float(rewards.var(dtype=float))
-        self.variance = (1 - share) * (self.variance + share * gap**2) + share * variance
+    def add(self, rewards: Floats, most: int) -> None:
+        """Take in new rewards. Beyond `most` decisions, earlier ones fade."""
+        is_first = not (self.count or self.variance)
+        self.count = min(self.count + len(rewards), most)
+        share = 1.0 if is_first else min(len(rewards) / self.decisions, 1.0)
+        shift = share * (float(rewards.mean(dtype=float)) - self.mean)
+        self.mean += shift
+        squares = (rewards.astype(float) - self.mean) ** 2
+        self.variance = (1 - share) * (self.variance + shift**2) + share * float(squares.mean())
+        self.fourth_moment += share * (float(np.mean(squares**2)) - self.fourth_moment)
+
+    def decay_steps(self) -> float:
+        """Return the number of gradient steps in which weight decay takes a weight to 1/e.
+
+        It grows with the decisions: quickly at first, then slowly. Where a few disasters make up
+        most of the variance, they are all the evidence there is. The network could then learn each
+        by heart and think the action safe elsewhere, so the decay stays strong.
+        """
+        kurtosis = self.fourth_moment / (self.variance**2 or 1.0)
+        telling = self.decisions * 30 / max(kurtosis, 30)
+        return min(max(0.6 * telling, 200), 1200 + self.decisions / 32)
 
 
 class BanditLearner(ReplayLearner[DqnOptions]):
     """Publishes an average of its recent weights, which the engine keeps as the target network."""
 
     def __init__(self, algorithm: Bandit, options: DqnOptions, setup: LearnerSetup) -> None:
-        self.evidence, table = Evidence(), setup.spec.layers
-        self._distribution = table.distribution
-        if setup.initial:
-            (sharpness,) = setup.initial.parameters[table.parameters["sharpness"]]
-            self.evidence.inherited = min((float(sharpness) / _SHARPNESS) ** 2, _MOST_INHERITED)
+        self.evidence = Evidence.behind(setup.spec, setup.initial) if setup.initial else Evidence()
+        self.changes = 0
+        self._checked = 0  # `tally.steps` at the last look for a change
         super().__init__(algorithm, options, setup)
-        self._decays = np.zeros(len(self.networks.read("parameters")), np.float32)
+        table = setup.spec.layers
+        self._decays = np.zeros(len(self.networks.read("parameters")), np.float32)  # 1 or 0
         for layer in table.rows:
             if layer.kind == DENSE and layer.offset < table.actor.stop:
                 self._decays[layer.offset : layer.offset + math.prod(layer.shape)] = 1
-        self._checked = 0  # `tally.steps` at the last look for a change
+        if options.remote and options.engine == "fused":
+            self._load_kernels()
 
     def remember(self, batch: SampleBatch) -> None:
         super().remember(batch.cut(1))
-        self.evidence.add(self._freaks.cap(batch.steps["rewards"]))
+        self.evidence.add(self._freaks.cap(batch.steps["rewards"]), self.replay.capacity)
         if self.options.remote:
             self.tally.owed = min(self.tally.owed, _MOST_OWED_STEPS)
 
+    def start_from_log(self, batch: SampleBatch) -> None:
+        self.remember_log(batch)
+        count, self.tally.owed = math.floor(min(self.tally.owed, _MOST_STEPS_ON_LOG)), 0.0
+        self.learn(count, 0.0)
+
     def fit(self, gradient_steps: int) -> Metrics:
-        """Take gradient steps on the decisions that are remembered, and return their metrics."""
-        evidence, options, random = self.evidence, self.options, self._update_generator()
-        assert options.minibatch_size is not None
+        """Take gradient steps on the remembered decisions. Returns the metrics of the last few."""
+        evidence, random = self.evidence, self._update_generator()
         self._value_scale = (evidence.mean, math.sqrt(evidence.variance) or 1.0)
-        steps_a_pass = max(
-            min(evidence.decisions, self.replay.capacity) / options.minibatch_size, 1
-        )
+        steps_a_pass = max(evidence.decisions / (self.options.minibatch_size or 1), 1)
         self.networks.tau = 1 / min(_AVERAGED_PASSES * steps_a_pass, _MOST_AVERAGED_STEPS)
+        # A few new decisions must move an inherited policy as little as they would in its own run.
         rate_share = evidence.count / evidence.decisions
         for done in range(0, gradient_steps, _STEPS_BETWEEN_DECAYS):
             steps = min(_STEPS_BETWEEN_DECAYS, gradient_steps - done)
             metrics = self._descend(steps, rate_share, random)
-            decay = rate_share * steps / (_DECAY_PASSES * steps_a_pass)
-            kept = np.exp(np.float32(-decay) * self._decays)
+            kept = np.exp(np.float32(-rate_share * steps / evidence.decay_steps()) * self._decays)
             self.networks.write("parameters", self.networks.read("parameters") * kept)
         self._check_finite("Lower lr.")
         return metrics
@@ -192,70 +229,105 @@ class BanditLearner(ReplayLearner[DqnOptions]):
 
     def weights(self) -> Weights:
         latest, averaged = super().weights(), self.networks.read("targets")
-        averaged[self._distribution] = latest.parameters[self._distribution]
+        exploration = self.spec.layers.distribution
+        averaged[exploration] = latest.parameters[exploration]
         return replace(latest, parameters=averaged)
 
     def state(self) -> dict[str, Any]:
-        return super().state() | {"evidence": asdict(self.evidence), "checked": self._checked}
+        counts = {"changes": self.changes, "checked": self._checked}
+        return super().state() | counts | {"evidence": asdict(self.evidence)}
 
     def restore(self, state: dict[str, Any]) -> None:
         super().restore(state)
-        self.evidence, self._checked = Evidence(**state["evidence"]), int(state["checked"])
+        self.evidence = Evidence(**state["evidence"])
+        self.changes, self._checked = int(state["changes"]), int(state["checked"])
 
     @property
     def reward_unit(self) -> float:
         return self._value_scale[1] if self._value_scale else 1.0
 
+    def _load_kernels(self) -> None:
+        """Take a step on blank decisions, and undo it. Compiling later would hold up requests."""
+        steps, buffer = np.zeros(2, self.spec.step_type), ReplayBuffer(self.spec, 2)
+        steps["masks"] = True
+        batch, before = SampleBatch.of_episodes(steps, np.arange(2)), self.networks.state()
+        buffer.add(batch)
+        self.networks.normalizer.measure(batch)
+        draws = buffer.draw(2, 1, 0.0, self._update_generator())
+        prior = self._copy.actions(self.weights(), buffer, draws.slots)
+        loss = BanditLoss(self.spec.actions.branches, prior, 0.0)
+        self._engine.replay(loss, buffer, draws, 1, {ACTOR: 0.0})
+        self.networks.restore(before)
+
+    def _count_gradient_steps(self, new_steps: int) -> int:
+        """Unlike the values of SAC and DQN, a regression can catch up without new steps."""
+        count = math.floor(self.tally.owed + 1e-6)
+        count = min(count, _MOST_STEPS_AT_ONCE) if self.options.remote else count
+        self.tally.owed -= count
+        return count
+
     def _learn(self, count: int, progress: float) -> Metrics:
         if not count:
             return {}
-        metrics = self.fit(count)
-        self._forget_if_changed()
+        effort = math.sqrt(_EARLY_DECISIONS / self.evidence.decisions)
+        metrics = self.fit(round(count * min(max(effort, 1), _MOST_EFFORT)))
+        if self._forget_if_changed(metrics["LossV"]):
+            metrics = self.fit(_STEPS_AFTER_CHANGE)
         del metrics[SURPRISE]
-        return metrics | {"AverageVVals": metrics["AverageVVals"] + self._shift / self.reward_unit}
-
-    @property
-    def _shift(self) -> float:
-        return self._value_scale[0] if self._value_scale else 0.0
+        metrics["AverageVVals"] += self.evidence.mean / self.reward_unit
+        return metrics
 
     def _standardized(self, rewards: Floats) -> Floats:
-        return ((self._freaks.cap(rewards) - self._shift) / self.reward_unit).astype(np.float32)
+        centred = self._freaks.cap(rewards).astype(float) - self.evidence.mean
+        return (centred / self.reward_unit).astype(np.float32)
 
     def _draw(self, count: int, random: Generator) -> Draws:
         draws = self.replay.draw(count, 1, 0.0, random)
         return draws._replace(returns=self._standardized(draws.returns))
 
     def _hold(self, slots: Slots) -> Hold:
+        """Actions that are not taken get no gradient from rewards. The hold makes their values
+        follow those of the taken ones, which would otherwise overtake or fall behind them."""
         if not self._origin:
             return Hold(np.zeros((0, 0), np.float32), 0.0)
-        strength = min(self.evidence.inherited / self.evidence.count, 1.0)
+        strength = min(_HELD_SHARE * self.evidence.inherited / self.evidence.count, 1.0)
         return Hold(self._copy.actions(self._origin, self.replay, slots), strength)
 
     def _ease(self, batch: SampleBatch, gradient_steps: int) -> None:
-        if self.evidence.count > 20 * self.evidence.inherited:
-            self._origin = None
+        if self.tally.steps > _OUTGROWN * self.evidence.inherited:
+            self._origin, self.evidence.inherited = None, 0.0
 
-    def _forget_if_changed(self) -> None:
+    def _forget_if_changed(self, noise: float) -> bool:
+        """`noise` is the mean squared error over all remembered decisions."""
         span, self._checked = span_to_check(self._checked, self.tally.steps), self.tally.steps
         if not len(slots := self.replay.latest(span)):
-            return
+            return False
+        errors, gaps = self._errors_and_gaps(slots)
+        change = find_change(errors, gaps, noise)
+        if change is None:
+            # The change may lie further back: in earlier decisions, or before `init_from`.
+            values_inherited = self._origin and self._origin.value_scale
+            is_cloned = self._origin and not values_inherited
+            has_past = values_inherited or len(slots) < len(self.replay)
+            if is_cloned or not (has_past and is_biased(errors, noise)):
+                return False
+        kept = slots[change:]
+        self.replay.keep_latest(len(kept))
+        self.evidence, self._origin, self.changes = Evidence(), None, self.changes + 1
+        self.evidence.add(self._freaks.cap(self.replay.records["rewards"][kept]), len(kept))
+        self.networks.restart_optimizer()  # the memory of large errors would slow the next steps
+        return True
+
+    def _errors_and_gaps(self, slots: Slots) -> tuple[Floats, Floats]:
+        """Return each decision's reward minus its value, and the best value minus its value."""
         records, branches = self.replay.records, self.spec.actions.branches
         outputs = self._copy.actions(self.weights(), self.replay, slots)
         tables = value_tables(outputs, records["masks"][slots], branches)
         places = places_in_tables(records["actions"][slots].astype(int), branches, len(tables))
         rows = np.arange(len(slots))
-        values = sum(table[rows, taken] for table, taken in zip(tables, places, strict=True))
-        gaps, rewards = sum(t.max(axis=1) for t in tables) - values, records["rewards"][slots]
-        change = find_change(self._standardized(rewards) - values, gaps)
-        if change is None:
-            return
-        log.warning(
-            f"The rewards changed about {len(slots) - change:,} decisions ago, so the bandit "
-            "forgets the decisions before that."
-        )
-        self.replay.keep_latest(len(slots) - change)
-        self.evidence, self._origin = Evidence(), None
-        self.evidence.add(self._freaks.cap(rewards[change:]))
+        values = np.sum([t[rows, taken] for t, taken in zip(tables, places, strict=True)], axis=0)
+        best = np.sum([table.max(axis=1) for table in tables], axis=0)
+        return self._standardized(records["rewards"][slots]) - values, best - values
 
 
 class BanditLoss(NamedTuple):

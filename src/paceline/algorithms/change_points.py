@@ -1,22 +1,29 @@
-"""Finding the moment at which the world changed, from a model's errors on recent decisions."""
+"""Finding the moment at which the world changed, from a model's errors on recent decisions.
 
-import math
+One model values all the decisions that are looked at, and earlier ones are compared with later
+ones. So the model's own faults are on both sides, and so are rare disasters.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
 
+from paceline.data.steps import Flags
 from paceline.engines.base import Floats
+
+Scores = NDArray[np.float64]  # for each decision, the log-likelihood ratio of a change just before
 
 # A look goes back over this many of its own periods, and the periods double from the shortest to
 # the longest. So a large change is seen soon, and a small one later, at a fixed cost a decision.
-_PERIODS_SEEN, _SHORTEST_PERIOD, _LONGEST_PERIOD = 8, 128, 8192
-# Errors differ clearly by this many standard errors. It is high because many splits are tried.
-_CLEAR = 6.0
-# In units of the rewards' deviation: the least change that is worth forgetting for, and a floor
-# under the errors' deviation, which a perfect fit would take to 0.
-_LEAST_SHIFT, _LEAST_NOISE = 0.1, 0.1
-_FEWEST_BEFORE, _FEWEST_AFTER = 6, 3  # the decisions that a split needs on each side
-_SMALLEST_GROUP = 12
+_PERIODS_SEEN, _SHORTEST_PERIOD, _LONGEST_PERIOD = 8, 128, 2048
+_CLEAR = 18.0  # the score of a change: six standard errors, since very many moments are tried
+_FEWEST = 10  # decisions on each side of a shift. The mean of fewer is far from normal.
+# The smallest shift and the smallest bias that are worth forgetting for, in the errors' deviations.
+_LEAST_SHIFT, _LEAST_BIAS = 0.1, 0.3
+_LEAST_NOISE = 0.01  # a floor under the errors' variance, which a perfect fit would take to 0
+# A try of an avoided action succeeds if it makes up for most of the action's gap. The action has
+# recovered if successes were rare, and their rate has risen by _LEAST_RISE.
+_MOST_OF_GAP, _RARE, _LEAST_RISE = 0.75, 0.15, 0.25
+_GAP_SHARES = (0.5, 0.25, 0.125)  # of the largest gap: the least gap in each group of tries
 
 
 def span_to_check(before: int, after: int) -> int:
@@ -28,46 +35,60 @@ def span_to_check(before: int, after: int) -> int:
     return _PERIODS_SEEN * min(period, _LONGEST_PERIOD)
 
 
-def find_change(errors: Floats, gaps: Floats) -> int | None:
+def find_change(errors: Floats, gaps: Floats, noise: float) -> int | None:
     """Return the index of the first decision after a change, or None if there was none.
 
-    One model must have made all the `errors` (reward minus value), oldest first. Then its own
-    faults are the same on both sides of a split, and so are rare disasters. `gaps` says how far
-    the model rates each decision's action below the best. A few tries of an avoided action would
-    drown among all decisions, so ever smaller groups with the largest gaps are tested too. There
-    only a rise counts: if an avoided action gets worse, no choice changes.
+    Args:
+        errors: Each decision's reward minus its value, oldest first, in the rewards' deviations.
+        gaps: How far the value of each decision's action lies below the best.
+        noise: The errors' variance over a longer time, which may hold disasters that these lack.
     """
-    scores = _split_scores(errors)
-    best_score, change = (
-        np.abs(scores).max(initial=0),
-        np.abs(scores).argmax() if len(scores) else 0,
-    )
-    by_gap, size = np.argsort(-gaps, kind="stable"), np.count_nonzero(gaps > 0)
-    while size >= _SMALLEST_GROUP:
-        group = np.sort(by_gap[:size])
-        scores = _split_scores(errors[group])
-        if scores.max() > best_score:
-            best_score, change = scores.max(), group[scores.argmax()]
-        size //= 2
-    return int(change) if best_score > _CLEAR else None
+    scores = _shift_scores(errors, max(noise, _LEAST_NOISE))
+    # The few tries of an avoided action would drown among all decisions, so they are tested apart.
+    for share in _GAP_SHARES:
+        tries = np.flatnonzero(gaps > share * gaps.max())
+        recoveries = _rise_scores(errors[tries] > _MOST_OF_GAP * gaps[tries])
+        scores[tries] = np.maximum(scores[tries], recoveries)
+    return int(scores.argmax()) if scores.max() > _CLEAR else None
 
 
-def _split_scores(errors: Floats) -> NDArray[np.float64]:
-    """For each index, by how many standard errors the mean from there on exceeds the mean before.
+def is_biased(errors: Floats, noise: float) -> bool:
+    """Whether the model is clearly wrong on average. The arguments are as in `find_change`."""
+    squared_bias = float(errors.mean()) ** 2 / max(float(errors.var()), noise, _LEAST_NOISE)
+    return squared_bias > _LEAST_BIAS**2 and squared_bias * len(errors) / 2 > _CLEAR
 
-    Both sides take the larger of their variances, so that one disaster is never a change.
-    """
-    count, scores = len(errors), np.zeros(len(errors))
-    before = np.arange(_FEWEST_BEFORE, count - _FEWEST_AFTER + 1)
-    if not len(before):
-        return scores
-    after = count - before
-    sums, squares = np.cumsum(errors, dtype=float), np.cumsum(np.square(errors, dtype=float))
-    old_mean, new_mean = sums[before - 1] / before, (sums[-1] - sums[before - 1]) / after
-    old_variance = squares[before - 1] / before - old_mean**2
-    new_variance = (squares[-1] - squares[before - 1]) / after - new_mean**2
-    variance = np.maximum(np.maximum(old_variance, new_variance), math.pow(_LEAST_NOISE, 2))
-    shift = new_mean - old_mean
-    shift[np.abs(shift) < _LEAST_SHIFT] = 0
-    scores[before] = shift / np.sqrt(variance * (1 / before + 1 / after))
+
+def _shift_scores(errors: Floats, noise: float) -> Scores:
+    """Score a shift of the mean. Both sides take the larger of their two variances, so that a
+    single disaster is never a change."""
+    scores, before = np.zeros(len(errors)), np.arange(_FEWEST, len(errors) - _FEWEST + 1)
+    old_mean, new_mean = _means_around(errors, before)
+    old_square, new_square = _means_around(np.square(errors, dtype=float), before)
+    variance = np.maximum(old_square - old_mean**2, new_square - new_mean**2).clip(noise)
+    # If the model fits the later side, the earlier one may only have been spared a disaster.
+    squared_shift = np.minimum((new_mean - old_mean) ** 2, new_mean**2) / variance
+    pairs = before * (len(errors) - before) / len(errors)
+    scores[before] = np.where(squared_shift > _LEAST_SHIFT**2, squared_shift * pairs / 2, 0)
     return scores
+
+
+def _rise_scores(successes: Flags) -> Scores:
+    """Score a rise in the rate of successes."""
+    count = len(successes)
+    scores, before = np.zeros(count), np.arange(1, count)
+    old, new = _means_around(successes, before)
+    apart = before * _entropy(old) + (count - before) * _entropy(new)
+    together = count * _entropy((before * old + (count - before) * new) / count)
+    scores[before] = np.where((old < _RARE) & (new - old > _LEAST_RISE), together - apart, 0)
+    return scores
+
+
+def _means_around(values: NDArray[np.generic], splits: NDArray[np.intp]) -> tuple[Scores, Scores]:
+    """The mean of the values before each split, and the mean of the rest."""
+    sums = np.cumsum(values, dtype=float)
+    return sums[splits - 1] / splits, (sums[-1:] - sums[splits - 1]) / (len(values) - splits)
+
+
+def _entropy(rates: Scores) -> Scores:
+    rates = rates.clip(1e-12, 1 - 1e-12)
+    return -rates * np.log(rates) - (1 - rates) * np.log1p(-rates)

@@ -16,7 +16,7 @@ from paceline.algorithms.ppo_loss import PpoLoss
 from paceline.algorithms.ppo_options import PpoOptions
 from paceline.algorithms.reinforce import Reinforce
 from paceline.data.layers import ACTOR
-from paceline.data.model_spec import EPSILON_GREEDY, SQUASHED_GAUSSIAN, ModelSpec
+from paceline.data.model_spec import EPSILON_GREEDY, INVERSE_GAP, SQUASHED_GAUSSIAN, ModelSpec
 from paceline.data.sample_batch import SampleBatch
 from paceline.data.seeds import Stream, derive_seed
 from paceline.engines.base import Floats, Metrics
@@ -30,9 +30,9 @@ _HELD_OUT_SHARE = 0.5
 # The standard deviation of the noise that is added to continuous labels. Without it, a
 # deterministic teacher would give a policy with no variance, which could not explore afterwards.
 LABEL_NOISE = 0.15
-# DQN reads the cloned policy's logits as Q-values, and needs thousands of steps to unlearn large
-# ones. An entropy bonus keeps the gap between two logits near 1 / ent_coef.
-_DQN_ENT_COEF = 0.3
+# DQN and the bandit read the cloned policy's logits as values, and need thousands of steps to
+# unlearn large ones. An entropy bonus keeps the gap between two logits near 1 / ent_coef.
+_ENT_COEFS = {EPSILON_GREEDY: 0.3, INVERSE_GAP: 4.0}
 _NEAR_BOUND = 0.995  # labels are clipped to this before arctanh, which is infinite at 1
 # The normaliser is frozen after this share of the run. Later, the annealed learning rate could not
 # make up for a change in the scale of the inputs.
@@ -68,7 +68,7 @@ class Imitation(BaseAlgorithm[PpoOptions]):
         model = {name: later[name] for name in ("hidden", "activation") if name in later}
         learning = {
             "lr": 1e-3 if task.model == "cnn" else 3e-3,
-            "ent_coef": _DQN_ENT_COEF if self.action_distribution == EPSILON_GREEDY else 0.0,
+            "ent_coef": _ENT_COEFS.get(self.action_distribution, 0.0),
             "minibatch_size": 128,
             "sequence_len": 256,
         }

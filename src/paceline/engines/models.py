@@ -28,6 +28,7 @@ from paceline.data.layers import (
 )
 from paceline.data.model_spec import (
     BUILT_IN_MODELS,
+    EPSILON_GREEDY,
     OWN_MODEL,
     Critics,
     ModelSpec,
@@ -168,7 +169,9 @@ def _candidates_table(spec: ModelSpec) -> LayerTable:
     table.add_hidden(POLICY_ROWS, inputs, [width])
     table.add(SUMMARY, POOL, (width, width))
     table.add(SUMMARY, DENSE, (width, width))
-    if spec.outputs_values:
+    # A bandit's reward hardly depends on the rows that were not chosen, and its scorer reads the
+    # context. So a baseline would only fit noise.
+    if spec.distribution == EPSILON_GREEDY:
         table.add(BASELINE, POOL, (pooled, width))
         table.add_head(BASELINE, pooled, hidden, 1)
     table.add_head(ACTOR, width, hidden, 1)

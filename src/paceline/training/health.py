@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from paceline.algorithms.bandit import CHANGES
+from paceline.algorithms.base import BaseAlgorithm
 from paceline.data.model_spec import ModelSpec
 from paceline.data.sample_batch import SampleBatch
 from paceline.evaluation.periodic import LIKELIEST, SAMPLED, SCORE
@@ -16,6 +18,7 @@ from paceline.training.options import Options
 
 # Sparse rewards take a while to find, so warnings wait for half the run, clamped to these steps.
 _LEAST_PATIENCE, _MOST_PATIENCE = 2000, 200_000
+_ONE_STEP_EPISODES = 500  # after this many episodes of one step, the bandit is named
 _LONG_EPISODE = 1000  # steps; the most common time limit of environments
 # Returns are judged in blocks of episodes. A block has at least this many episodes, and every
 # block after the first spans at least this share of the run.
@@ -51,6 +54,8 @@ class _Seen:
     later: list[float] = field(default_factory=lambda: [0.0, 0.0])
     blocks_down: int = 0
     untrained: bool = True  # whether the first block was played by a new policy
+    has_long_episodes: bool = False  # whether any episode has had more than one step
+    changes: int = 0  # how often a bandit has found that the world changed
 
 
 class Health:
@@ -59,11 +64,13 @@ class Health:
     Low entropy and clipped actions are normal for a policy that has finished learning, so they
     cause a warning only while the return is no better than at first."""
 
-    def __init__(self, options: Options, specs: Mapping[str, ModelSpec], replays: bool) -> None:
+    def __init__(
+        self, options: Options, specs: Mapping[str, ModelSpec], algorithm: BaseAlgorithm
+    ) -> None:
         self._options, self._seen = options, _Seen(untrained=options.init_from is None)
         self._name, self._spec = next(iter(specs.items()))
         self._patience = min(max(options.steps // 2, _LEAST_PATIENCE), _MOST_PATIENCE)
-        self._on_policy = not replays
+        self._on_policy, self._one_step = not algorithm.replays, algorithm.one_step
         # Against itself, a policy's return says nothing of its strength.
         self._has_rivals = len(specs) > 1 or bool(options.past_selves)
 
@@ -84,6 +91,7 @@ class Health:
         if row["Episodes"] and not math.isnan(row["AverageEpRet"]):
             self._count_returns(row)
         warnings = {
+            "steps": self._misfit_episodes(batches),
             "idle": self._never_learns(),
             "same": self._same_return(row),
             "endless": self._endless(row, batches),
@@ -95,7 +103,7 @@ class Health:
         said = self._seen.said
         new = {kind: text for kind, text in warnings.items() if text and kind not in said}
         said.extend(new)
-        return list(new.values())
+        return [*new.values(), *self._changed(row)]
 
     def _count_returns(self, row: Row) -> None:
         seen, count, mean = self._seen, row["Episodes"], row["AverageEpRet"]
@@ -139,6 +147,38 @@ class Health:
         has_gained = total > episodes * (first + spread / math.sqrt(seen.first_episodes))
         return seen.latest[0] <= first + 0.8 * spread and not (cancel_out or has_gained)
 
+    def _misfit_episodes(self, batches: Mapping[str, SampleBatch]) -> str:
+        """Name the bandit where episodes have one step, and its blind spot where they have more."""
+        seen = self._seen
+        if not seen.has_long_episodes:
+            heads = [batch.heads for batch in batches.values()]
+            seen.has_long_episodes = any((h["first_steps"] + h["lengths"] > 1).any() for h in heads)
+        if self._one_step:
+            if not seen.has_long_episodes:
+                return ""
+            return (
+                "These episodes have several steps. bandit learns only each step's own reward, and "
+                "ignores what an action does to later steps. If that matters, use ppo or dqn."
+            )
+        fits = self._on_policy and not (self._spec.actions.gaussians or self._has_rivals)
+        if seen.has_long_episodes or seen.episodes < _ONE_STEP_EPISODES or not fits:
+            return ""
+        return (
+            'Every episode so far has had one step. For such decisions, algo="bandit" learns from '
+            "far fewer of them, and also from those that a rule made."
+        )
+
+    def _changed(self, row: Row) -> list[str]:
+        """Unlike the other notices, this one comes each time."""
+        earlier, self._seen.changes = self._seen.changes, int(row.get(CHANGES, 0))
+        if self._seen.changes <= earlier:
+            return []
+        self.forget_returns()
+        return [
+            "The rewards have changed, so the bandit has forgotten all but the latest "
+            f"{row['ReplaySize']:,.0f} decisions."
+        ]
+
     def _never_learns(self) -> str:
         options = self._options
         if self._on_policy or options.replay_from or options.learning_starts < options.steps:
@@ -155,6 +195,7 @@ class Health:
         if seen.extremes[0] < seen.extremes[1] or self._options.init_from is not None:
             return ""
         explore = "a higher ent_coef" if self._on_policy else "more exploration_steps"
+        explore = "more steps" if self._one_step else explore
         explore = "noise_exponent=1" if self._spec.actions.gaussians else explore
         return (
             f"Every episode so far has had the same return, {seen.extremes[0]:g}, so nothing tells "

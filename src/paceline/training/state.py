@@ -75,7 +75,7 @@ class RunState:
         self.best_test_score: float | None = None
         self.actors: ActorState | None = None  # their state after the last rollout trained on
         self.task: dict[str, str] = {}  # fingerprints of the options that define the task
-        self.health = Health(run.options, run.specs, run.algorithm.replays)
+        self.health = Health(run.options, run.specs, run.algorithm)
         self.pool = SnapshotPool(self.requests[0], depth) if run.options.past_selves else None
         # The best policy is chosen by training returns, unless the run evaluates or plays against
         # its own snapshots. If no best policy is chosen, the latest counts as the best.
