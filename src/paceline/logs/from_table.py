@@ -87,7 +87,8 @@ class _Reader:
     def read(self, observation_space: Space | None, action_space: Space | None) -> Log:
         table, fields = self._table, self._fields
         seen, done = self._columns("observation"), self._columns("action")
-        chosen = [c for c in seen + done if c.sql in {c.sql for c in self._columns("categories")}]
+        named = {column.sql for column in self._columns("categories")}
+        chosen = [column for column in seen + done if column.sql in named]
         texts = self._text_columns("observation", observation_space, action_space)
         texts += self._text_columns("action", action_space, action_space)
         others = self._columns("reward", "terminated", "probability", "mask")
@@ -142,7 +143,7 @@ class _Reader:
         fields = self._fields[role]
         if space is None:
             single = [field.columns[0] for field in fields if not field.is_list]
-            return list(filter(self._table.is_text, single))
+            return self._table.text_columns(single)
         leaves = table_spaces.leaves_of(space, actions)
         groups = table_spaces.assign(fields, space, leaves, role)
         pairs = zip(leaves, groups, strict=True)

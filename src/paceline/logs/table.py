@@ -13,11 +13,12 @@ from paceline.errors import FileError, OptionError, did_you_mean
 from paceline.logs.memory import check_room
 from paceline.logs.table_files import expected_rows, is_csv, open_relation
 
-_SAMPLE_ROWS, _MOST_TITLE_ROWS = 2048, 100
+_SAMPLE_ROWS, _MOST_TITLE_ROWS = 500, 100
 _LARGEST = float(np.finfo(np.float32).max)
 _ROW_BYTES, _CELL_BYTES = 64, 8  # what a row takes at the least, and each of its values
 # A number as people write it for other people, such as 1,5 or 1 200 or $3.20 or 12%.
 _WRITTEN_NUMBER = re.compile(r"[-+\u2212(]?[$€£]? ?[.,]?\d[\d.,'\u2019\s]*([eE][-+]?\d+)?[-%$€£)]?")
+_NUMBER_WORDS = ("true", "false", "nan", "inf", "-inf")
 
 
 class Column(NamedTuple):
@@ -34,6 +35,8 @@ class Column(NamedTuple):
     @property
     def number(self) -> str:
         """SQL for the value as a number. It is NULL if the value is not one."""
+        if str(self.type) not in ("VARCHAR", "JSON") and self.type.id != "enum":
+            return f"try_cast({self.sql} AS DOUBLE)"
         return (
             f"coalesce(try_cast({self.sql} AS DOUBLE), "
             f"try_cast(replace({self.text}, '\u2212', '-') AS DOUBLE), "  # a typographic minus
@@ -67,9 +70,8 @@ class Table:
             self._header_row, names = self._find_header(wanted)
         columns = list(map(Column, names, places, relation.types))
         self._columns = [column for column in columns if column.name]
-        is_filled = " OR ".join(
-            f"{column.text if is_csv(source) else column.sql} IS NOT NULL" for column in columns
-        )
+        cells = (column.text if is_csv(source) else column.sql for column in columns)
+        is_filled = " OR ".join(f"{cell} IS NOT NULL" for cell in cells)
         self._filter = f"WHERE row > {self._header_row} AND ({is_filled})"
         self._rows = f"({rows}) {self._filter}"
         # Each of these is SQL that is true for a faulty row, with what is wrong with that row.
@@ -81,7 +83,8 @@ class Table:
                 "write them with a decimal point and nothing else; and put quotes around text "
                 "that has a separator in it"
             )
-        self._loaded: dict[str, str] = {}
+        self._loaded: dict[str, str] = {}  # for the SQL of each loaded value, its column's name
+        self._arrays: dict[str, NDArray[Any]] = {}  # the loaded numbers, and "row"
 
     def has(self, name: str, *, exactly: bool = False) -> bool:
         """Whether `find` would find something. `exactly` leaves out names that only begin so."""
@@ -108,11 +111,11 @@ class Table:
             raise FileError(f"There are {len(found)} columns {name!r} in {self.name}. Rename one.")
         return self._fields(found[0]._replace(name=name))
 
-    def is_text(self, column: Column) -> bool:
-        """Whether most of a column's first values are words, and not numbers however written."""
-        values = self._sample(f"{column.text}, {column.number} IS NOT NULL")
-        numbers = [is_number or is_written_number(text) for text, is_number in values if text]
-        return 2 * sum(numbers) < len(numbers)
+    def text_columns(self, columns: Sequence[Column]) -> list[Column]:
+        """The columns whose first values are mostly words, and not numbers however written."""
+        rows = self._sample(", ".join(column.text for column in columns)) if columns else []
+        pairs = zip(columns, zip(*rows, strict=True), strict=False)
+        return [column for column, cells in pairs if _are_words(list(filter(None, cells)))]
 
     def load(self, numbers: Sequence[Column], texts: Sequence[Column]) -> int:
         """Read these columns, and return the number of rows."""
@@ -123,18 +126,19 @@ class Table:
         cases = [f"WHEN {fault} THEN {place}" for place, fault in enumerate(self._faults)]
         selected.append(f"CASE {' '.join(cases)} END AS fault" if cases else "NULL AS fault")
         self._query(f"CREATE TABLE loaded AS SELECT row, {', '.join(selected)} FROM {self._rows}")
+        aliases = dict.fromkeys(self._loaded[column.number] for column in numbers)
+        filled = (f"coalesce({alias}, 'nan') AS {alias}" for alias in aliases)
+        self._arrays = self._query(f"SELECT row, {', '.join(filled)} FROM loaded").fetchnumpy()
+        if not len(self._arrays["row"]):
+            raise FileError(f"There are no rows in {self.name}.")
         faulty = "SELECT rowid, fault FROM loaded WHERE fault IS NOT NULL LIMIT 1"
         for row, fault in self._query(faulty).fetchall():
             raise FileError(f"{self.place(row)}: {list(self._faults.values())[fault]}.")
-        (count,) = self._query("SELECT count(*) FROM loaded").fetchone()
-        if not count:
-            raise FileError(f"There are no rows in {self.name}.")
-        return int(count)
+        return len(self._arrays["row"])
 
     def numbers(self, column: Column, needed: Any = True) -> NDArray[np.float64]:
         """A column's numbers. Rows that `needed` does not flag may have nan."""
-        sql = f"SELECT coalesce({self._loaded[column.number]}, 'nan') AS number FROM loaded"
-        values: NDArray[np.float64] = self._query(sql).fetchnumpy()["number"]
+        values = self._arrays[self._loaded[column.number]]
         for row in np.flatnonzero(~(np.abs(values) <= _LARGEST) & needed)[:1]:
             raise self.not_a_number(row, column)
         return values
@@ -210,7 +214,7 @@ class Table:
         return text
 
     def _source_row(self, row: int) -> int:
-        return int(self._query(f"SELECT row FROM loaded WHERE rowid = {row}").fetchone()[0])
+        return int(self._arrays["row"][row])
 
     def _find_header(self, wanted: Sequence[str]) -> tuple[int, list[str]]:
         """The first row that has the most of the wanted names: its number, and all its names."""
@@ -218,7 +222,8 @@ class Table:
         lines = [[(cell or "").strip() for cell in row] for row in rows.fetchall()]
         if not lines:
             raise FileError(f"There are no rows in {self.name}.")
-        header = max(lines, key=lambda line: sum(bool(_matches(name, line)) for name in wanted))
+        names = set(map(_plain, wanted))
+        header = max(lines, key=lambda line: len(names & _names_in(line)))
         return lines.index(header) + 1, header
 
     def _fields(self, column: Column) -> list[Field]:
@@ -254,8 +259,19 @@ def is_written_number(text: str) -> bool:
     return bool(_WRITTEN_NUMBER.fullmatch(text))
 
 
+def _are_words(cells: Sequence[str]) -> bool:
+    numbers = (is_written_number(cell) or cell.lower() in _NUMBER_WORDS for cell in cells)
+    return 2 * sum(numbers) < len(cells)
+
+
 def _plain(name: str) -> str:
     return name.strip().casefold()
+
+
+def _names_in(header: Sequence[str]) -> set[str]:
+    """Every name that would match some of this header's, in the form of `_plain`."""
+    cells = (_plain(cell).split("_") for cell in header)
+    return {"_".join(words[: count + 1]) for words in cells for count in range(len(words))}
 
 
 def _matches(name: str, names: Sequence[str]) -> list[int]:

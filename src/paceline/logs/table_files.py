@@ -18,6 +18,7 @@ _SETTINGS = {
     "autoload_known_extensions": False,
     "python_enable_replacements": False,  # or a query could name a variable of this program
     "temp_directory": "",  # or it would spill a large log into the working folder
+    "disabled_optimizers": "common_subexpressions,expression_rewriter",  # slow on wide tables
 }
 _PARQUET, _JSON = (".parquet", ".pq"), (".jsonl", ".ndjson", ".json")
 _CSV = {
