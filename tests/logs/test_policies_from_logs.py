@@ -120,3 +120,15 @@ def test_a_minari_dataset_keeps_its_rewards_and_final_observations(infos):
     assert log.batch.steps["rewards"].tolist() == [5, 6, 5, 6]
     assert log.batch.heads["endings"].tolist() == [Ending.TERMINATED, Ending.TRUNCATED]
     np.testing.assert_equal(log.observations(log.transitions().finals)[1], {"k": 1, "x": [2]})
+
+
+def test_the_commands_take_a_table(capsys):
+    random = np.random.default_rng(0)
+    table = pd.DataFrame({"x": random.random(400), "item": random.choice([17, 40], 400), "p": 0.5})
+    table.assign(click=table.item == 40).to_csv("clicks.csv")
+    log = "clicks.csv --observation x --action item --reward click --probability p --choices 40 17"
+    assert main(f"improve {log} --steps 200 --out better".split()) == 0
+    assert "400 single decisions" in capsys.readouterr().out
+    assert paceline.load("better").act({"x": 0.5}) == 40
+    assert main(f"improve {log.partition(' --choices')[0]} --action-range 1".split()) == 1
+    assert "a low and then a higher bound" in capsys.readouterr().err

@@ -12,7 +12,6 @@ from relay_kit import SMALL, Client, free_port, recorded, serve, until
 import paceline
 from paceline import PacelineError
 from paceline.acting.policy import file_of
-from paceline.runs.recordings import RecordedEpisodes
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.tensors import pack, unpack
 
@@ -76,7 +75,7 @@ def test_an_mlps_recording_is_read_as_rows_with_more_room():
         until(lambda: recorded("run"))
     policy = paceline.imitate("run", model="candidates", steps=64, quiet=True).policy
     specs = {name: spec.with_rows(6) for name, spec in file_of(policy).specs.items()}
-    (step,) = RecordedEpisodes(Path("run")).transitions(specs, 10)["agent"].steps
+    (step,) = paceline.read_log("run").transitions(specs["agent"]).steps
     assert specs["agent"].candidate_rows.of(step["features"])[:4].tolist() == rows.tolist()
     assert step["masks"].tolist() == [*mask, False, False]
 

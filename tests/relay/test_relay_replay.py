@@ -73,8 +73,6 @@ def test_a_buffer_is_filled_from_an_earlier_runs_recording(again):
 
 
 def test_fragments_of_a_recording_join_up_and_a_gap_is_not_bridged():
-    from paceline.runs.recordings import RecordedEpisodes
-
     with serve(usual={}, record=True, out="old") as server:
         client = Client(server.address)
         for first, ending in ((0, pb.OPEN), (3, pb.OPEN), (9, pb.TERMINATED), (0, pb.TERMINATED)):
@@ -84,8 +82,7 @@ def test_fragments_of_a_recording_join_up_and_a_gap_is_not_bridged():
             if ending == pb.OPEN:
                 message.finals.features.CopyFrom(pack(seen[-1:] + 1))
             client.send(message)
-        specs = server._serving.run.specs
-    batch = RecordedEpisodes(server.path).transitions(specs, 100)["agent"]
+    batch = paceline.read_log(server.path).transitions()
     assert batch.steps["features"][:, 0].tolist() == [0, 1, 2, 3, 4, 9, 10, 11, 0, 1, 2]
     assert batch.heads["lengths"].tolist() == [5, 3, 3]
     assert batch.finals["features"][batch.bootstrapped].tolist() == [[5, 5]]

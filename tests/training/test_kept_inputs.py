@@ -84,13 +84,11 @@ def test_an_opponent_stays_as_it_was_when_its_own_run_goes_on(capsys):
 def test_a_repeat_has_the_recorded_steps_after_the_server_has_dropped_them():
     from toys import Bandit
 
-    from paceline.runs.recordings import RecordedEpisodes
-
     shutil.copytree(RECORDING_SERVER, "server")
-    _, observations, actions = RecordedEpisodes(Path("server")).policies["agent"]
+    log = paceline.read_log("server")
 
     def env():
-        return Bandit(actions, observation_space=observations)
+        return Bandit(log.action_space, observation_space=log.observation_space)
 
     first = train(env, algo="dqn", replay_from="server", hidden=(16,), out="first")
     assert first.history[0]["ReplaySize"] > 64

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from importlib.metadata import version
 
-from paceline.cli import evaluate, export, operate, train, tune
+from paceline.cli import evaluate, export, logs, operate, train, tune
 from paceline.cli.flags import Parser
 from paceline.errors import PacelineError
 from paceline.runtime.streams import forgiving
@@ -28,7 +28,7 @@ def _run(arguments: Sequence[str] | None) -> int:
     parser = Parser(prog="paceline", description="Fast actor-learner reinforcement learning.")
     parser.add_argument("--version", action="version", version=version("paceline"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (train, tune, evaluate, export, operate):
+    for module in (train, tune, logs, evaluate, export, operate):
         module.add_commands(commands)
     try:
         values = vars(parser.parse_args(arguments))

@@ -45,8 +45,6 @@ def converted(records: Records, stored: ModelSpec, spec: ModelSpec) -> Records:
             values = values + (1 - values.sum(axis=1, keepdims=True)) / values.shape[1]
         steps[part.field][:, part.columns][:, : values.shape[1]] = values
     _convert_actions(records, stored.actions, steps, spec.actions)
-    if spec.scores_rows:
-        spec.candidate_rows.of(steps["features"])[~steps["masks"]] = 0
     return steps
 
 
@@ -68,12 +66,7 @@ def raw_observations(records: Records, spec: ModelSpec) -> list[Any]:
 
 def _storage(spec: ModelSpec) -> list[Any]:
     paths = [part.leaf.path for part in spec.observations.parts]
-    return [
-        describe(spec.observations.space),
-        describe(spec.actions.space),
-        paths,
-        spec.scores_rows,
-    ]
+    return [describe(spec.observations.space), describe(spec.actions.space), paths]
 
 
 def _aligned(logged: Space, wanted: Space, *, is_action: bool) -> Space:

@@ -115,4 +115,4 @@ def _minari_episode(episode: Any, spec: ModelSpec) -> SampleBatch:
 def _check_count(count: int, size: int) -> None:
     if count * size > _MOST_BYTES:
         raise OptionError(f"The examples take more than {_MOST_BYTES >> 30} GiB. Give fewer.")
-    check_room("the examples", count, size)
+    check_room("the examples", count, size, copies=2)

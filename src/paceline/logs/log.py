@@ -1,5 +1,6 @@
 """`Log`, the one form of stored experience that imitate, improve, estimate and replay_from take."""
 
+import textwrap
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -151,7 +152,7 @@ def log_spec(observations: Space, actions: Space) -> ModelSpec:
 def _shown(space: Space) -> str:
     """A space as text, with a line for each key."""
     if not isinstance(space, spaces.Dict):
-        return str(space)
+        return textwrap.shorten(str(space), 300, placeholder=" ...")
     return ("\n" + " " * 15).join(f"{key}: {part}" for key, part in space.spaces.items())
 
 

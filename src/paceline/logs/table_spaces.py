@@ -118,7 +118,7 @@ def write_observations(
             values = table.numbers(column, needed(element))
             if part.is_image:
                 table.check(values == values.clip(0, 255).round(), column, "is not a byte")
-            target[:, element] = np.where(needed(element), values, 0)
+            target[:, element] = np.where(np.isfinite(values), values, 0)
         return
     counts = part.leaf.categories()[0]
     for element, first in enumerate(counts.cumsum() - counts):
