@@ -60,7 +60,7 @@ def test_the_rule_is_the_release_until_a_policy_is_promoted_and_after_the_first_
             server.rollback()
         assert server.promote(version=version) == version
         assert paceline.load("run").act(OBS) in range(3)
-        assert canary_of(server).rule_share == 0.05
+        assert canary_of(server).rule_share == 0.03
         assert server.rollback() == -1
         refused()
     with pytest.raises(PacelineError, match="its release is the agents' rule"):
@@ -80,7 +80,7 @@ def test_a_policy_that_has_been_released_stays_and_is_tried_against_the_rule():
         version = learn(server, Client(server.address))
         Agent(server.address, rule=rule).close()
         canary = canary_of(server)
-        assert (server.released_version, canary.share, canary.rule_share) == (version, 0.2, 0.05)
+        assert (server.released_version, canary.share, canary.rule_share) == (version, 0.2, 0.03)
 
 
 def test_a_canary_of_1_that_the_user_gave_wins_over_the_rule():

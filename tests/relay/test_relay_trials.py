@@ -117,6 +117,19 @@ def test_what_the_context_explains_does_not_lengthen_a_trial():
     assert start(World(latency, features=features)).decide(9000, until=is_promoted) <= 5000
 
 
+def test_a_bandits_candidate_follows_the_learner_but_cannot_win_on_earlier_versions_merit():
+    server = start(World(BETTER, leaning=lambda version: 0.5 * (version >= 102)))
+    assert server.decide(2500, batch=250, until=is_promoted) < 2500  # within the first trial
+    assert 102 <= server.released < server.learner.version
+
+    server = start(World(BETTER, leaning=lambda version: 1.0 * (version == 100)), seed=1)
+    server.decide(1000, batch=1000)
+    server.update()  # before those decisions are settled, a version that only copies the rule
+    server.decide(1500)
+    assert server.status().trial.gain.gain.low > 0
+    assert server.released == -1
+
+
 def test_the_figures_shown_hold_the_truth():
     server = start(World(BETTER))
     assert server.decide(5000, until=is_promoted) <= 2000
@@ -125,7 +138,7 @@ def test_the_figures_shown_hold_the_truth():
     assert status.gain.gain.low < 0.2 < status.gain.gain.high < status.gain.gain.low + 0.15
     sides = {side.side: side for side in status.sides}
     shares = {name: side.share for name, side in sides.items()}
-    assert shares == pytest.approx({"released": 0.75, "candidate": 0.2, "rule": 0.05})
+    assert shares == pytest.approx({"released": 0.77, "candidate": 0.2, "rule": 0.03})
     for name, truth in (("released", 0.4), ("rule", 0.2)):
         assert sides[name].reward.low - 0.01 < truth < sides[name].reward.high + 0.01
     assert (status.release_counts["promotions"], status.reference) == (1, "rule")
@@ -136,7 +149,8 @@ def test_a_guardrail_holds_a_promotion_back_until_it_is_shown_to_be_kept():
     server = start(World(BETTER), guardrails={"error": 0.002})  # no error ever happens
     server.decide(4000)
     trial = server.status().trial
-    assert (server.released, trial.candidate) == (-1, 100)
+    assert server.released == -1
+    assert trial.candidate < server.learner.version
     assert "margin of error" in trial.waits_for
     assert 0 < trial.progress < 0.5
     assert server.decide(30_000, until=is_promoted) < 30_000
@@ -146,7 +160,7 @@ def test_a_breach_withdraws_the_candidate_and_shrinks_the_canary_until_versions_
     server = start(World(BETTER, error_rates=(0.02, 0.82)), **GUARDED)
     server.decide(15_000)
     status = server.status()
-    assert told(server, "Withdrew version 100, as it breaks a guardrail: error rose")
+    assert told(server, "as it breaks a guardrail: error rose")
     assert (server.released, status.guardrails[0].state) == (-1, "breached")
     assert 0.01 < status.canary < 0.04
     assert np.mean(server.errors) < 0.02 + 0.02
@@ -157,15 +171,15 @@ def test_a_breach_withdraws_the_candidate_and_shrinks_the_canary_until_versions_
 
 @pytest.mark.parametrize("rule", [True, False])
 def test_margins_do_not_add_up(rule):
-    """Version 100 is within the margin, and later ones are within it only of version 100."""
+    """Early versions are within the margin, and later ones only within a margin of those."""
 
     def leaning(version):
-        return 0.0 if version == 0 else 0.35 if version == 100 else 1.0
+        return 0.0 if version == 0 else 0.35 if version <= 104 else 1.0
 
     world = World(coin(0.1, 0.9), error_rates=(0.0, 0.14), leaning=leaning)
     server = start(world, rule=rule, guardrails={"error": 0.1})
     server.decide(20_000, batch=1000)
-    assert server.released == 100
+    assert 100 <= server.released <= 104
     assert server.status().reference == ("rule" if rule else "first release")
     assert told(server, "breaks a guardrail")
 
@@ -189,7 +203,7 @@ def test_the_rule_takes_over_from_a_release_that_has_come_to_break_a_guardrail()
     server.decide(10_000, until=is_promoted)
     server.world = World(BETTER, error_rates=(0.0, 0.5))
     server.decide(10_000, until=lambda s: s.released < 0)
-    assert told(server, "The rule has taken over from version 100, as its mean error")
+    assert told(server, "as its mean error has lately been")
 
 
 @pytest.mark.parametrize("canary", [0.2, 1])

@@ -17,7 +17,9 @@ _KEPT_FROZEN_VERSIONS, _KEPT_CANDIDATES = 32, 4
 # Recent updates stay in memory for `promote`, within both of these limits.
 _KEPT_UPDATES, _KEPT_PARAMETERS = 128, 2_000_000
 _TRIAL_BITS = 52  # JavaScript rounds whole numbers above 2^53
-_RULE_SHARE, _RULE_SHARE_AFTER_A_FALL = 0.05, 0.2
+# The rule's share beside a released policy. Guardrails are measured against it, so they need more.
+# After a fall the rule may be the better again, and more traffic shows that sooner.
+_RULE_SHARE, _GUARDED_RULE_SHARE, _RULE_SHARE_AFTER_A_FALL = 0.03, 0.05, 0.2
 _MOST_LISTED = 20
 
 
@@ -35,9 +37,7 @@ class Contenders:
         self._frozen: deque[int] = deque(maxlen=_KEPT_FROZEN_VERSIONS)
         self._failed: int | None = None  # the latest version that has failed its trial
         first = secrets.randbits(_TRIAL_BITS) + 1
-        self.trial_ids = range(first, first)  # of every trial since the server started
-        if judge.trial:
-            self._enter(judge.trial)
+        self.trial_ids = range(first, first + bool(judge.trial))  # of all since the server started
 
     @property
     def latest(self) -> Snapshot:
@@ -45,11 +45,13 @@ class Contenders:
 
     def add(self, update: Snapshot) -> None:
         self._updates.append(update)
-        if self._one_step and (trial := self._judge.trial):
-            # A version that has learned from twice as much is a better bet than one with no lead.
-            outgrown = update.version >= 2 * trial.candidate.version and not trial.leads
-            if outgrown or not (trial.has_evidence or self._judge.canary_plays):
-                self._judge.end_trial()
+        if not (trial := self._judge.trial):
+            return
+        # A bandit counts the changes of the world. Evidence from before one says little now.
+        if update.learner.get("changes") != trial.candidate.learner.get("changes"):
+            self.end_trial()
+        elif not trial.frozen:
+            trial.candidate = update
 
     def start_again_from(self, release: Snapshot) -> None:
         self._updates.clear()
@@ -58,19 +60,21 @@ class Contenders:
     def end_trial(self, *, failed: bool = False) -> bool:
         """End the trial if its candidate has `failed`, or a newer version is there to be tried."""
         trial = self._judge.trial
-        if not trial or not (failed or self.latest.version > trial.candidate.version):
+        if not trial or not (failed or self.latest.version > trial.first_version):
             return False
-        self._failed = trial.candidate.version
+        if failed:
+            self._failed = trial.candidate.version
+        self._candidates.append(trial.candidate)
         self._judge.end_trial()
         return True
 
     def promotable(self, history: History) -> list[int]:
-        versions = {snapshot.version for snapshot in (*self._candidates, self.latest)}
+        versions = {snapshot.version for snapshot in (*self._recent_candidates(), self.latest)}
         versions |= self._folder.stored_versions() | ({RULE_VERSION} if history.has_rule else set())
         return sorted(versions - {history.released_version})[-_MOST_LISTED:]
 
     def find(self, version: int, history: History) -> Snapshot:
-        for snapshot in (*history.releases, *self._candidates, *self._updates):
+        for snapshot in (*history.releases, *self._recent_candidates(), *self._updates):
             if snapshot.version == version:
                 return snapshot
         if version in self._folder.stored_versions():
@@ -87,8 +91,8 @@ class Contenders:
         share = 0.0 if withdrawn else min(canary, self._judge.limit.share)
         if not canary or history.reference_version in (None, history.released_version):
             return share, 0.0
-        # After a fall the rule may be the better again, and more traffic shows that sooner.
-        wanted = _RULE_SHARE_AFTER_A_FALL if self._judge.rewards.fall else min(_RULE_SHARE, canary)
+        usual = min(_GUARDED_RULE_SHARE if self._judge.guardrails else _RULE_SHARE, canary)
+        wanted = _RULE_SHARE_AFTER_A_FALL if self._judge.rewards.fall else usual
         return share, min(wanted, (1 - canary) / 2)
 
     def serve(self, history: History, options: ServeOptions) -> ServedVersions:
@@ -96,8 +100,9 @@ class Contenders:
         judge, released, at_once = self._judge, history.released, options.canary == 1
         untried = self.latest.version not in (history.released_version, self._failed)
         if options.auto_promote and untried and not judge.trial:
-            judge.trial = Trial.begin(self.latest, history.candidates + 1, judge.margins)
-            self._enter(judge.trial)
+            number, frozen = history.candidates + 1, not self._one_step
+            judge.trial = Trial.begin(self.latest, number, judge.margins, frozen)
+            self.trial_ids = range(self.trial_ids.start, self.trial_ids.stop + 1)
         (share, rule_share), trial = self.shares(history, options.canary), judge.trial
         latest = released if at_once and released else self.latest
         candidate = trial.candidate if trial else latest
@@ -126,6 +131,6 @@ class Contenders:
             () if at_once else tuple(self._frozen),
         )
 
-    def _enter(self, trial: Trial) -> None:
-        self._candidates.append(trial.candidate)
-        self.trial_ids = range(self.trial_ids.start, self.trial_ids.stop + 1)
+    def _recent_candidates(self) -> list[Snapshot]:
+        trial = self._judge.trial
+        return [*self._candidates, trial.candidate] if trial else [*self._candidates]

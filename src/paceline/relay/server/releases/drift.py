@@ -3,10 +3,10 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from paceline.data.model_spec import ModelSpec
 from paceline.data.steps import Records
+from paceline.engines.base import Floats
 from paceline.relay.server.releases.history import Snapshot
 from paceline.relay.server.releases.outcomes import Doubles
 from paceline.runs.report.features import plain_features, row_features
@@ -17,6 +17,8 @@ _FEATURE_BLOCK = 200  # decisions that are checked together
 _TAIL = 0.01  # a block's range leaves out this share at each end, so that no glitch widens it
 _SLACK = 0.05  # a value may pass the range by this share of its width
 _MOST_OUTSIDE = 0.1  # the share of a block that may lie outside the range
+# The same few candidates are offered again and again, so a few new ones make up a large share.
+_MOST_ROWS_OUTSIDE = 0.3
 _SPREADS = 4  # by Chebyshev's inequality, less than _MOST_OUTSIDE of any distribution lies beyond
 _NEW_BLOCKS = 25  # a value counts as new for this long, where the release has no range of its own
 _BLOCKS_SHOWN = 10  # a feature is shown as drifting for this long after it last was
@@ -35,13 +37,13 @@ class Drift(NamedTuple):
     low: float
     high: float
     share_outside: float
-    median: float
+    median: float  # of the values outside
     block: int  # the latest in which it was seen
 
     def __str__(self) -> str:
         return (
             f"{self.feature} was {self.low:.4g} to {self.high:.4g}, and now "
-            f"{self.share_outside:.0%} of values are outside, with a median of {self.median:.4g}"
+            f"{self.share_outside:.0%} of its values are outside that, around {self.median:.4g}"
         )
 
 
@@ -63,7 +65,7 @@ class FeatureWatch:
         self._newer = np.zeros((0, 2, width), np.float32)  # the ranges of the latest blocks
 
     @property
-    def seen(self) -> NDArray[np.float32] | None:
+    def seen(self) -> Floats | None:
         """The range of all decisions so far, once there have been enough."""
         return _hull([self._older, *self._newer]) if self._blocks >= _FEWEST_BLOCKS else None
 
@@ -88,7 +90,7 @@ class FeatureWatch:
         self._blocks, self._older, self._newer = state["blocks"], state["older"], state["newer"]
         self.drifting = [Drift(*fields) for fields in state["drifting"]]
 
-    def _range_of(self, release: Snapshot) -> NDArray[np.float32] | None:
+    def _range_of(self, release: Snapshot) -> Floats | None:
         """For a policy that was trained elsewhere, its normaliser is all there is to go by."""
         shift, scale, limit = release.weights.scaling
         if release.ranges is not None or len(shift) != self._older.shape[1]:
@@ -96,7 +98,7 @@ class FeatureWatch:
         reach = np.where(np.isfinite(limit), _SPREADS / scale, np.inf)
         return np.array([shift - reach, shift + reach], np.float32)
 
-    def _check(self, block: Records, trained: NDArray[np.float32] | None) -> None:
+    def _check(self, block: Records, trained: Floats | None) -> None:
         tables = [block["features"]]
         if rows := self._spec.observations.candidates:
             tables = [tables[0][:, : rows.context], rows.of(tables[0])[block["masks"]]]
@@ -107,26 +109,24 @@ class FeatureWatch:
             trained = self._older
         self.drifting = [d for d in self.drifting if self._blocks - d.block < _BLOCKS_SHOWN]
         if trained is not None:
-            slack = _SLACK * (trained[1].astype(float) - trained[0])
-            lows, highs = trained[0] - slack, trained[1] + slack
-            columns = [column for table in tables for column in table.T]
-            for place in np.flatnonzero((ends[0] < lows) | (ends[1] > highs)):
-                values = columns[place]
-                outside = float(((values < lows[place]) | (values > highs[place])).mean())
-                if outside > _MOST_OUTSIDE:
-                    figures = (
-                        *trained[:, place].tolist(),
-                        outside,
-                        float(values[len(values) // 2]),
-                    )
-                    self._note(Drift._make((self._name(place), *figures, self._blocks)))
+            self._compare(tables, ends, trained)
         self._newer = np.concatenate([self._newer, ends[None]])
         if len(self._newer) > _NEW_BLOCKS or self._blocks <= _FEWEST_BLOCKS:
             self._older, self._newer = _hull([self._older, self._newer[0]]), self._newer[1:]
 
-    def _note(self, drift: Drift) -> None:
-        by_name = {known.feature: known for known in (*self.drifting, drift)}
-        self.drifting = list(by_name.values())[:_MOST_NAMED]
+    def _compare(self, tables: list[Floats], ends: Floats, trained: Floats) -> None:
+        slack = _SLACK * (trained[1].astype(float) - trained[0])
+        lows, highs = trained[0] - slack, trained[1] + slack
+        found, context = {drift.feature: drift for drift in self.drifting}, tables[0].shape[1]
+        for column in np.flatnonzero((ends[0] < lows) | (ends[1] > highs)):
+            is_context = column < context
+            values = tables[0][:, column] if is_context else tables[1][:, column - context]
+            outside = values[(values < lows[column]) | (values > highs[column])]
+            share, name = len(outside) / len(values), self._name(column)
+            if share > (_MOST_OUTSIDE if is_context else _MOST_ROWS_OUTSIDE):
+                (low, high), median = trained[:, column].tolist(), float(outside[len(outside) // 2])
+                found[name] = Drift(name, low, high, share, median, self._blocks)
+        self.drifting = list(found.values())[:_MOST_NAMED]
 
     def _name(self, column: int) -> str:
         if not self._names:
@@ -201,6 +201,6 @@ class RewardWatch:
         return None
 
 
-def _hull(ranges: list[NDArray[np.float32]]) -> NDArray[np.float32]:
+def _hull(ranges: list[Floats]) -> Floats:
     both = np.array(ranges)
     return np.array([both[:, 0].min(axis=0), both[:, 1].max(axis=0)])

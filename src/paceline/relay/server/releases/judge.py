@@ -39,7 +39,6 @@ class Judge:
         self._columns, self._warn = 1 + len(guardrails), warn
         self.features, self.rewards = FeatureWatch(spec), RewardWatch()
         self.recent = np.zeros(0, _PLAY)  # the latest decisions by id
-        self.canary_plays = False  # whether it had a share of the latest outcomes
         self.trial: Trial | None = None
         self.undecided = 0  # trials of this release that have ended without a finding
         self._usual, self.limit = Usual(self._columns), CanaryLimit(self.margins)
@@ -81,20 +80,24 @@ class Judge:
     def add(self, outcomes: Outcomes, history: History, canary: float) -> bool:
         """Count outcomes. `canary` is its full share. Returns whether the reward just fell."""
         released, reference = history.released_version, history.reference_version
-        self.canary_plays = bool((outcomes.shares * _IS_CANARY).any())
         distances, widened = self._usual.distances(outcomes), self._usual.widened
 
         def compare(player: Flags, control: int) -> Tally:
             sides = np.broadcast_to(player, outcomes.versions.shape)
             return Tally.of(outcomes, distances, sides, outcomes.versions == control)
 
+        def against_both(player: Flags) -> tuple[Tally, Tally]:
+            new = widened(compare(player, released))
+            if reference is None:
+                return new, Tally.empty(self._columns)
+            return new, new if reference == released else widened(compare(player, reference))
+
         if trial := self.trial:
-            candidate = outcomes.versions == trial.candidate.version
-            new = widened(compare(candidate, released))
-            trial.against_release = trial.against_release.merged(new)
-            if reference is not None:
-                new = new if reference == released else widened(compare(candidate, reference))
-                trial.against_reference = trial.against_reference.merged(new)
+            versions, version = outcomes.versions, trial.candidate.version
+            in_trial = _IS_CANARY & (versions >= trial.first_version) & (versions <= version)
+            frozen = in_trial & (versions == version) & trial.frozen
+            whole = against_both(in_trial)
+            trial.add(whole, whole if (frozen == in_trial).all() else against_both(frozen))
         if reference is not None and reference != released:
             new = compare(outcomes.versions == released, reference)
             self.release = self.release.merged(widened(new))
@@ -122,7 +125,7 @@ class Judge:
 
     def shrink_for(self, trial: Trial, canary: float) -> str:
         """Shrink the canary after a candidate's breach. Returns a sentence about it."""
-        rises = trial.against_reference.difference[GUARDRAILS] * trial.breached
+        rises = trial.metrics.difference[GUARDRAILS] * trial.breached
         self.limit.shrink(rises, self._release_rises, canary)
         return f"Withdrew version {trial.candidate.version}, as it {self._breach(rises)}"
 
@@ -146,13 +149,11 @@ class Judge:
     def state(self, history: History) -> dict[str, Any]:
         state: dict[str, Any] = {name: part.state() for name, part in self._parts().items()}
         if (trial := self.trial) and trial.has_evidence:
-            tallies = np.array([trial.against_release, trial.against_reference])
-            state["trial"] = [trial.candidate.describe(), trial.number, tallies]
+            state["trial"] = trial.describe()
         return state | {
             "guardrails": [*self.guardrails],
             "release": _identity(history),
             "recent": self.recent.view(np.uint8),
-            "canary_plays": self.canary_plays,
             "undecided": self.undecided,
             "totals": np.array([self.traffic, self.release]),
             "windows": np.array(self._release_windows),
@@ -160,7 +161,7 @@ class Judge:
 
     def restore(self, state: dict[str, Any], history: History) -> None:
         """Take up a stored `state`, but not what is about other guardrails or another release."""
-        self.recent, self.canary_plays = state["recent"].view(_PLAY), state["canary_plays"]
+        self.recent = state["recent"].view(_PLAY)
         same_columns = state["guardrails"] == [*self.guardrails]
         for name, part in self._parts().items():
             if same_columns or name in ("features", "rewards"):
@@ -171,9 +172,7 @@ class Judge:
             self.release, self.undecided = Tally._make(state["totals"][1]), state["undecided"]
             self._release_windows = Tally._make(state["windows"])
             if "trial" in state:
-                candidate, number, tallies = state["trial"]
-                snapshot = Snapshot.rebuild(candidate)
-                self.trial = Trial(snapshot, number, self.margins, *map(Tally._make, tallies))
+                self.trial = Trial.rebuild(state["trial"], self.margins)
 
     @property
     def _release_rises(self) -> Doubles:

@@ -64,7 +64,9 @@ def _sides(
             status = status or pb.SideStatus(side=name, version=Source.RECORDED.code)
         if not status:
             continue
-        if side is Side.CANDIDATE or (side is Side.RELEASED and served.frozen):
+        if side is Side.CANDIDATE and judge.trial:
+            played &= recent["version"] >= judge.trial.first_version
+        elif side is Side.RELEASED and served.frozen:
             played &= recent["version"] == status.version
         status.share = share
         if len(rewards := recent["reward"][played].astype(float)):
@@ -101,7 +103,7 @@ def _guardrails(judge: Judge) -> Iterator[pb.GuardrailStatus]:
             margin=judge.guardrails[name],
             reference_mean=traffic.control_mean[column] if traffic.control_plays[column] else None,
             traffic=_interval(traffic, column),
-            candidate=_interval(trial.against_reference, column) if trial else None,
+            candidate=_interval(trial.metrics, column) if trial else None,
             state="within" if within else "breached" if is_cause else "undecided",
             canary_shrunk=is_cause,
         )

@@ -132,7 +132,7 @@ def _drift(policy: pb.PolicyStatus) -> Section:
         {
             "Feature": drift.feature,
             "In training": f"{drift.trained_low:.4g} to {drift.trained_high:.4g}",
-            "Median now": f"{drift.median:.4g}",
+            "Median outside it": f"{drift.median:.4g}",
             "Outside the range": f"{drift.share_outside:.0%}",
         }
         for drift in policy.drift
