@@ -9,9 +9,8 @@ function setup(thread)
 end
 
 function init(args)
-  local file, run = args[1], args[2]
-  prefix, visits, made, rewarded, clicks = run .. "-" .. number .. "-", {}, 0, 0, {}
-  for line in io.lines(file) do -- the rest of a request's JSON, then a tab and each row's click rate
+  prefix, visits, made, rewarded, clicks = number .. "-", {}, 0, 0, {}
+  for line in io.lines(args[1]) do -- the rest of a request's JSON, then a tab and each row's click rate
     local body, rates = line:match("(.*)\t(.*)")
     local visit = { body = body, rates = {} }
     for rate in rates:gmatch("%S+") do table.insert(visit.rates, tonumber(rate)) end

@@ -17,6 +17,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
+import httpx
 import numpy as np
 import psutil
 from fastapi import FastAPI
@@ -84,12 +85,12 @@ def serving() -> Iterator[tuple[Served, str]]:
         yield Served(process, grpc, http, Path("run")), http
 
 
-def load(pid: int, address: str, connections: int, seconds: float, run: str = "") -> Load:
-    """Keep the server busy. With the name of a `run`, by decisions and rewards."""
+def load(pid: int, address: str, connections: int, seconds: float, decides: bool = False) -> Load:
+    """Keep the server busy. With `decides`, by decisions and rewards."""
     command = ["wrk", f"-c{connections}", f"-t{connections}", f"-d{seconds:.0f}", "--latency"]
     command += ["--timeout", "60", f"http://{address}/"]
-    if run:
-        command += ["-s", str(Path(__file__).with_suffix(".lua")), "--", "visits.txt", run]
+    if decides:
+        command += ["-s", str(Path(__file__).with_suffix(".lua")), "--", "visits.txt"]
     server = psutil.Process(pid)
     before = sum(server.cpu_times()[:2])
     report = subprocess.run(command, check=True, capture_output=True, text=True).stdout
@@ -105,6 +106,17 @@ def load_empty_route(connections: int, seconds: float) -> Load:
     with running(*calling("relay_http:serve_empty_route")) as process:
         address = process.stdout.readline().strip()
         return load(process.pid, address, connections, min(seconds, EMPTY_SECONDS))
+
+
+def warm_up(server: Served, address: str) -> None:
+    """Have the server load its kernels. Every decision gets its reward, or later ones would wait."""
+    with httpx.Client(base_url=f"http://{address}", trust_env=False, timeout=None) as client:
+        for number, line in enumerate(Path("visits.txt").read_text().splitlines()[:300]):
+            visit, id_ = json.loads("{" + line.partition("\t")[0]), {"id": f"warm-{number}"}
+            client.post("/v1/decide", json=id_ | visit).raise_for_status()
+            client.post("/v1/reward", json=id_ | {"reward": int(number % 7 == 0)})
+    while not server.metrics()["paceline_policy_version"]:
+        time.sleep(0.5)
 
 
 def watch(server: Served, seconds: float, rows: list[list[str]]) -> None:
@@ -123,12 +135,10 @@ def main(seconds: float, connections: int) -> None:
     write_visits(Path("visits.txt"))
     first, rows = load_empty_route(connections, seconds), []
     with serving() as (server, address):
-        pid = server.process.pid
-        while server.metrics()["paceline_policy_version"] < 2:  # kernels are still being loaded
-            load(pid, address, 1, 1, run=f"warm-{time.monotonic_ns()}")
+        warm_up(server, address)
         watcher = threading.Thread(target=watch, args=(server, seconds, rows), daemon=True)
         watcher.start()
-        served = load(pid, address, connections, seconds, run="timed")
+        served = load(server.process.pid, address, connections, seconds, decides=True)
         watcher.join()
     last = load_empty_route(connections, seconds)
 
