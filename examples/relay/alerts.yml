@@ -21,8 +21,9 @@ groups:
         annotations:
           summary: "{{ $labels.policy }} has had no update for an hour."
 
+      # Not for decisions by id, which a bandit learns from at any age.
       - alert: PacelineStaleData
-        expr: paceline_policy_lag > 32
+        expr: paceline_policy_lag > 32 unless paceline_decisions_total > 0
         for: 15m
         annotations:
           summary: "{{ $labels.policy }} learns from steps that are half as old as max_lag allows."

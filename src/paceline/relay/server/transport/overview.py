@@ -86,6 +86,16 @@ def version_name(version: int) -> str:
     return str(version) if version >= 0 else "-"
 
 
+def plain_time(iso_time: str) -> str:
+    return iso_time.replace("T", " ").replace("+00:00", " UTC")
+
+
+def tabulated(rows: Sequence[dict[str, str]]) -> tuple[list[str], list[list[str]]]:
+    """A section's rows as a header, and lines with a cell for every column."""
+    header = list(dict.fromkeys(column for row in rows for column in row))
+    return header, [[row.get(column, "") for column in header] for row in rows]
+
+
 def _sides(policy: pb.PolicyStatus) -> Section:
     rows = []
     for side in policy.sides:
@@ -148,9 +158,11 @@ def _releases(policy: pb.PolicyStatus) -> Section:
         f"canary {policy.canary:g}."
     ]
     if policy.promotable:
-        versions = ", ".join(map(str, policy.promotable))
+        versions = ", ".join(f"{v}" if v >= 0 else f"{v} (the rule)" for v in policy.promotable)
         sentences.append(f"Versions that can be promoted: {versions}.")
-    rows = [{"Time": event.time, "Event": event.text} for event in reversed(policy.history)]
+    rows = [
+        {"Time": plain_time(event.time), "Event": event.text} for event in reversed(policy.history)
+    ]
     return Section("Releases", sentences, rows)
 
 
@@ -199,9 +211,3 @@ def _interval(interval: pb.Interval, sign: str = "") -> str:
     reach = (interval.high - interval.low) / 2
     mean, low, high = (number(x, reach, sign) for x in (interval.mean, interval.low, interval.high))
     return f"{mean} ({low} to {high})"
-
-
-def tabulated(rows: Sequence[dict[str, str]]) -> tuple[list[str], list[list[str]]]:
-    """A section's rows as a header, and lines with a cell for every column."""
-    header = list(dict.fromkeys(column for row in rows for column in row))
-    return header, [[row.get(column, "") for column in header] for row in rows]

@@ -91,9 +91,8 @@ class Desk:
                     )
                 )
             except PacelineError as error:
-                field = (
-                    self._field_at_fault(item, "action") if isinstance(error, EnvError) else "id"
-                )
+                is_id = not isinstance(error, EnvError)
+                field = "id" if is_id else self._field_at_fault(item, "action")
                 raise RefusalError(422, f"[{index}].{field}: {error}") from None
         ledger.add(decisions, ())
 
@@ -122,9 +121,8 @@ class Desk:
                 self._has_rule = True
             return self._chooser.choose(self._inference.current_lineup(), id_, obs, mask, rule)[1]
         except EnvError as error:
-            raise RefusalError(
-                422, f"{self._field_at_fault(request, 'rule_action')}: {error}"
-            ) from None
+            field = self._field_at_fault(request, "rule_action")
+            raise RefusalError(422, f"{field}: {error}") from None
 
     def _field_at_fault(self, request: Any, action_field: str) -> str:
         """The first field that does not fit, where the types of all fields are right."""

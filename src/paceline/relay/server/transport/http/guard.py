@@ -150,10 +150,10 @@ def _as_bearer(header: bytes) -> bytes:
     """The header `Authorization` as gRPC has it. In HTTP Basic the token is the password, or
     without a password the user's name."""
     scheme, _, credentials = header.partition(b" ")
-    if scheme.lower() == b"bearer":
-        return b"Bearer " + credentials
+    if scheme.lower() != b"basic":
+        return b"Bearer " + credentials if scheme.lower() == b"bearer" else b""
     try:
         user, _, password = base64.b64decode(credentials).partition(b":")
     except ValueError:
         return b""
-    return b"Bearer " + (password or user) if scheme.lower() == b"basic" else b""
+    return b"Bearer " + (password or user)

@@ -98,7 +98,7 @@ def _search_result(wanted: str, found: dict[str, dict[str, Any]], several: bool)
         probability, reward = decision["probability"], decision["reward"]
         row = {"Policy": policy} if several else {}
         row |= {
-            "Time": decision["time"],
+            "Time": overview.plain_time(decision["time"]),
             "Side": decision["side"],
             "Version": overview.version_name(decision["version"]),
             "Action": json.dumps(decision["action"], ensure_ascii=False),

@@ -138,8 +138,8 @@ class _Routes:
 class _DirectRoute(APIRoute):
     """A route whose endpoint reads the request itself, and whose parameters only make the schema.
 
-    FastAPI would first make Python objects of any JSON and then check those, at several times the
-    cost of a decision. It also could not tell which policy's spaces to check them against.
+    FastAPI would first make Python objects of any JSON and then check those, which is slower. It
+    also could not tell which policy's spaces to check them against.
     """
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
