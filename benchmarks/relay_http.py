@@ -3,6 +3,7 @@
 It needs wrk. Every decision has a fresh id, 3 to 8 candidates and a rule's action, and gets its
 reward some 500 decisions later. The server has its defaults, so it also runs trials and records
 everything. The empty route is an ordinary FastAPI route that takes a GET and returns {}.
+Memory rises until the bandit's replay buffer is full, after 200,000 decisions.
 """
 
 import json
@@ -17,7 +18,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-import httpx
 import numpy as np
 import psutil
 from fastapi import FastAPI
@@ -108,17 +108,6 @@ def load_empty_route(connections: int, seconds: float) -> Load:
         return load(process.pid, address, connections, min(seconds, EMPTY_SECONDS))
 
 
-def warm_up(server: Served, address: str) -> None:
-    """Have the server load its kernels. Every decision gets its reward, or later ones would wait."""
-    with httpx.Client(base_url=f"http://{address}", trust_env=False, timeout=None) as client:
-        for number, line in enumerate(Path("visits.txt").read_text().splitlines()[:300]):
-            visit, id_ = json.loads("{" + line.partition("\t")[0]), {"id": f"warm-{number}"}
-            client.post("/v1/decide", json=id_ | visit).raise_for_status()
-            client.post("/v1/reward", json=id_ | {"reward": int(number % 7 == 0)})
-    while not server.metrics()["paceline_policy_version"]:
-        time.sleep(0.5)
-
-
 def watch(server: Served, seconds: float, rows: list[list[str]]) -> None:
     began, process = time.monotonic(), psutil.Process(server.process.pid)
     names = ("decisions_total", "steps_learned_total", "policy_version", "released_version")
@@ -135,7 +124,7 @@ def main(seconds: float, connections: int) -> None:
     write_visits(Path("visits.txt"))
     first, rows = load_empty_route(connections, seconds), []
     with serving() as (server, address):
-        warm_up(server, address)
+        server.metrics()  # this waits until the server has loaded its kernels
         watcher = threading.Thread(target=watch, args=(server, seconds, rows), daemon=True)
         watcher.start()
         served = load(server.process.pid, address, connections, seconds, decides=True)

@@ -201,8 +201,7 @@ def _compared(measured: pb.Gain, rival: str, policy: pb.PolicyStatus) -> str:
 
 
 def _rise(guardrail: pb.GuardrailStatus, field: str) -> str:
-    is_known = guardrail.HasField(field)  # type: ignore[arg-type]
-    return _interval(getattr(guardrail, field), "+") if is_known else "-"
+    return _interval(getattr(guardrail, field), "+") if guardrail.HasField(field) else "-"
 
 
 def _interval(interval: pb.Interval, sign: str = "") -> str:

@@ -135,13 +135,14 @@ def situation_of(spec: ModelSpec, step: Any) -> dict[str, Any]:
 def _body(name: str, **fields: Any) -> type[Body]:
     """Each of the `fields` is a type, or a type and a default."""
     declared: Any = {key: f if isinstance(f, tuple) else (f, ...) for key, f in fields.items()}
-    return create_model(name, __base__=Body, **declared)  # type: ignore[no-any-return]
+    return create_model(name, __base__=Body, **declared)
 
 
 def _type_of(space: Space, name: str, most_candidates: int = 0) -> Any:
     """The JSON type of a space's values. A Box's bounds are not enforced, as in training."""
     if isinstance(space, spaces.Dict):
-        keys, parts = {str(key): key for key in space.spaces}, {}
+        keys = {str(key): key for key in space.spaces}
+        parts: dict[str, Any] = {}
         for text, key in keys.items():
             part = _type_of(space[key], f"{name}_{len(parts)}", most_candidates)
             parts[text] = NotRequired[part] if key == MASK_KEY else part
@@ -159,7 +160,7 @@ def _type_of(space: Space, name: str, most_candidates: int = 0) -> Any:
         return Literal[space.labels]
     if isinstance(space, Columns):
         by_name = TypedDict(name, dict.fromkeys(space.names, Number))  # type: ignore[misc]
-        in_order = _list_of(Number, len(space.names), len(space.names))
+        in_order: Any = _list_of(Number, len(space.names), len(space.names))
         # Told which form a value has, pydantic reports the faults of that form alone.
         form = Discriminator(lambda value: _BY_NAME if isinstance(value, dict) else _IN_ORDER)
         either = Annotated[by_name, Tag(_BY_NAME)] | Annotated[in_order, Tag(_IN_ORDER)]

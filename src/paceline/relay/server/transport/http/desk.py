@@ -53,7 +53,7 @@ class Desk:
         ledger, id_ = self._ledger, request.id
         while id_ in self._batch.decisions:  # a repeat must find the first one in the ledger
             await asyncio.sleep(0)
-        choice = self._choose(request)
+        choice: Any = self._choose(request)
         earlier = ledger.earlier(id_)
         is_repeat = earlier is not None and ledger.same_request(earlier, choice)
         # The ledger also gets repeats and conflicts, which it counts.
