@@ -3,6 +3,7 @@
 import threading
 import uuid
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -166,6 +167,32 @@ def test_a_full_buffer_drops_the_oldest_decisions_and_keeps_the_rewards():
                 agent.reward(number, 0)
             rows = decisions_in(server, 5)
     assert [rows[str(number)]["reward"] for number in range(15, 20)] == [0, 0, 0, 0, 1]
+
+
+def test_rewards_wait_for_a_learner_that_is_behind_but_not_for_a_server_that_is_away(monkeypatch):
+    naps, may_learn = [], threading.Event()
+    clock = SimpleNamespace(monotonic=lambda: 0.0, sleep=naps.append)
+    monkeypatch.setattr("paceline.relay.client.brake.time", clock)
+
+    def naps_in(count):
+        naps.clear()
+        for _ in range(count):
+            agent.decide(id_ := uuid.uuid4(), OBS)
+            agent.reward(id_, 1)
+        return len(naps)
+
+    server = serve_bandit(callback=lambda row: may_learn.wait(60))
+    with server, Agent(server.address) as agent:
+        assert naps_in(200) == 0
+        until(lambda: naps_in(100) == 100 and status_of(server).queued > 1000)
+        until(lambda: not agent.status.buffered)
+        assert naps_in(20) == 20
+        assert max(naps) <= 0.01
+        may_learn.set()
+        server.close()
+        until(lambda: not agent.status.connected)
+        assert naps_in(600) == 0
+        agent.close(timeout=0)
 
 
 def test_while_the_rule_is_the_release_only_clients_with_one_may_act():

@@ -3,6 +3,7 @@
 import os
 import re
 import reprlib
+import secrets
 from collections.abc import Iterable, Mapping
 
 from paceline.errors import OptionError, PacelineError, require
@@ -20,6 +21,7 @@ NO_DEFAULT_REWARD = (
     "Decisions by id need the server's option default_reward, which a decision gets if no reward "
     "comes. Start the server with it: 0 for clicks, or a bad value for a cost such as latency."
 )
+_PROCESS = secrets.token_hex(4)  # processes in different containers often have the same id
 
 
 class RelayError(PacelineError):
@@ -36,6 +38,11 @@ class CallError(RelayError):
 
 def require_relay(purpose: str) -> None:
     require("grpc", "relay", purpose)
+
+
+def process_tag() -> str:
+    """A server's id begins with this, so that an agent can tell a server in its own process."""
+    return f"{_PROCESS}{os.getpid():08x}"
 
 
 def check_id(id_: object) -> None:

@@ -122,27 +122,29 @@ class Agent:
         self._numbers, self._seeds = itertools.count(), np.random.PCG64(seed)
         self._episodes: weakref.WeakSet[Episode] = weakref.WeakSet()
         self._lock = threading.Lock()
-        spaces, ask = (observation_space, action_space), None if rule is None else open_rule(rule)
+        spaces, rule = (observation_space, action_space), None if rule is None else open_rule(rule)
+        fallback = rule if fallback is None else fallback
         connection = Connection(address, token, tls, policy, spaces, allow_no_tls=allow_no_tls)
         # A frozen agent sends nothing, so its rule must not become the server's release.
         connection.greeting.has_rule = rule is not None and not frozen
         connection.greeting.rewards_only = bool(rewards_only or (rule is not None and frozen))
         # The server checks any spaces that are given. If they are not, and a fallback could play
         # instead, the policy must first show that it fits the program's observations.
-        player, send_buffer = (ask if fallback is None else fallback), SendBuffer(buffer_steps)
-        trusted = player is None or all(space is not None for space in spaces)
+        trusted = fallback is None or all(space is not None for space in spaces)
+        send_buffer = SendBuffer(buffer_steps)
+        outbox = Outbox(buffer_steps, send_buffer.has_news)
         try:
             self._shared = Shared(
-                PolicySource(cache, connection.greeting, trusted=trusted),
-                ask,
-                None if player is None else open_fallback(player, policy, *spaces),
-                player is not None and player is ask,
-                bool(frozen),
-                RewardWaits(await_actions, await_seconds) if await_rewards else None,
-                Scoreboard(IDLE_SECONDS + (await_seconds if await_rewards else 0)),
-                send_buffer,
-                outbox := Outbox(buffer_steps, send_buffer.has_news),
-                Brake(outbox),
+                source=PolicySource(cache, connection.greeting, trusted=trusted),
+                rule=rule,
+                fallback=None if fallback is None else open_fallback(fallback, policy, *spaces),
+                rule_is_fallback=rule is not None and fallback is rule,
+                frozen=bool(frozen),
+                waits=RewardWaits(await_actions, await_seconds) if await_rewards else None,
+                scoreboard=Scoreboard(IDLE_SECONDS + (await_seconds if await_rewards else 0)),
+                send_buffer=send_buffer,
+                outbox=outbox,
+                brake=Brake(outbox),
             )
             self._decider = Decider(self._shared, seed)
             self._uploader = Uploader(connection, self._shared)
@@ -150,7 +152,7 @@ class Agent:
         except BaseException:
             connection.close()
             raise
-        if fallback is None and self._shared.source.has_joined:
+        if fallback is rule and self._shared.source.has_joined:
             # With the server there from the start, a step that does not fit is the program's
             # mistake, and should be an error that its author sees.
             self._shared.source.trusted = True
@@ -203,7 +205,7 @@ class Agent:
     def reward(self, id: Id, reward: float, **metrics: float) -> None:
         """Give a decision its reward. Only the first reward of a decision counts.
 
-        While the server is behind, this slows down a loop that makes over 4,000 calls a second.
+        In a loop that outruns the server, such as a simulation, this sleeps for up to 10 ms.
 
         Args:
             id: The id that `decide` or `record` was given, in this process or in any other.

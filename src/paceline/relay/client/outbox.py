@@ -57,7 +57,7 @@ class Outbox:
     def __init__(self, most: int, has_news: threading.Event) -> None:
         self.parcel: Parcel | None = None  # the one under way
         self.decisions_sent = self.decisions_dropped = self.rewards_sent = self.rewards_dropped = 0
-        self.added = 0
+        self.added = 0  # decisions and rewards, ever
         self.unconfirmed = 0  # decisions and rewards, in the queues or in the parcel
         self._decisions: deque[Decision | Unweighed | Unread] = deque()
         self._rewards: deque[Reward] = deque()

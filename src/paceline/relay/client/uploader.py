@@ -16,7 +16,7 @@ from paceline.relay.throttle import Throttle
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.codec import encode_fragments
 from paceline.wire.decisions import encode_decisions, encode_rewards
-from paceline.wire.protocol import ENVELOPE_BYTES, NO_DEFAULT_REWARD, CallError
+from paceline.wire.protocol import ENVELOPE_BYTES, NO_DEFAULT_REWARD, CallError, process_tag
 
 log = logging.getLogger("paceline.agent")
 
@@ -138,6 +138,7 @@ class Uploader:
     def _note_outage(self, error: Exception) -> None:
         self.connected = False
         self._source.stop_canary()
+        self._shared.brake.release()
         kind = "lost" if _status_of(error) in PASSING else "unusable"
         if not (self._stopped.is_set() or (self.finished and kind == "lost")):
             source, player = self._source, "rule" if self._shared.rule_is_fallback else "fallback"
@@ -150,6 +151,7 @@ class Uploader:
         self._source.join(reply, in_use=in_use)
         self._caller.server, self._caller.policy = reply.server, reply.policy
         self.connected, self.finished = True, False
+        self._pace(0)
         # From now on the agent sees for itself when the rule is the release. If it has none, it
         # must still be able to join again, to deliver what it holds.
         self._connection.greeting.rewards_only |= not self._connection.greeting.has_rule
@@ -168,7 +170,7 @@ class Uploader:
             return True
         reply = self._connection.call("Exchange", request, pb.ExchangeReply)
         self._outbox.settle(taken=True)  # the reply's `intake` is only about fragments
-        self._shared.brake.hear(reply.unlearned)
+        self._pace(reply.unlearned)
         self._source.update(reply)
         self.finished = reply.intake == pb.FINISHED
         if self._upload is None or self.finished:
@@ -186,6 +188,10 @@ class Uploader:
             self._warn("old", f"dropped {reply.too_old} steps that were older than its max_lag.")
         self._settle(lost=reply.too_old + self._expired_in_flight)
         return True
+
+    def _pace(self, unlearned: int) -> None:
+        same_process = self._caller.server.startswith(process_tag())
+        self._shared.brake.hear(unlearned, same_process=same_process)
 
     def _begin_upload(self) -> None:
         """Take what waits to be sent. It keeps its sequence number, however often it is resent."""

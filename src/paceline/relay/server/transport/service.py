@@ -25,6 +25,7 @@ from paceline.wire.protocol import (
     PROTOCOL,
     CallError,
     RelayError,
+    process_tag,
 )
 
 _LONGEST_NAME = 64
@@ -35,7 +36,7 @@ class Service:
     """Takes each request as a message, and returns the reply or raises a RelayError."""
 
     def __init__(self, collector: RemoteCollector, seed: int) -> None:
-        self.collector, self._id = collector, secrets.token_hex(8)
+        self.collector, self._id = collector, process_tag() + secrets.token_hex(8)
         self.inference = {
             name: InferenceServer(
                 collector, policy, derive_seed(seed, Stream.ACTIONS, i, policy.queue.version)
@@ -103,7 +104,8 @@ class Service:
             upload = Upload(policy.name, caller.client, caller.sequence, batch)
             intake, too_old = self.collector.submit(upload)
         news = policy.releases.served.reply_fields(request.version, request.held or None)
-        waiting = 0 if self.collector.finished else max(policy.queue.steps - policy.queue.size, 0)
+        learns_all = policy.replays and not self.collector.finished
+        waiting = max(policy.queue.steps - policy.queue.size, 0) if learns_all else 0
         return pb.ExchangeReply(intake=intake, too_old=too_old, unlearned=waiting, **news)
 
     def act(self, request: pb.ActRequest) -> pb.ActReply:
