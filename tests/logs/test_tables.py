@@ -84,6 +84,7 @@ FAULTS = {
     "shifted by a comma": (CSV.replace("60.25", "60,25"), "row 2 .*more values than the header"),
     "cut off": (CSV[:-10], "row 5 .*the value is missing"),
     "not a flag": (CSV.replace("true", "2"), "row 3 .*'2' should be 0, 1, true or false"),
+    "a flag that stays on": (CSV.replace("-1,false", "-1,true"), "row 1 .*Mark only"),
     "misspelt": (CSV.replace("temp", "tmp"), "no column 'temp'.*Did you mean 'tmp'"),
     "twice": (CSV.replace("line", "temp"), "2 columns 'temp'"),
     "only a header": (CSV.splitlines()[0], "no rows"),
@@ -144,7 +145,7 @@ def test_the_last_row_of_a_cut_off_episode_is_only_an_observation():
     batch = read().transitions()
     assert batch.steps["rewards"].tolist() == [-1, -3, -2, -4]
     assert batch.heads["endings"].tolist() == [Ending.TERMINATED, Ending.TRUNCATED]
-    assert batch.finals["features"][1, 0] == 62
+    assert read().observations(batch.finals)[1] == {"temp": 62, "line": "south"}
 
 
 def test_without_episodes_each_row_is_a_decision_and_probabilities_may_be_unknown():

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -53,9 +54,7 @@ def from_table(
     """Read a file, a DataFrame or a dict of columns."""
     with database(name) as connection:
         asked = roles if roles.observation or roles.action else _KEPT_STEPS
-        table = Table(
-            connection, source, name, [n for names in vars(asked).values() for n in names]
-        )
+        table = Table(connection, source, name, list(chain(*vars(asked).values())))
         reader = _Reader(table, _completed(roles, table))
         return reader.read(observation_space, action_space)
 
@@ -76,6 +75,8 @@ def _completed(roles: Roles, table: Table) -> Roles:
 
 
 class _Reader:
+    """Turns a table's columns into a Log: first its spaces, then its steps and episodes."""
+
     def __init__(self, table: Table, roles: Roles) -> None:
         self._table = table
         self._fields: dict[str, list[Field]] = {
@@ -93,10 +94,10 @@ class _Reader:
         texts += self._text_columns("action", action_space, action_space)
         others = self._columns("reward", "terminated", "probability", "mask")
         numbers = [column for column in seen + done if column not in texts] + others
-        blanks = self._columns("episode", "probability")
-        count = table.load(numbers, [*texts, *chosen, *blanks])
-
         categories = [*texts, *chosen]
+        # A probability's text tells one that is unknown from one that is no number.
+        count = table.load(numbers, categories + self._columns("episode", "probability"))
+
         if observation_space is None:
             observation_space = table_spaces.infer_space(
                 table, fields["observation"], categories, chosen
@@ -209,7 +210,14 @@ class _Reader:
             firsts = self._table.first_rows(self._columns("episode"))
             order = np.argsort(firsts, kind="stable")
             terminated = terminated[order]
-            ends = terminated | (np.diff(firsts[order], append=-1) != 0)
+            goes_on = np.diff(firsts[order], append=-1) == 0
+            ends = terminated | ~goes_on
+            for column in self._columns("terminated"):
+                # A flag that stays on would cut an episode into single steps, unnoticed.
+                stays_on = np.empty(count, bool)
+                stays_on[order] = goes_on & terminated & np.roll(terminated, -1)
+                problem = "ends its episode, as does the next row. Mark only an episode's last row"
+                self._table.check(~stays_on, column, problem)
         ends[-1] = True
         lasts = np.flatnonzero(ends)
         if len(lasts) == count and not terminated.all():

@@ -27,13 +27,15 @@ def infer_space(
     """
     if not any(field.is_list or field.columns[0] in texts for field in fields):
         return Columns([field.name for field in fields], _unbounded(len(fields)))
-    parts: list[tuple[str, Space]] = []
+    if len(fields) == 1 and fields[0].is_list:
+        return _unbounded(len(fields[0].columns))
+    parts: dict[str, Space] = {}
     for name, columns, is_list in fields:
         if columns[0] in texts:
-            parts.append((name, categories_of(table, columns[0], columns[0] in chosen)))
+            parts[name] = categories_of(table, columns[0], columns[0] in chosen)
         else:
-            parts.append((name, _unbounded(len(columns)) if is_list else _unbounded()))
-    return parts[0][1] if len(fields) == 1 and fields[0].is_list else spaces.Dict(parts)
+            parts[name] = _unbounded(len(columns)) if is_list else _unbounded()
+    return spaces.Dict(parts)  # which sorts the keys, as a simulator's Dict does
 
 
 def infer_action_space(
@@ -43,13 +45,13 @@ def infer_action_space(
     columns = [column for field in fields for column in field.columns]
     if not any(column in texts for column in columns):
         return _observed_range(table, columns)
-    parts = [
-        (name, categories_of(table, group[0], group[0] in chosen))
-        if group[0] in texts
-        else (name, _observed_range(table, group))
-        for name, group, _ in fields
-    ]
-    return parts[0][1] if len(parts) == 1 else spaces.Dict(parts)
+    parts: dict[str, Space] = {}
+    for name, group, _ in fields:
+        if group[0] in texts:
+            parts[name] = categories_of(table, group[0], group[0] in chosen)
+        else:
+            parts[name] = _observed_range(table, group)
+    return parts[fields[0].name] if len(parts) == 1 else spaces.Dict(parts)
 
 
 def named(space: Space, fields: Sequence[Field]) -> Space:
