@@ -8,6 +8,7 @@ from paceline.errors import PacelineError
 from paceline.evaluation.play import evaluate
 from paceline.evaluation.result import Evaluation
 from paceline.logs import Log, read_log
+from paceline.offline.estimate import Estimate, estimate
 from paceline.offline.imitation import imitate
 from paceline.offline.improve import improve
 from paceline.relay.client import Agent
@@ -23,6 +24,7 @@ __all__ = [
     "Agent",
     "Algorithm",
     "CompiledEnv",
+    "Estimate",
     "Evaluation",
     "Log",
     "PacelineError",
@@ -32,6 +34,7 @@ __all__ = [
     "Server",
     "Trainer",
     "Tuning",
+    "estimate",
     "evaluate",
     "imitate",
     "improve",
