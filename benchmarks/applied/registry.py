@@ -2,6 +2,7 @@
 
 from benchmarks.applied import (
     admission,
+    autoscaling,
     battery,
     caching,
     dispatch,
@@ -18,6 +19,7 @@ TASKS: dict[str, Task] = {
     "maintenance": maintenance.TASK,
     "admission": admission.TASK,
     "routing": routing.TASK,
+    "autoscaling": autoscaling.TASK,
     "pricing": pricing.TASK,
     "dispatch": dispatch.TASK,
     "caching": caching.TASK,

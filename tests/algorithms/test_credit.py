@@ -84,6 +84,13 @@ def test_the_estimates_reach_the_known_persistence_and_error(lasts):
     assert credit.error_over_noise == pytest.approx(1 / 4, rel=0.1)
 
 
+def test_a_slow_season_does_not_lengthen_the_horizon_of_choices_in_a_task_without_endings():
+    slow = {"persistence": 400.0, "error_over_noise": 2.4}
+    assert Credit(**slow).lam_steps(reward_spacing=1) < 5
+    assert Credit(**slow, terminates=True).lam_steps(reward_spacing=1) > 15
+    assert Credit(**slow, has_controls=True).lam_steps(reward_spacing=1) > 15
+
+
 @pytest.mark.parametrize(("drift", "least", "most"), [(0.0, 0.0, 0.03), (0.5, 0.9, 1.0)])
 def test_late_gradients_lengthen_the_horizon_only_if_they_agree(drift, least, most):
     random, effects, lengthened = np.random.default_rng(0), LateEffects(), []

@@ -188,7 +188,8 @@ class Adaptation:
         """Go back to a saved `state`. An empty one forgets all that has been seen of the task."""
         self._horizon = Horizon(**state.get("horizon", {}))
         self._spacing = RewardSpacing(**state.get("rewards", {}))
-        self._credit = Credit(**state.get("credit", {}))
+        has_controls = bool(self._spec.actions.gaussians)
+        self._credit = Credit(**state.get("credit", {}) | {"has_controls": has_controls})
         self._late_effects = LateEffects(**state.get("late_effects", {}))
         self.pace = Pace(**state.get("pace", {}))
         self.search = Search(**state.get("search", {}))

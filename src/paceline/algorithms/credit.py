@@ -30,6 +30,10 @@ _GAMMA_PERSISTENCES = 2.0  # gamma's horizon in a task without an end, in units 
 # Until a critic has seen many rewards, it cannot pass one back. So lambda's horizon is at least
 # this share of the steps between two rewards.
 _LEAST_SPACING_SHARE = 0.1
+# In a task without endings, a value often lasts because of a season or a time of day, which no
+# action changes. So with discrete actions, lambda's formula takes at most this persistence. If
+# actions do have later effects, LateEffects finds them.
+_ENDLESS_PERSISTENCE = 20.0
 _NEWEST_SHARE = 0.15  # the weight of the latest update in the running means
 _PERSISTENCE_LAG = 5  # steps between the two values that are compared
 # A task counts as fully noisy where lambda's horizon is the first of these, and not at the second.
@@ -47,6 +51,7 @@ class Credit:
     persistence: float = 200.0  # steps
     error_over_noise: float = 8.0  # the critic's squared error, over the variance of a TD error
     terminates: bool = False  # whether any episode has come to an end of its own
+    has_controls: bool = False  # whether any action is continuous
 
     @property
     def gamma_steps(self) -> float:
@@ -56,7 +61,8 @@ class Credit:
 
     def lam_steps(self, reward_spacing: float) -> float:
         error_over_noise = max(self.error_over_noise - _FITTED_NOISE, 0.0)
-        steps = _LAM_FACTOR * math.sqrt(self.persistence * error_over_noise)
+        longest = math.inf if self.terminates or self.has_controls else _ENDLESS_PERSISTENCE
+        steps = _LAM_FACTOR * math.sqrt(min(self.persistence, longest) * error_over_noise)
         least = max(SHORTEST_LAM_STEPS, _LEAST_SPACING_SHARE * reward_spacing)
         return min(max(steps, least), LONGEST_LAM_STEPS)
 

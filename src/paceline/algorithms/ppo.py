@@ -109,6 +109,10 @@ class Algorithm(BaseAlgorithm[PpoOptions]):
 
     def task_defaults(self, options: PpoOptions, task: TaskTraits) -> dict[str, Any]:
         defaults = choose_defaults(task, options, whole_episodes=self.whole_episodes)
+        # The best choice often flips at a threshold, and ReLU learns such a sharp edge sooner. The
+        # copy that `imitate` makes keeps tanh: with ReLU it is too sure to explore off that edge.
+        if task.model == "mlp" and not (task.gaussians or self.whole_episodes):
+            defaults["activation"] = "relu"
         # A subclass's own advantages may be in any unit, so no fixed KL weight suits them.
         if type(self).advantages is not Algorithm.advantages:
             defaults["kl_coef"] = 0.0

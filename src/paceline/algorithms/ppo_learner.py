@@ -136,8 +136,11 @@ class PpoLearner(Learner):
             adaptation.pace.follow(metrics["KL"], metrics["Entropy"], annealing, polishing_steps)
         if warm_start and metrics["StopIter"]:
             warm_start.follow(metrics["KL"])
-        gammas = adaptation.usual_gammas(options.gamma)
-        if warm_start and has_trained_critic and falls_short(steps, gammas, options.lam):
+        if (
+            warm_start
+            and has_trained_critic
+            and falls_short(steps, adaptation.usual_gammas(options.gamma), options.lam)
+        ):
             warm_start.gentle = False
             if options.log_std_init is None:
                 widened = np.maximum(self.networks.read("log_std"), EXPLORING_LOG_STD)
