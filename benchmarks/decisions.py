@@ -28,7 +28,7 @@ FLAGS = [
     flags.flag("--seeds", "of the tasks and the servers", nargs="+", type=int, default=[0, 1, 2]),
     flags.number("--rate", float("inf"), "decisions a second, at most", float),
     flags.flag("--paused", "the rule begins by `decide`, not `record`", action="store_true"),
-    flags.flag("--only-clicks", "misses get no reward, but the default", action="store_true"),
+    flags.flag("--only-clicks", "misses get the default; give a --rate", action="store_true"),
 ]
 BY_RULE, DECISIONS, LATE, STRETCH = 10_000, 50_000, 500, 2000
 SLOW_FROM, REQUESTS, WINDOW = 20_000, 35_000, 500
@@ -54,8 +54,8 @@ class Program:
     ) -> Played:
         observations = [stream.observation(index) for index in range(len(stream))]
         actions, lines, index = np.zeros(len(stream), int), [], 0
-        if self.only_clicks:  # the wait is ten times a click's delay
-            options |= {"default_reward": 0.0, "reward_wait": 10 * late / min(self.rate, 10_000)}
+        if self.only_clicks:  # three times a click's delay, if the machine holds the rate
+            options |= {"reward_wait": 3 * late / min(self.rate, 2000)}
         rule = (lambda _: stream.rule[index]) if has_rule or self.paused else None
         with (
             serving(*stream.spaces, **options) as server,

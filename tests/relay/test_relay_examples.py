@@ -39,10 +39,11 @@ def test_the_trained_scheduler_beats_a_random_one_on_unseen_traces():
     assert 1 <= slowdowns["learned"] < 0.9 * slowdowns["random"]
 
 
-def test_the_load_balancer_goes_from_its_rule_to_a_copy_without_a_bad_stretch():
-    balancer = ROOT / "examples/load_balancer/balancer.py"
-    report = output_of(sys.executable, balancer, "--recorded", "4000", "--requests", "4000")
-    assert float(re.search(r"Worst window: (\S+)%", report)[1]) < 10
+def test_the_web_services_two_workers_report_every_decision_and_click():
+    demo = ROOT / "examples/web_service/demo.py"
+    report = output_of(sys.executable, demo, "--visitors", "500", "--out", "run")
+    assert "The last decision: {'id'" in report
+    assert "Decisions: 500 made" in report
 
 
 @pytest.mark.skipif(not shutil.which("node"), reason="needs Node.js")
