@@ -3,6 +3,7 @@ no learner may step it."""
 
 import gymnasium
 import numpy as np
+import paceline
 
 SENSORS, LENGTH = ["temp", "jacket", "feed", "setpoint"], 100
 
@@ -47,3 +48,8 @@ def plant_table(noise: float, episodes: int = 200, seed: int = 0) -> dict[str, n
     names = ["episode", *SENSORS, "valve", "reward"]
     table = dict(zip(names, np.transpose(rows), strict=True))
     return table | {"episode": table["episode"].astype(int)}
+
+
+def plant_log(noise: float, episodes: int = 200, seed: int = 0, **more: object) -> paceline.Log:
+    table = plant_table(noise, episodes, seed)
+    return paceline.read_log(table, observation=SENSORS, action="valve", episode="episode", **more)

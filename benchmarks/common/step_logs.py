@@ -40,3 +40,29 @@ def play(env: gymnasium.Env, act: Callable[..., Any], rows: int, seed: int = 0) 
     log = dict(zip(names, map(np.array, zip(*steps, strict=True)), strict=True))
     log["obs"] = log["obs"].astype(np.float32)
     return log | {"last": np.diff(log["episode"], append=-1) != 0}
+
+
+def with_noise(rule: Callable[..., Any], space: gymnasium.Space, noise: float, seed: int) -> Any:
+    """The rule as a player for `play`. `noise` is the deviation of what is added to an amount, or
+    the share of choices that are made at random."""
+    random = np.random.default_rng(seed)
+
+    def act(obs: np.ndarray, mask: np.ndarray | None) -> Any:
+        if isinstance(space, gymnasium.spaces.Box):
+            return np.clip(rule(obs) + random.normal(0, noise, space.shape), space.low, space.high)
+        if random.random() < noise:
+            return random.choice(space.n if mask is None else np.flatnonzero(mask))
+        return rule(obs)
+
+    return act
+
+
+def as_log(steps: Steps, action_space: gymnasium.Space) -> paceline.Log:
+    table, roles = {name: steps[name] for name in ("episode", "reward", "terminated")}, {}
+    for role, name in {"observation": "obs", "action": "action", "mask": "mask"}.items():
+        columns = steps[name].reshape(len(steps["reward"]), -1).T
+        roles[role] = [f"{name}_{index}" for index in range(len(columns))] or None
+        table |= dict(zip(roles[role] or (), columns, strict=True))
+    return paceline.read_log(
+        table, **roles, episode="episode", terminated="terminated", action_space=action_space
+    )

@@ -22,6 +22,7 @@ REQUIREMENTS = {
     "rllib": ("ray[rllib]==2.61.0", TORCH, *PHYSICS),
     "rltools": ("rltools[mkl]==2.2.1", "gymnasium==1.4.0", *PHYSICS),  # and a C++ compiler
     "sample-factory": ("sample-factory==2.1.1", "gymnasium==0.29.1", TORCH, *PHYSICS),
+    "d3rlpy": ("d3rlpy==2.8.1", TORCH, *PHYSICS),
 }
 
 

@@ -16,7 +16,6 @@ from typing import Any
 
 import numpy as np
 from numpy.random import Generator
-from scipy.special import softmax
 
 from paceline.algorithms.bandit import Bandit, BanditLearner
 from paceline.algorithms.base import Learner, LearnerSetup
@@ -31,7 +30,7 @@ from paceline.data.steps import Flags
 from paceline.data.weights import Weights
 from paceline.engines.base import Floats, Metrics
 from paceline.engines.categorical_gaussian import MASKED_LOGIT
-from paceline.engines.epsilon_greedy import best_actions, value_tables
+from paceline.engines.epsilon_greedy import best_actions, places_in_tables, value_tables
 
 _COPYING_STRENGTH = 100.0  # beside this, the rewards count for nothing
 _BOUNDS_FROM = 0.75  # the share of the run at which the third stage begins
@@ -39,7 +38,9 @@ _BOUND_STRENGTH = 2.0  # of the pull on each output, where a reward pulls with 1
 # A value is lowered by this many standard errors of the mean of all its action's rewards. That is
 # more than one, because the network tells situations apart and so averages fewer of them.
 _DOUBT = 3.0
-_LEAST_SHARE = 0.02  # an action is ruled out if its chance is below this share of an even one's
+# An action is ruled out where the copy's chance for it is below this share of an even chance,
+# or below a third of what it gives to all but the rarest of the actions that were taken.
+_LEAST_SHARE, _RAREST, _SAMPLE = 0.02, 0.005, 8192
 _RULED_OUT = 1.0  # how far its value then lies below the best, in standard deviations of a reward
 
 
@@ -62,9 +63,11 @@ class LoggedBanditLearner(BanditLearner):
 
     def __init__(self, algorithm: Bandit, options: DqnOptions, setup: LearnerSetup) -> None:
         super().__init__(algorithm, options, setup)
+        self._branches = setup.spec.actions.branches
         self._untrained = self.networks.read("parameters")
         self._logger: Weights | None = None  # the result of the first stage
         self._regression: Weights | None = None  # and of the second
+        self._least_chances: list[float] = []  # for each of the `value_tables`
 
     def weights(self) -> Weights:
         weights = super().weights()
@@ -73,6 +76,7 @@ class LoggedBanditLearner(BanditLearner):
     def learn(self, count: int, progress: float) -> Metrics:
         if not (self.log_hold.copying or self._logger):
             self._logger = self.weights()
+            self._least_chances = self._find_least_chances(self._logger)
             for name in ("parameters", "targets"):
                 self.networks.write(name, self._untrained)
             self.networks.restart_optimizer()
@@ -105,32 +109,39 @@ class LoggedBanditLearner(BanditLearner):
             return self.log_hold.hold(self.replay, slots)
         if not self._regression:
             return super()._hold(slots)
-        logits = self._copy.actions(self._logger, self.replay, slots)
         values = self._second_copy.actions(self._regression, self.replay, slots)
         error = math.sqrt(self.log_hold.squared_error / self.evidence.count)
-        bounds = lower_bounds(self.spec, values, logits, self.replay.records["masks"][slots], error)
-        return Hold(bounds, _BOUND_STRENGTH * values.shape[1])
+        tables = value_tables(values, self.replay.records["masks"][slots], self._branches)
+        tried = zip(tables, self._chances(self._logger, slots), self._least_chances, strict=True)
+        penalties = np.concatenate([_penalties(*parts, error) for parts in tried], axis=1)
+        values[:, -penalties.shape[1] :] -= penalties  # a joint network has its combinations last
+        return Hold(values, _BOUND_STRENGTH * values.shape[1])
+
+    def _chances(self, logger: Weights, slots: Slots) -> list[Floats]:
+        """Return the chances that the logger's copy gives, laid out as `value_tables`."""
+        from scipy.special import softmax
+
+        logits = self._copy.actions(logger, self.replay, slots)
+        tables = value_tables(logits, self.replay.records["masks"][slots], self._branches)
+        return [softmax(table, axis=1) for table in tables]
+
+    def _find_least_chances(self, logger: Weights) -> list[float]:
+        slots = self.replay.draw(_SAMPLE, 1, 0.0, self._update_generator()).slots
+        tables, actions = self._chances(logger, slots), self.replay.records["actions"][slots]
+        places = places_in_tables(actions.astype(int), self._branches, len(tables))
+        taken = (table[np.arange(_SAMPLE), at] for table, at in zip(tables, places, strict=True))
+        return [float(np.quantile(chances, _RAREST)) / 3 for chances in taken]
 
 
-def lower_bounds(
-    spec: ModelSpec, values: Floats, logits: Floats, masks: Flags, error: float
-) -> Floats:
-    """Lower a network's outputs, `values`, by how little the logger tried each action.
-
-    `logits` are the outputs of the logger's copy, and `error` is the standard error of a mean of
-    all the log's rewards. All arrays have a row for each decision.
-    """
-    penalties = []
-    tables = (value_tables(outputs, masks, spec.actions.branches) for outputs in (values, logits))
-    for table, scores in zip(*tables, strict=True):
-        chances, legal = softmax(scores, axis=1), scores > MASKED_LOGIT / 2
-        least = _LEAST_SHARE / legal.sum(axis=1, keepdims=True)
-        penalty, tried = _DOUBT * error / np.sqrt(np.maximum(chances, least)), chances >= least
-        best = np.where(tried, table - penalty, -np.inf).max(axis=1, keepdims=True)
-        penalties.append(np.where(tried, penalty, np.maximum(table - best + _RULED_OUT, 0)))
-    lowered, penalty = values.copy(), np.concatenate(penalties, axis=1)
-    lowered[:, -penalty.shape[1] :] -= penalty  # a joint network has its combinations last
-    return lowered
+def _penalties(values: Floats, chances: Floats, least_chance: float, error: float) -> Floats:
+    """Return how far to lower each of `values`, given the logger's `chances`. Both are laid out as
+    [decision, action]. `error` is the standard error of a mean of all the log's rewards."""
+    legal = (values > MASKED_LOGIT / 2).sum(axis=1, keepdims=True)
+    least = np.maximum(_LEAST_SHARE / legal, least_chance)
+    tried = chances >= np.minimum(least, chances.max(axis=1, keepdims=True))
+    doubts = _DOUBT * error / np.sqrt(np.maximum(chances, least))
+    best = np.where(tried, values - doubts, -np.inf).max(axis=1, keepdims=True)
+    return np.where(tried, doubts, np.maximum(values - best + _RULED_OUT, 0)).astype(np.float32)
 
 
 def _best_actions(spec: ModelSpec, outputs: Floats, masks: Flags) -> Floats:

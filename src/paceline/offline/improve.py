@@ -12,7 +12,7 @@ from paceline.algorithms.improvement import COPYING, Improvement
 from paceline.algorithms.logged_bandit import LoggedBandit
 from paceline.algorithms.off_policy import OffPolicy
 from paceline.algorithms.sac import Sac
-from paceline.data.model_spec import SOLE_AGENT, ModelSpec
+from paceline.data.model_spec import BUILT_IN_MODELS, SOLE_AGENT, ModelSpec
 from paceline.data.seen_episodes import SeenEpisodes
 from paceline.data.sources import Source
 from paceline.data.storage import PathLike
@@ -41,6 +41,9 @@ _FAMILIES: dict[str, type[OffPolicy]] = {"sac": Sac, "dqn": Dqn, "bandit": Logge
 _UPDATES = 50
 # By default there is a gradient step for every few rows, within these limits.
 _ROWS_A_STEP, _FEWEST_STEPS, _MOST_STEPS = 4, 8000, 50_000
+_FEW_FEATURES = 16
+# A reward reaches one step further back for every 1 / tau gradient steps, and there are few.
+_QUICK_TAU = 0.05
 
 
 def improve(log: Log | PathLike, *, callback: Callback | None = None, **options: object) -> Run:
@@ -92,11 +95,10 @@ def _with_defaults(options: Options, log: Log) -> Options:
     steps = min(max(len(log) // _ROWS_A_STEP, _FEWEST_STEPS), _MOST_STEPS)
     options = options.with_defaults(steps=steps)
     if actions.gaussians or log.episodic:
-        algo = "sac" if actions.gaussians else "dqn"
-        options = options.with_values(algo=algo).with_defaults(n_step=1)
-        options = options.with_defaults(
-            layer_norm=isinstance(options.model, str) and ":" not in options.model
-        )
+        options = options.with_values(algo="sac" if actions.gaussians else "dqn")
+        options = options.with_defaults(**_network_defaults(options, log.spec), n_step=1)
+        if actions.gaussians:
+            options = options.with_defaults(tau=_QUICK_TAU)
     else:
         options = options.with_values(algo="bandit")
     return options.with_values(
@@ -105,6 +107,14 @@ def _with_defaults(options: Options, log: Log) -> Options:
         buffer_size=len(log) + len(log.batch.heads),
         updates_per_step=1.0,
     )
+
+
+def _network_defaults(options: Options, spec: ModelSpec) -> dict[str, object]:
+    if options.model not in BUILT_IN_MODELS:
+        return {}
+    # Layer norm bounds the values far from the log (Ball et al., 2023).
+    is_small = spec.observations.features <= _FEW_FEATURES and not spec.observations.pixels
+    return {"layer_norm": True} | ({"hidden": (64, 64)} if is_small else {})
 
 
 def _collector(log: Log, spec: ModelSpec, steps_an_update: int) -> DatasetCollector:

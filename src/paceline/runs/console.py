@@ -88,7 +88,9 @@ class Console:
 def _status(row: Row, rule_return: float | None) -> str:
     loss = f"held-out loss {row['HeldOutLoss']:.3f}  " if "HeldOutLoss" in row else ""
     score = f"return {row['AverageEpRet']:,.{decimals(row['AverageEpRet'])}f}"
-    if math.isnan(row["AverageEpRet"]) and "RewardPerStep" in row:
+    if "Copying" in row:  # a run of `improve` plays no episodes
+        score = "copying the logger" if row["Copying"] else "improving on the logger"
+    elif math.isnan(row["AverageEpRet"]) and "RewardPerStep" in row:
         score = f"reward {row['RewardPerStep']:.4g} a step"
     elif rule_return is not None:
         score += f"  rule {rule_return:,.{decimals(rule_return)}f}"

@@ -106,6 +106,9 @@ def _fit(file: PolicyFile, spec: ModelSpec) -> PolicyState:
             "keys the same order and types, or copy the policy with paceline.imitate."
         )
     weights = replace(old.weights, version=0)
+    if file.seen and family_of(spec) != "bandit":
+        # Values from a log are untested, so falling short of them is no sign of a changed task.
+        weights = replace(weights, value_scale=None)
     # If the size of the global state has changed, a built-in critic is initialised anew.
     if old.spec.state_size != spec.state_size and not spec.factory:
         if not spec.is_mlp:

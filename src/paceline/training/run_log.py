@@ -140,11 +140,13 @@ class RunLog:
         if counters.acting and not counters.environment:  # one kernel did both, timed as acting
             environment = "environment"
         each = " in each actor" if self._options.actors else ""
-        summary = (
-            f"{counters.steps:,} steps in {counters.elapsed:.1f} s: {environment} and acting "
-            f"{counters.acting:.1f} s{each}, learning {counters.learning:.1f} s, waiting "
-            f"{counters.waiting:.1f} s\nSaved in {self.folder.path}"
-        )
+        summary = f"{counters.steps:,} steps in {counters.elapsed:.1f} s"
+        if counters.acting or self.state.run.judge_returns:  # else it learned from stored steps
+            summary += (
+                f": {environment} and acting {counters.acting:.1f} s{each}, learning "
+                f"{counters.learning:.1f} s, waiting {counters.waiting:.1f} s"
+            )
+        summary += f"\nSaved in {self.folder.path}"
         if counters.steps < self._options.steps:
             summary += f"\n{self.how_to_resume()}"
         return summary
