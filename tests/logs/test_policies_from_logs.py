@@ -130,5 +130,7 @@ def test_the_commands_take_a_table(capsys):
     assert main(f"improve {log} --steps 200 --out better".split()) == 0
     assert "400 single decisions" in capsys.readouterr().out
     assert paceline.load("better").act({"x": 0.5}) == 40
+    assert main(f"estimate random {log}".split()) == 0
+    assert "mean reward" in capsys.readouterr().out
     assert main(f"improve {log.partition(' --choices')[0]} --action-range 1".split()) == 1
     assert "a low and then a higher bound" in capsys.readouterr().err

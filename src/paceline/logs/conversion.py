@@ -1,7 +1,7 @@
 """A log's step records as those of another model, or as the values that they were made from."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from paceline.data.model_spec import ModelSpec
 from paceline.data.spaces import MASK_KEY, ActionLayout
+from paceline.data.spaces.candidates import has_sequence
 from paceline.data.spaces.columns import UNKNOWN, Categories, Columns, Row, is_observed
 from paceline.data.spaces.description import describe
 from paceline.data.spaces.fit import observations_differ
@@ -52,10 +53,11 @@ def raw_observations(records: Records, spec: ModelSpec) -> list[Any]:
     """Each record's observation as a value of the observation space."""
     layout, masks = spec.observations, records["masks"]
     values = {part.leaf.path: _values_of(part, records) for part in layout.parts}
-    if layout.candidates and isinstance(offers := layout.space[CANDIDATES_KEY], spaces.Sequence):
+    if has_sequence(layout.space):
         counts = masks.shape[1] - masks[:, ::-1].argmax(axis=1)  # up to the last legal row
         rows = [padded[:n] for padded, n in zip(values[CANDIDATES_KEY,], counts, strict=True)]
-        values[CANDIDATES_KEY,] = rows if offers.stack else list(map(tuple, rows))
+        stacked = cast(Any, layout.space)[CANDIDATES_KEY].stack
+        values[CANDIDATES_KEY,] = rows if stacked else list(map(tuple, rows))
         values[MASK_KEY,] = [
             mask[:n].astype(np.int8) for mask, n in zip(masks, counts, strict=True)
         ]

@@ -45,7 +45,7 @@ def mixed(numbers: Keys) -> Keys:
     numbers = numbers + np.uint64(0x9E3779B97F4A7C15)
     numbers = (numbers ^ numbers >> 30) * np.uint64(0xBF58476D1CE4E5B9)
     numbers = (numbers ^ numbers >> 27) * np.uint64(0x94D049BB133111EB)
-    return numbers ^ numbers >> 31
+    return np.asarray(numbers ^ numbers >> 31, np.uint64)
 
 
 def _names(part: Part) -> Iterator[str]:

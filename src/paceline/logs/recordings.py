@@ -67,7 +67,7 @@ class Recordings:
         """The steps of one policy. With `most`, only the newest files that hold so many."""
         if policy is None and len(self.policies) == 1:
             (policy,) = self.policies
-        if policy not in self.policies:
+        if policy is None or policy not in self.policies:
             raise OptionError(
                 f"{self._folder.path} has the policies {list(self.policies)}, "
                 + (f"and not {policy!r}." if policy else "so name one: read_log(..., policy=...).")

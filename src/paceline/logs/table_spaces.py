@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from paceline.data.spaces import MASK_KEY, actions, observations
 from paceline.data.spaces.candidates import has_sequence, padded
 from paceline.data.spaces.columns import Categories, Columns
-from paceline.data.spaces.tree import Leaf, Space, leaves
+from paceline.data.spaces.tree import Leaf, Path, Space, leaves
 from paceline.errors import FileError, OptionError
 from paceline.logs.table import Column, Field, Table, is_written_number
 
@@ -92,7 +92,7 @@ def assign(
     fields: Sequence[Field], space: Space, leaves: Sequence[Leaf], what: str
 ) -> list[list[Column]]:
     """The columns of each leaf: by name if they are a Dict's keys, and otherwise in order."""
-    by_path = {(field.name,): field.columns for field in fields}
+    by_path: dict[Path, list[Column]] = {(field.name,): field.columns for field in fields}
     if by_path.keys() == {leaf.path for leaf in leaves}:
         groups = [by_path[leaf.path] for leaf in leaves]
         if all(len(group) == leaf.size for group, leaf in zip(groups, leaves, strict=True)):
