@@ -128,7 +128,8 @@ def kills(seeds: list[int]) -> Rows:
     and one agent are killed at random moments. The server stays down for longer than the wait."""
     for seed in seeds:
         out = Path(f"kills-{seed}")
-        confirmed = [confirmed_by(name) for name in serve_through_kills(out, seed)]
+        names, counts = serve_through_kills(out, seed)
+        confirmed = [confirmed_by(name) for name in names]
         decisions, clicks = (list(itertools.chain(*ids)) for ids in zip(*confirmed, strict=True))
         table = pq.read_table(out / "episodes", columns=["id", "reward"]).to_pydict()
         times, rewards = Counter(table["id"]), dict(zip(*table.values(), strict=True))
@@ -139,12 +140,13 @@ def kills(seeds: list[int]) -> Rows:
             "Recorded twice": sum(count > 1 for count in times.values()),
             "Confirmed clicks": len(clicks),
             "Lost": sum(rewards.get(id_) != 1 for id_ in clicks),
+            "Counted as late": counts.late_rewards,
             "Invented": sum(reward != 0 and not is_clicked(id_) for id_, reward in rewards.items()),
         }
 
 
-def serve_through_kills(out: Path, seed: int) -> list[str]:
-    """Returns the names of the workers."""
+def serve_through_kills(out: Path, seed: int) -> tuple[list[str], pb.DecisionCounts]:
+    """Returns the names of the workers, and the server's last counts."""
     rng, names, address, http_address = random.Random(seed), [], free_address(), free_address()
     serve = "serve --obs-dim 4 --act-dim 3 --algo bandit --default-reward 0 --reward-wait 1 --quiet"
     serve += f" --address {address} --http-address {http_address} --out {out} --seed {seed}"
@@ -169,11 +171,11 @@ def serve_through_kills(out: Path, seed: int) -> list[str]:
         for survivor in survivors:
             survivor.wait()
         Path("stop").unlink()
-        while status_at(address).decisions.waiting:
+        while (counts := status_at(address).decisions).waiting:
             time.sleep(0.2)
         server.terminate()
         server.wait()
-    return names
+    return names, counts
 
 
 def clicks(seeds: list[int]) -> Rows:

@@ -122,6 +122,13 @@ def test_decisions_of_one_moment_from_several_agents_are_all_kept(books):
     assert books.run() == [(id_, 1) for id_ in ids]
 
 
+def test_the_time_that_the_server_takes_to_decide_is_no_part_of_the_wait(books):
+    books.ledger.add([decision("a", books.now - WAIT)], [])
+    books.run(1)
+    books.send("clicks", rewards="a")
+    assert books.run() == [("a", 1)]
+
+
 def test_a_click_that_an_agent_still_holds_is_waited_for_but_a_late_one_is_not_taken(books):
     def report():
         books.send("busy", unsent=books.now - began)

@@ -55,7 +55,7 @@ class Ledger:
         agents, alive_at = json.loads(file.notes.get("agents", "[]")), file.notes.get("alive", 0)
         self._deadlines = Deadlines(terms.reward_wait, alive_at, agents)
         self._guardrails = set(terms.guardrails)
-        self._last_unnamed = (0.0, 0)  # like a row of `senders`, for requests without a caller
+        self._last_unnamed = 0  # the key of the latest decision that came without a caller
         ((self._highest_key, self._waiting),) = file.read(
             "SELECT coalesce(max(key), 0), count(nullif(state, ?)) FROM decisions WHERE key > ?",
             *(State.CONFLICTING, self.settled),
@@ -75,7 +75,9 @@ class Ledger:
         """Store decisions and rewards, all or none. A `caller`'s request takes effect only once."""
         tags = [tag_of(one.id) for part in (decisions, rewards) for one in part]
         with self.file.lock:
-            (made, key), now = self._last_unnamed, time.time()
+            # Without a caller, the client hears of its decisions only now, so their wait begins.
+            made = now = time.time()
+            key = self._last_unnamed
             self._deadlines.notice_stall(now)
             if caller:
                 known = self.file.read("SELECT * FROM senders WHERE client = ?", caller.client)
@@ -98,7 +100,7 @@ class Ledger:
                     self.file.write("REPLACE INTO senders VALUES (?, ?, ?, ?)", *sender)
             self._waiting, self._highest_key = self._waiting + waiting, max(self._highest_key, key)
             if not caller:
-                self._last_unnamed = (min(made, now), key)
+                self._last_unnamed = key
             elif decisions:
                 self._deadlines.note_arrival(decisions[0].time, now)
 
