@@ -72,8 +72,8 @@ def thermostat(target: float, gain: float, thrift: float) -> Rule:
 TASK = Task(
     Heating,
     thermostat,
-    settings={"target": 20, "gain": 1, "thrift": 20},
-    grid={"target": (19, 19.5, 20, 20.5), "gain": (0.5, 1, 2), "thrift": (10, 20, 40)},
+    settings={"target": 21.5, "gain": 1, "thrift": 40},
+    grid={"target": (21, 21.5, 22), "gain": (0.5, 1, 2), "thrift": (20, 40, 60)},
     test=Exam(100),
     tuning=Exam(15),
 )
