@@ -96,7 +96,8 @@ def work_by_http(address: str, name: str) -> None:
             with suppress(OSError, http.client.HTTPException), closing(connection):
                 headers = {"Content-Type": "application/json"}
                 connection.request("POST", f"/v1/{route}", json.dumps(body), headers)
-                assert connection.getresponse().status < 300
+                reply = connection.getresponse()
+                assert reply.status < 300, (reply.status, reply.read())
                 return
             time.sleep(0.02)
 
