@@ -92,8 +92,8 @@ def test_a_sound_rule_action_makes_the_rule_the_release():
         assert {(answer["action"], answer["version"]) for answer in by_rule} == {(2, -1)}
         assert by_rule[0]["probability"] == pytest.approx(0.8 + 0.2 / 3, abs=0.01)
         assert web.refusal("/v1/decide", forbidden) == (422, "rule_action")
-        without = web.post("/v1/decide", json={"id": "b", "observation": [0, 0]})
-        assert (without.status_code, "rule_action" in without.text) == (422, True)
+        without = {"id": "b", "observation": [0, 0]}
+        assert web.refusal("/v1/decide", without) == (422, "rule_action")
 
 
 def test_recorded_decisions_are_stored_all_or_none(shop):

@@ -72,13 +72,13 @@ def check_reward(
         check_metric_name(name)
         if not abs(amount) <= LARGEST_NUMBER:
             raise RelayError(
-                f"metrics: {name!r} must be finite and within ±{LARGEST_NUMBER:g}, not {amount}."
+                f"The metric {name!r} must be finite and within ±{LARGEST_NUMBER:g}, not {amount}."
             )
     for name in guardrails:
         if name not in metrics:
             raise RelayError(
-                f"metrics lacks {name!r}. It is a guardrail, so every reward must give it, even "
-                "where it is 0."
+                f"The reward lacks {name!r}. That metric is a guardrail, so every reward must give "
+                "it, even where it is 0."
             )
 
 

@@ -18,7 +18,7 @@ from paceline.relay.server.intake.served_policy import ServedPolicy
 from paceline.relay.server.transport.http.bodies import Bodies, situation_of, to_json
 from paceline.relay.server.transport.http.guard import RefusalError
 from paceline.relay.server.transport.inference import InferenceServer
-from paceline.wire.protocol import NO_DEFAULT_REWARD, check_id, check_reward
+from paceline.wire.protocol import NO_DEFAULT_REWARD, CallError, check_id, check_reward
 
 _SIDE_NAMES = [side.name.lower() for side in Side]
 
@@ -123,6 +123,8 @@ class Desk:
         except EnvError as error:
             field = self._field_at_fault(request, "rule_action")
             raise RefusalError(422, f"{field}: {error}") from None
+        except CallError as error:  # the rule is the release, and the request has none
+            raise RefusalError(422, f"rule_action: {error}") from None
 
     def _field_at_fault(self, request: Any, action_field: str) -> str:
         """The first field that does not fit, where the types of all fields are right."""
