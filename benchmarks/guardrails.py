@@ -84,7 +84,7 @@ def promotions(start: Servers, by_seed: Callable[..., str]) -> Iterator[Row]:
     }
     for name, (traffic, options, most) in cases.items():
         lengths = [
-            server.decide(most, batch=1000 if most > DECISIONS else 500, until=is_promoted)
+            server.decide(most, batch=1000, until=is_promoted)
             for server in start(traffic, **options)
         ]
         yield {

@@ -18,7 +18,7 @@ from paceline.data.spaces import ActionLayout, ObservationLayout
 from paceline.data.weights import Scaling, Weights
 from paceline.engines.models import with_layers
 from paceline.relay.server.options import ServeOptions
-from paceline.relay.server.releases.decisions import Releases
+from paceline.relay.server.releases.control import Releases
 from paceline.relay.server.releases.folder import ReleaseFolder
 from paceline.relay.server.releases.served_versions import SideReturns
 from paceline.wire import relay_pb2 as pb

@@ -27,7 +27,7 @@ from relay_kit import (
 import paceline
 from paceline import Agent, PacelineError
 from paceline.cli import main
-from paceline.relay.server.releases.decisions import Releases
+from paceline.relay.server.releases.control import Releases
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.tensors import pack, unpack
 

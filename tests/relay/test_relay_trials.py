@@ -253,3 +253,8 @@ def test_a_restart_keeps_the_trial_the_shrunken_canary_and_the_figures():
     assert not restart().status().trial.gain.count  # without the guardrail, it is another trial
     (folder / "evidence.safetensors").write_bytes(b"damaged")
     assert told(restart(**GUARDED), "The trial and the figures start again")
+    (folder / "evidence.safetensors").unlink()
+    (folder / "evidence.safetensors").mkdir()
+    server.decide(500)
+    server.releases.save_evidence(now=True)
+    assert told(server, "A restart would set the trial back")

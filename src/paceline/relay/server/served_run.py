@@ -19,7 +19,7 @@ from paceline.relay.server.intake.ledger import Ledger
 from paceline.relay.server.intake.recording import Recording
 from paceline.relay.server.intake.served_policy import ServedPolicy
 from paceline.relay.server.intake.settling import Settler
-from paceline.relay.server.releases.decisions import Releases
+from paceline.relay.server.releases.control import Releases
 from paceline.relay.server.releases.folder import ReleaseFolder
 from paceline.relay.server.settings import Settings
 from paceline.relay.server.transport.grpc_port import GrpcPort

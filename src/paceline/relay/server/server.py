@@ -19,7 +19,7 @@ from paceline.training.run import Run
 from paceline.wire.protocol import RelayError
 
 if TYPE_CHECKING:  # this import needs the relay extra, and `import paceline` must work without it
-    from paceline.relay.server.releases.decisions import Releases
+    from paceline.relay.server.releases.control import Releases
 
 _SWITCH_SECONDS = 20e-6
 _switch_lock = threading.Lock()

@@ -14,7 +14,7 @@ from paceline.options import ENDLESS
 from paceline.relay.server.intake.experience_queue import ExperienceQueue, select
 from paceline.relay.server.intake.ledger import Ledger
 from paceline.relay.server.options import ServeOptions
-from paceline.relay.server.releases.decisions import Releases
+from paceline.relay.server.releases.control import Releases
 from paceline.relay.server.releases.served_versions import SideReturns
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.protocol import ENVELOPE_BYTES, LONGEST_FRAGMENT

@@ -122,8 +122,9 @@ class Trial:
         low, high = (end[REWARD] for end in tally.interval())
         return (
             f"it scored {tally.mean[REWARD]:.4g} in {tally.plays[REWARD]:,.0f} tries, against "
-            f"{tally.control_mean[REWARD]:.4g} in {tally.control_plays[REWARD]:,.0f}; the "
-            f"difference is {low:+.3g} to {high:+.3g}, at 95%"
+            f"{tally.control_mean[REWARD]:.4g} in {tally.control_plays[REWARD]:,.0f}; without the "
+            f"luck of which side got what, the difference is {tally.difference[REWARD]:+.3g} "
+            f"({low:+.3g} to {high:+.3g}, at 95%)"
         )
 
     def describe(self) -> dict[str, Any]:

@@ -212,11 +212,14 @@ class Releases:
         """Write the evidence if it has changed, and is due or wanted `now`."""
         if now or self.canary < 1:  # the count of candidates must survive a crash
             self.save()
-        with self._lock:
-            if self._evidence_changed and (now or time.monotonic() >= self._evidence_due):
-                self._evidence_due = time.monotonic() + _SECONDS_BETWEEN_SAVES
-                self._folder.write_evidence(self._judge.state(self.history))
-                self._evidence_changed = False
+        try:
+            with self._lock:
+                if self._evidence_changed and (now or time.monotonic() >= self._evidence_due):
+                    self._evidence_due = time.monotonic() + _SECONDS_BETWEEN_SAVES
+                    self._folder.write_evidence(self._judge.state(self.history))
+                    self._evidence_changed = False
+        except FileError as error:  # evidence can be gathered again, so training goes on
+            self._warn(f"A restart would set the trial back. {error}")
 
     def _snapshot(self, weights: Weights) -> Snapshot:
         return Snapshot(weights, deepcopy(self._learner.state()), self._judge.features.seen)
