@@ -131,6 +131,8 @@ def test_any_kept_version_can_be_promoted_and_others_are_refused():
         for wrong, reason in ((9, "Name one of these: 0, 3"), (-1, "not kept"), ("3", "whole")):
             with pytest.raises(PacelineError, match=reason):
                 server.promote(version=wrong)
+        with pytest.raises(PacelineError, match="write version="):
+            server.promote(3)
         server.pause()
     with serve(out="run") as server:
         assert (server.released_version, canary_of(server).share) == (2, 0)

@@ -151,7 +151,7 @@ def test_a_guardrail_holds_a_promotion_back_until_it_is_shown_to_be_kept():
     trial = server.status().trial
     assert server.released == -1
     assert trial.candidate < server.learner.version
-    assert "margin of error" in trial.waits_for
+    assert "the rise in error" in trial.waits_for
     assert 0 < trial.progress < 0.5
     assert server.decide(30_000, until=is_promoted) < 30_000
 
@@ -224,7 +224,7 @@ def test_a_feature_that_leaves_its_range_is_named_once_and_glitches_are_not(cana
     server.world = replace(server.world, features=shifted)
     server.decide(3000)
     (line,) = told(server, "Drift")
-    assert ("obs[1] was" in line, "obs[0]" in line) == (True, False)
+    assert ("obs[1] is known" in line, "obs[0]" in line) == (True, False)
     assert [drift.feature for drift in server.status().drift] == ["obs[1]"]
     server.world = replace(server.world, features=glitchy)
     server.decide(3000)

@@ -187,6 +187,8 @@ class Server:
 
     def _releases(self, policy: str | None) -> "Releases":
         self._check_process()
+        if not isinstance(policy, str | None):
+            raise OptionError(f"policy is a name, not {policy!r}. For a version, write version=.")
         if self._closed:
             raise RelayError("This server is closed. Start one on its folder to change a release.")
         return self._serving.service.find_policy(policy or "").releases

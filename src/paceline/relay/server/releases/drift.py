@@ -42,7 +42,7 @@ class Drift(NamedTuple):
 
     def __str__(self) -> str:
         return (
-            f"{self.feature} was {self.low:.4g} to {self.high:.4g}, and now "
+            f"{self.feature} is known from {self.low:.4g} to {self.high:.4g}, and now "
             f"{self.share_outside:.0%} of its values are outside that, around {self.median:.4g}"
         )
 

@@ -55,7 +55,10 @@ def _sides(
 ) -> Iterator[pb.SideStatus]:
     known, recent = {side.side: side for side in episodes}, judge.recent
     rule = served.reference.version if served.reference else RULE_VERSION
-    for side, share in zip(Side, (*served.shares(), 0.0), strict=True):
+    shares = [*served.shares(), 0.0]
+    if "latest" not in known:  # the latest version is the released one, so that plays its share
+        shares[Side.RELEASED] += shares[Side.LATEST]
+    for side, share in zip(Side, shares, strict=True):
         name = "first" if side is Side.RULE and served.reference else side.name.lower()
         status, played = known.get(name), recent["side"] == side
         if side is Side.RULE and share:
@@ -81,7 +84,7 @@ def _trial(trial: Trial, guardrails: list[str], history: History) -> pb.TrialSta
     gains, *within = trial.passed
     wanted = [] if gains else ["a clear gain in reward"]
     if unproven := [name for name, passed in zip(guardrails, within, strict=True) if not passed]:
-        wanted.append(f"proof that it stays within the margin of {' and '.join(unproven)}")
+        wanted.append(f"proof that the rise in {' and '.join(unproven)} is small enough")
     if history.paused or history.held:
         wanted.append("unpause")
     return pb.TrialStatus(
