@@ -131,7 +131,7 @@ def backend(program: Program, seed: int) -> dict[str, str]:
         "Seed": str(seed),
         "Latency before": f"{ours[before]:.0f} ms",
         "The rule's": f"{rule[before]:.0f} ms",
-        "Requests until it stays at the rule's": f"{worse[-1] + WINDOW if len(worse) else 0:,}",
+        "Requests until at most 5% above it": f"{worse[-1] + WINDOW if len(worse) else 0:,}",
         "Until the log says so": f"{told[0] - SLOW_FROM:,}" if told else "never",
         "Latency at the end": f"{ours[-1]:.0f} ms",
         "The rule's then": f"{rule[-1]:.0f} ms",
