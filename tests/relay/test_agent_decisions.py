@@ -161,10 +161,12 @@ def test_a_full_buffer_drops_the_oldest_decisions_and_keeps_the_rewards():
         for number in range(20):
             agent.decide(number, OBS)
         assert (agent.status.buffered, agent.status.dropped) == (6, 15)
-        with serve_bandit(address=address) as server:
-            until(lambda: not agent.status.buffered)
-            for number in range(15, 19):
-                agent.reward(number, 0)
+        clicks = Agent(address, rewards_only=True, timeout=0)
+        for number in range(15, 19):
+            clicks.reward(number, 0)
+        with pytest.raises(PacelineError, match="rewards only"):
+            clicks.decide("a", OBS)
+        with serve_bandit(address=address) as server, clicks:
             rows = decisions_in(server, 5)
     assert [rows[str(number)]["reward"] for number in range(15, 20)] == [0, 0, 0, 0, 1]
 

@@ -30,6 +30,7 @@ FORKED = (
     "post_fork hook, or without --preload."
 )
 CLOSED = "This agent is closed. Make a new Agent."
+_NO_POLICY = "This agent is for rewards only, and has no policy. To act, make it with rule=."
 _ENDED = (
     "This episode has ended. Begin another with agent.episode(). Rewards may follow an ending "
     "only where the Agent is made with await_rewards=True."
@@ -60,7 +61,7 @@ class Shared:
 
     def open_fallback(self) -> Choice:
         if self.fallback is None:
-            raise RelayError(NEEDS_RULE)  # in any other case, such an agent has a policy to play
+            raise RelayError(NEEDS_RULE if self.source.ready else _NO_POLICY)
         return self.fallback()
 
     def end_orphans(self) -> None:

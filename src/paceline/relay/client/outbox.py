@@ -118,7 +118,8 @@ class Outbox:
 
     def settle(self, *, taken: bool) -> None:
         """Forget the parcel, which the server has `taken`, or else never will."""
-        decisions, rewards = map(len, self.parcel or ((), ()))
+        parcel = self.parcel or Parcel([], [])
+        decisions, rewards = len(parcel.decisions), len(parcel.rewards)
         with self._lock:
             self.parcel = None
             if taken:

@@ -48,6 +48,7 @@ class Uploader:
     def start(self, seconds: float) -> None:
         """Wait up to `seconds` for the server, then start the thread that talks to it."""
         can_play_alone = self._source.ready or self._shared.fallback is not None
+        can_play_alone |= self._connection.greeting.rewards_only  # it has nothing to play
         if seconds or not can_play_alone:
             try:
                 reply = self._connection.join_within(seconds, self._source.trained_run)
@@ -128,7 +129,8 @@ class Uploader:
             return self._exchange()
         except Exception as error:  # log it and retry, since nobody would see this thread die
             if self.connected and _status_of(error) == "INVALID_ARGUMENT":
-                steps = self.in_flight + sum(map(len, self._outbox.parcel or ()))
+                decisions, rewards = self._outbox.parcel or ([], [])
+                steps = self.in_flight + len(decisions) + len(rewards)
                 self._warn("refusal", f"refused {steps} steps: {error}")
                 self._drop_upload()
             else:
