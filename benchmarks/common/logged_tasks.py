@@ -193,7 +193,7 @@ TUNING = {
     ),
 }
 
-# These had no part in the choice of any constant of `estimate`.
+# No constant of `estimate` was chosen on these logs.
 SET_ASIDE = {
     "plant, no noise": Case(Tank, _valve(1), 0, _some(_VALVES, "no noise", "gain 2", "wide open")),
     "plant, noise 20": Case(

@@ -132,7 +132,8 @@ class _PolicyChooser(Chooser):
             streams = self._random.integers(0, 2**64, count, np.uint64)
             self._sampler.sample(table, np.ones(count, bool), streams, self._deterministic)
             for own, logged in zip(spec.actions.parts, self.layout.parts, strict=True):
-                chosen, space = own.decode_batch(table.actions), logged.leaf.space
+                chosen: Any = own.decode_batch(table.actions)
+                space = logged.leaf.space
                 if isinstance(space, Columns) and isinstance(own.leaf.space, Columns):
                     chosen = dict(zip(own.leaf.space.names, chosen.T, strict=True))
                 if isinstance(space, Columns | Categories):

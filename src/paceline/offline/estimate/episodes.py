@@ -74,7 +74,7 @@ def _combine(
     assert logger.gamma is not None
     values, limits = np.array([fit.value for fit in fits]), _limits(episodes, logger.gamma)
     value = float(np.clip(np.median(values), *limits))
-    gain, count = value - logger.logged, np.count_nonzero(episodes.weights)
+    gain, count = value - logger.logged, int(np.count_nonzero(episodes.weights))
     # Three quarters of a normal distribution lie within 1.15 deviations. One wild fit is ignored.
     disagreement = np.quantile(np.abs(values - value), 0.75) / 1.15
     rewards, horizon = episodes.rewards[episodes.has_outcome], _horizon(episodes, logger.gamma)
@@ -91,9 +91,8 @@ def _combine(
 
     # Thin evidence is enough to warn against a player, but never to recommend one.
     if gain + gain_reach >= 0:
-        if logger.effective_rows < max(
-            _FEWEST_EFFECTIVE_ROWS, _LEAST_EFFECTIVE_SHARE * logger.rows
-        ):
+        needed = max(_FEWEST_EFFECTIVE_ROWS, _LEAST_EFFECTIVE_SHARE * logger.rows)
+        if logger.effective_rows < needed:
             return replace(logger, reason=_THIN.format(logger.rows, logger.effective_rows))
         spread_of_returns = np.linalg.norm(logger_luck) * math.sqrt(count)
         if disagreement > max(spread_of_returns / 2, abs(gain) / 4, abs(logger.logged) / 50):

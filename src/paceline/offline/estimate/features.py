@@ -71,7 +71,7 @@ class RandomFeatures:
         self._directions, self._offsets = directions.astype(np.float32), offsets.astype(np.float32)
 
     def standardised(self, inputs: Floats) -> Floats:
-        return (inputs - self._mean) / self._spread
+        return np.asarray((inputs - self._mean) / self._spread)
 
     def __call__(self, inputs: Floats) -> Floats:
         inputs = self.standardised(inputs)

@@ -50,7 +50,7 @@ def fit_q(
     here, there, start = basis.logged, basis(played[targets]), basis(played[asked])
     # A guess at a foreign action could upset all other values, even if the player never gets there.
     # So the player is taken to do as the logger did in such steps, and they are counted.
-    is_foreign = basis.is_foreign(there) & (discounts > 0)
+    is_foreign = basis.is_foreign(there, logged[targets]) & (discounts > 0)
     replaced = is_foreign & episodes.has_outcome[targets]
     there[replaced] = basis(logged[targets[replaced]])
     there *= -discounts[:, None].astype(np.float32)
@@ -69,7 +69,7 @@ def fit_q(
     luck += episodes.totals(visits * errors, origins)
     effective_rows = visits.sum() ** 2 / (dual @ basis.gram @ dual)
     reached = np.maximum(visits, 0) * discounts
-    foreign = episodes.weights @ basis.is_foreign(start) + reached @ is_foreign
+    foreign = episodes.weights @ basis.is_foreign(start, logged[asked]) + reached @ is_foreign
     foreign /= 1 + reached.sum()
 
     # The equations have a solution even where iterating them would diverge. It can then have the
@@ -100,7 +100,18 @@ class _Basis:
     def __call__(self, inputs: Floats) -> Floats:
         return self._features(inputs) - self._centre
 
-    def is_foreign(self, features: Floats) -> Flags:
-        """For each row, whether a fit is far less sure of it than of a typical logged one."""
-        leverages = np.einsum("rf,rf->r", features @ self.precision.astype(np.float32), features)
-        return np.asarray(leverages > _FAR * len(self.gram) / len(self.logged))
+    def is_foreign(self, features: Floats, logged: Floats) -> Flags:
+        """For each step, whether a fit is far less sure of the player's action than it usually is.
+
+        A rare observation alone is not foreign. So the fit must also be less sure than it is with
+        the logger's action in that step, whose inputs are `logged`.
+        """
+        variances = self._variances(features)
+        is_far = np.asarray(variances > _FAR * len(self.gram) / len(self.logged))
+        is_far[is_far] = variances[is_far] > 2 * self._variances(self(logged[is_far]))
+        return is_far
+
+    def _variances(self, features: Floats) -> Floats:
+        """The variance of the prediction for each row, in units of one row's noise."""
+        scaled = features @ self.precision.astype(np.float32)
+        return np.asarray(np.einsum("rf,rf->r", scaled, features))
