@@ -12,7 +12,7 @@ from toys import Bandit, Toy, column, saved_arrays, timeless, train
 
 import paceline
 from paceline.algorithms import bandit
-from paceline.algorithms.change_points import find_change, is_biased, span_to_check
+from paceline.algorithms.change_points import Look, find_change, span_to_check
 from paceline.algorithms.hold import Hold
 from paceline.data.seeds import random_states
 from paceline.data.storage import read_tree
@@ -192,23 +192,35 @@ def test_a_backend_is_avoided_while_it_is_slow_and_taken_again_afterwards(capsys
     assert capsys.readouterr().err.count("The rewards have changed") >= 2
 
 
+def change_in(errors, gaps=None, has_past=False):
+    """The decisions take four actions in turn."""
+    actions = np.arange(len(errors))[:, None] % 4
+    look = Look(errors, np.zeros(len(errors)) if gaps is None else gaps, actions)
+    return find_change(look, 1, has_past=has_past)
+
+
 def test_only_a_lasting_shift_of_the_errors_is_a_change():
-    random, gaps = np.random.default_rng(0), np.zeros(2000, np.float32)
+    random, times = np.random.default_rng(0), np.arange(2000)
     for errors in (random.normal(size=2000), (random.random(2000) < 0.01) * 10 - 0.1):
-        assert find_change(errors, gaps, 1) is None
-        assert not is_biased(errors, 1)
-        assert find_change(errors - 1000 * (np.arange(2000) == 1990), gaps, 1) is None
-        assert find_change(errors - 2 * (np.arange(2000) >= 1900), gaps, 1) in range(1895, 1906)
-        assert is_biased(errors + 0.5, 1)
+        assert change_in(errors, has_past=True) is None
+        assert change_in(errors - 1000 * (times == 1990)) is None
+        assert change_in(errors - 2 * (times >= 1900)) in range(1895, 1906)
+        assert [change_in(errors + 2, has_past=past) for past in (False, True)] == [None, 0]
+
+
+def test_a_small_shift_is_a_change_only_if_it_differs_between_actions():
+    errors, times = np.random.default_rng(0).normal(size=2000), np.arange(2000)
+    assert change_in(errors - 0.5 * (times >= 1000)) is None
+    assert change_in(errors - 1.0 * (times >= 1000) * (times % 2)) in range(950, 1050)
 
 
 def test_a_few_good_tries_of_an_avoided_action_are_a_change_unless_it_always_had_them():
     errors, gaps = np.random.default_rng(0).normal(size=8000), np.zeros(8000)
     gaps[::100] = 5
     errors[7000::100] += 5
-    assert find_change(errors, gaps, 1) == 7000
+    assert change_in(errors, gaps) == 7000
     errors[:7000:100] += 5
-    assert find_change(errors, gaps, 1) is None
+    assert change_in(errors, gaps) is None
 
 
 def test_longer_looks_are_rarer():
@@ -217,8 +229,8 @@ def test_longer_looks_are_rarer():
 
 
 def test_a_resumed_run_ends_as_an_unbroken_one_even_across_a_change(monkeypatch):
-    def change_once(errors, gaps, noise):
-        return 100 if len(errors) == 256 else None
+    def change_once(look, noise, has_past):
+        return 100 if len(look.errors) == 256 else None
 
     monkeypatch.setattr(bandit, "find_change", change_once)
     first = fit(Choice, steps=128)

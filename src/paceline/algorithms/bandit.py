@@ -16,7 +16,7 @@ import numpy as np
 from numpy.random import Generator
 
 from paceline.algorithms.base import Learner, LearnerSetup, TaskTraits
-from paceline.algorithms.change_points import find_change, is_biased, span_to_check
+from paceline.algorithms.change_points import Look, find_change, span_to_check
 from paceline.algorithms.dqn import DqnOptions
 from paceline.algorithms.hold import Hold
 from paceline.algorithms.off_policy import (
@@ -52,12 +52,14 @@ _SHARPNESS, _CANDIDATES_SHARPNESS = 5.0, 30.0
 _USUAL_MEMORY = 200_000  # decisions
 # Before this many decisions, each gets more gradient steps: up to _MOST_EFFORT times as many.
 _EARLY_DECISIONS, _MOST_EFFORT = 4000, 8.0
-_STEPS_BETWEEN_DECAYS = 16
+_STEPS_BETWEEN_DECAYS, _FEWEST_DECAY_STEPS = 16, 200
+_HEAVY_TAILS = 30.0  # a kurtosis. It is about that of clicks on one decision in thirty.
 # The published weights are an average over this many passes, and at most this many gradient steps.
 _AVERAGED_PASSES, _MOST_AVERAGED_STEPS = 2.0, 500
 # On a server an update takes at most this many gradient steps, so that versions keep coming. If it
 # falls further behind than the second number, it skips steps, but remembers every decision.
 _MOST_STEPS_AT_ONCE, _MOST_OWED_STEPS = 250, 2000
+_ENOUGH_TO_RESTART = 1000  # decisions since a change, from which a new network can learn
 _STEPS_AFTER_CHANGE, _MOST_STEPS_ON_LOG = 300, 10_000
 # A policy from `init_from` counts for at most this many decisions, and a cloned one for fewer.
 _MOST_INHERITED, _CLONED_DECISIONS = 20_000, 1000
@@ -79,7 +81,7 @@ class Bandit(OffPolicy[DqnOptions]):
         *("gamma", "n_step", "tau"),
     )
     columns = ("GradSteps", "ReplaySize", CHANGES)
-    imitated_exploration = ("sharpness", 300.0)
+    imitated_exploration = ("sharpness", 300.0)  # under 1% for each action that is not the rule's
 
     def check_model(self, spec: ModelSpec) -> None:
         super().check_model(spec)
@@ -176,8 +178,9 @@ class Evidence:
         by heart and think the action safe elsewhere, so the decay stays strong.
         """
         kurtosis = self.fourth_moment / (self.variance**2 or 1.0)
-        telling = self.decisions * 30 / max(kurtosis, 30)
-        return min(max(0.6 * telling, 200), 1200 + self.decisions / 32)
+        effective_decisions = self.decisions * _HEAVY_TAILS / max(kurtosis, _HEAVY_TAILS)
+        quick_growth, slow_growth = 0.6 * effective_decisions, 1200 + self.decisions / 32
+        return max(min(quick_growth, slow_growth), _FEWEST_DECAY_STEPS)
 
 
 class BanditLearner(ReplayLearner[DqnOptions]):
@@ -187,9 +190,10 @@ class BanditLearner(ReplayLearner[DqnOptions]):
         self.evidence = Evidence.behind(setup.spec, setup.initial) if setup.initial else Evidence()
         self.changes = 0
         self._checked = 0  # `tally.steps` at the last look for a change
+        self._untrained = setup.engine.networks.read("parameters")
         super().__init__(algorithm, options, setup)
         table = setup.spec.layers
-        self._decays = np.zeros(len(self.networks.read("parameters")), np.float32)  # 1 or 0
+        self._decays = np.zeros_like(self._untrained)  # 1 for each weight that decays
         for layer in table.rows:
             if layer.kind == DENSE and layer.offset < table.actor.stop:
                 self._decays[layer.offset : layer.offset + math.prod(layer.shape)] = 1
@@ -223,9 +227,21 @@ class BanditLearner(ReplayLearner[DqnOptions]):
         self._check_finite("Lower lr.")
         return metrics
 
+    def restart_networks(self) -> None:
+        for name in ("parameters", "targets"):
+            self.networks.write(name, self._untrained)
+        self.networks.restart_optimizer()
+
     def leave_task(self) -> None:
         self.evidence, self._checked = Evidence(), 0
         super().leave_task()
+
+    def forget_steps_after(self, state: dict[str, Any]) -> None:
+        """The decisions behind `state` may be forgotten by now. Its weights then stand for them."""
+        super().forget_steps_after(state)
+        evidence, held = self.evidence, len(self.replay)
+        lost, evidence.count = max(evidence.count - held, 0), min(evidence.count, held)
+        evidence.inherited = min(evidence.inherited + lost, _MOST_INHERITED)
 
     def weights(self) -> Weights:
         latest, averaged = super().weights(), self.networks.read("targets")
@@ -294,7 +310,7 @@ class BanditLearner(ReplayLearner[DqnOptions]):
         return Hold(self._copy.actions(self._origin, self.replay, slots), strength)
 
     def _ease(self, batch: SampleBatch, gradient_steps: int) -> None:
-        if self.tally.steps > _OUTGROWN * self.evidence.inherited:
+        if self.evidence.count >= min(_OUTGROWN * self.evidence.inherited, self.replay.capacity):
             self._origin, self.evidence.inherited = None, 0.0
 
     def _forget_if_changed(self, noise: float) -> bool:
@@ -302,24 +318,22 @@ class BanditLearner(ReplayLearner[DqnOptions]):
         span, self._checked = span_to_check(self._checked, self.tally.steps), self.tally.steps
         if not len(slots := self.replay.latest(span)):
             return False
-        errors, gaps = self._errors_and_gaps(slots)
-        change = find_change(errors, gaps, noise)
-        if change is None:
-            # The change may lie further back: in earlier decisions, or before `init_from`.
-            values_inherited = self._origin and self._origin.value_scale
-            is_cloned = self._origin and not values_inherited
-            has_past = values_inherited or len(slots) < len(self.replay)
-            if is_cloned or not (has_past and is_biased(errors, noise)):
-                return False
+        # A cloned policy's outputs are not yet values, so their bias is no sign of a change.
+        has_past = bool(self._origin.value_scale) if self._origin else len(slots) < len(self.replay)
+        if (change := find_change(self._look_at(slots), noise, has_past=has_past)) is None:
+            return False
         kept = slots[change:]
         self.replay.keep_latest(len(kept))
         self.evidence, self._origin, self.changes = Evidence(), None, self.changes + 1
         self.evidence.add(self._freaks.cap(self.replay.records["rewards"][kept]), len(kept))
-        self.networks.restart_optimizer()  # the memory of large errors would slow the next steps
+        self.networks.restart_optimizer()  # its memory of large errors would slow the next steps
+        # The old weights would keep their low opinion of a recovered action. But after a sudden
+        # change, they are all that is known of the other actions.
+        if len(kept) >= _ENOUGH_TO_RESTART:
+            self.restart_networks()
         return True
 
-    def _errors_and_gaps(self, slots: Slots) -> tuple[Floats, Floats]:
-        """Return each decision's reward minus its value, and the best value minus its value."""
+    def _look_at(self, slots: Slots) -> Look:
         records, branches = self.replay.records, self.spec.actions.branches
         outputs = self._copy.actions(self.weights(), self.replay, slots)
         tables = value_tables(outputs, records["masks"][slots], branches)
@@ -327,7 +341,8 @@ class BanditLearner(ReplayLearner[DqnOptions]):
         rows = np.arange(len(slots))
         values = np.sum([t[rows, taken] for t, taken in zip(tables, places, strict=True)], axis=0)
         best = np.sum([table.max(axis=1) for table in tables], axis=0)
-        return self._standardized(records["rewards"][slots]) - values, best - values
+        errors = self._standardized(records["rewards"][slots]) - values
+        return Look(errors, best - values, records["actions"][slots])
 
 
 class BanditLoss(NamedTuple):

@@ -4,6 +4,9 @@ One model values all the decisions that are looked at, and earlier ones are comp
 ones. So the model's own faults are on both sides, and so are rare disasters.
 """
 
+import math
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -16,6 +19,7 @@ Scores = NDArray[np.float64]  # for each decision, the log-likelihood ratio of a
 # the longest. So a large change is seen soon, and a small one later, at a fixed cost a decision.
 _PERIODS_SEEN, _SHORTEST_PERIOD, _LONGEST_PERIOD = 8, 128, 2048
 _CLEAR = 18.0  # the score of a change: six standard errors, since very many moments are tried
+_CLEARLY_UNEQUAL = 6.0  # likewise, in standard deviations of a chi-squared statistic
 _FEWEST = 10  # decisions on each side of a shift. The mean of fewer is far from normal.
 # The smallest shift and the smallest bias that are worth forgetting for, in the errors' deviations.
 _LEAST_SHIFT, _LEAST_BIAS = 0.1, 0.3
@@ -24,6 +28,14 @@ _LEAST_NOISE = 0.01  # a floor under the errors' variance, which a perfect fit w
 # recovered if successes were rare, and their rate has risen by _LEAST_RISE.
 _MOST_OF_GAP, _RARE, _LEAST_RISE = 0.75, 0.15, 0.25
 _GAP_SHARES = (0.5, 0.25, 0.125)  # of the largest gap: the least gap in each group of tries
+
+
+class Look(NamedTuple):
+    """Some decisions, oldest first. Errors and gaps are in the rewards' standard deviations."""
+
+    errors: Floats  # the reward minus the value of the action
+    gaps: Floats  # the best value minus the value of the action
+    actions: Floats  # [decision, branch]
 
 
 def span_to_check(before: int, after: int) -> int:
@@ -35,27 +47,44 @@ def span_to_check(before: int, after: int) -> int:
     return _PERIODS_SEEN * min(period, _LONGEST_PERIOD)
 
 
-def find_change(errors: Floats, gaps: Floats, noise: float) -> int | None:
+def find_change(look: Look, noise: float, *, has_past: bool) -> int | None:
     """Return the index of the first decision after a change, or None if there was none.
 
     Args:
-        errors: Each decision's reward minus its value, oldest first, in the rewards' deviations.
-        gaps: How far the value of each decision's action lies below the best.
+        look: The latest decisions.
         noise: The errors' variance over a longer time, which may hold disasters that these lack.
+        has_past: Whether the model has learned from earlier decisions too. If it is biased on all
+            of these, the change then came before them, and the result is 0.
     """
-    scores = _shift_scores(errors, max(noise, _LEAST_NOISE))
+    errors, gaps, noise = look.errors, look.gaps, max(noise, _LEAST_NOISE)
+    shifts = _shift_scores(errors, noise)
+    if shifts.max() > _CLEAR and _may_change_choices(look, int(shifts.argmax()), noise):
+        return int(shifts.argmax())
     # The few tries of an avoided action would drown among all decisions, so they are tested apart.
     for share in _GAP_SHARES:
         tries = np.flatnonzero(gaps > share * gaps.max())
-        recoveries = _rise_scores(errors[tries] > _MOST_OF_GAP * gaps[tries])
-        scores[tries] = np.maximum(scores[tries], recoveries)
-    return int(scores.argmax()) if scores.max() > _CLEAR else None
+        rises = _rise_scores(errors[tries] > _MOST_OF_GAP * gaps[tries])
+        if rises.max(initial=0) > _CLEAR:
+            return int(tries[rises.argmax()])
+    squared_bias = float(errors.mean()) ** 2 / max(float(errors.var()), noise)
+    is_biased = squared_bias > _LEAST_BIAS**2 and squared_bias * len(errors) / 2 > _CLEAR
+    return 0 if has_past and is_biased and _may_change_choices(look, 0, noise) else None
 
 
-def is_biased(errors: Floats, noise: float) -> bool:
-    """Whether the model is clearly wrong on average. The arguments are as in `find_change`."""
-    squared_bias = float(errors.mean()) ** 2 / max(float(errors.var()), noise, _LEAST_NOISE)
-    return squared_bias > _LEAST_BIAS**2 and squared_bias * len(errors) / 2 > _CLEAR
+def _may_change_choices(look: Look, first: int, noise: float) -> bool:
+    """Whether the errors from `first` on are larger than the noise, or differ between actions.
+
+    A swing that moves all rewards alike, as the time of day does, is no reason to forget.
+    """
+    errors = look.errors[first:]
+    if errors.mean() ** 2 > noise:
+        return True
+    # An analysis of variance, in which an action's tries and its uses as the best are two groups.
+    kinds = np.column_stack([look.actions[first:], look.gaps[first:] > 0])
+    groups = np.unique(kinds, axis=0, return_inverse=True)[1].ravel()
+    sums, counts = np.bincount(groups, errors - errors.mean()), np.bincount(groups)
+    chi_squared, freedom = (sums**2 / counts).sum() / max(errors.var(), noise), len(counts) - 1
+    return bool(chi_squared > freedom + _CLEARLY_UNEQUAL * math.sqrt(2 * freedom) + 1)
 
 
 def _shift_scores(errors: Floats, noise: float) -> Scores:
