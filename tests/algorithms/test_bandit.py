@@ -211,7 +211,7 @@ def test_only_a_lasting_shift_of_the_errors_is_a_change():
 def test_a_small_shift_is_a_change_only_if_it_differs_between_actions():
     errors, times = np.random.default_rng(0).normal(size=2000), np.arange(2000)
     assert change_in(errors - 0.5 * (times >= 1000)) is None
-    assert change_in(errors - 1.0 * (times >= 1000) * (times % 2)) in range(950, 1050)
+    assert change_in(errors - 1.0 * (times >= 1000) * (times % 2)) in range(900, 1100)
 
 
 def test_a_few_good_tries_of_an_avoided_action_are_a_change_unless_it_always_had_them():

@@ -72,12 +72,12 @@ def find_change(look: Look, noise: float, *, has_past: bool) -> int | None:
 
 
 def _may_change_choices(look: Look, first: int, noise: float) -> bool:
-    """Whether the errors from `first` on are larger than the noise, or differ between actions.
+    """Whether the errors from `first` on are as large as the noise, or differ between actions.
 
     A swing that moves all rewards alike, as the time of day does, is no reason to forget.
     """
     errors = look.errors[first:]
-    if errors.mean() ** 2 > noise:
+    if errors.mean() ** 2 > noise / 2:  # half, as `noise` may consist of these very errors
         return True
     # An analysis of variance, in which an action's tries and its uses as the best are two groups.
     kinds = np.column_stack([look.actions[first:], look.gaps[first:] > 0])
