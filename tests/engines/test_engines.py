@@ -312,9 +312,9 @@ def test_tiles_follow_the_instruction_set():
     ("tiles", "settings"),
     [
         ("avx2", {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}),
-        ("generic", {"NUMBA_CPU_NAME": "generic"}),
+        pytest.param("generic", {"NUMBA_CPU_NAME": "generic"}, marks=pytest.mark.slow),
         ("avx512", {"PACELINE_TILES": "avx512"}),
-        ("neon", {"PACELINE_TILES": "neon"}),
+        pytest.param("neon", {"PACELINE_TILES": "neon"}, marks=pytest.mark.slow),
     ],
 )
 def test_other_processors(tiles, settings):
