@@ -20,12 +20,13 @@ HEAD = """\
 All of these are attributes of `paceline`, but for `Episode`, which `Agent.episode` returns. Nothing
 else in the package is public. `**options` are in [Options](options.md).
 """
-# Classes of which only these members, the ones that a subclass replaces, are public.
+# Classes of which only these members are public. For Algorithm, a subclass replaces them.
 MEMBERS = {
     "Algorithm": (
         *("advantages", "policy_loss", "value_loss", "metrics"),
         *("after_update", "save_state", "load_state"),
-    )
+    ),
+    "Log": ("observation_space", "action_space", "episodic", "masked"),
 }
 # A Google-style section: its title, then lines that are indented or blank.
 SECTION = re.compile(r"^(Args|Attributes|Returns|Yields|Raises):\n((?:(?: +.*)?(?:\n|\Z))+)", re.M)

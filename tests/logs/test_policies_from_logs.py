@@ -59,9 +59,31 @@ def test_amounts_keep_their_units_in_a_simulator_with_wider_bounds():
     assert paceline.evaluate(policy, Valve, 2).mean_return == pytest.approx(valve)
     with pytest.raises(paceline.PacelineError, match="lacks the column 'b'"):
         policy.act({"a": 0.5})
+    assert policy.act(pd.Series([0.5, 0])) == valve
+    with pytest.raises(paceline.PacelineError, match="lacks the column 'b'"):
+        policy.act(pd.Series({"B": 0, "a": 0.5}))
     narrow = type("Narrow", (Valve,), {"action_space": Box(0, 1, (1,))})
     with pytest.raises(paceline.PacelineError, match="beyond the bounds"):
         paceline.evaluate(policy, narrow, 2)
+
+
+def test_a_guess_at_how_a_simulator_numbers_text_is_announced(recwarn):
+    class Gate(Valve):
+        action_space = Discrete(2)
+
+        def step(self, action):
+            return super().step([action])
+
+    def earned(**space):
+        table = {"a": [0.5, 0.5, -1], "b": [0, 0, 0], "gate": ["open", "open", "shut"]}
+        log = paceline.read_log(table, observation=["a", "b"], action="gate", **space)
+        policy = paceline.imitate(log, steps=3000, quiet=True).policy
+        return paceline.evaluate(policy, Gate, 2).mean_return
+
+    assert earned(action_space=["shut", "open"]) == 1
+    assert not [warning for warning in recwarn if "alphabetical" in str(warning.message)]
+    with pytest.warns(UserWarning, match="alphabetical order.*'open', 'shut'"):
+        assert earned() == 0
 
 
 def test_rows_are_matched_to_another_model_by_name():

@@ -26,6 +26,12 @@ batch,temp,line,valve,reward,done
 ROLES = {"observation": ["temp", "line"], "action": "valve", "episode": "batch"}
 
 
+def with_notes(second, third):
+    """The sample, with an unused column that has these values in its second and third rows."""
+    rows = zip(CSV.splitlines(), ("note", "ok", second, third, "ok", "ok"), strict=True)
+    return "".join(f"{row},{note}\n" for row, note in rows)
+
+
 def read(text=CSV, name="log.csv", **roles):
     Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
     return paceline.read_log(name, **{**ROLES, "terminated": "done", **roles})
@@ -53,6 +59,9 @@ SAVED = {
     "empty rows": CSV.replace("\n7,51", "\n\n,,,,,\n7,51") + "\n\n",
     "capitals and spaces": CSV.replace("temp", " TEMP").replace(",n", ", n").replace("ue", "UE"),
     "two kinds of line end": CSV.replace("\n", "\r\n", 2),
+    "a note of several lines": with_notes(
+        '"Checked, cleaned, oiled,\nthen, at 3, 4, 5, 6, left"', "ok"
+    ),
     "other spellings": CSV.replace("-", "\u2212").replace("ü", "u\u0308"),
 }
 
@@ -85,6 +94,10 @@ FAULTS = {
     "cut off": (CSV[:-10], "row 5 .*the value is missing"),
     "not a flag": (CSV.replace("true", "2"), "row 3 .*'2' should be 0, 1, true or false"),
     "a flag that stays on": (CSV.replace("-1,false", "-1,true"), "row 1 .*Mark only"),
+    "newest first": ("\n".join([CSV.split()[0], *CSV.split()[:0:-1]]), "row 3 .*oldest first"),
+    "ditto marks": (with_notes('"', '"'), "row 2 .*quote .* is not closed"),
+    "two open quotes": (with_notes('"hot', '"cold'), "row 2 .*quote .* is not closed"),
+    "one open quote": (with_notes('"hot', "ok"), "quote"),
     "misspelt": (CSV.replace("temp", "tmp"), "no column 'temp'.*Did you mean 'tmp'"),
     "twice": (CSV.replace("line", "temp"), "2 columns 'temp'"),
     "only a header": (CSV.splitlines()[0], "no rows"),

@@ -13,7 +13,7 @@ from paceline.data.model_spec import OWN_MODEL, ModelSpec
 from paceline.data.seen_episodes import SeenEpisodes
 from paceline.data.spaces import ActionLayout
 from paceline.data.spaces.candidates import has_sequence
-from paceline.data.spaces.fit import spaces_to_keep
+from paceline.data.spaces.fit import spaces_to_keep, warn_of_guessed_order
 from paceline.data.spaces.tree import Space
 from paceline.data.storage import read_tree, reading, write_tree
 from paceline.data.weights import Weights
@@ -94,6 +94,8 @@ class PolicyFile:
         unpadded = has_sequence(observations) and not has_sequence(policy.spec.observations.space)
         spec = policy.spec.fitted(observations, actions, owner)
         trained = policy.spec.observations.space, policy.spec.actions.space
+        for own, offered in zip(trained, (observations, actions), strict=True):
+            warn_of_guessed_order(own, offered, owner)
         _, kept = spaces_to_keep(trained, (observations, actions))
         spec = replace(spec, actions=ActionLayout(kept))
         return replace(policy, spec=spec, masked=policy.masked and not unpadded)

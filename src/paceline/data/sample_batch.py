@@ -145,10 +145,14 @@ class SampleBatch:
 
     def select(self, trajectories: NDArray[np.intp]) -> "SampleBatch":
         """A copy of the trajectories with these indices, in this order."""
-        heads = self.heads[trajectories]
-        shifts = self.stops[trajectories] - np.cumsum(heads["lengths"])
-        places = np.arange(heads["lengths"].sum()) + np.repeat(shifts, heads["lengths"])
-        return SampleBatch(take(self.steps, places), heads, take(self.finals, trajectories))
+        steps = take(self.steps, self.places_of(trajectories))
+        return SampleBatch(steps, self.heads[trajectories], take(self.finals, trajectories))
+
+    def places_of(self, trajectories: NDArray[np.intp]) -> NDArray[np.intp]:
+        """The indices in `steps` of these trajectories' steps, in this order."""
+        lengths = self.heads["lengths"][trajectories]
+        shifts = self.stops[trajectories] - np.cumsum(lengths)
+        return np.asarray(np.arange(lengths.sum()) + np.repeat(shifts, lengths))
 
     def cut(self, longest: int) -> "SampleBatch":
         """The same steps, as terminated trajectories of at most `longest` steps."""

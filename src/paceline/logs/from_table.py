@@ -13,7 +13,7 @@ from paceline.data.sample_batch import HEAD, Ending, SampleBatch, take
 from paceline.data.sources import Source
 from paceline.data.spaces import ActionLayout, observations
 from paceline.data.spaces.tree import Space
-from paceline.data.steps import Records
+from paceline.data.steps import Flags, Records
 from paceline.errors import FileError, OptionError
 from paceline.logs import table_spaces
 from paceline.logs.log import Log, log_spec
@@ -174,7 +174,7 @@ class _Reader:
             steps["rewards"] = table.numbers(column)
         return steps
 
-    def _write_masks(self, layout: ActionLayout, masks: NDArray[np.bool_]) -> None:
+    def _write_masks(self, layout: ActionLayout, masks: Flags) -> None:
         masks[:], columns = True, self._columns("mask")
         if columns and len(columns) != layout.logits:
             raise OptionError(
@@ -184,7 +184,7 @@ class _Reader:
         for choice, column in enumerate(columns):
             masks[:, choice] = self._flags(column)
 
-    def _flags(self, column: Column) -> NDArray[np.bool_]:
+    def _flags(self, column: Column) -> Flags:
         values = self._table.numbers(column)
         self._table.check(np.isin(values, (0, 1)), column, "should be 0, 1, true or false")
         return np.asarray(values == 1)
@@ -212,12 +212,7 @@ class _Reader:
             terminated = terminated[order]
             goes_on = np.diff(firsts[order], append=-1) == 0
             ends = terminated | ~goes_on
-            for column in self._columns("terminated"):
-                # A flag that stays on would cut an episode into single steps, unnoticed.
-                stays_on = np.empty(count, bool)
-                stays_on[order] = goes_on & terminated & np.roll(terminated, -1)
-                problem = "ends its episode, as does the next row. Mark only an episode's last row"
-                self._table.check(~stays_on, column, problem)
+            self._check_terminations(terminated, goes_on, order)
         ends[-1] = True
         lasts = np.flatnonzero(ends)
         if len(lasts) == count and not terminated.all():
@@ -230,10 +225,27 @@ class _Reader:
         heads["endings"] = np.where(terminated[lasts], Ending.TERMINATED, Ending.OPEN)
         return order, heads
 
+    def _check_terminations(
+        self, terminated: Flags, goes_on: Flags, order: NDArray[np.intp]
+    ) -> None:
+        """Refuse two mistakes that would cut episodes up unnoticed. The flags are in `order`, and
+        `goes_on` tells whether the next row has the same `episode`."""
+        early = terminated & goes_on
+        only_first_rows_end = not (terminated & np.roll(goes_on, 1)).any()
+        faults = {
+            "as does the next row. Mark only an episode's last row": early
+            & np.roll(terminated, -1),
+            "but is its first row. Sort the rows by time, oldest first": early
+            & only_first_rows_end,
+        }
+        for column in self._columns("terminated"):
+            for problem, faulty in faults.items():
+                good = np.empty_like(faulty)
+                good[order] = ~faulty
+                self._table.check(good, column, f"ends its episode, {problem}")
 
-def _needed(
-    spec: ModelSpec, part: observations.Part, masks: NDArray[np.bool_], element: int
-) -> Any:
+
+def _needed(spec: ModelSpec, part: observations.Part, masks: Flags, element: int) -> Any:
     """The rows that need a value for this element: all, but for a candidate that is not legal."""
     if spec.scores_rows and part is spec.observations.parts[-1]:
         return masks[:, element // spec.candidate_rows.width]

@@ -4,15 +4,13 @@ import hashlib
 from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
 from paceline.data.model_spec import ModelSpec
 from paceline.data.sample_batch import SampleBatch, take
+from paceline.data.seen_episodes import Keys
 from paceline.data.spaces.columns import Categories, Columns
 from paceline.data.spaces.observations import Part
 from paceline.data.spaces.tree import name_of
-
-Keys = NDArray[np.uint64]
 
 
 def episode_keys(batch: SampleBatch, stored: ModelSpec, reader: ModelSpec) -> Keys:

@@ -12,11 +12,12 @@ from numpy.typing import ArrayLike, NDArray
 from paceline.acting.players import spec_for_players
 from paceline.data.model_spec import SOLE_AGENT, ModelSpec
 from paceline.data.sample_batch import Ending, SampleBatch, take
+from paceline.data.seen_episodes import Keys
 from paceline.data.spaces.tree import Space
 from paceline.data.steps import Records
 from paceline.errors import OptionError
 from paceline.logs.conversion import converted, misfit, raw_observations
-from paceline.logs.keys import Keys, episode_keys
+from paceline.logs.keys import episode_keys
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -64,6 +65,7 @@ class Log:
         return self.keys_for(self.spec)
 
     def require_rewards(self, user: str) -> None:
+        """Raise an OptionError if the log has no rewards, which the function `user` needs."""
         if not self.has_rewards:
             raise OptionError(
                 f"{user} needs rewards, and {self.name} has none. Name their column: "
@@ -79,7 +81,7 @@ class Log:
         chosen = np.arange(len(self.batch.heads))[np.asarray(episodes)]
         probabilities = self.probabilities
         if probabilities is not None:
-            probabilities = probabilities[_rows_of(self.batch, chosen)]
+            probabilities = probabilities[self.batch.places_of(chosen)]
         batch, ids = self.batch.select(chosen), self.keys[chosen]
         return replace(self, batch=batch, probabilities=probabilities, ids=ids)
 
@@ -154,9 +156,3 @@ def _shown(space: Space) -> str:
     if not isinstance(space, spaces.Dict):
         return textwrap.shorten(str(space), 300, placeholder=" ...")
     return ("\n" + " " * 15).join(f"{key}: {part}" for key, part in space.spaces.items())
-
-
-def _rows_of(batch: SampleBatch, episodes: NDArray[np.intp]) -> NDArray[np.intp]:
-    lengths = batch.heads["lengths"][episodes]
-    shifts = batch.stops[episodes] - np.cumsum(lengths)
-    return np.asarray(np.arange(lengths.sum()) + np.repeat(shifts, lengths))

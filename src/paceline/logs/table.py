@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from paceline.errors import FileError, OptionError, did_you_mean
 from paceline.logs.memory import check_room
-from paceline.logs.table_files import expected_rows, is_csv, open_relation
+from paceline.logs.table_files import expected_rows, holds_other_rows, is_csv, open_relation
 
 _SAMPLE_ROWS, _MOST_TITLE_ROWS = 500, 100
 _LARGEST = float(np.finfo(np.float32).max)
@@ -77,6 +77,11 @@ class Table:
         # Each of these is SQL that is true for a faulty row, with what is wrong with that row.
         self._faults: dict[str, str] = {}
         last = max((place for place, name in enumerate(names) if name), default=0)
+        if is_csv(source):
+            self._faults[holds_other_rows(places, last)] = (
+                'a quote (") at the start of a value is not closed, so the value takes in the rows '
+                "below it. Close the quote, or remove it"
+            )
         for column in columns[last + 1 :]:
             self._faults[f"{column.text} IS NOT NULL"] = (
                 "it has more values than the header has names. If numbers have commas in them, "
@@ -93,6 +98,8 @@ class Table:
 
     def describe_columns(self) -> str:
         names = [column.name for column in self._columns]
+        if len(names) == 1 and self._header_row:  # such a quote hides the separator from DuckDB
+            return f"Its only column is {names[0]!r}. Is there a quote that is never closed?"
         return f"Its columns are {names[:30]}{' and more' if names[30:] else ''}."
 
     def find(self, name: str) -> list[Field]:
@@ -183,8 +190,8 @@ class Table:
     def not_a_number(self, row: int, column: Column) -> FileError:
         text = self._text_at(row, column) or ""
         problem = (
-            "is not a plain, finite number. Correct it, or leave the row out. If the column holds "
-            "categories, name it in `categories`"
+            "is not a plain, finite number. Correct it, or leave the row out. If the column is an "
+            "observation or action that holds categories, name it in `categories`"
         )
         if is_written_number(text) and "," in text:
             problem = (

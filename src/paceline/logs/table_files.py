@@ -2,7 +2,7 @@
 
 import glob
 import gzip
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -80,6 +80,25 @@ def open_relation(connection: Any, source: Any) -> Any:
     columns = len(connection.read_csv(path, **options, **_CSV).columns)
     # DuckDB drops values beyond the last column, so a spare one shows which rows are too long.
     return connection.read_csv(path, names=[f"c{n}" for n in range(columns + 1)], **options, **_CSV)
+
+
+def holds_other_rows(cells: Sequence[str], separators: int) -> str:
+    """SQL for whether a stray quote has made later rows of a CSV file a part of one of `cells`.
+
+    Text with line breaks is legal, so DuckDB cannot object. But unlike prose, such rows bring a
+    row's number of `separators` for each line break, and have bare numbers between them.
+    """
+    row, separator = ", ".join(cells), r"[,;|\t]"
+    breaks = r"len(regexp_extract_all(cell, '\n[^\r\n]'))"
+    is_rows = (
+        "contains(cell, chr(10)) "
+        f"AND len(regexp_extract_all(cell, '{separator}')) >= {separators} * greatest({breaks}, 1) "
+        rf"AND regexp_matches(cell, '(?m)(^|{separator})-?[\d.]+({separator}|\r|$)')"
+    )
+    return (  # the first test only saves time
+        f"CASE WHEN contains(concat({row}), chr(10)) "
+        f"THEN list_bool_or(list_transform([{row}], lambda cell: {is_rows})) END"
+    )
 
 
 def expected_rows(connection: Any, source: Any) -> float:

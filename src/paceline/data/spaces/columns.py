@@ -6,7 +6,7 @@ so a policy that was trained on a table takes and gives the table's own values.
 
 import reprlib
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -30,10 +30,10 @@ class Columns(spaces.Box):
         if not hasattr(value, "keys"):
             return value
         missing = [name for name in self.names if name not in value]
-        if missing and isinstance(value, Mapping):
+        if missing and set(map(type, value.keys())) == {int}:
+            return value  # a pandas Series that is indexed by position
+        if missing:
             raise ValueError(f"it lacks the column {missing[0]!r}")
-        if missing:  # a pandas Series that is not indexed by these names
-            return value
         return np.stack([np.squeeze(value[name]) for name in self.names], axis=-1)
 
     def __repr__(self) -> str:

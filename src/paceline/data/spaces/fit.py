@@ -1,5 +1,7 @@
 """Whether a policy that was trained on one space can be used with another."""
 
+import warnings
+
 import numpy as np
 from gymnasium import spaces
 
@@ -59,6 +61,21 @@ def spaces_to_keep(
     if any(is_observed(leaf.space) for leaf in leaves(trained[1])):
         actions = trained[1]
     return observations, actions
+
+
+def warn_of_guessed_order(trained: Space, offered: Space, owner: str) -> None:
+    """A table's text is sorted, and a plain Discrete may well number it in another order."""
+    plain = {leaf.path for leaf in leaves(offered) if not isinstance(leaf.space, Categories)}
+    for space in (leaf.space for leaf in leaves(trained) if leaf.path in plain):
+        is_text = isinstance(space, Categories) and space.is_text
+        if is_text and list(space.labels) == sorted(space.labels):
+            warnings.warn(
+                f"The policy knows text where {owner} has numbers, and pairs them in alphabetical "
+                f"order: {space}. If that order is wrong, so are its actions. Then learn it again "
+                "from a log with the numbers, or list the actions in order as read_log's "
+                "action_space.",
+                stacklevel=1,
+            )
 
 
 def _leaves_differ(left: Leaf, right: Leaf) -> str | None:
