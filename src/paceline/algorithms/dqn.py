@@ -73,9 +73,11 @@ log = logging.getLogger(__name__)
 
 
 class DqnOptions(OffPolicyOptions):
-    """DQN"""
+    """DQN and the bandit"""
 
-    epsilon: float = option(0.02, "share of random actions, once it has fallen", ge=0, le=1)
+    epsilon: float = option(
+        0.02, "share of random actions, once it has fallen", chosen=True, ge=0, le=1
+    )
     exploration_steps: int = option(
         10_000, "steps over which that share falls from 1", chosen=True, ge=0
     )

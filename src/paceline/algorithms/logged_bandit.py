@@ -64,7 +64,6 @@ class LoggedBanditLearner(BanditLearner):
     def __init__(self, algorithm: Bandit, options: DqnOptions, setup: LearnerSetup) -> None:
         super().__init__(algorithm, options, setup)
         self._branches = setup.spec.actions.branches
-        self._untrained = self.networks.read("parameters")
         self._logger: Weights | None = None  # the result of the first stage
         self._regression: Weights | None = None  # and of the second
         self._least_chances: list[float] = []  # for each of the `value_tables`
@@ -77,9 +76,7 @@ class LoggedBanditLearner(BanditLearner):
         if not (self.log_hold.copying or self._logger):
             self._logger = self.weights()
             self._least_chances = self._find_least_chances(self._logger)
-            for name in ("parameters", "targets"):
-                self.networks.write(name, self._untrained)
-            self.networks.restart_optimizer()
+            self.restart_networks()
         if self._logger and not self._regression and progress >= _BOUNDS_FROM:
             self._regression = self.weights()
         self.tally.progress = progress
@@ -141,7 +138,8 @@ def _penalties(values: Floats, chances: Floats, least_chance: float, error: floa
     tried = chances >= np.minimum(least, chances.max(axis=1, keepdims=True))
     doubts = _DOUBT * error / np.sqrt(np.maximum(chances, least))
     best = np.where(tried, values - doubts, -np.inf).max(axis=1, keepdims=True)
-    return np.where(tried, doubts, np.maximum(values - best + _RULED_OUT, 0)).astype(np.float32)
+    ruled_out = np.maximum(values - best + _RULED_OUT, 0)
+    return np.asarray(np.where(tried, doubts, ruled_out), np.float32)
 
 
 def _best_actions(spec: ModelSpec, outputs: Floats, masks: Flags) -> Floats:

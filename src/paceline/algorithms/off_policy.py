@@ -60,7 +60,7 @@ _SERVED_BUDGET = 50_000
 
 
 class OffPolicyOptions(LearningOptions):
-    """SAC and DQN"""
+    """SAC, DQN and the bandit"""
 
     buffer_size: int = option(
         _USUAL_SLOTS, "most observations in each policy's replay buffer", chosen=True, ge=2

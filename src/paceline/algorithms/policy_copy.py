@@ -1,9 +1,9 @@
 """Asking a policy what it would do at steps of a replay buffer."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from paceline.data.model_spec import SQUASHED_GAUSSIAN, ModelSpec
 from paceline.data.replay_buffer import ReplayBuffer, Slots
@@ -18,7 +18,7 @@ from paceline.options import EngineOptions
 _MOST_BYTES, _MOST_ROWS = 1 << 22, 4096
 
 Preferred = Callable[[ModelSpec, Floats, Flags], Floats]  # from outputs and masks to actions
-Blur = Callable[[tuple[int, ...]], NDArray[np.float64]]
+Blur = Callable[..., Any]
 
 
 class PolicyCopy:
