@@ -107,6 +107,20 @@ def test_a_decision_is_found_in_the_recording_until_that_drops_it():
         assert ledger.find("0") is ledger.find("never") is None
 
 
+def test_the_ledger_stays_bounded_once_training_has_failed():
+    options = {"algo": "bandit", "reward_wait": 0.1, "queue_steps": 200, "out": "run"}
+    with serve_decisions(callback=lambda _: 1 / 0, **options) as server:
+        client, ledger = Client(server.address), server._serving.policies["agent"].ledger
+        send(client, names(range(100)), names(range(100)))
+        with pytest.raises(ZeroDivisionError):
+            server.wait(120)
+        send(client, names(range(100, 1000)), names(range(100, 1000)))
+        until(lambda: len(ledger.file.read("SELECT key FROM decisions")) == 200)
+    assert len(recorded(server.path)) == 1000
+    with serve_decisions(out="run") as server:
+        assert Client(server.address).call("Status", pb.StatusRequest()).policies[0].received == 200
+
+
 @pytest.mark.parametrize("algo", ["bandit", "ppo", "dqn"])
 def test_each_settled_decision_is_learned_and_recorded_once_across_a_crash(algo):
     options = {"algo": algo, "num_envs": 4, "rollout_len": 16, "steps": 200}

@@ -10,6 +10,7 @@ from ledger_kit import SPEC, decision
 
 from paceline.data.decisions import Reward
 from paceline.relay.server.intake import ledger as module
+from paceline.relay.server.intake.deadlines import Deadlines
 from paceline.wire import relay_pb2 as pb
 
 WAIT = 100
@@ -166,6 +167,15 @@ def test_the_wait_does_not_run_out_while_the_server_is_suspended(books):
     assert books.run(1) == []
     books.send("web", rewards="a")
     assert books.run() == [("a", 1)]
+
+
+def test_a_short_stall_does_not_use_up_a_short_wait():
+    deadlines = Deadlines(wait=1, alive_at=0, agents=[])
+    for now in np.arange(100, 103, 0.25):
+        deadlines.notice_stall(now)
+    assert deadlines.overdue_before(deadlines.horizon(103)) == 102
+    assert deadlines.overdue_before(deadlines.horizon(104.5)) < 102.9
+    assert deadlines.due(102.9) > 104.5
 
 
 def test_agents_that_were_cut_off_for_long_may_come_back_in_any_order(books):

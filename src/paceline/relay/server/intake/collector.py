@@ -51,10 +51,11 @@ class RemoteCollector:
         """`receive` calls `housekeeping` before each update, and regularly while it waits."""
         self.policies, self.sequences, self.warn = policies, sequences, warn
         self.finished = False  # whether the run has all the steps that it wants
+        self.closed = False  # whether training has ended, for that or any other reason
         self._queues = {name: policy.queue for name, policy in policies.items()}
         self._journal, self._housekeeping = journal, housekeeping
         self._steps_left, self._recording = steps_left, recording
-        self._reported_drops, self._heard_at, self._closed = 0, 0.0, False
+        self._reported_drops, self._heard_at = 0, 0.0
         self._changed, self._saved_at = threading.Condition(), time.monotonic()
 
     def submit(self, upload: Upload) -> tuple[pb.Intake, int]:
@@ -91,7 +92,7 @@ class RemoteCollector:
                 return pb.FINISHED, 0
             if sequence and sequence <= self.sequences.note(client):
                 return pb.TAKEN, 0
-            if self._closed and self._steps_left > 0 and sequence:
+            if self.closed and self._steps_left > 0 and sequence:
                 message = "It has stopped training. Keep the steps for its next start."
                 raise CallError(message, "UNAVAILABLE")
             crowded = queue.make_room()
@@ -117,7 +118,7 @@ class RemoteCollector:
             with self._changed:
                 policy.queue.make_room()
                 room = policy.queue.capacity - policy.queue.steps
-                if self.finished or self._closed or room <= 0:
+                if self.finished or self.closed or room <= 0:
                     return
             if not (settled := policy.ledger.read_settled(policy.queued_key, room)):
                 return
@@ -170,7 +171,7 @@ class RemoteCollector:
 
     def status(self) -> pb.StatusReply:
         with self._changed:
-            state = "finished" if self.finished else "stopped" if self._closed else "training"
+            state = "finished" if self.finished else "stopped" if self.closed else "training"
             policies = [policy.status() for policy in self.policies.values()]
         return pb.StatusReply(state=state, agents=self.sequences.count_present(), policies=policies)
 
@@ -208,7 +209,7 @@ class RemoteCollector:
         )
 
     def _take_batches(self, asked_at: float) -> dict[str, SampleBatch]:
-        if self._closed:
+        if self.closed:
             raise Closed
         now = time.monotonic()
         leftovers = now - self._heard_at >= _SILENCE_SECONDS or now - asked_at >= _PATIENCE_SECONDS
@@ -230,7 +231,7 @@ class RemoteCollector:
     def close(self) -> None:
         """Make `receive` raise Closed from now on. Any thread may call this."""
         with self._changed:
-            self._closed = True
+            self.closed = True
             self._changed.notify_all()
 
     def needs_checkpoint(self, seconds: float) -> bool:

@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 # An agent that has gone silent is waited for as long as a reward is, but within these bounds.
 _LEAST_PATIENCE, _MOST_PATIENCE = 10.0, 600.0
-_STALL_SECONDS = 2.0  # a longer gap between two signs of life counts as an outage
+# A gap between the server's signs of life counts as an outage if it takes over half of the wait,
+# but within these bounds.
+_LEAST_STALL, _MOST_STALL = 0.5, 2.0
 _UNKNOWN_AGENTS = ""
 
 
@@ -26,6 +28,7 @@ class Deadlines:
         """`alive_at` is when the server last ran, and `agents` are those that it had then."""
         self.wait, self._alive_at = wait, alive_at
         self._patience = min(max(wait, _LEAST_PATIENCE), _MOST_PATIENCE)
+        self._stall = min(max(wait / 2, _LEAST_STALL), _MOST_STALL)
         self._reports = {agent: _Report(alive_at, -math.inf) for agent in agents}
         self._resumed_at = self._grace_until = -math.inf
 
@@ -62,7 +65,7 @@ class Deadlines:
     def notice_stall(self, now: float) -> None:
         """Call this regularly, once the server answers. The first call ends the outage of a
         restart, and a server that was suspended is treated in the same way."""
-        if self._resumed_at == -math.inf or now - self._alive_at > _STALL_SECONDS:
+        if self._resumed_at == -math.inf or now - self._alive_at > self._stall:
             self._resume(now)
         self._alive_at = now
 

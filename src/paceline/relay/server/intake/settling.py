@@ -86,6 +86,11 @@ class Settler:
                     ledger.file.note(recorded=used)
             unrecorded = recording.dropped_decisions(name)
         if not self._collector.finished:
-            used = min(used, self._policy.saved_key)
+            needless = self._policy.saved_key
+            if self._collector.closed and not self._closing.is_set():
+                # The server goes on deciding without a learner. So that the ledger stays bounded,
+                # it keeps only one full queue for the next start.
+                needless = max(needless, ledger.key_before_latest(self._policy.queue.capacity))
+            used = min(used, needless)
         while ledger.tidy(used, unrecorded) and not self._closing.is_set():
             time.sleep(0.001)  # a lock is not fair, so give requests their turn
