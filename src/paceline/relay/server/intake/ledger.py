@@ -210,7 +210,7 @@ class Ledger:
         """The key that precedes the latest `count` settled decisions, or 0 if there are no more."""
         query = "SELECT key FROM decisions WHERE key <= ? ORDER BY key DESC LIMIT 1 OFFSET ?"
         rows = self.file.read(query, self.settled, count)
-        return rows[0][0] if rows else 0
+        return int(rows[0][0]) if rows else 0
 
     def tidy(self, used: int, unrecorded: int) -> bool:
         """Forget some of what is no longer needed. Returns whether much is left to forget.
