@@ -13,6 +13,7 @@ from paceline.acting.policy import file_of
 from paceline.data.seen_episodes import SeenEpisodes, is_aside
 from paceline.data.storage import read_tree
 from paceline.offline.aside import unseen_part
+from paceline.training.initial import model_options
 
 QUIET = {"quiet": True, "threads": 1}
 SMALL = {"hidden": (24, 24), "minibatch_size": 64, **QUIET}
@@ -85,7 +86,9 @@ def test_noisy_amounts_show_a_better_action(better):
     assert np.abs(openings(better.policy) - 5).mean() < 2  # for the logger it is 5
     assert better.history[-1]["Copying"] == 0
     assert np.isnan(column(better, "AverageEpRet")).all()  # the log's returns are not the policy's
-    assert "<svg" in paceline.report(better.path).html
+    report = paceline.report(better.path)
+    assert "<svg" in report.html
+    assert "paceline estimate" in str(report)
     with pytest.raises(PacelineError, match=r"run of improve.*init_from"):
         paceline.resume(better.path, env=Valve)
 
@@ -129,6 +132,15 @@ def test_init_from_goes_on_under_the_same_algo_and_within_the_logs_range(better,
     serving = paceline.Server(*spaces, init_from=better.path, address="127.0.0.1:0", **QUIET)
     with serving as server, paceline.Agent(server.address) as agent:
         assert agent.episode().act([0, -5])[0] == pytest.approx(55, abs=12)
+
+
+def test_a_bandit_goes_on_with_separate_choices_if_it_had_them():
+    table = {"x": [0.5, 1.5], "a": [0, 1], "b": [1, 0], "reward": [0, 1]}
+    log = paceline.read_log(
+        table, observation="x", action=["a", "b"], action_space=MultiDiscrete([2, 2])
+    )
+    policy = paceline.improve(log, steps=1, joint_choices=False, **SMALL).policy
+    assert model_options(file_of(policy))["joint_choices"] is False
 
 
 def test_sac_learns_from_replay_from_before_it_acts_and_stays_near_it():

@@ -58,7 +58,7 @@ def model_options(file: PolicyFile) -> dict[str, Any]:
             options["normalize_obs"] = bool(np.isfinite(limits).all())
     if first.model != OWN_MODEL and any(spec.images for spec in specs):
         options["normalize_images"] = any(spec.normalize_images for spec in specs)
-    if family_of(first) == "dqn" and any(spec.actions.width > 1 for spec in specs):
+    if first.outputs_values and any(spec.actions.width > 1 for spec in specs):
         options["joint_choices"] = all(with_joint_choices(spec) is spec for spec in specs)
     model = first.factory if callable(first.factory) else str(first.factory or first.model)
     return options | {"model": model}

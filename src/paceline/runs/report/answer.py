@@ -64,6 +64,10 @@ def answer(setting: Setting) -> str:
         return (
             f"is {verdict(standing.gain, standing.interval, standing.rule_mean)}, over {evidence}."
         )
+    if all(run.is_from_log for run in setting.runs):
+        return (
+            "was learned from a log, and has played no episode. `paceline estimate` can judge it."
+        )
     score = "has no score yet"
     if setting.scores:
         where = "evaluation" if setting.score_column == TEST_RETURN else "training"

@@ -38,6 +38,7 @@ class PastRun:
         self.options = _describe_config(config, folder)  # each option but the seed, as a short text
         self.seed = self.options.pop("seed", "")
         self.task = config.task()  # labels of the options that decide what a score means
+        self.is_from_log = "log" in config.labels  # a run of `improve`
         self.is_served = "spaces" in config.values
         if self.is_served:  # a server may name no env; its spaces then identify the task
             self.task.setdefault("env", plain_label(config.values["spaces"]))
