@@ -137,4 +137,4 @@ def test_a_new_version_begins_no_new_series_of_metrics():
             until(lambda: server.released_version > version)  # noqa: B023
         assert metric(server, "side_version", side="released") == 2
         labels = {name for sample in metric_samples(server) for name in sample.labels}
-    assert labels == {"policy", "side", "reason", "code", "status"}
+    assert labels == {"policy", "side", "reason", "code", "status", "event"}

@@ -185,7 +185,7 @@ def test_the_table_of_layers_gives_the_log_probabilities_of_an_agent():
             (outputs, inputs), stored = layer["shape"], parameters[layer["offset"] :]
             weights, biases = stored[: outputs * inputs], stored[outputs * inputs :][:outputs]
             values = weights.reshape(outputs, inputs) @ values + biases
-            values = {"tanh": np.tanh, "linear": np.asarray}[layer["activation"]](values)
+            values = {"relu": values.clip(0), "linear": values}[layer["activation"]]
     (row,) = recorded(server.path)
     assert log_softmax(values)[row["action"]] == pytest.approx(row["log_prob"], abs=1e-6)
 

@@ -4,7 +4,17 @@ from pathlib import Path
 
 import grpc
 import pytest
-from relay_kit import OBS, Client, channel_to, episode_message, metric, serve, until
+from relay_kit import (
+    ACTIONS,
+    OBS,
+    OBSERVATIONS,
+    Client,
+    channel_to,
+    episode_message,
+    metric,
+    serve,
+    until,
+)
 
 import paceline
 from paceline import Agent, PacelineError
@@ -138,3 +148,15 @@ def test_any_kept_version_can_be_promoted_and_others_are_refused():
         assert (server.released_version, canary_of(server).share) == (2, 0)
         assert server.promote(version=3) == 3
     assert Path("run/releases/policy=agent/version-0.safetensors").exists()
+
+
+def test_versions_that_only_watched_recorded_decisions_give_way_to_the_rule():
+    options = {"algo": "bandit", "default_reward": 0.0, "address": "127.0.0.1:0", "quiet": True}
+    with paceline.Server(OBSERVATIONS, ACTIONS, **options) as server:
+        with Agent(server.address) as recorder:
+            for number in range(200):
+                recorder.record(number, OBS, number % 3)
+                recorder.reward(number, 1.0)
+        until(lambda: server.released_version > 0)
+        Agent(server.address, rule=rule).close()
+        assert (server.released_version, canary_of(server).share) == (-1, 0.2)

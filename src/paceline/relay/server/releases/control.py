@@ -113,7 +113,7 @@ class Releases:
         return self.canary == 1 and reached and version not in history.withdrawn
 
     def adopt_rule(self) -> None:
-        """Make the user's rule the run's first release, unless a policy has been released."""
+        """Make the user's rule the run's first release, unless a released policy has played."""
         if self.history.has_rule:  # this is asked for every HTTP request, so it takes no lock
             return
         with self._deciding():
@@ -121,7 +121,9 @@ class Releases:
                 return
             has_served = self._contenders.latest.version and not history.from_scratch
             news = f"Version {history.released_version} stays, and is tried against the rule"
-            if len(history.releases) == 1 and not has_served:
+            # Releases that nobody chose, and that only watched the program decide, are untested.
+            only_watched = self._judge.only_recorded and not history.counts.get("promotions")
+            if only_watched or (len(history.releases) == 1 and not has_served):
                 history = replace(history, releases=[])
                 news = "The rule is the release, until a policy has beaten it"
             self._store(replace(history, has_rule=True, first=None), news)

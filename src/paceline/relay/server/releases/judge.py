@@ -118,6 +118,11 @@ class Judge:
         return bool(fall)
 
     @property
+    def only_recorded(self) -> bool:
+        """Whether there are recent decisions by id, and the user's program made them all."""
+        return bool(len(self.recent) and (self.recent["side"] == Side.RECORDED.value).all())
+
+    @property
     def patience(self) -> float:
         """A factor on how long a candidate gets. It grows, so that even a small gain shows in the
         end. After a fall it is small, since the learner is then changing fast."""
