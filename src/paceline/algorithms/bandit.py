@@ -295,7 +295,7 @@ class BanditLearner(ReplayLearner[DqnOptions]):
 
     def _standardized(self, rewards: Floats) -> Floats:
         centred = self._freaks.cap(rewards).astype(float) - self.evidence.mean
-        return (centred / self.reward_unit).astype(np.float32)
+        return np.asarray(centred / self.reward_unit, np.float32)
 
     def _draw(self, count: int, random: Generator) -> Draws:
         draws = self.replay.draw(count, 1, 0.0, random)

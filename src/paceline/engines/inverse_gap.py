@@ -61,7 +61,7 @@ class InverseGap(EpsilonGreedy):
         return _probabilities(self, outputs, mask)
 
 
-class JointInverseGap(InverseGap, JointEpsilonGreedy):
+class JointInverseGap(InverseGap, JointEpsilonGreedy):  # type: ignore[misc]
     """InverseGap for a joint network, which has an output for each combination of choices."""
 
 

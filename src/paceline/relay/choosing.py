@@ -139,7 +139,7 @@ def _chances(lineup: Lineup, decisions: list[Unweighed], shares: NDArray[Any]) -
         if others.any():
             column[others] = sampler.chances(steps[others])
         chances[:, [side for side in sides if lineup.samplers[side] is sampler]] = column[:, None]
-    return np.minimum(chances, 1, out=chances)
+    return chances.clip(max=1)
 
 
 def write_rule_action(table: StepTable, row: int, rule: Choice, obs: Any) -> None:

@@ -40,7 +40,7 @@ class Columns(spaces.Box):
         return f"{super().__repr__()} of {', '.join(self.names)}"
 
 
-class Categories(spaces.Discrete):  # type: ignore[type-arg]  # generic only in newer Gymnasiums
+class Categories(spaces.Discrete):
     """A choice among labels. Where the labels are text, a label's index may stand for it."""
 
     def __init__(self, labels: Sequence[Any]) -> None:

@@ -122,7 +122,7 @@ class FeatureWatch:
             is_context = column < context
             values = tables[0][:, column] if is_context else tables[1][:, column - context]
             outside = values[(values < lows[column]) | (values > highs[column])]
-            share, name = len(outside) / len(values), self._name(column)
+            share, name = len(outside) / len(values), self._name(int(column))
             if share > (_MOST_OUTSIDE if is_context else _MOST_ROWS_OUTSIDE):
                 (low, high), median = trained[:, column].tolist(), float(outside[len(outside) // 2])
                 found[name] = Drift(name, low, high, share, median, self._blocks)

@@ -37,7 +37,7 @@ class Tally(NamedTuple):
     Each field has a column for the reward, and then one for each guardrail.
     """
 
-    count: Doubles  # outcomes that either of the two might have played
+    outcomes: Doubles  # how many either of the two might have played
     # Each outcome weighs as much as the smaller of the two shares, since it says less where one
     # player seldom plays. So this is about the number of outcomes that the rarer one has had.
     exposure: Doubles
@@ -72,7 +72,7 @@ class Tally(NamedTuple):
         terms = (own - other) * distances
         squares = terms * terms
         cubes = squares * terms
-        own_plays, control_plays = (both & outcomes.played).any(axis=1)[:, None] & counted
+        own_plays, control_plays = np.any(both & outcomes.played, 1, keepdims=True) & counted
         sums = np.array(
             [
                 *(counted, weight * counted, terms, squares),
@@ -99,7 +99,7 @@ class Tally(NamedTuple):
     @property
     def deviation(self) -> Doubles:
         """The standard deviation of single outcomes."""
-        return np.sqrt(self.squared_distances / np.maximum(self.count, 1))
+        return np.sqrt(self.squared_distances / np.maximum(self.outcomes, 1))
 
     @property
     def mean(self) -> Doubles:

@@ -138,7 +138,7 @@ class Judge:
         """A finding, if on recent traffic the reference is clearly better than the release, or the
         release is clearly past a margin."""
         windows = self._release_windows
-        if not windows.count.any():
+        if not windows.outcomes.any():
             return None
         evidence = windows.evidence_below(0)
         if self.guardrails:
@@ -193,8 +193,12 @@ class Judge:
         return f"breaks a guardrail: {metrics}. The canary now gets {share:.2g}% of the traffic."
 
     def _parts(self) -> dict[str, FeatureWatch | RewardWatch | Usual | CanaryLimit]:
-        watches = {"features": self.features, "rewards": self.rewards}
-        return {**watches, "usual": self._usual, "limit": self.limit}
+        return {
+            "features": self.features,
+            "rewards": self.rewards,
+            "usual": self._usual,
+            "limit": self.limit,
+        }
 
 
 def _identity(history: History) -> list[int | None]:

@@ -33,7 +33,7 @@ def describe(
         held=history.held,
         reference="rule" if history.has_rule else "first release" if history.first else "",
         gain=_gain(judge.release),
-        trial=judge.trial and _trial(judge.trial, [*judge.guardrails], history),
+        trial=_trial(judge.trial, [*judge.guardrails], history) if judge.trial else None,
         guardrails=_guardrails(judge),
         drift=[
             pb.FeatureDrift(
@@ -115,7 +115,7 @@ def _guardrails(judge: Judge) -> Iterator[pb.GuardrailStatus]:
 def _gain(tally: Tally) -> pb.Gain | None:
     if not (interval := _interval(tally, REWARD)):
         return None
-    count = int(tally.count[REWARD])
+    count = int(tally.outcomes[REWARD])
     return pb.Gain(gain=interval, reference_mean=tally.control_mean[REWARD], count=count)
 
 

@@ -58,13 +58,13 @@ class Trial:
         self.against_release = self.against_release.merged(whole[0])
         self.against_reference = self.against_reference.merged(whole[1])
         is_reward = np.arange(1 + len(self.margins)) == REWARD
-        self.own = self.own.merged(Tally._make(np.where(is_reward, *own)))
+        self.own = self.own.merged(Tally._make(np.where(is_reward, own[0], own[1])))
         if not self.frozen:
             self.frozen = self.against_release.evidence_above(0)[REWARD] >= needed(self._level) / 2
 
     @property
     def has_evidence(self) -> bool:
-        return bool(self.against_release.count[REWARD])
+        return bool(self.against_release.outcomes[REWARD])
 
     @property
     def metrics(self) -> Tally:
