@@ -66,8 +66,8 @@ FIRST_TEMPERATURE = 0.02  # the initial alpha, for rewards that are scaled to RE
 _WARM_UP_STEPS = 5000
 _PULL = 60.0  # the weight of the pull towards the initial policy, at a Hold strength of 1
 # Near a log, straying by the logger's own noise costs half of this share of the values' error.
-_LOG_CAUTION = 0.06
-_FAR = 0.15  # and so does straying this far, however noisy the logger was. Actions span 2.
+_LOG_CAUTION = 0.013
+_FAR = 0.07  # and so does straying this far, however noisy the logger was. Actions span 2.
 _COPYING_CAUTION = 100.0  # the cost while the policy only copies the logger, in the values' units
 _NOISE_SHARE = 0.5  # near a log, the policy's noise is this share of the logger's
 # Between the first two fractions of the run, alpha falls to _COOLEST times its learned value.

@@ -44,6 +44,8 @@ _ROWS_A_STEP, _FEWEST_STEPS, _MOST_STEPS = 4, 8000, 50_000
 _FEW_FEATURES = 16
 # A reward reaches one step further back for every 1 / tau gradient steps, and there are few.
 _QUICK_TAU = 0.05
+# A logger's noise moves the values only a little, and a slower critic would not learn that in time.
+_QUICK_CRITIC_RATE = 4e-3
 
 
 def improve(log: Log | PathLike, *, callback: Callback | None = None, **options: object) -> Run:
@@ -113,8 +115,12 @@ def _network_defaults(options: Options, spec: ModelSpec) -> dict[str, object]:
     if options.model not in BUILT_IN_MODELS:
         return {}
     # Layer norm bounds the values far from the log (Ball et al., 2023).
-    is_small = spec.observations.features <= _FEW_FEATURES and not spec.observations.pixels
-    return {"layer_norm": True} | ({"hidden": (64, 64)} if is_small else {})
+    defaults: dict[str, object] = {"layer_norm": True}
+    if spec.observations.features <= _FEW_FEATURES and not spec.observations.pixels:
+        defaults["hidden"] = (64, 64)
+        if spec.actions.gaussians and "lr" not in options.model_fields_set:
+            defaults["vf_lr"] = _QUICK_CRITIC_RATE
+    return defaults
 
 
 def _collector(log: Log, spec: ModelSpec, steps_an_update: int) -> DatasetCollector:
