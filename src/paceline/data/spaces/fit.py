@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 from gymnasium import spaces
 
-from paceline.data.spaces.candidates import has_sequence, padded
+from paceline.data.spaces.candidates import has_sequence, observation_leaves, padded
 from paceline.data.spaces.columns import Categories, Columns, is_observed
 from paceline.data.spaces.observations import MASK_KEY
 from paceline.data.spaces.tree import Leaf, Space, leaves, name_of, squeezed
@@ -65,8 +65,9 @@ def spaces_to_keep(
 
 def warn_of_guessed_order(trained: Space, offered: Space, owner: str) -> None:
     """A table's text is sorted, and a plain Discrete may well number it in another order."""
-    plain = {leaf.path for leaf in leaves(offered) if not isinstance(leaf.space, Categories)}
-    for space in (leaf.space for leaf in leaves(trained) if leaf.path in plain):
+    trained_leaves, offered_leaves = observation_leaves(trained), observation_leaves(offered)
+    plain = {leaf.path for leaf in offered_leaves if not isinstance(leaf.space, Categories)}
+    for space in (leaf.space for leaf in trained_leaves if leaf.path in plain):
         is_text = isinstance(space, Categories) and space.is_text
         if is_text and list(space.labels) == sorted(space.labels):
             warnings.warn(
