@@ -42,6 +42,7 @@ from paceline.errors import EnvError, OptionError, did_you_mean
 from paceline.options import SHAPE_OPTIONS, ModelOptions
 from paceline.runtime.imports import Reference
 
+_RELU_BIAS = 0.01
 # Keyed by the minimum image side in pixels: (filters, kernel size, stride) of each convolution. The
 # first entry is the network of Mnih et al. (2015) for Atari.
 _CONVOLUTIONS = {
@@ -230,7 +231,7 @@ class _TableBuilder:
 
 
 def initial_parameters(spec: ModelSpec, seed: int) -> NDArray[np.float32]:
-    """Orthogonal weights (Saxe, McClelland and Ganguli, 2014) and zero biases, for a fusable model.
+    """Orthogonal weights (Saxe, McClelland and Ganguli, 2014) for a fusable model.
 
     Both engines start from these, so that the same seed gives them the same first policy.
     """
@@ -241,6 +242,10 @@ def initial_parameters(spec: ModelSpec, seed: int) -> NDArray[np.float32]:
             if len(shape) == 2:
                 matrix = initial_gain(table, layer) * _orthogonal(random, *shape)
                 flat[offset : offset + matrix.size] = matrix.ravel()
+        if layer.activation == "relu":
+            # ReLU passes no gradient at exactly 0, which is where a constant observation lies once
+            # it is standardised. With biases of 0, only the last layer's biases could then learn.
+            flat[layer.tensors()[-1][0] : layer.stop] = _RELU_BIAS
         if layer.kind == LAYER_NORM:  # its gains start at 1
             flat[layer.offset : layer.offset + layer.shape[0]] = 1
     for name, values in distribution_of(spec).parameters(spec.actions).items():
