@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from paceline.acting.c.header import export_c
 from paceline.acting.policy_file import PolicyFile
 from paceline.acting.sampler import Sampler
 from paceline.data.seeds import random_states
@@ -194,6 +195,16 @@ class Policy:
         from paceline.acting.export import export_onnx
 
         export_onnx(self._file.policy_of(agent), user_path(path))
+
+    def export_c(self, path: str | os.PathLike[str], agent: str | None = None) -> None:
+        """Write one self-contained C99 header that gives what `act` gives, and test vectors.
+
+        Args:
+            path: The header to write. Its names take the file's stem, so `policy.h` has
+                `policy_act`. The vectors go beside it, in `policy.vectors.json`.
+            agent: Whose policy to export, where agents have separate policies.
+        """
+        export_c(self._file.policy_of(agent), user_path(path))
 
     def _step(self, obs: Any, mask: Any, agent: str | None) -> tuple[Sampler, StepTable]:
         """The agent's sampler, and a table of one row with the observation and recurrent state."""

@@ -1,0 +1,1 @@
+"""Policies for the C runtime, `include/paceline.h`."""
