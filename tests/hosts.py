@@ -1,6 +1,7 @@
 """Other people's programs, with Paceline inside."""
 
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -12,6 +13,28 @@ sys.path.append({str(Path(__file__).parent)!r})
 import gymnasium, paceline
 from toys import Toy, column, saved_arrays, train
 """
+ON_WINDOWS = sys.platform == "win32"
+# For Popen: the process gets a terminal's signals by `signal_terminal`, and this one does not.
+OWN_TERMINAL = (
+    {"creationflags": subprocess.CREATE_NO_WINDOW} if ON_WINDOWS else {"start_new_session": True}
+)
+# The nearest to SIGTERM that another process can send. On Windows it is Ctrl-Break.
+STOP = signal.SIGBREAK if ON_WINDOWS else signal.SIGTERM
+_PRESS_KEY = """
+import ctypes, signal, sys
+system, (pid, number) = ctypes.windll.kernel32, map(int, sys.argv[1:])
+signal.signal(number, signal.SIG_IGN)
+system.FreeConsole()
+assert system.AttachConsole(pid) and system.GenerateConsoleCtrlEvent(number != signal.SIGINT, 0)
+"""
+
+
+def signal_terminal(process, number):
+    """Send SIGINT or STOP to a process with OWN_TERMINAL and to all its children, as a key does."""
+    if ON_WINDOWS:
+        run([sys.executable, "-c", _PRESS_KEY, str(process.pid), str(int(number))])
+    else:
+        os.killpg(process.pid, number)
 
 
 def program(code):

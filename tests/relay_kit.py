@@ -12,6 +12,7 @@ import grpc
 import numpy as np
 import pyarrow.parquet as pq
 from gymnasium import spaces
+from hosts import OWN_TERMINAL
 from prometheus_client.parser import text_string_to_metric_families
 
 import paceline
@@ -35,7 +36,7 @@ def serve(observations=OBSERVATIONS, actions=ACTIONS, **options):
 def serve_command(*flags):
     """`paceline serve` in a process of its own, and its address."""
     command = [sys.executable, "-m", "paceline", "serve", *map(str, flags)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **OWN_TERMINAL) as process:
         try:
             yield process, process.stdout.readline().split()[2]
         finally:

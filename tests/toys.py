@@ -3,6 +3,7 @@
 import ctypes
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import gymnasium
@@ -201,10 +202,11 @@ def scalar_cartpole():
 
 
 class Freezes(Toy):
-    """Hangs without letting go of the GIL, once a file called "freeze" appears."""
+    """Hangs once a file called "freeze" appears. On Linux, whose kernel can end such an actor with
+    its trainer, it does not even let go of the GIL."""
 
     def pay(self, action):
         if Path("freeze").exists():
             Path("frozen").touch()
-            ctypes.PyDLL(None).sleep(600)
+            (ctypes.PyDLL(None) if sys.platform == "linux" else time).sleep(600)
         return 1.0

@@ -11,9 +11,13 @@ import gymnasium
 import numpy as np
 import psutil
 import pytest
+from hosts import ON_WINDOWS
 from toys import Drift, Toy, column, saved_arrays, train
 
 import paceline
+from paceline.collectors import process
+from paceline.collectors.process import ProcessWorker
+from paceline.collectors.worker import make_opener, stop_all
 
 
 @pytest.mark.parametrize(
@@ -117,6 +121,44 @@ def test_an_environment_that_always_fails_ends_the_run_with_the_cause(how, where
     with pytest.raises(paceline.PacelineError, match=f"(?s)3 times in a row.*{CAUSES[how]}"):
         train(lambda: Faulty(how, where, once=False), actors=1, out="run")
     assert Path("run/run.log").read_text().count("Restarting actor") == 2
+
+
+class Closes(Toy):
+    """Takes its time to close, and then leaves a file. Its steps can be made endless."""
+
+    def work(self, pause):
+        Path("working").touch()
+        while True:
+            time.sleep(pause)
+
+    def close(self):
+        time.sleep(0.1)
+        Path("closed").touch()
+
+
+@pytest.mark.parametrize("pause", [None, 0.01, 600], ids=["idle", "busy", "in a system call"])
+def test_a_dismissed_worker_closes_its_environment(pause):
+    if pause == 600 and ON_WINDOWS:
+        pytest.skip("only a real signal ends such a wait")
+    worker = ProcessWorker(make_opener(lambda heartbeat: Closes()))
+    worker.submit("pay", 0)
+    assert worker.reply(120) == 1.0
+    if pause:
+        worker.submit("work", pause)
+        while not Path("working").exists():
+            time.sleep(0.01)
+    stop_all([worker])
+    assert Path("closed").exists()
+
+
+def test_a_worker_that_dies_before_it_has_its_socket_is_reported_and_stops(monkeypatch):
+    monkeypatch.setattr(process, "_PROGRAM", "raise SystemExit(3)")
+    worker = ProcessWorker(bytes(20_000_000))  # more than a socket's buffer takes
+    worker.submit("pay", bytes(20_000_000))
+    while (reply := worker.reply(0.05)) is None:
+        pass
+    assert str(reply) == "exited with code 3"
+    stop_all([worker])
 
 
 def test_restarts_are_bounded_over_the_whole_run():

@@ -72,7 +72,6 @@ def make(): return gymnasium.vector.AsyncVectorEnv([Mine], context="spawn")
     assert train("mine.py:make", actors=1, num_envs=None, steps=32).history
 
 
-@on_linux
 def test_the_daemonic_workers_of_a_pool_may_have_actors():
     code = """
     import multiprocessing, time
@@ -83,9 +82,10 @@ def test_the_daemonic_workers_of_a_pool_may_have_actors():
     def trial(actors):
         options = {"num_envs": 2, "steps": 5000, "callback": lambda row: False}
         return saved_arrays(train(Slow, actors=actors, **options))
-    with multiprocessing.get_context("fork").Pool(1) as pool:
-        by_default, with_one, with_none = pool.map(trial, [None, 1, 0])
-    assert by_default == with_one == with_none
+    if __name__ == "__main__":
+        with multiprocessing.Pool(1) as pool:
+            by_default, with_one, with_none = pool.map(trial, [None, 1, 0])
+        assert by_default == with_one == with_none
     """
     run(program(code))
 

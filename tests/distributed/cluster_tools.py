@@ -1,5 +1,6 @@
 """What the tests of actors on Ray and of several learners share."""
 
+import json
 import subprocess
 import sys
 import time
@@ -45,7 +46,7 @@ def weights_of(run):
 
 def start_trainer(*flags):
     """The command, on `Watched`, once it has made an update."""
-    kwargs = f'{{"folder": "{Path.cwd()}"}}'
+    kwargs = json.dumps(here()["env_kwargs"])
     words = ["train", WATCHED, "--env-kwargs", kwargs, "--num-envs", "4", "--out", "live", *flags]
     trainer = psutil.Popen([sys.executable, "-m", "paceline", *words], stdout=subprocess.DEVNULL)
     progress = Path("live/progress.txt")

@@ -1,13 +1,13 @@
 """A user's own file, which workers get as text. So it imports none of its neighbours."""
 
 import os
-import signal
 import time
 from pathlib import Path
 from typing import ClassVar
 
 import gymnasium
 import numpy as np
+import psutil
 
 import paceline
 
@@ -71,5 +71,5 @@ class DiesOnce(paceline.Algorithm):
     def advantages(self, steps, options):
         self.calls += 1
         if self.calls == 4 and claim(Path("die")):
-            os.kill(os.getpid(), signal.SIGKILL)
+            psutil.Process().kill()
         return super().advantages(steps, options)

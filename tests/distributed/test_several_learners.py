@@ -1,9 +1,7 @@
 """Data-parallel learners, as processes on this machine."""
 
 import multiprocessing
-import os
 import re
-import signal
 import subprocess
 import sys
 import threading
@@ -25,12 +23,14 @@ from cluster_tools import (
     start_trainer,
     weights_of,
 )
+from hosts import ON_WINDOWS
 from torch import nn
 from toys import column, timeless, train
 
 import paceline
 
 LOCK = threading.Lock()  # which cannot be pickled
+KILLED = "exited with code 15" if ON_WINDOWS else "was killed by SIGKILL"
 
 
 def assert_same_to_rounding(run, reference):
@@ -83,13 +83,14 @@ def test_an_own_algorithm_sees_the_whole_batch_and_every_row_after_a_resume_too(
 
 def test_a_killed_or_frozen_learner_restarts_the_group_and_changes_nothing(capsys):
     def sabotage(row):
-        if number := {1: signal.SIGKILL, 3: signal.SIGSTOP}.get(row["Epoch"]):
-            os.kill(max(filter(is_alive, processes_that("stepped"))), number)
+        if harm := {1: psutil.Process.kill, 3: psutil.Process.suspend}.get(row["Epoch"]):
+            learners = map(psutil.Process, filter(is_alive, processes_that("stepped")))
+            harm(max(learners, key=lambda learner: (learner.create_time(), learner.pid)))
 
     options = {**here(), "epochs": 2}
     run = train(WATCHED, learners=2, actor_timeout=1, callback=sabotage, **options)
     warnings = capsys.readouterr().err
-    assert "from step 64 (1 of 10). Learner 1 was killed by SIGKILL" in warnings
+    assert f"from step 64 (1 of 10). Learner 1 {KILLED}" in warnings
     assert "from step 192 (2 of 10). Learner 1 hung" in warnings
     assert not any(map(is_alive, processes_that("stepped")))
     assert_same_to_rounding(run, train(WATCHED, **options))
@@ -100,7 +101,7 @@ def test_a_learner_killed_between_two_policies_updates_leaves_them_at_one_versio
     Path("die").touch()
     game, options = "classic/tictactoe-v3", {"policies": "agent", "epochs": 2}
     run = train(game, algo=f"{OWN_FILE}:DiesOnce", learners=2, **options)
-    assert re.search(r"from step 64 \(1 of 10\). Learner . was killed", capsys.readouterr().err)
+    assert re.search(rf"from step 64 \(1 of 10\). Learner . {KILLED}", capsys.readouterr().err)
     assert column(run, "Dropped") == [0, 64, 0, 0]
     versions = {name: own.weights.version for name, own in run.policy._file.policies.items()}
     assert versions == {"player_1": 4, "player_2": 4}

@@ -247,6 +247,19 @@ def test_a_large_body_is_refused_before_it_is_read(shop):
     assert shop.post("/v1/record", content=chunks, headers=JSON).status_code == 413
 
 
+def test_connections_beyond_what_the_selector_can_watch_are_closed(monkeypatch):
+    monkeypatch.setattr(port, "_MOST_CONNECTIONS", 2)
+    with serve_http() as web:
+        address = web.server.http_address.split(":")
+        first, second, third = (socket.create_connection(address, 60) for _ in range(3))
+        with second, third:
+            with first:
+                assert third.recv(1) == b""
+                first.sendall(b"GET /openapi.json HTTP/1.0\r\nHost: localhost\r\n\r\n")
+                assert first.makefile("rb").read().startswith(b"HTTP/1.1 200")
+            assert web.get("/openapi.json").status_code == 200  # in the place of the first
+
+
 def test_a_slow_client_is_dropped(shop, monkeypatch):
     monkeypatch.setattr(port, "REQUEST_SECONDS", 0.2)
     head = b"POST /v1/reward HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"

@@ -1,7 +1,6 @@
 """Releases: the canary, promotion, rollback, and what the operator sees."""
 
 import itertools
-import signal
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -166,7 +165,7 @@ def test_releases_survive_a_kill_and_the_commands_need_the_admin_token(capsys, m
             assert f"Version {version} is released" in command("promote", at, "--admin-token=boss")
         released = latest_of(at)
         update(at)
-        process.send_signal(signal.SIGKILL)
+        process.kill()
 
     again = {"out": "run", "address": "127.0.0.1:0"}
     with paceline.Server(**again, allow_no_token=True) as server:

@@ -4,7 +4,6 @@ import http.client
 import json
 import math
 import shutil
-import signal
 import socket
 import ssl
 import subprocess
@@ -18,6 +17,7 @@ import numpy as np
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from gymnasium import spaces
+from hosts import STOP, signal_terminal
 from relay_kit import (
     ACTIONS,
     OBS,
@@ -331,8 +331,8 @@ def test_agents_outlive_a_server_that_is_killed_in_mid_episode():
     with serve_command(*listen) as (process, _):
         until(lambda: agent.policy_version == 2 and learned() == 2)
         agent.close()
-        process.terminate()
-        assert process.wait() == 128 + signal.SIGTERM
+        signal_terminal(process, STOP)
+        assert process.wait() == 128 + STOP
     rows = [
         (r["TotalEnvInteracts"], r["AverageEpRet"]) for r in read_rows(Path("run/progress.txt"))
     ]

@@ -9,7 +9,7 @@ import pytest
 from hosts import program, run
 from toys import Toy, train
 
-posix = pytest.mark.skipif(sys.platform == "win32", reason="needs a POSIX shell and pipes")
+posix = pytest.mark.skipif(sys.platform == "win32", reason="needs a POSIX shell")
 
 
 @pytest.fixture
@@ -20,7 +20,6 @@ def closed_pipe():
     os.close(writer)
 
 
-@posix
 def test_a_run_goes_on_when_nobody_reads_its_output(closed_pipe):
     code = """
     class Chatty(Toy):
@@ -32,7 +31,6 @@ def test_a_run_goes_on_when_nobody_reads_its_output(closed_pipe):
     assert "BrokenPipe" not in run(program(code), stdout=closed_pipe).stderr
 
 
-@posix
 def test_a_command_ends_quietly_when_nobody_reads_its_output(closed_pipe):
     path = train("CartPole-v1").path
     command = [sys.executable, "-m", "paceline", "eval", path, "--episodes", "1"]

@@ -1,26 +1,27 @@
 """Signals, in a program that may have its own plans for them."""
 
 import signal
-import sys
 from pathlib import Path
 
 import pytest
-from hosts import program, run
+from hosts import ON_WINDOWS, program, run
 from toys import Toy, train
 
 import paceline
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
+hangs_up = pytest.mark.skipif(ON_WINDOWS, reason="Windows has no SIGHUP")
 
 
 @pytest.fixture(autouse=True)
 def _restore_handlers():
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGHUP, signal.SIGTERM)}
+    changed = [number for number in signal.Signals if number.name in ("SIGHUP", "SIGTERM")]
+    handlers = {number: signal.getsignal(number) for number in changed}
     yield
     for number, handler in handlers.items():
         signal.signal(number, handler)
 
 
+@hangs_up
 def test_a_terminal_that_closes_leaves_a_checkpoint():
     code = """
     import pty, signal
@@ -46,6 +47,7 @@ def test_a_terminal_that_closes_leaves_a_checkpoint():
     assert "Restarting" not in Path("run/run.log").read_text()
 
 
+@hangs_up
 @pytest.mark.parametrize("handler", [signal.SIG_IGN, lambda *_: None], ids=["nohup", "reload"])
 def test_a_hang_up_that_the_program_ignores_or_handles_stops_nothing(handler):
     signal.signal(signal.SIGHUP, handler)

@@ -1,8 +1,8 @@
 """Input past a limit is refused quickly, and odd input within one works."""
 
 import itertools
-import resource
 import subprocess
+import sys
 import time
 import tomllib
 from contextlib import contextmanager
@@ -13,6 +13,7 @@ import numpy as np
 import psutil
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
+from hosts import ON_WINDOWS
 from toys import TOYS, Toy, train
 
 import paceline
@@ -23,16 +24,28 @@ GIB = 2**30
 
 
 @contextmanager
-def refused_quickly(message, error=paceline.PacelineError):
-    """With half a GiB of address space to spare, so that a late check fails and harms nothing."""
-    limits, began = resource.getrlimit(resource.RLIMIT_AS), time.process_time()
+def little_room():
+    """Half a GiB of address space to spare, on Linux, which alone enforces such a limit."""
+    if sys.platform != "linux":
+        yield
+        return
+    import resource
+
+    limits = resource.getrlimit(resource.RLIMIT_AS)
     room = psutil.Process().memory_info().vms + GIB // 2
     resource.setrlimit(resource.RLIMIT_AS, (room, limits[1]))
     try:
-        with pytest.raises(error, match=message) as caught:
-            yield
+        yield
     finally:
         resource.setrlimit(resource.RLIMIT_AS, limits)
+
+
+@contextmanager
+def refused_quickly(message, error=paceline.PacelineError):
+    """With little room, so that a late check fails and harms nothing."""
+    began = time.process_time()
+    with little_room(), pytest.raises(error, match=message) as caught:
+        yield
     assert time.process_time() - began < 5
     assert len(str(caught.value)) < 500
     assert not Path("runs").exists()
@@ -41,6 +54,8 @@ def refused_quickly(message, error=paceline.PacelineError):
 @contextmanager
 def output_of(command):
     """The path of a pipe, as a shell's `<(command)` gives it."""
+    if ON_WINDOWS:
+        pytest.skip("needs /dev/fd")
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         yield f"/dev/fd/{process.stdout.fileno()}"
         process.kill()

@@ -1,6 +1,5 @@
 """A trainer that is interrupted or killed."""
 
-import os
 import random
 import signal
 import subprocess
@@ -10,11 +9,13 @@ from pathlib import Path
 
 import psutil
 import pytest
+from hosts import OWN_TERMINAL, STOP, signal_terminal
 from toys import TOYS, saved_arrays, timeless, train
 
 import paceline
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and /dev/shm")
+ON_LINUX = sys.platform == "linux"
+KILL = None  # no signal: the process is killed, in the way that its system has
 SMALL = ["--num-envs", "4", "--rollout-len", "16", "--out", "a run"]
 KILLS = 10
 
@@ -22,7 +23,7 @@ KILLS = 10
 def start(*words):
     words = [sys.executable, "-m", "paceline", *words]
     pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
-    return psutil.Popen(words, start_new_session=True, **pipes)
+    return psutil.Popen(words, **OWN_TERMINAL, **pipes)
 
 
 def rows_written():
@@ -52,39 +53,44 @@ def survivors(processes):
     return list(filter(alive, processes))
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, STOP, KILL], ids=["Ctrl-C", "stop", "kill"])
 def test_a_signal_leaves_no_process_no_shared_memory_and_a_run_that_resumes(number):
     trainer = start("train", f"{TOYS}:Drift", "--actors", "2", "--max-lag", "1", *SMALL)
     wait_until(lambda: rows_written() >= 3, trainer)
     children = trainer.children(recursive=True)
-    shared = [m.path for m in trainer.memory_maps() if "paceline-heartbeat" in m.path]
+    mapped = trainer.memory_maps() if ON_LINUX else []
+    shared = [m.path for m in mapped if "paceline-heartbeat" in m.path]
     assert len(children) >= 2
-    assert shared
+    assert shared or not ON_LINUX
     # A terminal and a service manager signal the whole group; nothing does so for a kill.
-    (os.kill if number == signal.SIGKILL else os.killpg)(trainer.pid, number)
+    if number is KILL:
+        trainer.kill()
+    else:
+        signal_terminal(trainer, number)
     errors = trainer.communicate(timeout=30)[1]
     assert not survivors(children)
     assert not any(Path(path.removesuffix(" (deleted)")).exists() for path in shared)
 
     updates = rows_written() + 2
-    if number != signal.SIGKILL:
+    if number is not KILL:
         assert trainer.returncode == 128 + number
         assert "paceline resume 'a run'" in errors
         assert "Traceback" not in errors
         assert Path(f"a run/checkpoints/update-{updates - 2:09}.safetensors").exists()
-    settings = {"actors": 0, "quiet": True, "callback": lambda row: row["Epoch"] < updates}
+    settings = {"quiet": True, "callback": lambda row: row["Epoch"] < updates}
     unbroken = train(f"{TOYS}:Drift", steps=1_000_000, max_lag=1, **settings)
+    settings["actors"] = 2 if number is KILL else 0
     assert saved_arrays(paceline.resume("a run", **settings)) == saved_arrays(unbroken)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_even_a_frozen_actor_ends_with_the_trainer(number):
+@pytest.mark.parametrize("ending", ["terminate", "kill"])
+def test_even_a_frozen_actor_ends_with_the_trainer(ending):
     trainer = start("train", f"{TOYS}:Freezes", "--actors", "1", *SMALL)
     wait_until(rows_written, trainer)
     Path("freeze").touch()
     wait_until(Path("frozen").exists, trainer)
     children = trainer.children(recursive=True)
-    trainer.send_signal(number)
+    getattr(trainer, ending)()
     assert not survivors([trainer, *children])
     trainer.communicate()
 

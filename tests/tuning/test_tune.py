@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -12,6 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from hosts import OWN_TERMINAL, STOP, signal_terminal
 from toys import TOYS, Toy, saved_arrays
 
 import paceline
@@ -77,15 +77,19 @@ def test_a_search_survives_crashes_and_keeps_the_defaults_and_the_rule_if_they_a
     assert "hunter2" not in output + found._repr_html_() + Path("search/search.json").read_text()
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM], ids=["kill", "terminate"])
+@pytest.mark.parametrize("number", [None, STOP], ids=["kill", "terminate"])
 def test_a_stopped_search_leaves_no_process_and_goes_on_from_its_folder(number, capsys):
     words = ["tune", f"{TOYS}:Toy", "--minutes", "30", "--workers", "1", "--out", "search", *FLAGS]
-    with subprocess.Popen([sys.executable, "-m", "paceline", *words, "--quiet"]) as process:
+    command = [sys.executable, "-m", "paceline", *words, "--quiet"]
+    with subprocess.Popen(command, **OWN_TERMINAL) as process:
         while len(stored_runs("search")) < 3:
             assert process.poll() is None
             time.sleep(0.05)
         workers = psutil.Process(process.pid).children()
-        process.send_signal(number)
+        if number:
+            signal_terminal(process, number)
+        else:
+            process.kill()
     assert len(workers) == 1
     while any(w.is_running() and w.status() != psutil.STATUS_ZOMBIE for w in workers):
         time.sleep(0.05)  # the test's time limit ends this, if a worker lives on
@@ -93,7 +97,7 @@ def test_a_stopped_search_leaves_no_process_and_goes_on_from_its_folder(number, 
 
     assert main([*words, "--env-kwargs", '{"length": 2}']) == 1
     assert "another task, which differs in env_kwargs" in capsys.readouterr().err
-    if number == signal.SIGTERM:
+    if number:
         assert process.returncode == 128 + number
         assert os.listdir("search/work") == ["trial-0"]
         return
@@ -101,7 +105,7 @@ def test_a_stopped_search_leaves_no_process_and_goes_on_from_its_folder(number, 
     after = stored_runs("search")
     assert after[: len(before)] == before
     assert [run["job"]["stage"] for run in after].count("trials") == len(before) + 1
-    assert "Run: search/run" in capsys.readouterr().out
+    assert f"Run: {Path('search/run')}" in capsys.readouterr().out
     assert paceline.Run("search/run").gain == 0  # so its report has the comparison too
 
 

@@ -9,16 +9,17 @@ import pickle
 import queue
 import signal
 import socket
-import struct
 import subprocess
 import sys
 import tempfile
 import threading
+import time
 from contextlib import suppress
 from mmap import mmap
 from typing import IO, Any
 
-from paceline.collectors.child import CUT_OFF, inheritance, send
+from paceline.collectors.child import COUNTERS, CUT_OFF, ask_to_end, inheritance, send
+from paceline.collectors.handover import Handover
 from paceline.collectors.worker import GRACE_SECONDS, Progress, WorkerFailedError
 from paceline.runtime.machine import working_folder
 from paceline.runtime.streams import fill_standard_descriptors
@@ -26,12 +27,12 @@ from paceline.runtime.threads import SerialExecutor
 
 # Without these, each worker's numerical libraries would start a thread for every core.
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-_COUNTERS = struct.Struct(f"{len(Progress._fields)}q")
-# A worker leaves Ctrl-C and SIGHUP to the trainer. It ignores them even before its slow imports.
+# A worker leaves the terminal's signals to the trainer, even before its slow imports.
 _PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[3:]; import signal; "
-    "[signal.signal(s, signal.SIG_IGN) for s in signal.Signals if s.name in ('SIGINT', 'SIGHUP')]; "
-    "from paceline.collectors.child import serve; serve(*map(int, sys.argv[1:3]))"
+    "import sys; sys.path[:] = sys.argv[1:]; import signal; "
+    "[signal.signal(s, signal.SIG_IGN) for s in signal.Signals "
+    "if s.name in ('SIGINT', 'SIGHUP', 'SIGBREAK')]; "
+    "from paceline.collectors.child import serve; serve()"
 )
 # "" in sys.path means the working folder, which the program may change after its imports.
 _FIRST_FOLDER = working_folder() if "" in sys.path else []
@@ -59,14 +60,17 @@ class ProcessWorker:
 
     def __init__(self, opener: bytes) -> None:
         fill_standard_descriptors()
-        self._socket, child_socket = _socket_pair()
+        # This process keeps the child's end open too, so that `_shut_down` can end the connection.
+        self._socket, self._child_socket = _socket_pair()
         self._lifeline, child_lifeline = _socket_pair()
         self._writer = SerialExecutor("paceline-writer")
-        with child_socket, child_lifeline, _unnamed_file() as counters:
-            counters.write(bytes(_COUNTERS.size))
-            self._counters = mmap(counters.fileno(), 0)
+        self._dismissed_at = time.monotonic()
+        with child_lifeline, _unnamed_file() as shared:
+            handover = Handover(self._child_socket, child_lifeline)
+            shared.write(bytes(COUNTERS.size) + handover.ticket)
+            self._counters = mmap(shared.fileno(), COUNTERS.size)
             # Linux kills the child when the thread that started it ends, so use a long-lived one.
-            starting = self._writer.submit(_start, counters, child_socket, child_lifeline)
+            starting = self._writer.submit(_start, shared, handover.descriptors)
             self._process: subprocess.Popen[bytes] = starting.result()
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._reader = threading.Thread(target=self._read, name="paceline-reader", daemon=True)
@@ -81,32 +85,37 @@ class ProcessWorker:
             if (reply := self._replies.get(timeout=timeout)) is not None:
                 return reply
         except queue.Empty:
-            # A dead worker's own children may keep its socket open, so no end of file would come.
             if self._process.poll() is not None:
                 self._shut_down()
             return None
-        self._wait_out_grace()
+        self._wait(GRACE_SECONDS)
         return WorkerFailedError(_how_it_ended(self._process.returncode))
 
     def progress(self) -> Progress:
-        return Progress(*_COUNTERS.unpack(self._counters))
+        return Progress(*COUNTERS.unpack(self._counters))
 
     def dismiss(self) -> None:
-        self._process.terminate()
+        self._dismissed_at = time.monotonic()
+        with suppress(OSError):
+            ask_to_end(self._lifeline)
+            self._socket.shutdown(socket.SHUT_WR)  # this wakes a worker that waits for a call
 
     def stop(self) -> None:
-        self._wait_out_grace()
+        self._wait(self._dismissed_at + GRACE_SECONDS - time.monotonic())
+        # Where there is a real SIGTERM, it also frees a worker that is stuck in a system call.
+        self._process.terminate()
+        self._wait(GRACE_SECONDS)
         self._process.kill()
         self._process.wait()
         self._shut_down()
         self._writer.shutdown()
         self._reader.join()
-        self._socket.close()
-        self._lifeline.close()
+        for end in (self._socket, self._child_socket, self._lifeline):
+            end.close()
 
-    def _wait_out_grace(self) -> None:
+    def _wait(self, seconds: float) -> None:
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(GRACE_SECONDS)
+            self._process.wait(max(seconds, 0))
 
     def _read(self) -> None:
         """Put each reply from the child in the queue, and None once the connection has closed."""
@@ -119,35 +128,29 @@ class ProcessWorker:
 
     def _shut_down(self) -> None:
         """Unblock the reader and writer threads. Replies that have arrived can still be read."""
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+        # Windows wakes a reader only when the other end is shut down.
+        for end in (self._child_socket, self._socket):
+            with suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
 
 
-def _start(counters: IO[bytes], *sockets: socket.socket) -> "subprocess.Popen[bytes]":
-    """Start a worker. `counters` is passed as its stdin, which works alike on every system."""
-    handles = [end.fileno() for end in sockets]
-    if sys.platform == "win32":
-        for end in sockets:
-            end.set_inheritable(True)
-        settings: dict[str, Any] = {
-            "startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles}),
-            "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP,  # so Ctrl-C does not reach it
-        }
-    else:
-        settings: dict[str, Any] = {"pass_fds": handles}
+def _start(shared: IO[bytes], descriptors: list[int]) -> "subprocess.Popen[bytes]":
+    """Start a worker. The file `shared` is passed as its stdin, which every system can do."""
     flags = [f"-Xutf8={sys.flags.utf8_mode}", *(f"-W{option}" for option in sys.warnoptions)]
     flags += ["-O"] * sys.flags.optimize
     if sys.dont_write_bytecode:
         flags.append("-B")
-    arguments = map(str, [*handles, *sys.path, *_FIRST_FOLDER])
-    command = [sys.executable, *flags, "-c", _PROGRAM, *arguments]
-    return subprocess.Popen(command, stdin=counters, env=_ONE_THREAD | os.environ, **settings)
+    command = [sys.executable, *flags, "-c", _PROGRAM, *map(str, [*sys.path, *_FIRST_FOLDER])]
+    variables = _ONE_THREAD | os.environ
+    return subprocess.Popen(command, stdin=shared, env=variables, pass_fds=descriptors)
 
 
 def _socket_pair() -> tuple[socket.socket, socket.socket]:
     ends = socket.socketpair()
     for end in ends:
         end.settimeout(None)  # the user's program may have set a default timeout
+        with suppress(OSError):  # Windows's pairs are TCP, which would hold short messages back
+            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return ends
 
 

@@ -50,7 +50,7 @@ class Worker(Protocol):
         """Ask the worker to close, without waiting."""
 
     def stop(self) -> None:
-        """Wait up to GRACE_SECONDS for a dismissed worker to close, then kill it."""
+        """Give a dismissed worker at least GRACE_SECONDS to close, then kill it."""
 
 
 class WorkerBackend(Protocol):

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
@@ -36,7 +37,8 @@ class Peers:
         """Open the store at which all learners meet. Learner 0 calls this with its address."""
         if ipaddress.ip_address(host).is_loopback:
             # On one machine the store is a file: a TCPStore would do a DNS lookup of 127.0.0.1.
-            self._folder = tempfile.TemporaryDirectory(prefix="paceline-")
+            # Windows cannot delete it while another learner has it open.
+            self._folder = tempfile.TemporaryDirectory("", "paceline-", ignore_cleanup_errors=True)
             return os.path.join(self._folder.name, "rendezvous")
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         # Given no socket, PyTorch would listen on all interfaces.
@@ -55,12 +57,11 @@ class Peers:
             if isinstance(rendezvous, str):
                 self._store = FileStore(rendezvous, self.count)
                 # Left alone, gloo would listen at whatever address the host's name has.
-                loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-                os.environ["GLOO_SOCKET_IFNAME"] = loopback
+                os.environ["GLOO_SOCKET_IFNAME"] = _loopback_interface()
             elif self.rank:
                 self._store = TCPStore(*rendezvous, timeout=_EXCHANGE_TIMEOUT)
             dist.init_process_group(
-                "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
+                "cpu:gloo,cuda:nccl" if on_gpu and dist.is_nccl_available() else "gloo",
                 store=self._store,
                 rank=self.rank,
                 world_size=self.count,
@@ -86,6 +87,16 @@ class Peers:
         """Leave the group. Without this, gloo's threads may abort the process as it exits."""
         if dist.is_initialized():
             dist.destroy_process_group()
+
+
+def _loopback_interface() -> str:
+    """Its name as gloo knows it. On Windows, `socket.if_nameindex` gives another."""
+    interfaces: dict[str, list[Any]] = psutil.net_if_addrs()
+    return next(
+        name
+        for name, entries in interfaces.items()
+        if any(entry.address in ("127.0.0.1", "::1") for entry in entries)
+    )
 
 
 @contextmanager

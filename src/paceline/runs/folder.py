@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import shlex
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -23,8 +22,8 @@ from paceline.data.storage import (
 )
 from paceline.errors import FileError, did_you_mean
 from paceline.runs.config_file import ConfigFile
-from paceline.runtime.files import despite_readers
-from paceline.runtime.paths import user_path
+from paceline.runtime.files import delete_file, despite_readers
+from paceline.runtime.paths import shell_word, user_path
 
 CHECKPOINT = "checkpoint"
 INITIAL_POLICY = "init.safetensors"
@@ -116,7 +115,7 @@ class RunFolder:
                     f"Another trainer is writing to {self.path}. Stop it, or choose another folder."
                 ) from None
             for leftover in self._checkpoints.glob(f"*{PARTIAL_SUFFIX}"):
-                leftover.unlink()
+                delete_file(leftover)
 
     def close(self) -> None:
         if self._lock:
@@ -133,7 +132,7 @@ class RunFolder:
         if unsaved:
             again = ", ".join(f"{name}=..." for name in unsaved)
             return f"paceline.resume({str(self.path)!r}, {again})"
-        return f"paceline resume {shlex.quote(str(self.path))}"
+        return f"paceline resume {shell_word(self.path)}"
 
     def checkpoints(self) -> list[Path]:
         """The checkpoint files, oldest first."""
@@ -144,7 +143,7 @@ class RunFolder:
             self._checkpoints.mkdir(exist_ok=True)
             write_tree(self._checkpoints / f"update-{update:09}.safetensors", CHECKPOINT, state)
             for old in self.checkpoints()[:-keep]:
-                despite_readers(old.unlink)
+                delete_file(old)
 
     def read_checkpoint(self, restore: Callable[[dict[str, Any]], object]) -> GoodCheckpoint | None:
         """Call `restore` with the newest checkpoint, going back past any that are damaged.
@@ -173,8 +172,10 @@ class RunFolder:
 
     def set_aside(self, damaged: Path) -> Path:
         """Rename a damaged checkpoint, so that it does not count towards `keep_checkpoints`."""
+        kept = damaged.with_name(damaged.name + DAMAGED_SUFFIX)
         with writing(damaged):
-            return damaged.replace(damaged.with_name(damaged.name + DAMAGED_SUFFIX))
+            despite_readers(damaged.replace, kept)
+        return kept
 
     def _refuse_unless_empty(self) -> None:
         if any(p.name != _LOCK and p.suffix != PARTIAL_SUFFIX for p in self.root.iterdir()):

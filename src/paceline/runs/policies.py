@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -83,7 +84,9 @@ def load_player(player: object) -> OpenPlayer:
 
 def names_code(player: object) -> bool:
     """Whether a player is given as "module:name"."""
-    return isinstance(player, str) and ":" in player and not os.path.exists(player)
+    # No separator follows the last colon, as one does in C:\runs\old, which need not exist.
+    is_like_code = isinstance(player, str) and re.search(r":[^:/\\]*$", player)
+    return bool(is_like_code) and not os.path.exists(str(player))
 
 
 def release_file(folder: Path, version: int) -> Path:

@@ -10,7 +10,7 @@ from paceline.data.replay_buffer import Bytes, ReplayBuffer
 from paceline.data.storage import DamagedFileError, read_tree, reading, write_tree, writing
 from paceline.errors import FileError
 from paceline.runs.folder import CHECKPOINT, RunFolder
-from paceline.runtime.files import despite_readers
+from paceline.runtime.files import delete_file
 
 _KEY, _KIND = "replay", "segment of replay"
 _SEGMENTS, _LEAST_BYTES = 256, 1 << 17  # segments in a full buffer; a segment's smallest size
@@ -51,7 +51,7 @@ class ReplayFiles:
         with writing(self._path):
             for path in self._path.glob("segment-*"):
                 if path.name not in kept:
-                    despite_readers(path.unlink)
+                    delete_file(path)
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
         for name, buffer in self._buffers.items():

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 _PAUSES = (0.01, 0.04, 0.15, 0.3, 0.5, 1.0, 1.0, 2.0)  # seconds
 
@@ -15,3 +16,9 @@ def despite_readers(change: Callable[..., object], *arguments: object) -> None:
             return
         time.sleep(pause)
     change(*arguments)
+
+
+def delete_file(path: Path) -> None:
+    """Delete a file if it exists, despite its readers."""
+    with suppress(FileNotFoundError):
+        despite_readers(path.unlink)

@@ -24,7 +24,7 @@ def usable_memory() -> int:
     limits = [int(psutil.virtual_memory().total)]
     for file in _LIMIT_FILES:
         with suppress(OSError, ValueError):  # there is no such file, or it says "max"
-            limits.append(int(Path(file).read_text()))
+            limits.append(int(Path(file).read_bytes()))
     return min(limits)
 
 

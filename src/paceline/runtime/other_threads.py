@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 _HOUSEKEEPERS = (
     *("IPython.", "ipykernel.", "debugpy.", "pydevd.", "_pydevd_bundle.", "ray.", "tqdm."),
     *("paceline.runtime.", "paceline.envs.", "paceline.collectors.", "paceline.relay.client."),
+    "multiprocessing.resource_sharer.",  # on Windows, it hands sockets to the actors
 )
 # The module and function at the top of a thread's stack while it waits for another to wake it.
 _WAITS = {

@@ -1,6 +1,7 @@
 """Paths that the user names."""
 
 import reprlib
+import shlex
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,3 +22,8 @@ def user_path(name: Any) -> Path:
     except (TypeError, ValueError):
         raise FileError(f"{reprlib.repr(name)} is not a path. Name a file or folder.") from None
     return path
+
+
+def shell_word(path: Path) -> str:
+    """A path as one word of a command. Its separator is `/`, which needs no quotes in any shell."""
+    return shlex.quote(path.as_posix())

@@ -23,6 +23,7 @@ from paceline.runs.folder import RunFolder
 from paceline.runs.intervals import mean_interval
 from paceline.runs.policies import load_player
 from paceline.runs.step_sample import StepSample
+from paceline.runtime.files import delete_file
 from paceline.training.kept_inputs import label_opponents, with_files
 from paceline.training.options import Options
 from paceline.training.run_log import RunLog
@@ -101,7 +102,7 @@ class Baseline:
             comparison.write(folder)
         if self._is_new:
             with writing(folder.rule_sample):
-                folder.rule_sample.unlink(missing_ok=True)
+                delete_file(folder.rule_sample)
             self._sample.write(folder.rule_sample)
         returns = comparison.rule_returns
         log.console.say(

@@ -1,4 +1,4 @@
-"""Stopping on Ctrl-C, SIGTERM or SIGHUP at a moment when a checkpoint is possible."""
+"""Stopping on Ctrl-C, Ctrl-Break, SIGTERM or SIGHUP, at a moment when a checkpoint is possible."""
 
 import inspect
 import signal
@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 _HANG_UP: int | None = getattr(signal, "SIGHUP", None)  # Windows has none
+_BREAK: int | None = getattr(signal, "SIGBREAK", None)  # only Windows has it
 
 
 class Interrupts:
@@ -83,7 +84,7 @@ class Interrupts:
 
 
 def _signals_to_take() -> Iterator[int]:
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in filter(None, (signal.SIGINT, signal.SIGTERM, _BREAK)):
         if signal.getsignal(number) is not None:  # a handler set from C could not be put back
             yield number
     # Leave SIGHUP alone if nohup ignores it, or if a service handles it to mean "reload".

@@ -12,6 +12,7 @@ from paceline.runs.folder import GoodCheckpoint, RunFolder
 from paceline.runs.progress import ProgressLog, Row
 from paceline.runs.replay_files import ReplayFiles
 from paceline.runs.step_sample import StepSample
+from paceline.runtime.files import delete_file
 from paceline.training.kept_inputs import label_opponents
 from paceline.training.state import RunState
 
@@ -181,7 +182,7 @@ class RunLog:
         if not all(name.startswith("eval_") for name in changed):
             state.leave_task()
             with writing(self.folder.sample):
-                self.folder.sample.unlink(missing_ok=True)
+                delete_file(self.folder.sample)
             if state.run.algorithm.replays:
                 notices.append("The replay buffer starts empty.")
         # Earlier calls were meant for the old environment, and would override the new arguments.

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict
 from paceline.data.storage import FORMAT, check_format, write_atomically, writing
 from paceline.errors import MALFORMED, FileError
 from paceline.runs.folder import RunFolder
+from paceline.runtime.files import despite_readers
 
 Changes = dict[str, Any]  # the options in which a setting departs from the defaults
 _LEDGER, _WORK = "search.json", "work"
@@ -161,7 +162,7 @@ class SearchFolder:
     def keep_as_result(self, job: Job) -> None:
         if not self.result.exists():
             with writing(self.result):
-                (self.work / job.folder).rename(self.result)
+                despite_readers((self.work / job.folder).rename, self.result)
 
     def close(self) -> None:
         self._folder.close()

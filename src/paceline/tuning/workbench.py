@@ -27,6 +27,7 @@ from paceline.runs.comparison import Comparison
 from paceline.runs.folder import RunFolder
 from paceline.runs.policies import load_player
 from paceline.runs.step_sample import StepSample
+from paceline.runtime.files import despite_readers
 from paceline.runtime.machine import working_folder
 from paceline.training.baseline import name_and_label
 from paceline.training.options import Options
@@ -66,13 +67,13 @@ class Workbench:
             with self._trainer(name, steps=1, rollout_len=2, **brief, **self._eager()) as trainer:
                 list(trainer)
             self._play(trainer.policy, 1, 0, Stage.DONE, **brief)  # in the other scenarios
-            shutil.rmtree(self.work / name)
+            despite_readers(shutil.rmtree, self.work / name)
         return True
 
     def pilot(self, name: str, seed: int, seconds: float, most_seconds: float) -> Pace:
         """Train the defaults for about `seconds`, and time that and the episodes that follow."""
         with _contained():
-            began, rows = time.monotonic(), []
+            began, rows = time.perf_counter(), []
             with self._trainer(name, seed=seed, **self._eager()) as trainer:
                 for row in trainer:
                     rows.append(row)
@@ -80,9 +81,9 @@ class Workbench:
                     next_end = elapsed * (1 + 1 / len(rows))
                     if (has_enough and elapsed > seconds) or next_end > most_seconds:
                         break
-            setup_seconds = max(0.0, time.monotonic() - began - rows[-1]["Time"])
+            setup_seconds = max(0.0, time.perf_counter() - began - rows[-1]["Time"])
             policy, config = trainer.policy, RunFolder(self.work / name).read_config().values
-            shutil.rmtree(self.work / name)
+            despite_readers(shutil.rmtree, self.work / name)
             alone = with_rule = self._time_episodes(policy, None, seed, seconds / 6)
             if self.baseline is not None:
                 with_rule = self._time_episodes(policy, self.baseline, seed, seconds / 6)
@@ -99,7 +100,7 @@ class Workbench:
 
     def run(self, job: Job, plan: Plan) -> Outcome:
         """Train and score a job. Its failure is an outcome like any other."""
-        began = time.monotonic()
+        began = time.perf_counter()
         outcome = Outcome(job=job, ending=Ending.FAILED, seconds=0.0)
         try:
             with _contained() as warnings:
@@ -109,7 +110,7 @@ class Workbench:
             outcome.message = str(error)
         except Exception:
             outcome.message = traceback.format_exc()[-_LONGEST_MESSAGE:]
-        outcome.seconds = time.monotonic() - began
+        outcome.seconds = time.perf_counter() - began
         return outcome
 
     def examine(self, path: Path, episodes: int, seed: int, plan: Plan) -> Evaluation:
@@ -159,16 +160,16 @@ class Workbench:
                 progress = row["TotalEnvInteracts"] / job.steps
                 if progress >= 1:
                     continue
-                if time.monotonic() > give_up_at:
+                if time.perf_counter() > give_up_at:
                     return Ending.OUT_OF_TIME
                 is_unseen_trial = job.stage is Stage.TRIALS and outcome.early_score is None
                 if is_unseen_trial and progress >= _EARLY_SHARE:
                     outcome.early_score = score(trainer.policy, math.ceil(plan.episodes / 2))
                     if job.bar is not None and outcome.early_score < job.bar:
                         return Ending.PRUNED
-        began = time.monotonic()
+        began = time.perf_counter()
         outcome.score = score(trainer.policy, plan.episodes)
-        outcome.episode_seconds = (time.monotonic() - began) / plan.episodes
+        outcome.episode_seconds = (time.perf_counter() - began) / plan.episodes
         return Ending.COMPLETE
 
     def _trainer(self, name: str, **options: Any) -> Trainer:
@@ -223,9 +224,9 @@ class Workbench:
         """The time of an episode, from ever more of them until they take a third of `seconds`."""
         episodes = 1
         while True:
-            began = time.monotonic()
+            began = time.perf_counter()
             self._play(policy, episodes, seed, Stage.PILOT, baseline=rule)
-            elapsed = time.monotonic() - began
+            elapsed = time.perf_counter() - began
             if elapsed > seconds / 3 or episodes >= _MOST_TIMED_EPISODES:
                 return elapsed / episodes
             episodes *= 4

@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 from paceline.acting.policy_file import KIND, PolicyState
 from paceline.data.storage import PathLike, read_tree, reading, write_tree, writing
 from paceline.errors import FileError
+from paceline.runtime.files import delete_file, despite_readers
 from paceline.runtime.paths import user_path
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.codec import encode_weights
@@ -55,7 +56,7 @@ class PolicyCache:
         """Delete the file, since no policy is released: the rule is."""
         with writing(self.path), self._lock:
             self._set_aside_if_unusable()
-            self.path.unlink(missing_ok=True)
+            delete_file(self.path)
 
     def write(self, joined: pb.JoinReply, policy: PolicyState) -> None:
         """Store the policy and `joined`, which is the server's JoinReply without its weights."""
@@ -70,5 +71,5 @@ class PolicyCache:
 
     def _set_aside_if_unusable(self) -> None:
         if self._unusable and self.path.exists():
-            self.path.replace(f"{self.path}.unusable")
+            despite_readers(self.path.replace, f"{self.path}.unusable")
         self._unusable = False

@@ -1,6 +1,5 @@
 """Setting up a run whose experience comes from remote agents, and writing its run folder."""
 
-import shlex
 import threading
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -29,6 +28,8 @@ from paceline.relay.throttle import Throttle
 from paceline.runs.config_file import ConfigFile
 from paceline.runs.console import Console
 from paceline.runs.folder import RunFolder, policy_folder
+from paceline.runtime.files import delete_file
+from paceline.runtime.paths import shell_word
 from paceline.training.loop import Callback
 from paceline.training.opening import open_run
 from paceline.training.run_log import RunLog
@@ -201,7 +202,7 @@ class ServedLog(RunLog):
                 path.mkdir(FOLDER_MODE, exist_ok=True)
         self._keep_private([*self._private, folder.episodes])
         super().__init__(state, folder, config, console)
-        out = shlex.quote(str(folder.path))
+        out = shell_word(folder.path)
         self.resume_command = f"serve it again, as before, with --out {out}"
         self.saved_updates = state.counters.updates
 
@@ -239,8 +240,8 @@ class ServedLog(RunLog):
             released = {name: weights for name, weights in saved.items() if weights}
             if len(released) < len(saved):  # a rule is the release, and no file can stand for it
                 with writing(self.folder.policy):
-                    self.folder.policy.unlink(missing_ok=True)
-                    self.folder.best.unlink(missing_ok=True)
+                    delete_file(self.folder.policy)
+                    delete_file(self.folder.best)
                 return
             if not (best and all(policies[n].releases.was_released(best[n]) for n in best)):
                 best = released

@@ -1,10 +1,12 @@
 """`Server`, the public class that starts, controls and closes a run with remote agents."""
 
+import math
 import os
 import sys
 import threading
+import time
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
 from numbers import Integral
 from pathlib import Path
@@ -21,6 +23,7 @@ from paceline.wire.protocol import RelayError
 if TYPE_CHECKING:  # this import needs the relay extra, and `import paceline` must work without it
     from paceline.relay.server.releases.control import Releases
 
+_WAKE_SECONDS = 0.2
 _SWITCH_SECONDS = 20e-6
 _switch_lock = threading.Lock()
 _program_intervals: list[float] = []  # the switch interval when each open server was made
@@ -149,7 +152,11 @@ class Server:
             timeout: Seconds after which to raise TimeoutError. By default there is no limit.
         """
         self._check_process()
-        if error := self._outcome.exception(timeout):
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        # Windows handles Ctrl-C only once a wait for a lock has ended, so wait in short turns.
+        while not self._outcome.done() and (left := deadline - time.monotonic()) > 0:
+            wait([self._outcome], min(left, _WAKE_SECONDS))
+        if error := self._outcome.exception(0):
             self._reported = True
             raise error
         return Run(self._serving.folder.path, self._serving.run.options.model)

@@ -23,6 +23,7 @@ from numpy.typing import NDArray
 from paceline.data.model_spec import ModelSpec
 from paceline.data.sample_batch import SampleBatch
 from paceline.data.storage import reading, writing
+from paceline.runtime.files import delete_file
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.codec import decode_fragments, encode_fragments
 from paceline.wire.protocol import LONGEST_FRAGMENT
@@ -124,7 +125,7 @@ class Journal:
         with writing(self._path):
             for path in self._files():
                 if int(path.stem) < mark:
-                    path.unlink()
+                    delete_file(path)
 
     def close(self) -> None:
         file, self._file = self._file, None

@@ -21,7 +21,7 @@ from paceline.relay.server.intake.recording_columns import (
     with_decision_columns,
 )
 from paceline.runs.folder import policy_folder
-from paceline.runtime.files import despite_readers
+from paceline.runtime.files import delete_file, despite_readers
 
 # A file grows until it has this many bytes of steps, or has been written this often. Larger files
 # would make each upload wait longer.
@@ -65,7 +65,7 @@ class Recording:
         self._lock = threading.Lock()  # held while writing
         with writing(folder):
             for leftover in list(folder.glob(f"*/*{PARTIAL_SUFFIX}")):
-                leftover.unlink()
+                delete_file(leftover)
             files = sorted(folder.glob("*/*.parquet"), key=lambda file: file.name)
             _add_missing_columns(files)
             self._sizes = OrderedDict((file, file.stat().st_size) for file in files)
@@ -156,7 +156,7 @@ class Recording:
         while self._bytes > self._most_bytes:
             oldest = next(iter(self._sizes))
             with writing(oldest):
-                oldest.unlink(missing_ok=True)
+                delete_file(oldest)
             self._bytes -= self._sizes.pop(oldest)
             for files in self._files.values():
                 if files[:1] == [oldest]:

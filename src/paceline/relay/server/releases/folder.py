@@ -23,6 +23,7 @@ from paceline.data.weights import Weights
 from paceline.errors import FileError, OptionError
 from paceline.relay.server.releases.history import History, Snapshot
 from paceline.runs.policies import RELEASE_HISTORY, release_file
+from paceline.runtime.files import delete_file
 
 _KIND, _EVIDENCE_KIND = "release", "evidence"
 
@@ -103,7 +104,7 @@ class ReleaseFolder:
             earlier, self._written = self._written, listed
             for version in {old.version for old in earlier} - {*versions, index["first"]}:
                 for file in self._files(version):
-                    file.unlink(missing_ok=True)
+                    delete_file(file)
 
     def keep_for_good(self, withdrawn: Snapshot) -> None:
         """Store a release that is about to leave the history, so that `write` never deletes it."""

@@ -2,11 +2,14 @@
 
 import asyncio
 import logging
+import math
+import selectors
 import socket
 import threading
 import time
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -19,6 +22,8 @@ REQUEST_SECONDS = 10.0  # from a request's first byte to its last
 # Longer than the minute for which proxies keep a connection, so that they are the ones to close it.
 _IDLE_SECONDS = 75
 _GRACE_SECONDS = 2
+# Where `select` is the only selector, as on Windows, more than 512 sockets would end the loop.
+_MOST_CONNECTIONS = 500 if selectors.DefaultSelector.__name__ == "SelectSelector" else math.inf
 
 # Uvicorn warns of every malformed request, which would let any caller fill the program's log.
 _logger = logging.getLogger("paceline.http")
@@ -32,7 +37,7 @@ class HttpPort:
     def __init__(self, address: tuple[str, int], tls: tuple[Path, Path] | None) -> None:
         family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
         try:
-            self._socket = socket.create_server(address, family=family)
+            self._socket = _Listener(socket.create_server(address, family=family))
         except OSError:
             raise port_in_use(join_address(*address)) from None
         # Connections inherit this. Without it, a reply's body waits 40 ms behind its headers.
@@ -59,8 +64,7 @@ class HttpPort:
         )
         config.load()  # here, so that the caller gets any error
         self._server = uvicorn.Server(config)
-        serving = self._server.serve([self._socket])
-        self._thread = threading.Thread(None, asyncio.run, "paceline-http", [serving], daemon=True)
+        self._thread = threading.Thread(target=self._serve, name="paceline-http", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
@@ -68,6 +72,29 @@ class HttpPort:
             self._server.should_exit = True
             self._thread.join()
         self._socket.close()
+
+    def _serve(self) -> None:
+        # Windows's default loop closes the port for good if a client leaves while it is accepted.
+        with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+            runner.run(self._server.serve([self._socket]))
+
+
+class _Listener(socket.socket):
+    """Hangs up on connections beyond the limit. Uvicorn's own limit would keep them open."""
+
+    def __init__(self, bound: socket.socket) -> None:
+        super().__init__(bound.family, fileno=bound.detach())
+        self._accepted = WeakSet[socket.socket]()
+
+    def accept(self) -> tuple[socket.socket, Any]:
+        connection, peer = super().accept()
+        if len(self._accepted) >= _MOST_CONNECTIONS:
+            self._accepted = WeakSet(other for other in self._accepted if other.fileno() != -1)
+        if len(self._accepted) >= _MOST_CONNECTIONS:
+            connection.close()
+            raise ConnectionAbortedError  # asyncio then waits for the next
+        self._accepted.add(connection)
+        return connection, peer
 
 
 class _Connection(H11Protocol):
