@@ -74,7 +74,7 @@ def epoch_timer(workload: Workload) -> Callable[[], float]:
     spec = with_layers(ModelSpec(("agent",), *layouts, hidden=workload.hidden))
     options = Options(threads=1)
     loaded = FusedEngine(spec, options, seed=0).load(random_episode(spec, steps, random))
-    log_probs = loaded.predict([ACTOR])[ACTOR]
+    log_probs = loaded.predict(PpoLoss(Algorithm(), options, (ACTOR,), ()))[ACTOR]
     advantages, returns = random.normal(size=(2, steps)).astype(np.float32)
     loaded.set_targets(old_log_probs=log_probs, advantages=advantages, returns=returns)
     order, minibatches = random.permutation(steps), steps // workload.minibatch_size

@@ -55,7 +55,7 @@ def gradients_of(case, peers=None):
         engine.shard = batch.split(case.cut // EPISODE_STEPS)[peers.rank]
     loaded = engine.load(batch)
     units = len(loaded.lengths)
-    old_log_probs = loaded.predict(BOTH)[ACTOR] + normal() / 4
+    old_log_probs = loaded.predict(ppo_loss(options))[ACTOR] + normal() / 4
     loaded.set_targets(old_log_probs=old_log_probs, advantages=normal(), returns=normal())
     samples = (np.arange(units), random.permutation(units)[: units // 3])
     gradients = [np.array(loaded.gradient(ppo_loss(options), s)[0].tolist()) for s in samples]

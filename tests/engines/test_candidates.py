@@ -108,7 +108,7 @@ def engines_for(spec, batch, *names, threads=None):
 def load(engine, batch):
     loaded = engine.load(batch)
     moves, advantages, returns = np.random.default_rng(2).normal(size=(3, len(batch))).astype("f")
-    old_log_probs = loaded.predict([ACTOR])[ACTOR] + 0.3 * moves
+    old_log_probs = loaded.predict(LOSS)[ACTOR] + 0.3 * moves
     loaded.set_targets(old_log_probs=old_log_probs, advantages=advantages, returns=returns)
     return loaded
 
@@ -126,7 +126,7 @@ def test_ppo_gradients_agree_with_pytorch(spec, steps):
     with engines_for(spec, batch, "fused", "torch") as engines:
         fused, reference = (load(engine, batch) for engine in engines)
         for name in BOTH:
-            assert_close(fused.predict(BOTH)[name], reference.predict(BOTH)[name])
+            assert_close(fused.predict(LOSS)[name], reference.predict(LOSS)[name])
         for networks in (BOTH, (ACTOR,), (CRITIC,)):
             loss = ppo_loss(LOSS.options, networks=networks)
             pairs = zip(fused.gradient(loss, units), reference.gradient(loss, units), strict=True)
@@ -159,7 +159,7 @@ def test_neither_padding_nor_threads_change_a_bit_of_training(spec, steps, threa
         with engines_for(spec, batch, "fused", threads=threads) as (engine,):
             loaded = load(engine, batch)
             metrics = loaded.epoch(LOSS, np.arange(steps), min(2, steps), RATES)
-            arrays = [engine.networks.read("parameters"), *loaded.predict(BOTH).values()]
+            arrays = [engine.networks.read("parameters"), *loaded.predict(LOSS).values()]
         assert all(np.isfinite(array).all() for array in arrays)
         return metrics, [array.tobytes() for array in arrays]
 

@@ -133,7 +133,7 @@ def test_losses_and_gradients_agree(model, data, steps, algorithm):
     algorithm = Algorithm if spec.rnn_size else algorithm  # which saves a compilation
     options = OPTIONS.model_copy(update={"kl_coef": data.draw(st.sampled_from([0.0, 0.7]))})
     with loaded_engines(spec, steps) as ((fused, reference), _, acted_log_probs, units):
-        ours, theirs = fused.predict(BOTH), reference.predict(BOTH)
+        ours, theirs = fused.predict(LOSS), reference.predict(LOSS)
         for network in BOTH:
             assert_close(ours[network], theirs[network])
         # Only a sequence's first step starts from the state that it was acted with.
@@ -225,7 +225,7 @@ def test_threads_never_change_a_bit(model, data, steps, minibatches, threads):
                 fused.epoch(LOSS, units, min(minibatches, len(units)), rates)
                 for rates in (RATES, {ACTOR: 1e-3}, {CRITIC: 1e-3})
             ]
-            arrays = [*networks.state().values(), *fused.predict(BOTH).values()]
+            arrays = [*networks.state().values(), *fused.predict(LOSS).values()]
             outcomes.append((repr(metrics), [array.tobytes() for array in arrays]))
     assert outcomes[0] == outcomes[1]
 
@@ -252,7 +252,7 @@ def test_every_shape_shares_one_compilation_for_each_loss():
     for hidden in ((), (5,), (70, 3, 9)):
         spec = make_spec(1, Box(0, 1), hidden, "tanh", 0, "mlp")
         with loaded_engines(spec, 9, engines=["fused"]) as ((fused,), *_):
-            fused.predict(BOTH)
+            fused.predict(LOSS)
             fused.epoch(LOSS, np.arange(9), 2, RATES)
             fused.measure(LOSS, np.arange(9))
         compilations.add(len(work_through.signatures))

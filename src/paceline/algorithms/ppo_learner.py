@@ -28,7 +28,7 @@ from paceline.data.sample_batch import SampleBatch
 from paceline.data.values import decode, encode
 from paceline.data.weights import Weights
 from paceline.engines.base import GRAD_NORM, Floats, Indices, Metrics
-from paceline.engines.interface import LoadedBatch, split
+from paceline.engines.interface import Limit, LoadedBatch, split
 from paceline.errors import TrainingError
 
 # The cap on a stale step's importance weight. With a cap of 1, an action that has become likelier
@@ -162,7 +162,7 @@ class PpoLearner(Learner):
         self, loaded: LoadedBatch, batch: SampleBatch, rewards: Floats, *, is_stale: bool
     ) -> tuple[Trajectories, Floats]:
         """Return the steps with their values, and the actions' current log-probabilities."""
-        predicted = loaded.predict(_chosen(actor=is_stale, critic=self._algorithm.critic))
+        predicted = self._predict(loaded, _chosen(actor=is_stale, critic=self._algorithm.critic))
         acted = batch.column("log_probs")
         log_probs = predicted.get(ACTOR, acted)
         values, next_values = np.zeros((2, len(batch)), np.float32)
@@ -180,7 +180,11 @@ class PpoLearner(Learner):
 
     def _values(self, loaded: LoadedBatch) -> Floats:
         """The critic's present value of each step, without those of the final observations."""
-        return self._returns.values(loaded.predict((CRITIC,))[CRITIC])[: loaded.lengths.sum()]
+        values = self._predict(loaded, (CRITIC,))[CRITIC]
+        return self._returns.values(values)[: loaded.lengths.sum()]
+
+    def _predict(self, loaded: LoadedBatch, networks: tuple[str, ...]) -> dict[str, Floats]:
+        return loaded.predict(PpoLoss(self._algorithm, self._options, networks, ()))
 
     def _entropy(self, loaded: LoadedBatch) -> float:
         loss = PpoLoss(self._algorithm, self._options, (ACTOR,), ("Entropy",))
@@ -256,31 +260,32 @@ class PpoLearner(Learner):
             actor_share *= min(1.0, steps / FULL_RATE_STEPS)
         rates = {ACTOR: options.lr * annealing * actor_share, CRITIC: options.vf_lr * annealing}
         minibatches = self._count_minibatches(loaded)
-        epochs = {ACTOR: options.epochs if actor_share else 0}
+        wanted = {ACTOR: options.epochs if actor_share else 0}
         if algorithm.critic:
-            epochs[CRITIC] = options.vf_iters if algorithm.whole_episodes else options.epochs
-        norms: list[float] = []
-        done = 0
-        while networks := tuple(name for name in epochs if done < epochs[name]):
-            may_stop = ACTOR in networks and options.target_kl is not None
-            # Epochs with no KL check between them share one engine call, so no thread idles.
-            remaining = min(epochs[name] for name in networks) - done
-            count = 1 if may_stop else min(remaining, max(1, _MOST_UNITS // units))
-            orders = np.tile(np.arange(units), (count, 1))
-            if minibatches > 1:
-                for order in orders:
-                    random.shuffle(order)
-            loss = PpoLoss(algorithm, options, networks, ("KL",) if may_stop else ())
+            wanted[CRITIC] = options.vf_iters if algorithm.whole_episodes else options.epochs
+        orders = np.broadcast_to(np.arange(units), (max(wanted.values()), units))
+        if minibatches > 1:
+            orders = random.permuted(orders, axis=1)
+        done, norms = dict.fromkeys(wanted, 0), list[float]()
+        while networks := tuple(name for name in wanted if done[name] < wanted[name]):
+            first, stop = done[networks[0]], min(wanted[name] for name in networks)
+            most_kl = options.target_kl if ACTOR in networks else None
+            # An epoch of one minibatch measures its KL before its only step, so that is done here.
+            checks_here = most_kl is not None and minibatches == 1
+            limit = None if most_kl is None or checks_here else Limit("KL", most_kl)
+            count = 1 if checks_here else min(stop - first, max(1, _MOST_UNITS // units))
+            loss = PpoLoss(algorithm, options, networks, ("KL",) if limit else ())
             epoch_rates = {name: rates[name] for name in networks}
-            metrics = loaded.epoch(loss, orders.ravel(), count * minibatches, epoch_rates)
-            done += count
-            if ACTOR in networks:
-                norms += [metrics[GRAD_NORM]] * count
-            if may_stop and done < epochs[ACTOR]:
-                if minibatches == 1:  # the epoch's KL was then measured before its only step
-                    metrics = loaded.measure(loss._replace(networks=(ACTOR,)), sample)
-                if metrics["KL"] > (options.target_kl or 0):
-                    epochs[ACTOR] = done
+            part = np.array(orders[first : first + count], order="C")
+            norm, stopped = loaded.epochs(loss, part, minibatches, epoch_rates, limit)
+            for name in networks:
+                done[name] += stopped.get(name, count)
+            norms += [norm] * (done[ACTOR] - len(norms))
+            if checks_here and done[ACTOR] < wanted[ACTOR]:
+                kl = loaded.measure(PpoLoss(algorithm, options, (ACTOR,), ("KL",)), sample)["KL"]
+                stopped = {ACTOR: 1} if kl > (most_kl or 0) else {}
+            if ACTOR in stopped:
+                wanted[ACTOR] = done[ACTOR]
         return norms
 
 

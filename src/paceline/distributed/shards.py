@@ -1,7 +1,6 @@
 """An engine whose batch is spread over several learners."""
 
 import math
-from collections.abc import Collection
 from typing import NoReturn
 
 import numpy as np
@@ -44,7 +43,7 @@ class ShardedEngine(Engine):
         self._engine.close()
 
 
-class ShardedBatch:
+class ShardedBatch(LoadedBatch):
     """The LoadedBatch of all shards. `local` is this learner's shard, or None if that is empty."""
 
     def __init__(self, local: LoadedBatch | None, networks: Networks, peers: Peers) -> None:
@@ -61,15 +60,15 @@ class ShardedBatch:
         if self._local:
             self._local.set_targets(**{name: array[self._steps] for name, array in targets.items()})
 
-    def predict(self, networks: Collection[str]) -> dict[str, Floats]:
-        predicted = self._local.predict(networks) if self._local else {}
+    def predict(self, loss: Loss) -> dict[str, Floats]:
+        predicted = self._local.predict(loss) if self._local else {}
         # The predictions for all shards' steps must come before those for final observations.
         steps = self._steps.stop - self._steps.start
         halves = {name: np.split(array, [steps]) for name, array in predicted.items()}
         shards = [shard for shard in self._peers.gather(halves) if shard]
         return {
             name: np.concatenate([shard[name][half] for half in (0, 1) for shard in shards])
-            for name in networks
+            for name in loss.networks
         }
 
     def measure(self, loss: Loss, units: Indices) -> Metrics:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from paceline.data.replay_buffer import Draws, ReplayBuffer
 from paceline.data.sample_batch import SampleBatch
-from paceline.engines.base import Floats, Indices, Metrics, Rates
+from paceline.engines.base import GRAD_NORM, Floats, Indices, Metrics, Rates
 from paceline.engines.distributions import Distribution
 from paceline.engines.kernels.network import FusedLosses
 from paceline.engines.kernels.replay import Replayed
@@ -87,6 +87,22 @@ class ReplayLoss(Protocol):
         `model` and `target` are the torch engine's Models."""
 
 
+class Limit(NamedTuple):
+    """Stops the actor's training after an epoch in which the mean of a metric is above `most`."""
+
+    metric: str
+    most: float
+
+
+class Epochs(NamedTuple):
+    """What came of several epochs."""
+
+    grad_norm: float  # the mean of GRAD_NORM
+    # For the networks that a Limit has stopped, how many epochs each took. These are the actor,
+    # and the critic too if the engine does not train the two apart.
+    stopped: Mapping[str, int]
+
+
 class LoadedBatch(Protocol):
     """A standardised batch inside an engine. It is valid until the engine loads the next one.
 
@@ -99,9 +115,12 @@ class LoadedBatch(Protocol):
     def set_targets(self, **targets: Floats) -> None:
         """Add columns for the loss to read, each with a row for every step."""
 
-    def predict(self, networks: Collection[str]) -> dict[str, Floats]:
-        """Return the ACTOR's log-probability of each action, and the CRITIC's value of each step
-        followed by its value of each final observation."""
+    def predict(self, loss: Loss) -> dict[str, Floats]:
+        """Run the loss's networks. Return the ACTOR's log-probability of each action, and the
+        CRITIC's value of each step followed by its value of each final observation.
+
+        The loss is not computed. Naming it lets the fused engine use the kernel that trains with it.
+        """
 
     def measure(self, loss: Loss, units: Indices) -> Metrics:
         """Return the means of the loss's metrics, without training."""
@@ -109,6 +128,21 @@ class LoadedBatch(Protocol):
     def epoch(self, loss: Loss, units: Indices, minibatches: int, rates: Rates) -> Metrics:
         """Take an Adam step on each part of `split(units, minibatches)`. Returns the means of the
         loss's metrics, and GRAD_NORM: the actor's if it is in `rates`, or else the critic's."""
+
+    def epochs(
+        self, loss: Loss, orders: Indices, minibatches: int, rates: Rates, limit: Limit | None
+    ) -> Epochs:
+        """Take an epoch for each row of `orders`, which lists the units, until the `limit`."""
+        if limit is None:
+            metrics = self.epoch(loss, orders.ravel(), len(orders) * minibatches, rates)
+            return Epochs(metrics[GRAD_NORM], {})
+        norms = []
+        for order in orders:
+            metrics = self.epoch(loss, order, minibatches, rates)
+            norms.append(metrics[GRAD_NORM])
+            if metrics[limit.metric] > limit.most:
+                return Epochs(sum(norms) / len(norms), dict.fromkeys(rates, len(norms)))
+        return Epochs(sum(norms) / len(norms), {})
 
     def gradient(self, loss: Loss, units: Indices) -> "tuple[Floats | Tensor, Floats | Tensor]":
         """Return the flat gradient of the mean loss and the means of the loss's metrics, as

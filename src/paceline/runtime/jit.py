@@ -7,10 +7,12 @@ from typing import Any, TypeVar, cast
 
 import numba
 from numba.core import event
+from numba.core.registry import CPUDispatcher
 from numba.core.types.containers import BaseNamedTuple
 from numba.extending import overload_method
 
 from paceline.runtime.kernel_cache import enable_cache
+from paceline.runtime.linking import LinkOnlyCompiler
 
 log = logging.getLogger(__name__)
 
@@ -21,10 +23,25 @@ _INNER = {
     "no_cfunc_wrapper": True,
     "error_model": "numpy",
     "_nrt": False,
+    "pipeline_class": LinkOnlyCompiler,
 }
 _NO_CACHE = "to keep them for later runs, set NUMBA_CACHE_DIR to a folder that can be written"
 
-_kernels = set[Any]()
+
+class _Kernel(CPUDispatcher):
+    """A cached function for Python to call. Kernels that call it get a copy that is cheaper to
+    compile, since it needs no machine code of its own."""
+
+    def __init__(self, function: Any, nogil: bool, fastmath: object) -> None:
+        options = {"fastmath": fastmath, "_nrt": True}
+        self._for_kernels = numba.njit(**_INNER | options)(function)
+        options |= {"nopython": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
+        super().__init__(function, targetoptions=options | {"nogil": nogil})
+        enable_cache(self)
+
+    @property
+    def _numba_type_(self) -> Any:
+        return self._for_kernels._numba_type_
 
 
 def kernel(
@@ -34,13 +51,7 @@ def kernel(
 
     def decorate(function: Function) -> Function:
         function.__qualname__ += variant
-        fastmath = {"reassoc"} if reorder_sums else False
-        dispatcher = numba.njit(nogil=nogil, fastmath=fastmath, error_model="numpy", _nrt=True)(
-            function
-        )
-        enable_cache(dispatcher)
-        _kernels.add(dispatcher)
-        return cast(Function, dispatcher)
+        return cast(Function, _Kernel(function, nogil, {"reassoc"} if reorder_sums else False))
 
     return decorate
 
@@ -92,7 +103,7 @@ class _CompileNotice(event.Listener):
 
     def on_start(self, event: Any) -> None:
         dispatcher = event.data["dispatcher"]
-        if not self.announced and dispatcher in _kernels:
+        if not self.announced and isinstance(dispatcher, _Kernel):
             self.announced = True
             later = "cached for later runs" if dispatcher.stats.cache_path else _NO_CACHE
             log.warning(f"Compiling kernels for this processor (about 30 s; {later})")

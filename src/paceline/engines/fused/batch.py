@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -15,9 +16,9 @@ from paceline.data.steps import Flags
 from paceline.engines.base import GRAD_NORM, NETWORKS, Floats, Indices, Metrics, Rates
 from paceline.engines.distributions import Distribution, distribution_of
 from paceline.engines.fused.scheduler import Job, Scheduler, Work
-from paceline.engines.interface import Loss, unit_bounds
+from paceline.engines.interface import Epochs, Limit, LoadedBatch, Loss, unit_bounds
 from paceline.engines.kernels.layers import ZERO, Net
-from paceline.engines.kernels.network import FusedLosses
+from paceline.engines.kernels.network import EitherLoss, FusedLosses
 from paceline.engines.kernels.scheduler import GRADIENT, MEASURE, STEP, Block, Model, cut_blocks
 from paceline.engines.kernels.vectors import Pointer
 
@@ -25,9 +26,10 @@ from paceline.engines.kernels.vectors import Pointer
 # repay waking it, and _WORTH_SHARING in each minibatch to repay synchronising with it.
 _WORTH_WAKING, _WORTH_SHARING = 3_000_000, 500_000
 _PARTIALS_PER_THREAD = 4
+_NO_ROWS = np.zeros(0, np.float32)
 
 
-class FusedBatch(ABC):
+class FusedBatch(LoadedBatch, ABC):
     """A LoadedBatch that an engine refills for every update. A subclass supplies the Models."""
 
     block_steps: int  # the most steps in a block, unless a single unit has more
@@ -63,18 +65,18 @@ class FusedBatch(ABC):
     def set_targets(self, **targets: Floats) -> None:
         self._columns |= targets
 
-    def predict(self, networks: Collection[str]) -> dict[str, Floats]:
-        masks, actions = self._columns["masks"], self._columns["actions"]
+    def predict(self, loss: Loss) -> dict[str, Floats]:
+        networks, masks, actions = loss.networks, self._columns["masks"], self._columns["actions"]
         steps, rows = len(actions), int(self._all_lengths.sum())
         if ACTOR in networks:  # the actor also runs on final observations: pad with dummy rows
             masks, actions = (
                 np.resize(array, (rows, array.shape[1])) for array in (masks, actions)
             )
         log_probs, values = np.empty(rows, np.float32), np.empty(rows, np.float32)
-        actor = LogProbs(self._distribution, masks, actions, log_probs)
         if networks:
+            predictions = LogProbs(self._distribution, masks, actions, log_probs), Values(values)
             work = Work(MEASURE, np.arange(len(self._all_lengths)), self._all_lengths)
-            self._run(FusedLosses(actor, Values(values)), networks, work)
+            self._run(loss, networks, work, predictions)
         return {name: log_probs[:steps] if name == ACTOR else values for name in networks}
 
     def measure(self, loss: Loss, units: Indices) -> Metrics:
@@ -91,11 +93,38 @@ class FusedBatch(ABC):
         work = Work(STEP, units, self.lengths[units], minibatches, rates)
         return self._run_loss(loss, rates, work)
 
+    def epochs(
+        self, loss: Loss, orders: Indices, minibatches: int, rates: Rates, limit: Limit | None
+    ) -> Epochs:
+        """Take all the epochs in one call of the kernel, which checks the limit itself."""
+        units, count = orders.ravel(), len(orders)
+        work = Work(STEP, units, self.lengths[units], count * minibatches, rates, count, limit)
+        metrics, stopped = self._run(loss, rates, work)
+        return Epochs(metrics[GRAD_NORM], stopped)
+
     def _run_loss(self, loss: Loss, networks: Collection[str], work: Work) -> Metrics:
-        metrics = self._run(loss.fused(self._columns, self._distribution), networks, work)
+        metrics, _ = self._run(loss, networks, work)
         return {name: metrics[name] for name in (*loss.metrics, GRAD_NORM) if name in metrics}
 
-    def _run(self, losses: FusedLosses, networks: Collection[str], work: Work) -> Metrics:
+    def _run(
+        self,
+        loss: Loss,
+        networks: Collection[str],
+        work: Work,
+        predictions: "tuple[LogProbs, Values] | None" = None,
+    ) -> tuple[Metrics, dict[str, int]]:
+        """Do the work under the `loss`. With `predictions`, fill those in and compute no loss."""
+        columns, predicts = self._columns, predictions is not None
+        log_probs, values = predictions or (
+            LogProbs(self._distribution, columns["masks"], columns["actions"], _NO_ROWS),
+            Values(_NO_ROWS),
+        )
+        # There are no targets yet when the first predictions are made.
+        losses = loss.fused(defaultdict(lambda: _NO_ROWS, columns), self._distribution)
+        losses = losses._replace(
+            actor=EitherLoss(log_probs, losses.actor, predicts),
+            critic=EitherLoss(values, losses.critic, predicts),
+        )
         running = [name for name in NETWORKS if name in networks]
         groups = [running] if self.one_job else [[name] for name in running]
         threads = self._scheduler.count_threads(self._worthwhile_threads(groups, work), len(groups))

@@ -66,7 +66,7 @@ class FusedEngine(Engine):
         models = [ReplayModel(loss, self._nets_of(thread), replayed) for thread in range(threads)]
         job = Job(models, moving, bounds, partials=len(starts) - 1)
         work = Work(STEP, np.arange(count), np.ones(count, np.int64), steps, rates)
-        return self._scheduler.run([job], work, loss.metrics, threads)
+        return self._scheduler.run([job], work, loss.metrics, threads)[0]
 
     def close(self) -> None:
         self._scheduler.team.close()

@@ -14,7 +14,7 @@ from paceline.engines.base import Floats, Indices
 from paceline.engines.fused.batch import FusedBatch
 from paceline.engines.fused.scheduler import Scheduler
 from paceline.engines.kernels.layers import Net, aligned
-from paceline.engines.kernels.network import FusedLosses, MlpModel, infer
+from paceline.engines.kernels.network import EitherLoss, FusedLosses, MlpModel, infer
 from paceline.engines.kernels.target import BLOCK_ROWS
 from paceline.engines.normalizer import standardize
 
@@ -65,5 +65,5 @@ class MlpBatch(FusedBatch):
 
     def _model(self, networks: Sequence[str], losses: FusedLosses, thread: int) -> MlpModel:
         (name,) = networks
-        loss = losses.actor if name == ACTOR else losses.critic
+        loss = EitherLoss(losses.actor, losses.critic, name == ACTOR)
         return MlpModel(self._net_of(name, thread), loss, self._inputs[name])

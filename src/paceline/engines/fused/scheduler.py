@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from paceline.data.layers import CRITIC
 from paceline.data.model_spec import ModelSpec
 from paceline.engines.base import GRAD_NORM, NETWORKS, Floats, Indices, Metrics, Rates
+from paceline.engines.interface import Limit
 from paceline.engines.kernels.adam import Adam, step_network
 from paceline.engines.kernels.layers import aligned
 from paceline.engines.kernels.scheduler import (
@@ -19,6 +20,7 @@ from paceline.engines.kernels.scheduler import (
     STEP,
     Model,
     Schedule,
+    Stop,
     plan_tasks,
     work_through,
 )
@@ -67,6 +69,8 @@ class Work(NamedTuple):
     lengths: Indices  # the number of steps in each of the units
     minibatches: int = 1
     rates: Rates = MappingProxyType({})
+    epochs: int = 1  # how many passes over one batch the units and minibatches make up
+    limit: Limit | None = None
 
 
 class Job(NamedTuple):
@@ -98,37 +102,49 @@ class Scheduler:
         # A job with fewer threads than another job would keep that job waiting.
         return self._fixed_threads or threads - threads % jobs or 1
 
-    def run(self, jobs: Sequence[Job], work: Work, names: Sequence[str], threads: int) -> Metrics:
+    def run(
+        self, jobs: Sequence[Job], work: Work, names: Sequence[str], threads: int
+    ) -> tuple[Metrics, dict[str, int]]:
         """Do the work in each job. `names` names the metrics whose totals the models add up.
 
-        Returns the means of those totals and, if the goal is STEP, the first job's GRAD_NORM.
+        Returns the means of those totals and, if the goal is STEP, the first job's GRAD_NORM. Also
+        returns how many epochs each network took, if the limit stopped it.
         """
-        goal, units, lengths, minibatches, rates = work
+        goal, units, lengths, minibatches, rates, epochs, limit = work
         adam, max_norm = self.networks.adam, self.networks.max_grad_norm or math.inf
         step_rates = np.array([rates.get(name, 0.0) for name in NETWORKS], float)
         settings = (goal != MEASURE, step_rates, max_norm, float(self.networks.tau))
         partials = self._partial_gradients(max(job.partials for job in jobs))
-        calls, all_totals = [], []
+        steps, metric, most = int(lengths.sum()), 0, math.inf
+        if limit:
+            metric, most = names.index(limit.metric), limit.most * steps / epochs
+        calls, all_totals, stops = [], [], []
         for job in jobs:
             numbers, spans, segments = self._places(tuple(job.networks), job.joint)
             blocks = (lengths, job.bounds, minibatches, numbers)
             tasks = tuple(plan_tasks(*blocks, segments, job.partials, goal))
             totals = np.zeros((len(tasks[0]), len(names) + 1), np.float32)
-            schedule = Schedule(tasks, new_counters(), units, spans, *settings, partials, totals)
+            stop = Stop(minibatches // epochs, metric, most, np.array([minibatches]))
+            shared = (new_counters(), units, spans, *settings, partials, totals, stop[:])
             fields = (self._critic_adam if goal == STEP and job is not jobs[0] else adam)[:]
-            calls += [partial(work_through, model, schedule[:], fields) for model in job.models]
+            schedule = Schedule(tasks, *shared)[:]
+            calls += [partial(work_through, model, schedule, fields) for model in job.models]
             all_totals.append(totals)
+            stops.append(stop)
         for first in range(0, len(calls), threads):
             self.team.run(calls[first : first + threads])
 
         sums = [totals.sum(axis=0, dtype=float) for totals in all_totals]
-        means = sum(sums[1:], sums[0])[:-1] / lengths.sum()
-        metrics = dict(zip(names, means.tolist(), strict=True))
-        if goal == STEP:
-            metrics[GRAD_NORM] = float(sums[0][-1]) / minibatches
-            for name in rates:
-                adam.steps[NETWORKS.index(name)] += minibatches
-        return metrics
+        means = sum(sums[1:], sums[0])[:-1] / steps
+        metrics, stopped = dict(zip(names, means.tolist(), strict=True)), {}
+        for job, stop in zip(jobs, stops, strict=True) if goal == STEP else ():
+            taken = min(int(stop.last[0]) + 1, minibatches)
+            metrics.setdefault(GRAD_NORM, float(sums[0][-1]) / taken)
+            for name in job.networks:
+                adam.steps[NETWORKS.index(name)] += taken
+                if stop.last[0] < minibatches:
+                    stopped[name] = taken // stop.every
+        return metrics, stopped
 
     def _partial_gradients(self, count: int) -> Floats:
         """Return at least `count` gradient buffers. Jobs share them, but write disjoint columns."""

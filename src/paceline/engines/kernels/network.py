@@ -25,6 +25,21 @@ class FusedLoss(Protocol):
         """
 
 
+class EitherLoss(NamedTuple):
+    """A FusedLoss that is one of two. A kernel is compiled anew for each type of loss, with all of
+    the network's code, so losses that share this type save most of that time."""
+
+    first: FusedLoss
+    second: FusedLoss
+    is_first: bool
+
+    def differentiate(self, net: Net, outputs: Pointer, block: Block) -> None:
+        if self.is_first:
+            self.first.differentiate(net, outputs, block)
+        else:
+            self.second.differentiate(net, outputs, block)
+
+
 class FusedLosses(NamedTuple):
     """A loss for each network. Both add their metrics to the same `totals`."""
 

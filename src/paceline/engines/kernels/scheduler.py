@@ -17,7 +17,7 @@ from paceline.engines.kernels.layers import ZERO
 from paceline.engines.kernels.target import TARGET
 from paceline.engines.kernels.team import NO_TASK, claim, finish
 from paceline.engines.kernels.vectors import at
-from paceline.runtime.jit import compiled_method, kernel
+from paceline.runtime.jit import compiled_method, inner, kernel
 
 # The goal for each minibatch: only its metrics, also its gradient, or also an Adam step.
 MEASURE, GRADIENT, STEP = range(3)
@@ -60,6 +60,15 @@ class Tasks(NamedTuple):
     steps: Indices  # the number of steps in the minibatch
 
 
+class Stop(NamedTuple):
+    """Ends the work early, after an epoch in which a metric's total is above `most`."""
+
+    every: int  # the minibatches in an epoch
+    metric: int  # a column of the totals
+    most: float
+    last: Indices  # one number: the last minibatch to do, which the kernel lowers to stop
+
+
 class Schedule(NamedTuple):
     """Tasks, with everything that the threads which work on them share."""
 
@@ -73,6 +82,7 @@ class Schedule(NamedTuple):
     tau: float  # how far the target networks move after an Adam step
     partials: Floats
     totals: Floats  # a row per task: a block's metrics, then an Adam step's gradient norm
+    stop: tuple[Any, ...]  # the fields of the Stop
 
 
 @kernel()
@@ -108,27 +118,43 @@ def plan_tasks(
     Blocks are planned in rounds, each of which fills up to `partials` partial gradients. With no
     partial gradients the blocks add in place, so a network's blocks must not run side by side.
     """
-    tasks, after, block = [], 0, 0
+    blocks = len(bounds) - 1
+    rounds = minibatches + (blocks // partials if partials else 0)
+    tasks = np.empty((8, blocks * len(networks) + 2 * rounds * len(segments)), np.int64)
+    count = after = block = np.intp(0)
     for minibatch in range(minibatches):
-        start, stop = bounds[block], (minibatch + 1) * len(lengths) // minibatches
-        steps, last = lengths[start:stop].sum(), int(np.searchsorted(bounds, stop))
+        stop, last, steps = (minibatch + 1) * len(lengths) // minibatches, block, 0
+        while bounds[last] < stop:
+            last += 1
+        for unit in range(bounds[block], stop):
+            steps += lengths[unit]
         first_partial = block + 1  # the minibatch's first block needs no partial gradient
         while block < last:
-            round_stop = min(last, first_partial + partials) if partials else last
+            is_last_round = not partials or first_partial + partials >= last
+            round_stop = last if is_last_round else first_partial + partials
             for network in networks:
                 for b in range(block, round_stop):
                     row = b - first_partial if partials else _IN_PLACE
                     destination = _NEW_GRADIENT if b < first_partial else row
                     place = (network, bounds[b], bounds[b + 1], destination, steps)
-                    tasks.append((after, _BLOCK, minibatch, *place))
+                    count = _add_task(tasks, count, (after, _BLOCK, minibatch, *place))
             filled = round_stop - first_partial if partials else 0
-            for kind in range(_SUM, (goal if round_stop == last else min(goal, _SUM)) + 1):
-                after = len(tasks)
-                for segment in segments:
-                    tasks.append((after, kind, minibatch, 0, segment, filled, 0, 0))
-                after = len(tasks)
+            for kind in range(_SUM, goal + 1):
+                if kind == _SUM or is_last_round:
+                    after = count
+                    for segment in segments:
+                        place = (0, segment, filled, 0, 0)
+                        count = _add_task(tasks, count, (after, kind, minibatch, *place))
+                    after = count
             block = first_partial = round_stop
-    return np.array(tasks).T.copy()
+    return tasks[:, :count]
+
+
+@inner
+def _add_task(tasks: Indices, count: Any, fields: tuple[Any, ...]) -> Any:
+    for field in range(len(fields)):
+        tasks[field, count] = fields[field]
+    return count + 1
 
 
 @kernel(nogil=True, variant=TARGET.name)
@@ -138,11 +164,14 @@ def work_through(model: Model, schedule_fields: Any, adam_fields: Any) -> None:
     The Schedule and Adam come as plain tuples, which Numba accepts much faster than NamedTuples.
     """
     schedule, adam = Schedule(*schedule_fields), Adam(*adam_fields)
-    tasks, totals = Tasks(*schedule.tasks), schedule.totals
+    tasks, totals, limit = Tasks(*schedule.tasks), schedule.totals, Stop(*schedule.stop)
     task = claim(schedule.counters, tasks.after)
     while task != NO_TASK:
         kind, first, stop = tasks.kinds[task], tasks.firsts[task], tasks.stops[task]
-        if kind == _BLOCK:
+        minibatch = tasks.minibatches[task]
+        if minibatch > limit.last[0]:
+            pass
+        elif kind == _BLOCK:
             network, destination = tasks.networks[task], tasks.destinations[task]
             whole = adam.gradient if destination < 0 else schedule.partials[destination]
             gradient = whole[schedule.spans[network, 0] : schedule.spans[network, 1]]
@@ -157,10 +186,16 @@ def work_through(model: Model, schedule_fields: Any, adam_fields: Any) -> None:
             sum_segment(adam, first, schedule.partials, stop)
         else:
             network = adam.segments[first, 2]
-            step = adam.steps[network] + tasks.minibatches[task] + 1
+            step = adam.steps[network] + minibatch + 1
             norm = step_segment(adam, first, schedule.rates[network], schedule.max_norm, step)
             if tasks.kinds[task - 1] == _SUM:  # the first segment reports its network's norm
                 totals[task, -1] = norm
+                if (minibatch + 1) % limit.every == 0:
+                    total, earlier = 0.0, task - 1
+                    while earlier >= 0 and tasks.minibatches[earlier] > minibatch - limit.every:
+                        total, earlier = total + totals[earlier, limit.metric], earlier - 1
+                    if total > limit.most:
+                        limit.last[0] = minibatch
             if schedule.tau:
                 move_targets(adam, first, schedule.tau)
         finish(schedule.counters)

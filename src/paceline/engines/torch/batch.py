@@ -14,7 +14,7 @@ from paceline.data.model_spec import ModelSpec
 from paceline.data.sample_batch import SampleBatch
 from paceline.engines.base import GRAD_NORM, Floats, Indices, Metrics, Rates
 from paceline.engines.distributions import distribution_of
-from paceline.engines.interface import Loss, split, unit_bounds
+from paceline.engines.interface import LoadedBatch, Loss, split, unit_bounds
 from paceline.engines.torch.graphs import StepGraphs
 from paceline.engines.torch.parameters import TorchNetworks
 
@@ -31,7 +31,7 @@ class Selection(NamedTuple):
     firsts: Tensor | None = None  # each sequence's first step
 
 
-class TorchBatch:
+class TorchBatch(LoadedBatch):
     """A LoadedBatch that an engine refills for every update.
 
     On an accelerator each array goes into the same buffer as last time, because a recorded CUDA
@@ -68,8 +68,8 @@ class TorchBatch:
             self._put(name, array)
 
     @torch.no_grad()
-    def predict(self, networks: Collection[str]) -> dict[str, Floats]:
-        if not networks:
+    def predict(self, loss: Loss) -> dict[str, Floats]:
+        if not (networks := loss.networks):
             return {}
         observations, units = self._spec.observations, len(self.lengths)
         size = self.lengths.sum() * (observations.features + observations.pixels)
