@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from batches import BOTH, ppo_loss, random_batch
+from batches import ppo_loss, random_batch
 from gymnasium.spaces import Box, Dict, Discrete
 
 from paceline.data.layers import ACTOR

@@ -119,7 +119,7 @@ class LoadedBatch(Protocol):
         """Run the loss's networks. Return the ACTOR's log-probability of each action, and the
         CRITIC's value of each step followed by its value of each final observation.
 
-        The loss is not computed. Naming it lets the fused engine use the kernel that trains with it.
+        The loss is not computed. It lets the fused engine use the kernel that trains with it.
         """
 
     def measure(self, loss: Loss, units: Indices) -> Metrics:

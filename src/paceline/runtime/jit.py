@@ -1,20 +1,17 @@
 """Numba decorators for Paceline's kernels, which are compiled once for all shapes and cached."""
 
-import logging
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import event
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher
 from numba.core.types.containers import BaseNamedTuple
 from numba.extending import overload_method
 
-from paceline.runtime.kernel_cache import enable_cache
+from paceline.runtime.kernel_cache import open_cache
 from paceline.runtime.linking import LinkOnlyCompiler
-
-log = logging.getLogger(__name__)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -25,7 +22,6 @@ _INNER = {
     "_nrt": False,
     "pipeline_class": LinkOnlyCompiler,
 }
-_NO_CACHE = "to keep them for later runs, set NUMBA_CACHE_DIR to a folder that can be written"
 
 
 class _Kernel(CPUDispatcher):
@@ -37,7 +33,11 @@ class _Kernel(CPUDispatcher):
         self._for_kernels = numba.njit(**_INNER | options)(function)
         options |= {"nopython": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
         super().__init__(function, targetoptions=options | {"nogil": nogil})
-        enable_cache(self)
+        self._cache = open_cache(function)
+
+    def compile(self, sig: Any) -> Any:
+        with global_compiler_lock, self._cache.turn:
+            return super().compile(sig)
 
     @property
     def _numba_type_(self) -> Any:
@@ -94,22 +94,3 @@ def _declare_method(declaration: Function, **settings: Any) -> Function:
 
     overload_method(BaseNamedTuple, declaration.__name__, strict=False, **settings)(find)
     return declaration
-
-
-class _CompileNotice(event.Listener):
-    """Logs once that kernels are compiling. Numba sends the event only on a cache miss."""
-
-    announced = False
-
-    def on_start(self, event: Any) -> None:
-        dispatcher = event.data["dispatcher"]
-        if not self.announced and isinstance(dispatcher, _Kernel):
-            self.announced = True
-            later = "cached for later runs" if dispatcher.stats.cache_path else _NO_CACHE
-            log.warning(f"Compiling kernels for this processor (about 30 s; {later})")
-
-    def on_end(self, event: Any) -> None:
-        pass
-
-
-event.register("numba:compile", _CompileNotice())

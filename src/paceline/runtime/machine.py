@@ -1,6 +1,7 @@
 """How many cores and how much memory this process may use, and its working folder."""
 
 import os
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -46,3 +47,8 @@ def working_folder() -> list[str]:
         return [os.getcwd()]
     except FileNotFoundError:
         return []
+
+
+def has_interpreter() -> bool:
+    """In a frozen program, `sys.executable` would start the program itself again."""
+    return bool(sys.executable) and not getattr(sys, "frozen", False)

@@ -24,6 +24,7 @@ from paceline.evaluation.periodic import EVALUATION_COLUMNS, SCORE
 from paceline.runs.progress import Row
 from paceline.training.baseline import Baseline
 from paceline.training.interrupts import Interrupts
+from paceline.training.rehearsal import Rehearsal
 from paceline.training.run import Run
 from paceline.training.run_log import RunLog
 from paceline.training.state import RunState
@@ -48,6 +49,7 @@ class TrainingLoop:
         state: RunState,
         log: RunLog,
         open_collector: Callable[[], Collector],
+        rehearsal: Rehearsal,
         baseline: Baseline | None = None,
     ) -> None:
         self.state, self.log, self.console = state, log, log.console
@@ -55,6 +57,7 @@ class TrainingLoop:
         self.learner_pool: LearnerPool | None = None  # set if there are several learner processes
         self._run, self._options = state.run, state.run.options
         self._open_collector, self._baseline = open_collector, baseline
+        self._rehearsal = rehearsal
         self._checks = {name: DataChecks(spec) for name, spec in state.run.specs.items()}
         self._next_rollout, self._calls_sent = state.counters.updates, len(state.calls_made())
         self._signals, self._workers = Interrupts(), ExitStack()
@@ -227,6 +230,7 @@ class TrainingLoop:
             self.console.warn(notice)
         if self._options.init_from is not None and not state.counters.updates:
             self._evaluate(state.requests[0])  # the starting policy competes for the best too
+        self._rehearsal.follow_update()
         self._mid_update = True
         try:
             metrics = self._update(experience, waited)

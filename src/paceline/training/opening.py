@@ -1,7 +1,7 @@
 """Assembling a run in its folder. Local runs, servers and `imitate` all do it here."""
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 from paceline.algorithms import open_learners
 from paceline.algorithms.off_policy import ReplayLearner
@@ -14,6 +14,7 @@ from paceline.training.baseline import Baseline
 from paceline.training.kept_inputs import keep_recorded
 from paceline.training.loop import TrainingLoop
 from paceline.training.options import Options
+from paceline.training.rehearsal import Rehearsal
 from paceline.training.run_log import RunLog
 from paceline.training.setup import ResolvedRun
 from paceline.training.state import Checkpointed, RunState
@@ -42,6 +43,7 @@ def open_run(
         extras: Further objects to store in checkpoints, by key.
     """
     options = run.options
+    rehearsal = resources.enter_context(closing(Rehearsal(run)))
     if not folder.config.exists():  # written first, so a run killed during setup can be resumed
         config.write(folder.config)
     console = Console(folder.log, options.steps, quiet=options.quiet)
@@ -71,4 +73,4 @@ def open_run(
     log = make_log(state, folder, config, console)
     if baseline:
         baseline.announce(log)
-    return TrainingLoop(state, log, open_collector, baseline)
+    return TrainingLoop(state, log, open_collector, rehearsal, baseline)

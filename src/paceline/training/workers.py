@@ -1,7 +1,6 @@
 """Choosing how many actors a run has, and checking that its workers could do their part."""
 
 import math
-import sys
 import time
 from contextlib import closing
 
@@ -15,7 +14,7 @@ from paceline.envs.global_random import callers_state_kept
 from paceline.envs.rows import no_heartbeat
 from paceline.envs.task import Kind
 from paceline.errors import OptionError, require
-from paceline.runtime.machine import usable_cores
+from paceline.runtime.machine import has_interpreter, usable_cores
 from paceline.training.options import Options
 
 # Actor processes take a second or two to start, so a run with less stepping than this uses none.
@@ -87,7 +86,7 @@ def _check_processes(count: int, role: str, options: Options) -> None:
             f"{count} {role} cannot share {options.num_envs} environments. "
             f"Lower {role} or raise num_envs."
         )
-    if count and options.ray_address is None and not _has_interpreter():
+    if count and options.ray_address is None and not has_interpreter():
         raise OptionError(
             "This program is frozen or embedded, and has no Python to start workers with. "
             f"Set {'actors=0' if role == 'actors' else 'learners=1'}."
@@ -116,7 +115,7 @@ def _check_actors(actors: int, config: ActorConfig, options: Options) -> None:
 def _choose_actors(config: ActorConfig, options: Options) -> int:
     """Choose the number of actor processes. For a non-vector environment this may time a few
     steps. Runs stay reproducible, because there the number of actors never changes the result."""
-    cores = usable_cores() if _has_interpreter() else 1
+    cores = usable_cores() if has_interpreter() else 1
     if (
         config.num_envs == 1
         or cores <= options.learners
@@ -146,11 +145,6 @@ def _choose_cluster_actors(config: ActorConfig, options: Options, free_cpus: int
 def _fewest_actors(num_envs: int, cores: int) -> int:
     """The fewest actors that step `num_envs` environments as quickly as one on each core would."""
     return math.ceil(num_envs / math.ceil(num_envs / cores))
-
-
-def _has_interpreter() -> bool:
-    """In a frozen program, `sys.executable` would start the program itself again."""
-    return bool(sys.executable) and not getattr(sys, "frozen", False)
 
 
 def _pickling_error(*objects: object) -> Exception | None:
