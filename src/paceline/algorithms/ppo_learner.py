@@ -197,8 +197,10 @@ class PpoLearner(Learner):
         returns = np.zeros_like(advantages)
         loaded.set_targets(old_log_probs=old_log_probs, advantages=advantages, returns=returns)
         loss = PpoLoss(self._algorithm, self._options.with_values(ent_coef=0.0), (ACTOR,), ())
-        parts = split(np.arange(len(loaded.lengths)), self._count_minibatches(loaded))
-        total: Any = sum(loaded.gradient(loss, units)[0] for units in parts)
+        # PyTorch holds the activations of a whole call, so it gets no more than a minibatch.
+        count = 1 if self._options.engine == "fused" else self._count_minibatches(loaded)
+        parts = split(np.arange(len(loaded.lengths)), count)
+        total: Any = sum(loaded.gradient(loss, units)[0] for units in parts) / count
         return np.asarray(total if isinstance(total, np.ndarray) else total.cpu())
 
     def _count_minibatches(self, loaded: LoadedBatch) -> int:

@@ -4,6 +4,7 @@ Numba's own cache notices edits to a function's own file only. It also keeps an 
 files, and after a failed save or a race between processes that index can name the wrong code.
 """
 
+import gc
 import hashlib
 import logging
 import pickle
@@ -16,6 +17,7 @@ from typing import Any
 import numba
 import numpy as np
 from numba.core.caching import FunctionCache, IndexDataCacheFile, NullCache
+from numba.core.runtime import rtsys
 from numba.core.types.containers import BaseNamedTuple, BaseTuple
 
 from paceline.runtime import sources
@@ -77,13 +79,18 @@ class _KernelCache(FunctionCache):
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         """Load a kernel. If another process is compiling it, wait for that and share the work."""
-        if (compiled := super().load_overload(sig, target_context)) is not None:
+        # Numba's method first imports all that it needs to compile, which takes half a second.
+        rtsys.initialize(target_context)
+        if (compiled := self._load_overload(sig, target_context)) is not None:
             return compiled
         from filelock import FileLock
 
         _announce("cached for later runs")
         for listener in list(_listeners):
             listener()
+        if gc.isenabled():  # collecting garbage would take an eighth of the time to compile
+            gc.disable()
+            self.turn.callback(gc.enable)
         path = self._cache_file.path_of(self._index_key(sig, target_context.codegen()))
         with suppress(OSError, NotImplementedError):  # a timeout, or a folder that has no locks
             self.turn.enter_context(FileLock(path.with_suffix(".lock"), _PATIENCE_SECONDS))

@@ -140,7 +140,7 @@ class FusedBatch(LoadedBatch, ABC):
         return self._scheduler.run(jobs, work, losses.metrics, threads)
 
     def _worthwhile_threads(self, groups: list[list[str]], work: Work) -> int:
-        if work.goal == GRADIENT:  # only data-parallel learners ask for this, each on one core
+        if work.goal == GRADIENT:  # data-parallel learners ask for this, each on one core
             return 1
         running = NETWORKS if self.joint else [name for group in groups for name in group]
         size = sum(len(self._parameters[self._networks.spans[name]]) for name in running)
