@@ -31,7 +31,7 @@ from paceline.data.spaces import ActionLayout, Inputs, ObservationLayout
 from paceline.data.steps import StepTable
 from paceline.data.weights import Weights
 from paceline.engines import make_engine, make_network
-from paceline.engines.interface import split
+from paceline.engines.interface import Limit, LoadedBatch, split
 from paceline.engines.kernels import elementary
 from paceline.engines.kernels.layers import Net, forward, input_slopes, pitch_for
 from paceline.engines.kernels.network import infer
@@ -245,6 +245,26 @@ def test_a_run_has_as_many_threads_as_it_asks_for_and_the_same_weights_with_any(
         return saved_arrays(run), timeless(run)
 
     assert train_and_count(1) == train_and_count(2) == train_and_count(5)
+
+
+@each_model
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_limit_stops_the_actor_as_it_would_between_calls(model, threads):
+    spec, rates = make_spec(3, Box(0, 1), (8,), "tanh", 0, model), {ACTOR: 0.02, CRITIC: 0.02}
+    with loaded_engines(spec, 400, threads=threads, engines=["fused"] * 3) as parts:
+        (trial, at_once, one_by_one), (_, ours, theirs), _, units = parts
+        kls = [trial.epoch(LOSS, units, 2, rates)["KL"] for _ in range(6)]
+        last = 1 + int(np.argmax(kls[1:5]))
+        assert kls[last] > max(kls[:last])
+        limit = Limit("KL", (kls[last] + max(kls[:last])) / 2)
+        orders = np.tile(units, (6, 1))
+        epochs = at_once.epochs(LOSS, orders, 2, rates, limit)
+        expected = LoadedBatch.epochs(one_by_one, LOSS, orders, 2, rates, limit)
+    assert epochs.stopped[ACTOR] == expected.stopped[ACTOR] == last + 1
+    assert epochs.grad_norm == pytest.approx(expected.grad_norm)
+    actor = spec.layers.actor
+    assert (ours.read("parameters")[actor] == theirs.read("parameters")[actor]).all()
+    assert list(ours.read("adam_steps")) == [2 * epochs.stopped.get(name, 6) for name in BOTH]
 
 
 def test_every_shape_shares_one_compilation_for_each_loss():

@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -128,3 +129,24 @@ print(bill.total(orders.Small(5)), bool(bill.total.stats.cache_hits))
     assert after_writing("rates.py", "RATE = 30") == "150 False"
     assert after_writing("fees.py", "FEE = 11") == "161 False"
     assert after_writing("notes.py", "# About runtime.jit") == "161 True"
+
+
+def test_a_kernel_that_another_process_is_compiling_is_not_compiled_twice(tmp_path):
+    define(tmp_path)
+    code = """
+import pathlib, time, small
+from paceline.runtime.jit import kernel
+from paceline.runtime.kernel_cache import on_miss
+
+def wait_for_the_other():
+    pathlib.Path(f"missed-{time.time_ns()}").touch()
+    while len(list(pathlib.Path().glob("missed-*"))) < 2:
+        time.sleep(0.01)
+
+with on_miss(wait_for_the_other):
+    double = kernel()(small.double)
+    print(double(2), len(double.stats.cache_misses))
+"""
+    with ThreadPoolExecutor() as pool:
+        results = list(pool.map(run, [[sys.executable, "-c", code]] * 2))
+    assert sorted(result.stdout for result in results) == ["4 0\n", "4 1\n"]

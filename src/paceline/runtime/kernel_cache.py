@@ -59,9 +59,7 @@ class _NoCache(NullCache):
     turn = nullcontext()
 
     def load_overload(self, sig: Any, target_context: Any) -> None:
-        _announce(
-            "to keep them, set NUMBA_CACHE_DIR to a folder that can be written"
-        )
+        _announce("to keep them, set NUMBA_CACHE_DIR to a folder that can be written")
 
 
 class _KernelCache(FunctionCache):
