@@ -76,7 +76,7 @@ OF_A_SERVER = {
 @pytest.mark.parametrize(
     ("name", "subjects", "ungrouped"),
     [
-        ("train", SUBJECTS | OF_A_LOCAL_RUN | OF_ALGORITHMS, ["--config", "--seeds"]),
+        ("train", SUBJECTS | OF_A_LOCAL_RUN | OF_ALGORITHMS, ["--config", "--seeds", "--workers"]),
         ("serve", OF_A_SERVER | SUBJECTS | OF_ALGORITHMS, ["--config", "--token", "--admin-token"]),
     ],
     ids=["train", "serve"],

@@ -153,7 +153,7 @@ def test_the_commands_take_a_baseline(capsys):
     Path("rules.py").write_text(RULES)
     small = ["--steps", "64", "--num-envs", "4", "--rollout-len", "16", "--actors", "0"]
     words = ["train", "rules.py:Paid", "--baseline", "rules.py:never", "--out", "a", "--seeds", "2"]
-    assert main([*words, *small]) == 0
+    assert main([*words, *small, "--workers", "1"]) == 0
     assert main(["train", "--config", "a/seed-1/config.toml", "--out", "b"]) == 0
     assert stored("b") == stored("a/seed-1")
     assert stored("b").label == stored("a/seed-0").label

@@ -34,7 +34,8 @@ class Page(HTMLParser):
 
 def test_seeds_of_one_setting_make_one_band_and_differences_are_listed():
     small = [f"{TOYS}:Drift", "--steps", "256", "--num-envs", "2", "--rollout-len", "32"]
-    assert main(["train", *small, "--seeds", "2", "--seed", "5", "--out", "all/a"]) == 0
+    seeds = ["--seeds", "2", "--seed", "5", "--workers", "1"]
+    assert main(["train", *small, *seeds, "--out", "all/a"]) == 0
     assert main(["train", *small, "--lr", "0.01", "--out", "all/b"]) == 0
     assert saved_arrays("all/a/seed-5") != saved_arrays("all/a/seed-6")
 

@@ -1,6 +1,5 @@
 """The commands that train a policy: `train`, `resume`, `imitate` and `serve`."""
 
-import shlex
 import time
 from contextlib import chdir
 from pathlib import Path
@@ -9,17 +8,20 @@ from typing import Any
 from paceline.api import resume, train
 from paceline.cli.flags import ENV_HELP, Commands, add_command, add_option_flags
 from paceline.cli.table_flags import add_table_flags, read_if_described
-from paceline.errors import OptionError
+from paceline.errors import OptionError, TrainingError
 from paceline.offline.imitation import IMITATION_OPTIONS, imitate
 from paceline.options import option
 from paceline.relay.server import Server
 from paceline.relay.server.options import LOCAL_ONLY, ServeOptions
 from paceline.runs.folder import read_given_config
+from paceline.runtime.paths import shell_word
 from paceline.training.interrupts import Interrupts
 from paceline.training.local import RESUME_OPTIONS
 from paceline.training.options import Options
+from paceline.training.side_by_side import count_workers, train_side_by_side
 from paceline.wire.protocol import ADMIN_TOKEN_VARIABLE, TOKEN_VARIABLE
 
+_MOST_SEEDS = 10_000
 _LINGER_SECONDS = 2.0  # time for a server's agents to fetch the last weights, before it closes
 
 
@@ -40,6 +42,9 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument("env", metavar="ENV", nargs="?", help=ENV_HELP)
     parser.add_argument("--config", metavar="FILE", help="a TOML file of options; flags win")
     parser.add_argument("--seeds", type=int, metavar="N", help="train N seeds, into OUT/seed-K")
+    parser.add_argument(
+        "--workers", type=int, help="seeds side by side (default: as cores and memory allow)"
+    )
     add_option_flags(parser, Options.model_fields)
 
     parser = add_command(
@@ -80,21 +85,37 @@ def _imitate(teacher: str, **flags: Any) -> None:
     imitate(teacher_or_log, **flags)
 
 
-def _train(seeds: int | None = None, **values: Any) -> None:
+def _train(seeds: int | None = None, workers: int | None = None, **values: Any) -> None:
+    if seeds is None and workers is not None:
+        raise OptionError("--workers needs --seeds. For the processes of one run, give --actors.")
     if seeds is None:
         train(**values)
         return
-    if seeds < 1:
-        raise OptionError(f"--seeds must be at least 1, not {seeds}.")
+    for flag, count in (("--seeds", seeds), ("--workers", workers)):
+        if count is not None and not 1 <= count <= _MOST_SEEDS:
+            raise OptionError(f"{flag} must be from 1 to {_MOST_SEEDS:,}, not {count}.")
     if "config" in values:  # read it once for all seeds, since it may be a pipe
         values = read_given_config(values.pop("config")).overridden_by(values)
     first = Options.parse({name: values.get(name) for name in ("seed", "out")})
-    paths = []
-    for seed in range(first.seed, first.seed + seeds):
-        values |= {"seed": seed, "out": first.out and first.out / f"seed-{seed}"}
-        with chdir(Path.cwd()):  # come back afterwards, if an environment changes directory
-            paths.append(train(**values).path)
-    print(f"To compare them: {shlex.join(['paceline', 'report', *map(str, paths)])}")
+    runs = {
+        seed: values | {"seed": seed, "out": first.out and first.out / f"seed-{seed}"}
+        for seed in range(first.seed, first.seed + seeds)
+    }
+    if workers is None and seeds > 1 and "env" in values:
+        workers = count_workers(runs[first.seed])
+    if (workers := min(workers or 1, seeds)) > 1:
+        paths = train_side_by_side(runs, workers)
+    else:
+        paths = {seed: _train_here(run) for seed, run in runs.items()}
+    if paths:
+        print(f"To compare them: paceline report {' '.join(map(shell_word, paths.values()))}")
+    if failed := [str(seed) for seed in runs if seed not in paths]:
+        raise TrainingError(f"{len(failed)} of {seeds} seeds failed: {', '.join(failed)}.")
+
+
+def _train_here(values: dict[str, Any]) -> Path:
+    with chdir(Path.cwd()):  # come back afterwards, if an environment changes directory
+        return train(**values).path
 
 
 def _serve(**values: Any) -> None:

@@ -16,15 +16,17 @@ _PROCESS_BYTES = 50 << 20  # the least that a process with Python, NumPy and Num
 _DRAW_BYTES = 24  # for each step that is drawn from a replay buffer
 
 
-def check_memory(specs: Collection[ModelSpec], options: Options, algorithm: BaseAlgorithm) -> None:
-    """Refuse a run that cannot fit in memory. The estimate is low, so a run that fits passes."""
+def memory_needs(
+    specs: Collection[ModelSpec], options: Options, algorithm: BaseAlgorithm
+) -> dict[str, int]:
+    """A low estimate of a run's arrays in bytes, by the options that the user could lower."""
     steps = options.num_envs * options.rollout_len
     if algorithm.whole_episodes:
         steps = max(steps, options.episodes_per_update)
     step_bytes = sum(spec.step_type.itemsize * len(spec.agents) for spec in specs)
     weight_bytes = 4 * sum(spec.layers.size for spec in specs)  # 0 for the user's own model
     local = options.ray_address is None
-    needs = {  # bytes needed, keyed by the options that the user could lower
+    needs = {
         # The actor's buffer, the batch, and the learner's inputs.
         "num_envs or rollout_len": 3 * steps * step_bytes // (1 if local else options.learners),
         # The weights, their gradient, Adam's two moments, and the actor's copy.
@@ -36,11 +38,17 @@ def check_memory(specs: Collection[ModelSpec], options: Options, algorithm: Base
         slots = [slot_type(spec.observations, spec.actions).itemsize for spec in specs]
         needs["buffer_size"] = options.buffer_size * sum(slots)
         needs["minibatch_size"] = (options.minibatch_size or 0) * _DRAW_BYTES
+    return needs
+
+
+def check_memory(specs: Collection[ModelSpec], options: Options, algorithm: BaseAlgorithm) -> None:
+    """Refuse a run that cannot fit in memory. The estimate is low, so a run that fits passes."""
+    needs = memory_needs(specs, options, algorithm)
     # A limit such as `ulimit -v` is for each process, and actor processes hold their own rollouts.
     in_this_process = sum(needs.values())
     if options.actors or options.learners > 1:
         in_this_process -= needs["num_envs or rollout_len"]
-    if local:
+    if options.ray_address is None:
         needs["actors or learners"] = (options.actors + options.learners) * _PROCESS_BYTES
 
     total, usable = sum(needs.values()), usable_memory()
