@@ -22,7 +22,7 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from benchmarks import RESULTS, ROOT, BenchmarkError
-from benchmarks.common import calls, flags
+from benchmarks.common import calls, evaluations, flags
 from benchmarks.common.processes import GRACE_SECONDS, calling, run
 from benchmarks.common.rounds import in_rounds, median_and_range
 from benchmarks.common.server import serving
@@ -32,7 +32,7 @@ from benchmarks.common.workloads import MLP_WORKLOADS, SPREAD, WORKLOADS
 CALLS = ("policy-act", "episode-act")
 FLAGS = [
     flags.flag("commit", "the commit to compare with", metavar="COMMIT"),
-    flags.some_of("--parts", ("weights", "speed")),
+    flags.some_of("--parts", ("weights", "speed", "evaluate")),
     flags.some_of("--workloads", (*MLP_WORKLOADS, *CALLS)),
     flags.ROUNDS,
     flags.seconds(3),
@@ -48,6 +48,8 @@ def main(commit: str, parts: list[str], workloads: list[str], rounds: int, secon
     differing = compare_weights(sides) if "weights" in parts else []
     if "speed" in parts:
         compare_speed(sides, workloads, rounds, seconds)
+    if "evaluate" in parts:
+        evaluations.compare(sides, call_on, rounds)
     if differing:
         raise BenchmarkError(f"{len(differing)} of {len(CASES)} cases differ or failed.")
 

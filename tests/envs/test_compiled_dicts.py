@@ -85,3 +85,11 @@ def test_evaluate_has_each_episodes_info():
     result = paceline.evaluate("random", Depot, 20, info_sums=["fee"])
     assert result.infos["Sum/fee"] == pytest.approx(result.returns)
     assert list(result.infos["t"]) == list(result.lengths)
+
+
+@pytest.mark.parametrize("deterministic", [True, False])
+def test_candidates_are_evaluated_in_the_kernel_as_in_python(deterministic):
+    policy, arguments = train(Depot).policy, {"deterministic": deterministic, "info_sums": ["fee"]}
+    compiled = paceline.evaluate(policy, Depot, 30, **arguments)
+    assert compiled == paceline.evaluate(policy, through_python, 30, **arguments)
+    assert len(set(compiled.returns)) > 20

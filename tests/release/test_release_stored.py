@@ -80,15 +80,17 @@ def _seeds_of_the_release(name, monkeypatch):
     )
 
 
-# Only the first episode keeps its seed. The later ones now have seeds of their own.
-SAME_EPISODES = 1
+def same_episodes(name):
+    """Where steps draw random numbers too, the later episodes now have seeds of their own."""
+    drawing = ("cnn", "compiled", "dqn", "mappo", "masks", "nested", "reinforce", "served")
+    return 1 if name.startswith(drawing) else 3
 
 
 @pytest.mark.usefixtures("_seeds_of_the_release")
 @pytest.mark.parametrize("name", ALL)
 def test_an_evaluation_gives_the_same(name):
     old = expected(name) | objects_of(name)
-    count, wanted = SAME_EPISODES, old["evaluation"]
+    count, wanted = same_episodes(name), old["evaluation"]
     result = paceline.evaluate(load(name), old["env"], count, 7, env_kwargs=old["env_kwargs"])
     assert result.lengths == wanted["lengths"][:count]
     assert_allclose(result.returns, wanted["returns"][:count], **CLOSE)
@@ -100,7 +102,7 @@ def test_an_evaluation_gives_the_same(name):
 @pytest.mark.parametrize("name", [name for name in TRAINED if name not in WITH_OBJECTS])
 def test_eval_finds_all_it_needs_in_the_folder(name, capsys):
     old = expected(name)
-    count = SAME_EPISODES
+    count = same_episodes(name)
     assert main(["eval", str(copy_run(name)), "--episodes", str(count), "--seed", "7"]) == 0
     shown = float(re.search(r"Mean return (\S+)", capsys.readouterr().out)[1])
     assert shown == pytest.approx(fmean(old["evaluation"]["returns"][:count]), abs=0.006)

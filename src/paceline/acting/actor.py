@@ -4,8 +4,8 @@ import pickle
 import time
 import traceback
 import zlib
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from numpy.typing import NDArray
@@ -71,7 +71,7 @@ class Actor:
             if self.frees_the_gil:
                 self._roll_out_in_kernel(0, False)  # loads the kernel
             heartbeat(0)
-            with self._global_generators():
+            with self._global_generators() if start.calls else self._while_playing():
                 self._begin(start)
         except BaseException:
             self.close()
@@ -79,9 +79,7 @@ class Actor:
 
     def collect(self, weights: Mapping[str, Weights], *, deterministic: bool = False) -> Experience:
         """Gather one update's data. A policy that is not in `weights` keeps the weights it has."""
-        if isinstance(self.envs, CompiledEnvs):  # these cannot draw from global generators
-            return self._collect(weights, bool(deterministic))
-        with self._global_generators():
+        with self._while_playing():
             return self._collect(weights, bool(deterministic))
 
     def call(self, call: EnvCall) -> list[Answer] | str:
@@ -96,21 +94,36 @@ class Actor:
         except Exception:
             return f"It raised:\n{traceback.format_exc().rstrip()}"
 
-    def reseed_players(self, seed: int) -> None:
-        """Start afresh the random streams from which policies and players choose their actions."""
+    def reseed_players(self, seed: int, policies: Collection[str]) -> None:
+        """Start afresh the random streams from which these policies' actions are chosen."""
+        keys = {f"{name}/{part}" for name in policies for part in ("random", "player/random")}
         for key, array in self._arrays().items():
-            if key.endswith("/random"):
+            if key in keys:
                 place = zlib.crc32(key.encode())
                 states = random_states(derive_seed(seed, Stream.ACTIONS, place), array.size)
                 array[...] = states.reshape(array.shape)
+
+    def refuse_endless_episodes(self) -> None:
+        """Raise if an open episode is very long, and the user has set no time limit."""
+        source = self._config.task.source
+        longest = max(policy.buffer.lengths.max() for policy in self._policies.values())
+        if longest >= LONGEST_WHOLE_EPISODE and not source.max_episode_steps:
+            raise EnvError(
+                f"An episode of {source.name} has passed {LONGEST_WHOLE_EPISODE:,} steps, and "
+                "whole episodes are needed here. Set max_episode_steps."
+            )
 
     def halt(self) -> None:
         """Stop stepping, so that a `collect` in another thread returns soon. `close` comes next."""
         self.envs.allow([0] * len(self.envs.copies))
 
     def close(self) -> None:
-        with self._global_generators():
+        with self._while_playing():
             self.envs.close()
+
+    def _while_playing(self) -> AbstractContextManager[None]:
+        """Compiled code cannot draw from the global generators, and swapping them is slow."""
+        return nullcontext() if isinstance(self.envs, CompiledEnvs) else self._global_generators()
 
     @contextmanager
     def _global_generators(self) -> Iterator[None]:
@@ -171,7 +184,7 @@ class Actor:
                 policy.observe()
             rounds += 1
             if config.episodes and rounds >= LONGEST_WHOLE_EPISODE:
-                self._refuse_endless_episodes()
+                self.refuse_endless_episodes()
         return steps, env_seconds
 
     def _roll_out_in_kernel(self, rounds: int, deterministic: bool) -> int:
@@ -206,15 +219,6 @@ class Actor:
             for key, array in policy.state().items():
                 arrays[f"{name}/{key}"] = array.reshape(*rows, *array.shape[1:])
         return arrays
-
-    def _refuse_endless_episodes(self) -> None:
-        source = self._config.task.source
-        longest = max(policy.buffer.lengths.max() for policy in self._policies.values())
-        if longest >= LONGEST_WHOLE_EPISODE and not source.max_episode_steps:
-            raise EnvError(
-                f"An episode of {source.name} has passed {LONGEST_WHOLE_EPISODE:,} steps, and "
-                "whole episodes are needed here. Set max_episode_steps."
-            )
 
 
 def _with_sources(arrays: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:

@@ -9,8 +9,9 @@ from paceline.engines.base import Floats
 from paceline.engines.distributions import Distribution, RandomStates
 from paceline.engines.kernels.network import FusedActor
 from paceline.engines.kernels.target import TARGET
-from paceline.envs.compiled.stepping import Copies, step_copies
+from paceline.envs.compiled.stepping import Copies, step_rows
 from paceline.runtime.jit import kernel
+from paceline.runtime.lean_calls import borrowed
 
 
 @kernel(nogil=True, variant=TARGET.name)
@@ -28,9 +29,12 @@ def roll_out(
 ) -> tuple[int, int, int]:
     """Act, step and record for `rounds` rounds. `fields` is a `Copies` as a plain tuple.
 
-    The loop stops early at an unusable observation, mask or reward. It returns the last slot that
-    it filled, that slot's number of truncations, and the row of a faulty reward or else NONE.
+    The loop stops early once no copy has episodes left, and at an unusable observation, mask or
+    reward. It returns the last slot that it filled, that slot's number of truncations, and the row
+    of a faulty reward or else NONE.
     """
+    fields, tables, random = borrowed((fields, tables, random))
+    distribution, actor, scaling = borrowed((distribution, actor, scaling))
     copies, (steps, finals, episodes, rollout) = Copies(*fields), tables
     table, offsets, acting = copies.table, copies.offsets, copies.acting
     outcomes = (copies.rewards, copies.terminated, copies.truncated)
@@ -40,7 +44,8 @@ def roll_out(
         ):
             return slot - 1, 0, NONE
         record(table, acting, steps[slot], rollout[0][slot])
-        step_copies(fields)
+        if not step_rows(copies):
+            return slot - 1, 0, NONE
         truncations, faulty = credit(slot, outcomes, episodes, rollout)
         if faulty != NONE or (
             truncations and not record_finals(copies.finals, offsets, largest, episodes[3], finals)

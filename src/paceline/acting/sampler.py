@@ -30,6 +30,7 @@ from paceline.engines.noise import MODE
 from paceline.engines.normalizer import standardize_features
 from paceline.engines.ties import break_ties
 from paceline.runtime.jit import inner_with_arrays, kernel
+from paceline.runtime.lean_calls import merged_into_callers
 
 # Passed in place of a noise exponent, this keeps the action and asks only for its log-probability.
 _GIVEN = -2.0
@@ -213,6 +214,7 @@ def _fused_kernel(kind: type[Distribution], actor_type: type[FusedActor]) -> Cal
     return sample_fused
 
 
+@merged_into_callers
 @inner_with_arrays
 def sample_rows(
     table: NDArray[np.uint8],

@@ -10,6 +10,7 @@ from paceline.data.model_spec import ModelSpec
 from paceline.data.sample_batch import HEAD, Ending, SampleBatch
 from paceline.data.steps import NONE, Flags, Offsets, Records, StepTable, find_unusable
 from paceline.runtime.jit import inner, kernel
+from paceline.runtime.lean_calls import merged_into_callers, viewed
 
 Outcomes = tuple[NDArray[np.float64], Flags, Flags]  # each row's reward, terminated and truncated
 Words = NDArray[np.int64]  # step records viewed as 8-byte words, which kernels copy quickly
@@ -123,10 +124,11 @@ class RolloutBuffer:
         )
 
 
+@merged_into_callers
 @inner
 def record(table: NDArray[np.uint8], acting: Flags, steps: Words, valid: Flags) -> None:
     """Copy every row's step from `table` into one slot of a rollout, for compiled rollouts."""
-    words = table.view(np.int64)
+    words = viewed(table, np.int64)
     for row in range(len(acting)):
         valid[row] = acting[row]
         for i in range(words.shape[1]):
@@ -138,7 +140,7 @@ def record_finals(
     table: NDArray[np.uint8], offsets: Offsets, largest: float, truncated_at: Any, finals: Words
 ) -> bool:
     """Copy the final observations of truncated rows into `finals`. Say whether all are in range."""
-    words, truncated = table.view(np.int64), np.empty(len(table), np.bool_)
+    words, truncated = viewed(table, np.int64), np.empty(len(table), np.bool_)
     for row in range(len(table)):
         truncated[row] = truncated_at[row] != NONE
         for i in range(words.shape[1] if truncated[row] else 0):

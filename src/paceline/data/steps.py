@@ -10,6 +10,7 @@ from paceline.data.spaces import MASK_KEY, Inputs
 from paceline.data.spaces.candidates import has_sequence, read_row_mask
 from paceline.errors import EnvError
 from paceline.runtime.jit import inner_with_arrays, kernel
+from paceline.runtime.lean_calls import merged_into_callers, viewed
 
 Records = NDArray[Any]
 Flags = NDArray[np.bool_]
@@ -129,15 +130,16 @@ class StepTable:
         return "The action mask forbids every action. Leave at least one legal, or end the episode."
 
 
+@merged_into_callers
 @inner_with_arrays
 def fields_of(table: NDArray[np.uint8], offsets: Offsets) -> tuple[Any, Any, Any, Any, Any]:
     """Views of the versions, features, masks, actions and log-probabilities."""
     features, states, actions, log_prob, masks, end = offsets
-    floats = table.view(np.float32)
+    floats = viewed(table, np.float32)
     return (
-        table.view(np.int64)[:, 0],
+        viewed(table, np.int64)[:, 0],
         floats[:, features // 4 : states // 4],
-        table.view(np.bool_)[:, masks:end],
+        viewed(table, np.bool_)[:, masks:end],
         floats[:, actions // 4 : log_prob // 4],
         floats[:, log_prob // 4],
     )
@@ -148,7 +150,7 @@ def find_unusable(
     table: NDArray[np.uint8], offsets: Offsets, branches: Any, rows: Flags, largest: float
 ) -> int:
     """The first flagged row with a number beyond `largest` or without a legal action, or NONE."""
-    floats = table.view(np.float32)
+    floats = viewed(table, np.float32)
     for row in range(len(rows)):
         usable = True
         for column in range(offsets[0] // 4, offsets[2] // 4):

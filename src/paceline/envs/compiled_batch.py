@@ -12,6 +12,7 @@ from paceline.envs.calls import EnvCall
 from paceline.envs.compiled.checks.places import describe_fault
 from paceline.envs.compiled.env import CompiledEnv, CompiledFaultError
 from paceline.envs.compiled.observation import stretches
+from paceline.envs.compiled.seeding import locate_state
 from paceline.envs.compiled.stepping import (
     LOGGED,
     ROW,
@@ -59,7 +60,7 @@ class CompiledEnvs(Envs):
             limits=np.zeros(count, np.int64),
             steps=np.zeros(count, np.int64),
             episodes_left=np.full(count, _NO_LIMIT),
-            resets_at_pause=not self.source.seeds_episodes,
+            seeding=np.zeros((0, 4), np.int64),
             table=rows.steps.bytes,
             finals=rows.finals.bytes,
             offsets=rows.steps.offsets,
@@ -119,7 +120,7 @@ class CompiledEnvs(Envs):
 
     def allow(self, episodes: Sequence[int]) -> None:
         if self.source.seeds_episodes and not self.playing:
-            self._begin_seeded_episodes()
+            self.run(show_copies, True)
         self.arrays.episodes_left[:] = episodes
         self._rows.acting[:] = self.arrays.episodes_left > 0
 
@@ -148,7 +149,9 @@ class CompiledEnvs(Envs):
                     call.make(env)
                 env.reset(seed=seeds[copy])
         self._link()
-        self._seeds, restarted = list(seeds), []
+        if self.source.seeds_episodes:
+            self._seed_episodes(seeds)
+        restarted = []
         for copy, (episode, machine) in enumerate(zip(episodes, self._machines, strict=True)):
             if episode and episode.get("fields") == machine.state_fields:
                 machine.state_bytes[:], self.arrays.steps[copy] = episode["state"], episode["steps"]
@@ -157,7 +160,7 @@ class CompiledEnvs(Envs):
                 self.arrays.info_sums[copy] = [sums.get(name, 0) for name in self._info_names]
             else:
                 restarted.append(copy)
-        self.run(show_copies)
+        self.run(show_copies, False)
         self._rows.acting.fill(True)
         return restarted
 
@@ -183,15 +186,15 @@ class CompiledEnvs(Envs):
             record = infos.finish if ended else infos.add
             record(int(row), dict(zip(names, numbers, strict=False)))
 
-    def _begin_seeded_episodes(self) -> None:
-        """Reset each copy with its next seed. `reset(seed=...)` would also zero its state, which
-        is documented to last from one episode to the next."""
-        for copy, (env, machine) in enumerate(zip(self.envs, self._machines, strict=True)):
-            self._seeds[copy] += len(self.copies)
-            machine.rng.bit_generator.state = np.random.PCG64(self._seeds[copy]).state
-            with self._using(copy):
-                env.reset()
-        self.run(show_copies)
+    def _seed_episodes(self, seeds: Sequence[int]) -> None:
+        """After the first reset: let the kernels give each later episode its own luck."""
+        generators = [machine.rng.bit_generator for machine in self._machines]
+        self._for_resets = [np.random.PCG64(0) for _ in generators]  # kernels hold their addresses
+        seeding = []
+        for bits, for_resets, seed in zip(generators, self._for_resets, seeds, strict=True):
+            for_resets.state = bits.state
+            seeding.append((for_resets.ctypes.bit_generator.value, *locate_state(bits), seed))
+        self.arrays = self.arrays._replace(seeding=np.array(seeding, np.int64))
 
     def _link(self) -> None:
         """Point the kernels' arrays at each copy's current code, params and time limit."""

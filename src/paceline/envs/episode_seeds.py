@@ -2,10 +2,15 @@
 
 Gymnasium seeds only the first episode, so an environment may take a seed as the sign to start over,
 and go back to the first of a list of cases.
+
+The generators therefore restart in place, from the episode's seed. Only the draws that a `reset`
+makes from `np_random` go on from the previous reset, which no player can disturb. So where all
+chance lies in `reset`, the episodes are those of a plain Gymnasium loop.
 """
 
 import random
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -16,6 +21,30 @@ from paceline.data.seeds import Stream, derive_seed
 from paceline.envs.api import unwrapped
 
 Generator = np.random.Generator | np.random.RandomState | random.Random
+
+
+class ResetStream:
+    """The numbers that an environment's resets draw from `np_random`, apart from its steps'."""
+
+    def __init__(self, env: Any) -> None:
+        """Call it after the first reset."""
+        self._env = unwrapped(env)
+        self._bits = self._current_bits()
+        self._state = self._bits and self._bits.state
+
+    @contextmanager
+    def resumed(self) -> Iterator[None]:
+        """Within the block, `np_random` goes on from where the previous reset left it."""
+        bits = self._current_bits()
+        if bits is None or bits is not self._bits:  # the environment makes its own generators
+            yield
+            return
+        for_steps, bits.state = bits.state, self._state
+        yield
+        self._state, bits.state = bits.state, for_steps
+
+    def _current_bits(self) -> Any:
+        return getattr(getattr(self._env, "np_random", None), "bit_generator", None)
 
 
 def generators_of(env: Any) -> list[Generator]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from paceline.envs.api import call_reset, read_flag, read_reset, read_step
 from paceline.envs.driver import AgentSlot, Driver, Origin
-from paceline.envs.episode_seeds import Generator, generators_of, restart_generators
+from paceline.envs.episode_seeds import Generator, ResetStream, generators_of, restart_generators
 from paceline.envs.global_random import seeded_entropy
 
 
@@ -26,6 +26,7 @@ class GymDriver(Driver):
         self._reset(origin, seed=origin.seed)
         if self.seeds_episodes:
             self._generators = [new for new in generators_of(self.env) if new not in earlier]
+            self._resets = ResetStream(self.env)
         if origin.random:
             self.env.unwrapped.np_random.bit_generator.state = origin.random
             self._reset(origin)
@@ -56,7 +57,7 @@ class GymDriver(Driver):
         if self.seeds_episodes:
             origin = Origin(self.origin.seed, self.origin.episode + 1)
             restart_generators(self.env, self._generators, origin.seed + origin.episode)
-            with seeded_entropy(origin.seed + origin.episode):
+            with seeded_entropy(origin.seed + origin.episode), self._resets.resumed():
                 return self._reset(origin)
         bit_generator = getattr(self.env.unwrapped.np_random, "bit_generator", None)
         random = getattr(bit_generator, "state", None)

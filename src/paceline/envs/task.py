@@ -99,10 +99,14 @@ class Task:
         with ExitStack() as cleanup:
             for copy in copies[:1] if self.kind is Kind.VECTOR else copies:
                 streams.append(_streams(self.seed, copy))
-                with streams[-1]:
-                    envs.append(self._make(copy, len(copies)))
+                if is_kept := bool(self._kept and not copy):
+                    envs.append(self._kept.pop())
+                else:
+                    with streams[-1]:
+                        envs.append(self._make(copy, len(copies)))
                 cleanup.callback(self.source.close, envs[-1])
-                self._check_spaces(envs[-1], copy)
+                if not is_kept:
+                    self._check_spaces(envs[-1], copy)
                 # The first heartbeat ends an actor's start-up, so it must come after any compiling.
                 if not self.compiled:
                     heartbeat(0)
@@ -129,8 +133,6 @@ class Task:
         return partial(ScalarEnvs, streams=streams, make_driver=partial(driver, self.global_state))
 
     def _make(self, copy: int, count: int) -> Any:
-        if self._kept and not copy:
-            return self._kept.pop()
         if self.kind is Kind.VECTOR and not self.fixed_copies:
             return self.source.make_vector(count)
         try:

@@ -4,9 +4,10 @@ import math
 import warnings
 import zlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from statistics import fmean
 from typing import Any
 
@@ -27,6 +28,7 @@ from paceline.acting.policy_file import PolicyFile
 from paceline.acting.sampler import Sampler
 from paceline.acting.video import Video
 from paceline.data.experience import EpisodeInfo
+from paceline.data.sample_batch import Ending
 from paceline.data.seeds import Stream, derive_seed
 from paceline.data.steps import Records, StepTable
 from paceline.engines.base import Floats
@@ -37,6 +39,8 @@ from paceline.evaluation.result import PlayedEpisode
 from paceline.runs.step_sample import StepSample
 
 _FIRST_SLOTS = 256  # steps in the actor's buffer, which doubles whenever an episode needs more
+# One call of the rollout kernel makes at most this many steps, and records at most this many bytes.
+_KERNEL_STEPS, _KERNEL_BYTES = 2048, 1 << 22
 # Swapping a global generator is slow, except for NumPy's. So the others are no longer swapped if a
 # player has not drawn from them in this many steps.
 _WATCHED_STEPS = 500
@@ -71,8 +75,8 @@ class Contestant:
             played: list[PlayedEpisode] = []
             # The confidence interval needs independent episodes, so each matchup has its own seed.
             with closing(_Match(self, opponents, task, task.seed + number)) as match:
-                while len(played) < count:
-                    played += (games := match.play_round())
+                for games in match.rounds(count):
+                    played += games
                     steps += sum(game.length for game in games)
                     if shares * len(played) >= fewest and shares * steps >= enough_steps:
                         break
@@ -84,8 +88,8 @@ class Contestant:
 
 class _Match:
     """A contestant and its opponents in an open environment. In a round, each copy of the
-    environment plays one episode. Every random stream starts afresh with each round, so that what a
-    contestant meets in it does not depend on what it did before."""
+    environment plays one episode. The luck of the environment and the opponents starts afresh with
+    each round, so that what a contestant meets in it does not depend on what it did before."""
 
     def __init__(self, contestant: Contestant, opponents: Opponents, task: Task, seed: int) -> None:
         self._contestant, self._seed, self._rounds = contestant, seed, 0
@@ -93,21 +97,20 @@ class _Match:
         # The actor treats each agent as a separate policy, so that each can have its own player.
         by_agent = {agent: opponents.get(agent, [contestant.player]) for agent in task.spaces}
         self._seats = [agent for agent in by_agent if agent not in opponents] or list(by_agent)
-        self._expect_masks = {
-            agent
+        policies = {
+            agent: first.fitted(agent, *task.spaces[agent], task.source.name)
             for agent, (first, *_) in by_agent.items()
             if isinstance(first, PolicyFile)
-            and first.fitted(agent, *task.spaces[agent], task.source.name).masked
         }
+        self._expect_masks = {agent for agent, policy in policies.items() if policy.masked}
         self._generators: dict[str, np.random.Generator] = {}  # of the agents that play at random
         samplers: dict[str, Sampler] = {}
         player_rows: dict[str, _SeparateRows] = {}
         for agent, players in by_agent.items():
             spaces, alone = task.spaces[agent], players[0] if len(players) == 1 else None
             if isinstance(alone, PolicyFile):
-                policy = alone.fitted(agent, *spaces, task.source.name)
-                policy = replace(policy, spec=replace(policy.spec, agents=(agent,)))
-                samplers[agent] = policy.make_sampler()
+                spec = replace(policies[agent].spec, agents=(agent,))
+                samplers[agent] = replace(policies[agent], spec=spec).make_sampler()
                 continue
             spec = spec_for_players(agent, *spaces)
             if isinstance(alone, str):
@@ -129,18 +132,55 @@ class _Match:
         self._opponent_rows = {a: rows for a, rows in player_rows.items() if a in opponents}
         specs = {agent: sampler.spec for agent, sampler in samplers.items()}
         config = ActorConfig(task, specs, seed, copies, _FIRST_SLOTS, copies, evaluation=True)
+        is_watched = contestant.keeper or contestant.video  # these need Python at every step
+        if task.compiled and not (is_watched or player_rows or self._generators):
+            (spec,) = specs.values()
+            steps = min(_KERNEL_STEPS, _KERNEL_BYTES // spec.step_type.itemsize + 1)
+            if (by_steps := replace(config, rollout_len=steps, episodes=None)).in_one_kernel:
+                config = by_steps
+        self._config, self._opponents = config, list(opponents)
         start = ActorStart(range(copies))
         self._actor = Actor(config, start, samplers=samplers, players=player_rows)
         self._actor.step_envs = self._step
         self._openings: list[int] = []
-        self._tables = {a: StepTable(spec_for_players(a, *task.spaces[a]), 1) for a in by_agent}
+        # A compiled environment has no chance but `rng`, so its openings need no comparing.
+        compared = () if task.compiled else by_agent
+        self._tables = {a: StepTable(spec_for_players(a, *task.spaces[a]), 1) for a in compared}
 
     @property
     def lacks_masks(self) -> bool:
         """Whether a policy that was trained with masks has been given none."""
         return any(not self._actor.envs.rows[agent].steps.masked for agent in self._expect_masks)
 
-    def play_round(self) -> list[PlayedEpisode]:
+    def rounds(self, episodes: int) -> Iterator[list[PlayedEpisode]]:
+        """Yield the episodes of each round, until there are at least this many."""
+        if self._config.in_one_kernel:
+            return ([game] for game in self._play_in_kernel(episodes))
+        return (self._play_round() for _ in range(0, episodes, self._copies))
+
+    def close(self) -> None:
+        self._actor.close()
+
+    def _play_in_kernel(self, episodes: int) -> Iterator[PlayedEpisode]:
+        """Play as training does, in rollouts that go on from one episode to the next.
+
+        There is only one copy, because its state may carry over from each episode to the next.
+        """
+        actor, contestant, (seat,) = self._actor, self._contestant, self._seats
+        actor.envs.allow([episodes])
+        while actor.envs.playing:
+            actor.refuse_endless_episodes()
+            rollout = actor.collect({}, deterministic=contestant.deterministic)
+            if contestant.sample:
+                contestant.sample.add(rollout.batches)
+            heads = rollout.batches[seat].heads
+            ended = heads[heads["endings"] != Ending.OPEN]
+            returns, lengths = ended["returns"], ended["first_steps"] + ended["lengths"]
+            infos = map(_columns_of, rollout.infos[seat])  # one for every episode, or none at all
+            for total, length, info in zip_longest(returns.tolist(), lengths.tolist(), infos):
+                yield PlayedEpisode({seat: total}, self._seats, length, info or {}, 0, None)
+
+    def _play_round(self) -> list[PlayedEpisode]:
         contestant, copies, seats = self._contestant, self._copies, self._seats
         if self._rounds:
             self._reseed_players()
@@ -164,9 +204,6 @@ class _Match:
             for copy, (returns, lengths) in enumerate(totals.T.tolist())
         ]
 
-    def close(self) -> None:
-        self._actor.close()
-
     def _step(self) -> int:
         """Step the environments, once all the actions are chosen."""
         envs, keeper, video = self._actor.envs, self._contestant.keeper, self._contestant.video
@@ -183,7 +220,9 @@ class _Match:
         return steps
 
     def _reseed_players(self) -> None:
-        self._actor.reseed_players(derive_seed(self._seed, Stream.EVALUATION, self._rounds))
+        if self._opponents:
+            seed = derive_seed(self._seed, Stream.EVALUATION, self._rounds)
+            self._actor.reseed_players(seed, self._opponents)
         for agent, generator in self._generators.items():
             generator.bit_generator.state = np.random.PCG64(self._seed_of(agent)).state
         for agent, rows in self._opponent_rows.items():
@@ -215,10 +254,10 @@ def _checksum(envs: Envs, copy: int, tables: dict[str, StepTable]) -> int:
     Each agent's table flattens the observation in the same way for every player.
     """
     checksum = 0
-    for agent, rows in envs.rows.items():
-        if rows.acting[copy]:
-            tables[agent].write(0, envs.raw_observation(agent, copy), rows.steps.masks[copy])
-            checksum = zlib.crc32(tables[agent].bytes.data, checksum)
+    for agent, table in tables.items():
+        if (rows := envs.rows[agent]).acting[copy]:
+            table.write(0, envs.raw_observation(agent, copy), rows.steps.masks[copy])
+            checksum = zlib.crc32(table.bytes.data, checksum)
     return checksum
 
 
@@ -228,10 +267,14 @@ def _totals(heads: Records, copies: int) -> list[NDArray[Any]]:
     return [np.bincount(heads["episodes"], heads[name], copies) for name in ("returns", "lengths")]
 
 
+def _columns_of(info: EpisodeInfo) -> dict[str, float]:
+    return info.last | {f"Sum/{key}": total for key, total in info.sums.items()}
+
+
 def _infos_by_copy(infos: list[EpisodeInfo], copies: int) -> list[dict[str, float]]:
     """For each environment, the mean over its agents of each number in `info`."""
     by_copy = [defaultdict[str, list[float]](list) for _ in range(copies)]
     for info in infos:
-        for key, value in (info.last | {f"Sum/{k}": v for k, v in info.sums.items()}).items():
+        for key, value in _columns_of(info).items():
             by_copy[info.row][key].append(value)
     return [{key: fmean(values) for key, values in columns.items()} for columns in by_copy]

@@ -31,6 +31,8 @@ class PlayedEpisode(NamedTuple):
 
     @property
     def player_return(self) -> float:
+        if len(self.seats) == 1:  # NumPy's mean takes as long as a short compiled episode
+            return self.returns[self.seats[0]]
         return float(np.mean([self.returns[seat] for seat in self.seats]))
 
     def lead(self, seat: str) -> float:

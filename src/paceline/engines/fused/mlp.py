@@ -14,6 +14,7 @@ from paceline.engines.base import Floats, Indices
 from paceline.engines.fused.batch import FusedBatch
 from paceline.engines.fused.scheduler import Scheduler
 from paceline.engines.kernels.layers import Net, aligned
+from paceline.engines.kernels.lone_row import LoneRow, forward_lone_row
 from paceline.engines.kernels.network import EitherLoss, FusedLosses, MlpModel, infer
 from paceline.engines.kernels.target import BLOCK_ROWS
 from paceline.engines.normalizer import standardize
@@ -22,10 +23,14 @@ from paceline.engines.normalizer import standardize
 class MlpActor(NamedTuple):
     """The MLP as a FusedActor."""
 
-    fields: tuple[Any, ...]  # of its Net
+    fields: tuple[Any, ...]  # of its Net, and of its LoneRow
 
     def outputs_for(self, features: Floats, masks: Flags, scaling: Floats) -> Floats:
-        return infer(self.fields, standardize(features, scaling[0], scaling[1], scaling[2]))
+        lone = LoneRow(*self.fields[1])
+        if len(features) == 1 and len(lone.layers):
+            forward_lone_row(lone, features, scaling)
+            return lone.outputs
+        return infer(self.fields[0], standardize(features, scaling[0], scaling[1], scaling[2]))
 
 
 class FusedNetwork:
@@ -33,18 +38,21 @@ class FusedNetwork:
 
     def __init__(self, spec: ModelSpec) -> None:
         self._table, self._parameters = spec.layers, aligned(spec.layers.actor.stop)
-        self.actor = MlpActor(Net.over(self._parameters, self._table.network(ACTOR))[:])
+        self._layers = layers = self._table.network(ACTOR)
+        self._lone = LoneRow.shaped_like(layers)
+        self.actor = MlpActor((Net.over(self._parameters, layers)[:], self._lone[:]))
         self.distribution_parameters = self._parameters[self._table.distribution]
 
     def load(self, parameters: Floats) -> None:
         self._parameters[:], self._loaded = parameters[: len(self._parameters)], parameters
+        self._lone.load(self._parameters, self._layers)
 
     def value(self, inputs: Inputs) -> Floats:
         critic = Net.over(self._loaded.copy(), self._table.network(CRITIC))
         return infer(critic[:], np.concatenate([inputs.features, inputs.states], axis=1))[:, 0]
 
     def forward(self, inputs: Inputs) -> tuple[Floats, Floats, Floats]:
-        outputs = infer(self.actor.fields, inputs.features)
+        outputs = infer(self.actor.fields[0], inputs.features)
         return outputs, self.distribution_parameters, inputs.rnn_state
 
 

@@ -5,7 +5,7 @@ kernels when they draw one number. Other methods, and calls with a `size`, go to
 """
 
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, wraps
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ RNG, _GENERATOR = _Rng("rng"), types.NumPyRandomGeneratorType("NumPyRandomGenera
 _BITGEN = ("state", "fnptr_next_uint64", "fnptr_next_uint32", "fnptr_next_double")
 
 
+@cache
 def load_kernels() -> None:
     """Load or compile all kernels below, so that the disk cache has them for any environment."""
     for draw, *numbers in _KERNELS:

@@ -86,7 +86,9 @@ class CompiledEnv(gymnasium.Env[Any, Any]):
             The first observation, and an info with the `info_fields` and any `action_mask`.
         """
         super().reset(seed=seed)
-        if seed is not None:
+        if seed is not None and self._machine and self._steps is None:
+            self._machine.state_bytes[:] = 0  # an actor has only just made it, and that is slow
+        elif seed is not None:
             self._record = self._machine = None
         machine, self._steps = self._ready_machine(), 0
         self._run(machine, RESET)

@@ -22,7 +22,7 @@ from paceline.envs.compiled.frozen import freeze
 from paceline.errors import EnvError
 from paceline.runtime.jit import kernel
 
-RESET, STEP, OBSERVE, INFO = range(4)
+RESET, STEP, OBSERVE, INFO, RESET_FROM = range(5)
 FUNCTIONS = {
     "reset_state": "s, p, rng",
     "step_state": "s, p, action, rng",
@@ -62,7 +62,7 @@ def call(_: Any, program: Any, operation: Any, frame: Any, numbers: Any, legal: 
 
     All arguments but `operation` are addresses. STEP reads the action from `numbers` (float64) and
     returns (reward, terminated). OBSERVE writes the observation there, and the mask to `legal`.
-    INFO writes the info's numbers there.
+    INFO writes the info's numbers there. RESET_FROM draws from the generator at that address.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -114,8 +114,8 @@ def _compile(name: str, functions: list[Any], layout: Layout) -> Any:
                 frame.inputs[i] = numbers[i]
             reward, terminated = step_state(s, p, frame.action, rng_at(frame.rng))
             return np.float64(reward), np.bool_(terminated)
-        if operation == RESET:
-            reset_state(s, p, rng_at(frame.rng))
+        if operation in (RESET, RESET_FROM):
+            reset_state(s, p, rng_at(frame.rng if operation == RESET else numbers_at))
         elif operation == INFO:
             copy_as_floats(fields_at(info_type, frame.state), numbers_at)
         else:

@@ -6,17 +6,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline.data.spaces.actions import map_actions
-from paceline.data.steps import Flags, Offsets, fields_of
+from paceline.data.steps import Flags, Offsets
 from paceline.envs.compiled.observation import FEATURES, MASK, PIXELS
-from paceline.envs.compiled.program import INFO, OBSERVE, RESET, STEP, call
+from paceline.envs.compiled.program import INFO, OBSERVE, RESET, RESET_FROM, STEP, call
+from paceline.envs.compiled.seeding import seed_pcg64
 from paceline.envs.infos import LARGEST_NUMBER
 from paceline.runtime.jit import inner, kernel
+from paceline.runtime.lean_calls import merged_into_callers, viewed
 
 Integers = NDArray[np.int64]
 
-_FIRST: Any = np.intp(0)  # a literal 0 would make Numba compile `map_actions` a second time
 # In `Copies.progress`: the current row, a count of all steps begun, and the entries in `info_log`.
 ROW, STEPS, LOGGED = range(3)
+# In `Copies.seeding`: the address of the resets' generator, what `locate_state` says of
+# `np_random`, and the seed of the current episode.
+_RESETS, _STATE, _HIGH_WORD, _SEED = range(4)
 
 
 class Copies(NamedTuple):
@@ -28,7 +32,7 @@ class Copies(NamedTuple):
     limits: Integers
     steps: Integers  # the length of its episode so far
     episodes_left: Integers
-    resets_at_pause: bool  # if not, whoever lets a paused copy go on must reset it
+    seeding: Integers  # [copy, 4] in an evaluation, whose episodes have seeds; otherwise empty
     # The arrays of the policy's Rows, which the actor reads and writes too.
     table: NDArray[np.uint8]
     finals: NDArray[np.uint8]
@@ -58,10 +62,16 @@ class OutOfSpaceError(Exception):
 
 @kernel(nogil=True)
 def step_copies(fields: tuple[Any, ...]) -> int:
+    """`step_rows`, for Python to call."""
+    return step_rows(Copies(*fields))
+
+
+@merged_into_callers
+@inner
+def step_rows(copies: Copies) -> int:
     """Step each acting copy, and reset it if its episode ends. Returns the number of steps."""
-    copies, count = Copies(*fields), 0
-    chosen = fields_of(copies.table, copies.offsets)[3]
-    map_actions(chosen, _FIRST, copies.mapping, copies.whole_numbers, copies.actions)
+    floats, first, count = viewed(copies.table, np.float32), copies.offsets[2] // 4, 0
+    map_actions(floats, first, copies.mapping, copies.whole_numbers, copies.actions)
     actions, width = np.int64(copies.actions.ctypes.data), copies.mapping.shape[1]
     for row in range(len(copies.acting)):
         if not copies.acting[row]:
@@ -83,29 +93,44 @@ def step_copies(fields: tuple[Any, ...]) -> int:
             copies.steps[row] = 0
             copies.episodes_left[row] -= 1
             copies.acting[row] = copies.episodes_left[row] > 0
-            if not (copies.acting[row] or copies.resets_at_pause):
-                continue
-            call(program, RESET, frame, 0, 0)
+            if len(copies.seeding) and not copies.acting[row]:
+                continue  # that may have been the last episode, and the last of a list of cases
+            _reset(copies, row)
         _show(copies, row, copies.table)
     return count
 
 
 @kernel(nogil=True)
-def show_copies(fields: tuple[Any, ...]) -> None:
+def show_copies(fields: tuple[Any, ...], reset_first: bool) -> None:
     """Write every copy's observation and mask into its row."""
     copies = Copies(*fields)
     for row in range(len(copies.acting)):
         copies.progress[ROW] = row
+        if reset_first:
+            _reset(copies, row)
         _show(copies, row, copies.table)
 
 
+@inner
+def _reset(copies: Copies, row: int) -> None:
+    """Begin a copy's next episode. In an evaluation it draws as envs/episode_seeds.py describes."""
+    program, frame, seeding = copies.programs[row], copies.frames[row], copies.seeding
+    if not len(seeding):
+        call(program, RESET, frame, 0, 0)
+        return
+    seeding[row, _SEED] += len(seeding)
+    seed_pcg64(seeding[row, _STATE], seeding[row, _HIGH_WORD], seeding[row, _SEED])
+    call(program, RESET_FROM, frame, seeding[row, _RESETS], 0)
+
+
+@merged_into_callers
 @inner
 def _show(copies: Copies, row: int, table: NDArray[np.uint8]) -> None:
     """Observe one copy, and write its flat observation and its mask into its row of `table`."""
     values, offsets = copies.observation, copies.offsets
     legal = np.int64(table.ctypes.data) + row * table.shape[1] + offsets[4]
     call(copies.programs[row], OBSERVE, copies.frames[row], np.int64(values.ctypes.data), legal)
-    floats, features = table.view(np.float32), offsets[0] // 4
+    floats, features = viewed(table, np.float32), offsets[0] // 4
     for line in range(len(copies.stretches)):
         kind, source = copies.stretches[line, 0], copies.stretches[line, 1]
         column, width = copies.stretches[line, 2], copies.stretches[line, 3]
