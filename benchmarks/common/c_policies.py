@@ -64,7 +64,9 @@ KINDS = {
     "ppo, layer norm": Kind(_PLAIN, _MIXED, options={"layer_norm": True, "hidden": (85, 23)}),
     "lstm": Kind(_NESTED, _MIXED, options={"model": "lstm"}),
     "lstm, layer norm": Kind(_PLAIN, _CONTROLS, options={"model": "lstm", "layer_norm": True}),
-    "sac": Kind(_PLAIN, _CONTROLS, "SquashedGaussian", {"activation": "relu"}),
+    "sac": Kind(
+        _PLAIN, Tuple([_CONTROLS, _MIXED["order"]]), "SquashedGaussian", {"activation": "relu"}
+    ),
     "dqn": Kind(_PLAIN, _BRANCHES, "EpsilonGreedy"),
     "dqn, joint": Kind(_PLAIN, _BRANCHES, "JointEpsilonGreedy"),
     "bandit, a log's columns": Kind(_TABLE, Categories(["x", "y", "z"]), "InverseGap"),
@@ -82,9 +84,10 @@ KINDS = {
 def random_policy(kind: Kind, seed: int = 0) -> PolicyState:
     """Every weight is disturbed, so that no bias is 0 and the outputs are as large as trained."""
     random, options = np.random.default_rng(seed), ModelOptions(**{"model": "mlp"} | kind.options)
-    spec = with_layers(
-        make_spec(("agent",), kind.observations, kind.actions, options, 0, kind[2], Critics())
+    critics = (
+        Critics(2, reads_action=True) if kind.distribution == "SquashedGaussian" else Critics()
     )
+    spec = with_layers(make_spec(("agent",), *kind[:2], options, 0, kind.distribution, critics))
     parameters = initial_parameters(spec, seed) + random.normal(0, 0.1, spec.layers.size)
     for name, value in {"epsilon": 0.2, "sharpness": 12}.items():
         parameters[spec.layers.parameters.get(name, slice(0))] = value

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,10 @@ import paceline
 from paceline.cli import main
 from paceline.data.spaces import ActionLayout
 from paceline.data.spaces.tree import leaves, name_of
+
+sys.path.append(str(Path(__file__).parents[2]))
+
+from benchmarks.common.c_policies import KINDS, as_policy, random_policy, situations
 
 FAR = Box(90, 130, (3,))
 IMAGE = Box(0, 255, (9, 8, 3), np.uint8)
@@ -75,7 +80,14 @@ def compare(policy, session, seen, masks, observations, actions):
             extra["memory"] = outputs["next_memory"]
     for row, mask in enumerate(masks):
         policy.reset()
-        action = [policy.act(batch[row], mask) for batch in seen][-1]
+        for batch in seen[:-1]:
+            policy.act(batch[row], mask)
+        last = seen[-1][row]
+        assert outputs["value"][row] == pytest.approx(policy.value(last, mask=mask), abs=1e-4)
+        if ActionLayout(actions).logits:
+            expected = policy.probabilities(last, mask)
+            assert np.allclose(outputs["probabilities"][row], expected, atol=1e-4)
+        action = policy.act(last, mask)
         for leaf in leaves(actions):
             exported = outputs[name_of(("action", *leaf.path))][row]
             assert (exported.dtype, exported.shape) == (leaf.space.dtype, leaf.space.shape)
@@ -109,6 +121,38 @@ def test_every_model(observations, actions, masked, options):
     assert b"site-packages" not in Path("policy.onnx").read_bytes()
 
 
+@pytest.mark.parametrize("name", KINDS)
+def test_probabilities_and_value_of_each_kind_of_policy(name):
+    state = random_policy(KINDS[name])
+    policy, spec = as_policy(replace(state, masked=True)), state.spec
+    policy.export_onnx("policy.onnx")
+    session = onnxruntime.InferenceSession("policy.onnx")
+    for observation, mask in situations(state, 20):
+        feed = {"memory": np.zeros((1, spec.rnn_size), np.float32)} if spec.rnn_size else {}
+        for leaf in (part.leaf for part in spec.observations.parts):
+            is_rows = leaf.path == ("candidates",)
+            value = leaf.pick(observation) if is_rows else leaf.read(observation)
+            shape = value.shape if is_rows else leaf.space.shape
+            feed[name_of(("obs", *leaf.path))] = value.astype(leaf.space.dtype).reshape(1, *shape)
+        if spec.actions.logits:
+            expected = policy.probabilities(observation, mask)
+            mask = np.ones(len(expected), bool) if mask is None else mask
+            feed["mask"] = mask[None]
+            assert np.allclose(session.run(["probabilities"], feed)[0], expected, atol=1e-5)
+        (value,) = session.run(["value"], feed)
+        assert value.tolist() == [pytest.approx(policy.value(observation, mask=mask), abs=1e-4)]
+
+
+def test_a_policy_without_a_critic_or_choices_has_only_the_action():
+    state = random_policy(KINDS["ppo, controls"])
+    as_policy(replace(state, weights=replace(state.weights, value_scale=None))).export_onnx(
+        "p.onnx"
+    )
+    assert [port.name for port in onnxruntime.InferenceSession("p.onnx").get_outputs()] == [
+        "action"
+    ]
+
+
 def test_a_mask_among_the_observations_even_a_nested_one():
     actions = Dict([("b", Discrete(3)), ("free", Discrete(2)), ("a", Discrete(2))])
     masks = Dict(a=Box(0, 1, (2,), np.int8), b=Box(0, 1, (3,), np.int8))
@@ -136,7 +180,7 @@ def test_the_command_exports_one_agents_policy():
     assert main(["export", str(run.path), "--agent", "player_2"]) == 0
     board, mask = np.zeros((1, 3, 3, 2), np.int8), np.int8([[0, 1, 1, 0, 1, 0, 1, 1, 0]])
     session = onnxruntime.InferenceSession(run.path / "policy.onnx")
-    (action,) = session.run(None, {"obs.observation": board, "obs.action_mask": mask})
+    (action,) = session.run(["action"], {"obs.observation": board, "obs.action_mask": mask})
     observation = {"observation": board[0], "action_mask": mask[0]}
     assert action[0] == paceline.load(run.path).act(observation, agent="player_2")
 
@@ -156,5 +200,12 @@ assert "torch" not in sys.modules
         session = onnxruntime.InferenceSession(path)
         return [value.name for value in (*session.get_inputs(), *session.get_outputs())]
 
-    assert names("mlp.onnx") == ["obs", "action"]
-    assert names("lstm.onnx") == ["obs", "memory", "action", "next_memory"]
+    assert names("mlp.onnx") == ["obs", "action", "probabilities", "value"]
+    assert names("lstm.onnx") == [
+        "obs",
+        "memory",
+        "action",
+        "next_memory",
+        "probabilities",
+        "value",
+    ]

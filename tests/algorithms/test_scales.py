@@ -155,7 +155,7 @@ def test_an_exported_cnn_scales_its_images_as_the_policy_does():
     policy = train(env, model="cnn", hidden=8, num_envs=1, steps=64).policy
     policy.export_onnx("policy.onnx")
     obs, _ = env.reset()
-    (exported,) = onnxruntime.InferenceSession("policy.onnx").run(None, {"obs": obs[None]})
+    (exported,) = onnxruntime.InferenceSession("policy.onnx").run(["action"], {"obs": obs[None]})
     assert exported[0] == pytest.approx(policy.act(obs), abs=1e-5)
 
 

@@ -1,4 +1,4 @@
-"""`Policy.act` as one ONNX file: flattening, normaliser, network, masks and action scaling."""
+"""A policy's `act`, `probabilities` and `value` as one ONNX file, from raw observations on."""
 
 from pathlib import Path
 from typing import cast
@@ -14,6 +14,7 @@ from paceline.data.spaces.tree import Leaf, leaves, name_of
 from paceline.data.storage import FORMAT, write_atomically
 from paceline.engines.base import Floats
 from paceline.engines.distributions import distribution_of
+from paceline.engines.onnx.choices import Choices
 from paceline.engines.onnx.graph import Graph
 from paceline.engines.onnx.network import network_graph
 from paceline.engines.ties import tie_weight
@@ -36,11 +37,48 @@ def _add_action(graph: Graph, policy: PolicyState) -> None:
     mask = _read_mask(graph, policy)
     if spec.rnn_size:
         inputs["memory"] = graph.input("memory", np.float32, [spec.rnn_size])
-    outputs, *rnn_state = graph.embed(network_graph(spec, policy.weights.parameters), inputs)
-    flat = distribution_of(spec).export_mode(graph, spec.actions, outputs, mask)
+    results = _add_network(graph, policy, inputs | {"action": "executed"})
+    flat = distribution_of(spec).export_mode(graph, spec.actions, results["outputs"], mask)
     _write_action(graph, spec.actions, flat)
-    if rnn_state:
-        graph.output("next_memory", rnn_state[0], np.float32, [spec.rnn_size])
+    if spec.critics.reads_action and "value" in results:
+        graph.define("executed", _executed(graph, spec.actions, flat))
+    if spec.rnn_size:
+        graph.output("next_memory", results["next_memory"], np.float32, [spec.rnn_size])
+    _write_assessments(graph, policy, results, mask, flat)
+
+
+def _has_value(policy: PolicyState) -> bool:
+    """Whether `Policy.value` gives one."""
+    return policy.weights.value_scale is not None and not policy.spec.state_size
+
+
+def _add_network(graph: Graph, policy: PolicyState, inputs: dict[str, str]) -> dict[str, str]:
+    needs_critic = _has_value(policy) and not policy.spec.outputs_values
+    return graph.embed(network_graph(policy.spec, policy.weights.parameters, needs_critic), inputs)
+
+
+def _write_assessments(
+    graph: Graph, policy: PolicyState, results: dict[str, str], mask: str | None, flat: str
+) -> None:
+    """Add the outputs `probabilities` and `value`, as far as the policy has them."""
+    spec, weights = policy.spec, policy.weights
+    if spec.actions.logits:
+        choices = Choices(graph, spec, results["outputs"], mask, flat)
+        probabilities = choices.probabilities(_distribution_parameters(policy))
+        width = "rows" if spec.scores_rows else spec.actions.logits
+        graph.output("probabilities", probabilities, np.float32, [width])
+    if _has_value(policy):
+        mean, spread = np.array(weights.value_scale, np.float32)
+        value = choices.best_value() if spec.outputs_values else results["value"]
+        value = graph.add("Add", graph.add("Mul", value, spread), mean)
+        graph.output("value", graph.reshape(value, []), np.float32, [])
+
+
+def _distribution_parameters(policy: PolicyState) -> Floats:
+    if policy.spec.layers.rows:
+        return policy.weights.parameters[policy.spec.layers.distribution]
+    # Only the user's own model knows where they lie among its weights.
+    return policy.make_sampler().network.forward(policy.spec.new_inputs(1))[1]
 
 
 def _add_choice_of_row(graph: Graph, policy: PolicyState) -> None:
@@ -59,11 +97,10 @@ def _add_choice_of_row(graph: Graph, policy: PolicyState) -> None:
         mask = graph.cast(graph.input(name_of(("obs", MASK_KEY)), dtype, ["rows"]), np.bool_)
     else:
         mask = graph.input("mask", np.bool_, ["rows"])
-    network = network_graph(spec, policy.weights.parameters)
-    (scores,) = graph.embed(network, {"features": graph.join(features), "mask": mask})
+    results = _add_network(graph, policy, {"features": graph.join(features), "mask": mask})
 
     # Among rows with the highest score, choose as `break_ties` does.
-    scores = graph.add("Where", mask, scores, np.float32(-np.inf))
+    scores = graph.add("Where", mask, results["outputs"], np.float32(-np.inf))
     highest = graph.add("Equal", scores, graph.add("ReduceMax", scores, np.array([1], np.int64)))
     weighted = graph.add("Mul", graph.cast(rows, float), [*map(tie_weight, range(layout.width))])
     totals = graph.add("ReduceSum", weighted, np.array([2], np.int64), keepdims=0)
@@ -71,6 +108,8 @@ def _add_choice_of_row(graph: Graph, policy: PolicyState) -> None:
     choices = spec.actions.parts[0].leaf.space
     action = graph.cast(graph.add("Add", row, np.int64(choices.start)), choices.dtype)
     graph.output("action", action, choices.dtype, [])
+    flat = graph.cast(graph.reshape(row, [1]), np.float32)
+    _write_assessments(graph, policy, results, mask, flat)
 
 
 def _read_leaf(graph: Graph, leaf: Leaf) -> str:
@@ -137,6 +176,17 @@ def _write_action(graph: Graph, actions: ActionLayout, flat: str) -> None:
         space = part.leaf.space
         value = graph.reshape(graph.cast(_decode(graph, part, value), space.dtype), space.shape)
         graph.output(name_of(("action", *part.leaf.path)), value, space.dtype, space.shape)
+
+
+def _executed(graph: Graph, actions: ActionLayout, flat: str) -> str:
+    """As `ActionLayout.executed`, for an action of controls alone."""
+    columns = []
+    for part in actions.parts:
+        centre, spread, _, _ = part.mapping
+        value = _decode(graph, part, graph.columns(flat, part.columns.start, part.leaf.size))
+        value = graph.add("Div", graph.add("Sub", value, centre), np.where(spread, spread, 1))
+        columns.append(graph.cast(value, np.float32))
+    return graph.join(columns)
 
 
 def _decode(graph: Graph, part: Part, flat: str) -> str:

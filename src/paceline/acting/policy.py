@@ -187,6 +187,8 @@ class Policy:
     def export_onnx(self, path: str | os.PathLike[str], agent: str | None = None) -> None:
         """Write one self-contained ONNX file that maps raw observations to what `act` gives.
 
+        It also has the outputs `probabilities` and `value`, where those methods give any.
+
         Args:
             path: The file to write.
             agent: Whose policy to export, where agents have separate policies.

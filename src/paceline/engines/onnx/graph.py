@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 from onnx import helper, numpy_helper
 
 OPSET, IR_VERSION = 18, 8  # of 2022, so that runtimes in the field can load the file
+ALL_COLUMNS = 1 << 62  # a number of columns that reaches the end of any tensor
 Dimensions = Sequence[int | str]  # a name stands for a size that may differ between calls
 
 
@@ -63,8 +64,8 @@ class Graph:
     def join(self, values: Sequence[str]) -> str:
         return self.add("Concat", *values, axis=1)
 
-    def embed(self, model: onnx.ModelProto, inputs: dict[str, str]) -> list[str]:
-        """Feed `inputs` to another model's graph, and return the names of its outputs."""
+    def embed(self, model: onnx.ModelProto, inputs: dict[str, str]) -> dict[str, str]:
+        """Feed `inputs` to another model's graph, and return its outputs by their names."""
         prefix = "network/"
         inner = onnx.compose.add_prefix(model, prefix).graph
         for value in inner.input:
@@ -72,7 +73,20 @@ class Graph:
             self._proto.node.append(helper.make_node("Identity", [source], [value.name]))
         self._proto.node.extend(inner.node)
         self._proto.initializer.extend(inner.initializer)
-        return [value.name for value in inner.output]
+        return {value.name.removeprefix(prefix): value.name for value in inner.output}
+
+    def define(self, name: str, value: str) -> None:
+        """Give a value to a name that is in use already. ONNX wants each node after its inputs,
+        so the nodes that depend on the name move to the end."""
+        waiting, early, late = {name}, [], []
+        for node in self._proto.node:
+            if waiting.isdisjoint(node.input):
+                early.append(node)
+            else:
+                late.append(node)
+                waiting.update(node.output)
+        del self._proto.node[:]
+        self._proto.node.extend([*early, helper.make_node("Identity", [value], [name]), *late])
 
     def model(self) -> onnx.ModelProto:
         model = helper.make_model(

@@ -7,6 +7,7 @@ import onnx
 
 from paceline.data.layers import (
     ACTOR,
+    CRITIC,
     DENSE,
     ENCODER,
     LAYER_NORM,
@@ -18,21 +19,20 @@ from paceline.data.layers import (
 )
 from paceline.data.model_spec import ModelSpec
 from paceline.engines.base import Floats
-from paceline.engines.onnx.graph import Graph
+from paceline.engines.onnx.graph import ALL_COLUMNS, Graph
 from paceline.engines.onnx.parameters import PREFIX, as_inputs
 from paceline.errors import require
 
-_ALL = 1 << 62  # a number of columns that reaches the end of any tensor
 
-
-def network_graph(spec: ModelSpec, parameters: Floats) -> onnx.ModelProto:
+def network_graph(spec: ModelSpec, parameters: Floats, critic: bool) -> onnx.ModelProto:
     """The graph with these weights built in.
 
     Its inputs are the standardised `features`, `pixels` and `memory`, each if the model has any,
     and for the candidates model the `mask` of the legal rows, which may be of any number.
-    Its outputs are `outputs` and, for a recurrent model, `next_memory`.
+    Its outputs are `outputs` and, for a recurrent model, `next_memory`. With `critic`, it also
+    gives the first critic's `value` as [batch, 1], and takes the `action` if that critic reads it.
     """
-    model = _graph_of_table(spec).model() if spec.fusable else open_graph(spec)
+    model = _graph_of_table(spec, critic).model() if spec.fusable else _from_torch(spec, critic)
     graph = model.graph
     shapes = {v.name: [d.dim_value for d in v.type.tensor_type.shape.dim] for v in graph.input}
     weights = as_inputs(parameters, shapes)
@@ -44,7 +44,7 @@ def network_graph(spec: ModelSpec, parameters: Floats) -> onnx.ModelProto:
         return model
     from onnxscript.optimizer import optimize
 
-    # The optimiser drops the unused critic, and precomputes whatever depends on the weights alone.
+    # The optimiser drops unused critics, and precomputes whatever depends on the weights alone.
     return optimize(model, input_size_limit=len(parameters), output_size_limit=len(parameters))
 
 
@@ -55,29 +55,40 @@ def open_graph(spec: ModelSpec) -> onnx.ModelProto:
     for every distribution, because the protocol expects that name.
     """
     if not spec.fusable:
-        require("onnxscript", "onnx", "Exporting a PyTorch model")
-        from paceline.engines.onnx import from_torch
-
-        return from_torch.open_graph(spec)
-    graph, place = _graph_of_table(spec), spec.layers.distribution
+        return _from_torch(spec, critic=False)
+    graph, place = _graph_of_table(spec, critic=False), spec.layers.distribution
     if size := place.stop - place.start:
         graph.unbatched_output("log_std", graph.weights(f"{PREFIX}{place.start}", [size]), size)
     return graph.model()
 
 
-def _graph_of_table(spec: ModelSpec) -> Graph:
+def _from_torch(spec: ModelSpec, critic: bool) -> onnx.ModelProto:
+    require("onnxscript", "onnx", "Exporting a PyTorch model")
+    from paceline.engines.onnx import from_torch
+
+    return from_torch.open_graph(spec, critic)
+
+
+def _graph_of_table(spec: ModelSpec, critic: bool) -> Graph:
     if spec.scores_rows:
-        return _graph_of_candidates(spec)
+        return _graph_of_candidates(spec, critic)
     graph = Graph()
     value = graph.input("features", np.float32, [spec.observations.features])
-    for network in (ENCODER, RECURRENT, ACTOR):
+    for network in (ENCODER, RECURRENT):
         value = _add_network(graph, value, spec.layers.network(network))
-    graph.output("outputs", value, np.float32, spec.layers.network(ACTOR).widths[-1:], first=True)
+    actor = spec.layers.network(ACTOR)
+    outputs = _add_network(graph, value, actor)
+    graph.output("outputs", outputs, np.float32, actor.widths[-1:], first=True)
+    if critic:
+        if spec.critics.reads_action:
+            value = graph.join([value, graph.input("action", np.float32, [spec.actions.width])])
+        value = _add_network(graph, value, spec.layers.network(CRITIC))
+        graph.output("value", value, np.float32, [1])
     return graph
 
 
-def _graph_of_candidates(spec: ModelSpec) -> Graph:
-    """The actor's RowNetworks. Its layers take the rows of all steps as one long batch."""
+def _graph_of_candidates(spec: ModelSpec, critic: bool) -> Graph:
+    """Its RowNetworks take the rows of all steps as one long batch."""
     graph, layout, networks = Graph(), spec.candidate_rows, spec.layers.row_networks(ACTOR)
     features = graph.input("features", np.float32, ["columns"])
     mask = graph.input("mask", np.bool_, ["rows"])
@@ -86,30 +97,41 @@ def _graph_of_candidates(spec: ModelSpec) -> Graph:
     def by_row(columns: int) -> str:
         return graph.add("Concat", graph.add("Shape", mask), np.array([columns], np.int64), axis=0)
 
-    context = graph.columns(features, 0, layout.context)
-    rows = graph.per_step(graph.columns(features, layout.context, _ALL), [-1, layout.width])
+    def total(value: str) -> str:
+        """It is in float64, as on the fused engine, so that the rows' order leaves no trace."""
+        return graph.add("ReduceSum", graph.cast(value, float), np.array([1], np.int64), keepdims=0)
+
+    context, counts = graph.columns(features, 0, layout.context), total(legal)
+    rows = graph.per_step(graph.columns(features, layout.context, ALL_COLUMNS), [-1, layout.width])
     if layout.context:
         repeated = graph.add("Expand", graph.per_step(context, [1, -1]), by_row(layout.context))
         rows = graph.add("Concat", repeated, rows, axis=2)
-    encoded = _add_network(graph, graph.reshape(rows, [spec.scaled_features]), networks.encoder)
-    # Where, unlike a product with the mask, also removes a NaN that came from the padding.
-    encoded = graph.add("Where", legal, graph.add("Reshape", encoded, by_row(width)), np.float32(0))
 
-    # The sums are in float64, as on the fused engine, so that the rows' order leaves no trace.
-    sums, counts = (
-        graph.add("ReduceSum", graph.cast(value, float), np.array([1], np.int64), keepdims=0)
-        for value in (encoded, legal)
-    )
-    means = graph.cast(graph.add("Div", sums, graph.add("Max", counts, 1.0)), np.float32)
+    def encode(encoder: LayerTable) -> tuple[str, str]:
+        """The encoded rows, and the mean of the legal ones."""
+        encoded = _add_network(graph, graph.reshape(rows, [spec.scaled_features]), encoder)
+        encoded = graph.add("Reshape", encoded, by_row(width))
+        # Where, unlike a product with the mask, also removes a NaN that came from the padding.
+        encoded = graph.add("Where", legal, encoded, np.float32(0))
+        means = graph.add("Div", total(encoded), graph.add("Max", counts, 1.0))
+        return encoded, graph.cast(means, np.float32)
+
+    def baseline(means: str, network: LayerTable) -> str:
+        log_counts = graph.cast(graph.add("Log", graph.add("Add", counts, 1.0)), np.float32)
+        return _add_network(graph, graph.join([means, log_counts, context]), network)
+
+    encoded, means = encode(networks.encoder)
     summaries = graph.per_step(_add_network(graph, means, networks.summary), [1, width])
     informed = graph.reshape(graph.add("Add", encoded, summaries), [width])
     scores = _add_network(graph, informed, networks.scorer)
     scores = graph.add("Reshape", scores, graph.add("Shape", mask))
     if networks.baseline.rows:
-        log_counts = graph.cast(graph.add("Log", graph.add("Add", counts, 1.0)), np.float32)
-        pooled = graph.join([means, log_counts, context])
-        scores = graph.add("Add", scores, _add_network(graph, pooled, networks.baseline))
+        scores = graph.add("Add", scores, baseline(means, networks.baseline))
     graph.output("outputs", scores, np.float32, ["rows"])
+    if critic:
+        valuing = spec.layers.row_networks(CRITIC)
+        value = baseline(encode(valuing.encoder)[1], valuing.baseline)
+        graph.output("value", value, np.float32, [1])
     return graph
 
 
