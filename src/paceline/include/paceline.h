@@ -87,6 +87,9 @@ static inline int paceline_sample(const paceline_policy *policy, const paceline_
 static inline int paceline_probabilities(const paceline_policy *policy, const paceline_step *step,
                                          float *probabilities);
 
+/* The next number of a random stream, strictly between 0 and 1. */
+static inline double paceline_uniform(uint64_t *random);
+
 /* Says what a function's result means. */
 static inline const char *paceline_explain(int result) {
     switch (result) {
@@ -762,7 +765,7 @@ static inline uint64_t paceline_scramble(uint64_t bits) {
     return bits ^ (bits >> 31);
 }
 
-/* SplitMix64 (Steele, Lea and Flood, 2014): a number strictly between 0 and 1. */
+/* SplitMix64 (Steele, Lea and Flood, 2014). */
 static inline double paceline_uniform(uint64_t *random) {
     *random += PACELINE_INCREMENT;
     return ((double)(paceline_scramble(*random) >> 12) + 0.5) / 4503599627370496.0;

@@ -149,6 +149,10 @@ class Service:
             f"policy must be one of {list(policies)}, not {name!r}.{did_you_mean(name, policies)}"
         )
 
+    def caller(self, policy: ServedPolicy, client: str, sequence: int) -> pb.Caller:
+        """The caller for a client over HTTP, which does not join."""
+        return pb.Caller(server=self._id, policy=policy.name, client=client, sequence=sequence)
+
     def _take_by_id(self, policy: ServedPolicy, request: pb.ExchangeRequest) -> None:
         """Put a request's decisions and rewards in the ledger, and note what the client holds."""
         now, caller, ledger = time.time(), request.caller, policy.ledger

@@ -60,7 +60,7 @@ class Bodies:
         choices = spec.actions.logits
         observation = _type_of(spec.observations.space, "Observation", choices)
         action = _type_of(spec.actions.space, "Action")
-        mask = _list_of(Bit, 1 if spec.observations.candidates else choices, choices)
+        mask = list_of(Bit, 1 if spec.observations.candidates else choices, choices)
         situation = {"id": Id, "observation": observation, "mask": (mask | None, None)}
         self.decide = _body("DecideRequest", **situation, rule_action=(action | None, None))
         chance = Annotated[float, Field(gt=0, le=1)] | None
@@ -155,12 +155,12 @@ def _type_of(space: Space, name: str, most_candidates: int = 0) -> Any:
         items = (_type_of(part, f"{name}_{i}") for i, part in enumerate(space.spaces))
         return tuple[*items]  # type: ignore[valid-type]
     if isinstance(space, spaces.Sequence):
-        return _list_of(_type_of(space.feature_space, name), 1, most_candidates)
+        return list_of(_type_of(space.feature_space, name), 1, most_candidates)
     if isinstance(space, Categories):
         return Literal[space.labels]
     if isinstance(space, Columns):
         by_name = TypedDict(name, dict.fromkeys(space.names, Number))  # type: ignore[misc]
-        in_order: Any = _list_of(Number, len(space.names), len(space.names))
+        in_order: Any = list_of(Number, len(space.names), len(space.names))
         # Told which form a value has, pydantic reports the faults of that form alone.
         form = Discriminator(lambda value: _BY_NAME if isinstance(value, dict) else _IN_ORDER)
         either = Annotated[by_name, Tag(_BY_NAME)] | Annotated[in_order, Tag(_IN_ORDER)]
@@ -174,9 +174,9 @@ def _type_of(space: Space, name: str, most_candidates: int = 0) -> Any:
     elif space.dtype == np.uint8:
         element = Annotated[int, Field(ge=0, le=255)]
     for length in reversed(space.shape or ()):
-        element = _list_of(element, length, length)
+        element = list_of(element, length, length)
     return element
 
 
-def _list_of(element: Any, fewest: int, most: int) -> Any:
+def list_of(element: Any, fewest: int, most: int | None) -> Any:
     return Annotated[list[element], Field(min_length=fewest, max_length=most, fail_fast=True)]

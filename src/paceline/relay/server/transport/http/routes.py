@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Coroutine, Iterable
 from functools import reduce
 from importlib.metadata import version
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from fastapi import Body, Depends, FastAPI, Query, Request, Response
 from fastapi.responses import HTMLResponse, JSONResponse
@@ -23,10 +23,15 @@ from paceline.relay.server.transport.http.bodies import (
     describe_faults,
 )
 from paceline.relay.server.transport.http.desk import Desk
+from paceline.relay.server.transport.http.exchange import Exchange
+from paceline.relay.server.transport.http.exchange_bodies import SIDES, ExchangeReply
 from paceline.relay.server.transport.http.guard import DECISIONS_PATH, RefusalError
 from paceline.relay.server.transport.service import Service
 
+T = TypeVar("T")
 PolicyName = Annotated[str, Query(description="Needed only where the server has several.")]
+SideName = Annotated[str, Query(json_schema_extra={"enum": list(SIDES)})]
+_BYTES = "application/octet-stream"
 _REFUSALS: Any = {
     "4XX": {"model": Refusal, "description": "Refused. `detail` has the reason, and any field."},
     503: {"model": Refusal, "description": "Nothing was stored. Send the request again later."},
@@ -49,6 +54,11 @@ def make_app(service: Service, has_token: bool) -> FastAPI:
         (routes.decide, _any_of(b.decide for b in bodies), _any_of(b.answer for b in bodies)),
         (routes.reward, RewardRequest, Stored),
         (routes.record, _any_of(b.record for b in bodies), Stored),
+        (
+            routes.exchange,
+            _any_of(e.request_type for e in routes.exchanges.values()),
+            ExchangeReply,
+        ),
     ):
         app.router.add_api_route(
             f"/v1/{endpoint.__name__}",
@@ -60,6 +70,8 @@ def make_app(service: Service, has_token: bool) -> FastAPI:
         )
     found = {200: {"model": _any_of(b.found for b in bodies)}}
     app.add_api_route(DECISIONS_PATH + "{id:path}", routes.decision, responses=_REFUSALS | found)
+    packed: Any = {200: {"content": {_BYTES: {}}}, 304: {"description": "It has not changed."}}
+    app.add_api_route("/v1/policy", routes.policy, responses=packed, response_class=Response)
     app.add_api_route(
         "/",
         routes.status_page,
@@ -90,23 +102,40 @@ class _Routes:
             name: Desk(policy, service.inference[name])
             for name, policy in service.collector.policies.items()
         }
+        self.exchanges = {
+            name: Exchange(policy, service) for name, policy in service.collector.policies.items()
+        }
 
     async def decide(self, request: Request) -> Response:
         """Choose an action. A repeat within `reward_wait` gets the same answer."""
-        desk, body = await self._read(request)
+        desk, body = await self._read(request, self.desks)
         return _json(await desk.decide(desk.bodies.decide.model_validate_json(body)))
 
     async def reward(self, request: Request) -> Response:
         """Give a decision its reward. Only the first counts, and it may precede the decision."""
-        desk, body = await self._read(request)
+        desk, body = await self._read(request, self.desks)
         await desk.reward(RewardRequest.model_validate_json(body))
         return _json({})
 
     async def record(self, request: Request) -> Response:
         """Store decisions that the client made itself: all of them, or none."""
-        desk, body = await self._read(request)
+        desk, body = await self._read(request, self.desks)
         await run_in_threadpool(desk.record, desk.bodies.record.model_validate_json(body).root)
         return _json({})
+
+    async def exchange(self, request: Request) -> Response:
+        """For a client that runs the policy: store its experience, and say what to play now."""
+        exchange, body = await self._read(request, self.exchanges)
+        return _json(await run_in_threadpool(exchange.exchange, body))
+
+    def policy(
+        self, request: Request, side: SideName = "released", policy: PolicyName = ""
+    ) -> Response:
+        """The policy that a side plays now, for paceline_load. It heeds If-None-Match."""
+        content, tag = self.exchanges[self._service.find_policy(policy).name].policy_bytes(side)
+        if tag in request.headers.get("if-none-match", ""):
+            return Response(status_code=304, headers={"ETag": tag})
+        return Response(content, media_type=_BYTES, headers={"ETag": tag})
 
     def decision(self, id: str, policy: PolicyName = "") -> Response:
         """Look a decision up. If the server has any token, this takes the admin token."""
@@ -120,8 +149,8 @@ class _Routes:
         decisions = {name: decision for name, decision in found.items() if decision}
         return HTMLResponse(page.render(self._service.collector.status(), id, decisions))
 
-    async def _read(self, request: Request) -> tuple[Desk, bytearray]:
-        """The desk of the policy that the request names, and its body."""
+    async def _read(self, request: Request, by_policy: dict[str, T]) -> tuple[T, bytearray]:
+        """The entry for the policy that the request names, and the request's body."""
         name = request.query_params.get("policy", "") if request.scope["query_string"] else ""
         policy = self._service.find_policy(name)
         limit, body = policy.terms.max_message_bytes, bytearray()
@@ -131,7 +160,7 @@ class _Routes:
                 if len(body) > limit:
                     break
             else:
-                return self.desks[policy.name], body
+                return by_policy[policy.name], body
         raise RefusalError(413, f"body: It is larger than max_message_mb allows: {limit:,} bytes.")
 
 
