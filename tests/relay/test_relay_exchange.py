@@ -1,16 +1,19 @@
 """A client that runs the policy itself, and speaks only HTTP."""
 
 import math
+import shutil
+import subprocess
 
 import numpy as np
 import pytest
 from gymnasium import spaces
 from http_kit import serve_http
-from relay_kit import metric, recorded, until
+from relay_kit import ROOT, metric, recorded, until
 
 import paceline
 from paceline.acting.c.packing import HEAD, pack
 from paceline.acting.policy import file_of
+from paceline.cli import main
 
 ROW = spaces.Box(-9, 9, (2,))
 OFFERS = spaces.Dict(candidates=spaces.Sequence(ROW), country=spaces.Discrete(3, start=1))
@@ -43,13 +46,6 @@ def version_of(web, side):
     return int(np.frombuffer(content, HEAD, 1)[0]["version"])
 
 
-def learn_once(web):
-    step = {"observation": [0, 0], "reward": 1, "version": 0, **SAMPLED}
-    episodes = [{"episode": 0, "steps": [step] * 64, "ending": "terminated"}]
-    exchange(web, client="learning", sequence=1, episodes=episodes)
-    until(lambda: metric(web.server, "policy_version") == 1)
-
-
 def test_flat_steps_are_recorded_as_sent_and_only_once():
     observations = spaces.Dict(cell=spaces.Discrete(3, start=-1), speed=spaces.Box(-9, 9, (1,)))
     actions = spaces.Tuple([spaces.Box(0, 10, (1,)), spaces.Discrete(2, start=5)])
@@ -66,8 +62,10 @@ def test_flat_steps_are_recorded_as_sent_and_only_once():
         assert reply["intake"] == "taken"
         assert (reply["versions"], reply["shares"]) == ([0, 0, 0, -1], [1, 0, 0, 0])
     first, second = recorded("run")
-    print(first, second)
     assert (first["features"], second["features"]) == ([1, 0, 0, 0.5], [0, 0, 1, 2])
+    assert np.allclose([first["flat_action"], second["flat_action"]], [[1, 0.2], [0, -0.5]])
+    assert [row["mask"] for row in (first, second)] == [[True, True], [True, False]]
+    assert [(row["version"], row["reward"]) for row in (first, second)] == [(0, 1), (-2, 2)]
 
 
 def test_the_release_is_served_and_a_canary_only_while_it_plays():
@@ -98,12 +96,27 @@ def test_the_release_is_served_and_a_canary_only_while_it_plays():
         assert web.get("/v1/policy?side=7").status_code == 422
 
 
+@pytest.mark.skipif(not shutil.which("curl-config"), reason="needs libcurl's headers")
+def test_the_example_in_c_plays_until_the_server_has_learned_enough(monkeypatch):
+    monkeypatch.setenv("PACELINE_TOKEN", "secret")
+    monkeypatch.setenv("no_proxy", "*")
+    assert main(["header"]) == 0
+    example = ROOT / "examples/relay/cartpole.c"
+    subprocess.run(["cc", "-I.", example, "-o", "cartpole", "-lcurl", "-lm"], check=True)
+    with serve_http(spaces.Box(-9, 9, (4,)), spaces.Discrete(2), steps=500, canary=0.5) as web:
+        subprocess.run(["./cartpole", f"http://{web.server.http_address}"], check=True)
+        assert web.server.wait().history[-1]["TotalEnvInteracts"] >= 500
+
+
 def test_scores_count_once_and_a_candidate_that_beats_the_rule_is_released():
     with serve_http() as web:
-        learn_once(web)
-        assert web.refusal("/v1/exchange", {"client": "c", "has_rule": True, "trial": -1})[0] == 422
-        assert web.server.released_version == 1  # the refused request has not brought its rule
-    with serve_http() as web:
+        faulty = {
+            "client": "c",
+            "has_rule": True,
+            "scores": [{"side": "rule", "total": 0, "age": 0}],
+        }
+        assert web.refusal("/v1/exchange", faulty) == (422, "sequence")
+        assert web.server.released_version == 0  # the refused request has not brought its rule
         assert exchange(web, has_rule=True)["versions"][0] == -1
         assert web.get("/v1/policy").status_code == 409
         assert web.refusal("/v1/exchange", {"client": "c"}) == (409, "has_rule")
