@@ -99,4 +99,4 @@ def _optional(**fields: Any) -> dict[str, Any]:
 
 
 def _dict(name: str, fields: dict[str, Any], **more: Any) -> Any:
-    return TypedDict(name, more | fields)  # type: ignore[misc]
+    return TypedDict(name, more | fields)  # type: ignore[operator]

@@ -31,7 +31,7 @@ def read_episodes(spec: ModelSpec, episodes: Sequence[Item]) -> SampleBatch:
     finals = np.zeros(len(episodes), spec.step_type)
     with _naming(f"episodes[{n}]" for n in range(len(episodes))):
         heads = np.array([_read_head(n, episode) for n, episode in enumerate(episodes)], HEAD)
-    followed = np.flatnonzero(heads["endings"] != Ending.TERMINATED)
+    followed = np.flatnonzero(heads["endings"] != Ending.TERMINATED).tolist()
     with _naming(f"episodes[{n}].final" for n in followed):
         finals[followed] = _read_observations(spec, [episodes[n]["final"] for n in followed])
     return SampleBatch(steps, heads, finals)
