@@ -17,8 +17,9 @@ def blocks(page, language):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_the_python_on_each_page_runs_and_leaves_a_policy(page):
+    names = {"__name__": "__main__"}
     for code in blocks(page, "python"):
-        exec(code, {"__name__": "__main__"})
+        exec(code, names)
     assert list(Path("runs").glob("*/policy.safetensors"))
 
 

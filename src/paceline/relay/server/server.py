@@ -65,7 +65,7 @@ class Server:
             token: The secret that agents must present. By default, `PACELINE_TOKEN` if it is set.
             admin_token: The secret that `paceline promote`, `rollback`, `pause` and `unpause` must
                 present. By default, `PACELINE_ADMIN_TOKEN`. Without one, the server refuses them.
-            **options: The options of `train`, and a server's own in docs/relay.md, such as
+            **options: The options of `train`, and a server's own in docs/server.md, such as
                 `address`, `canary` and `record`.
         """
         for module in ("grpc", "grpc_health", "prometheus_client", "fastapi", "uvicorn"):
