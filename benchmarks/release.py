@@ -76,9 +76,12 @@ def git(*words: str) -> bytes:
     return done.stdout
 
 
+def on_path(source: Path) -> dict[str, str]:
+    return {"PYTHONPATH": os.pathsep.join([str(source), os.environ["PYTHONPATH"]])}
+
+
 def call_on(source: Path, function: str, *arguments: object, seconds: float = 0) -> Any:
-    env = {"PYTHONPATH": os.pathsep.join([str(source), os.environ["PYTHONPATH"]])}
-    return run(*calling(function, *arguments), env=env, timeout=seconds + GRACE_SECONDS)
+    return run(*calling(function, *arguments), env=on_path(source), timeout=seconds + GRACE_SECONDS)
 
 
 # Weights
