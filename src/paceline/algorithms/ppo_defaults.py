@@ -1,8 +1,8 @@
 """The defaults of PPO and its relatives that must be chosen before a run has seen any data.
 
 An option that gets no value here either keeps its declared default or, if it is one of ADAPTIVE in
-ppo_options.py, follows the run. Nothing here depends on the number of steps, so a setting that was
-tuned on a short run means the same in a long one.
+ppo_options.py, follows the run. No setting of the learner depends on the number of steps, so one that
+was tuned on a short run means the same in a long one.
 """
 
 from collections import ChainMap
@@ -37,6 +37,9 @@ MANY_AGENTS = {
     "vf_lr": 2e-3,
 }
 FIXED_HORIZON = {"gamma": 0.99, "lam": 0.95}
+# A vector environment steps a hundred copies almost as quickly as a few. But a copy must live
+# through several episodes, or the policy meets their later states too seldom.
+_STEPS_A_COPY, _MOST_COPIES, _SHORTEST_ROLLOUT = 10_000, 100, 64
 
 
 def choose_defaults(
@@ -44,12 +47,14 @@ def choose_defaults(
 ) -> dict[str, Any]:
     """Merge the defaults of every rule that applies, where earlier rules win over later ones."""
     many_agents, turns = task.kind.many_agents, task.kind is Kind.TURNS
+    is_vector = task.kind is Kind.VECTOR
     rules: list[tuple[bool, dict[str, Any]]] = [
         (whole_episodes, WHOLE_EPISODES),
         (whole_episodes, {"num_envs": min(options.episodes_per_update, 16)}),
         (whole_episodes and not many_agents, FIXED_HORIZON),
         ("lr" in options.model_fields_set, {"vf_lr": options.lr}),
         (task.model == "cnn", IMAGES),
+        (is_vector and task.model != "cnn" and not whole_episodes, _more_copies(options)),
         # A bonus would widen a Gaussian without end. For its noise, see exploration.py.
         (True, {"ent_coef": 0.0} if task.gaussians else {"noise_exponent": 0.0}),
         (turns and task.inputs >= _LARGE_BOARD_INPUTS and not options.remote, LARGE_BOARD),
@@ -59,3 +64,12 @@ def choose_defaults(
         (options.remote, {"ent_coef": USUAL_BONUS}),  # live traffic would pay for more exploring
     ]
     return dict(ChainMap(*(defaults for applies, defaults in rules if applies)))
+
+
+def _more_copies(options: PpoOptions) -> dict[str, Any]:
+    """As many copies as the run's steps can feed, unless the user has shaped the rollouts."""
+    if options.model_fields_set & {"num_envs", "rollout_len"}:
+        return {}
+    copies = min(max(options.steps // _STEPS_A_COPY, options.num_envs), _MOST_COPIES)
+    rollout_len = max(options.num_envs * options.rollout_len // copies, _SHORTEST_ROLLOUT)
+    return {"num_envs": copies, "rollout_len": rollout_len}
