@@ -18,6 +18,7 @@ from relay_kit import (
 
 import paceline
 from paceline import Agent, PacelineError
+from paceline.engines.distributions import DISTRIBUTIONS
 from paceline.wire import relay_pb2 as pb
 from paceline.wire.protocol import SERVICE
 
@@ -28,6 +29,7 @@ def rule(obs):
 
 def canary_of(server):
     request = pb.JoinRequest(protocol=1, acts_locally=True, rewards_only=True)
+    request.distributions.extend(DISTRIBUTIONS)
     with channel_to(server.address) as channel:
         call = channel.unary_unary(f"/{SERVICE}/Join")
         return pb.JoinReply.FromString(call(request.SerializeToString(), 60)).canary
