@@ -20,7 +20,6 @@ from benchmarks.common.rounds import alternating, gather, in_rounds, median_and_
 from benchmarks.common.tables import print_table
 from benchmarks.release import call_on, on_path, unpack
 
-
 GYMNASIUM = {"LunarLander-v3": (200, 10), "Hopper-v5": (2000, 3)}  # the score, and over how many
 APPLIED = {"inventory": 40, "admission": 10, "pricing": 200}  # episodes
 NEAR_THE_RULE = 0.02

@@ -157,3 +157,17 @@ def test_no_default_of_ppo_depends_on_the_number_of_steps(env):
         return options.explicit_values() | {"steps": None}
 
     assert chosen(10_000) == chosen(1_000_000) == chosen(100_000_000)
+
+
+@pytest.mark.parametrize(
+    ("given", "shape"),
+    [
+        ({"steps": 60_000}, (16, 128)),
+        ({"steps": 250_000}, (25, 81)),
+        ({}, (100, 64)),
+        ({"rollout_len": 8}, (16, 8)),
+    ],
+)
+def test_a_long_run_has_more_copies_of_a_vector_environment(given, shape):
+    run = paceline.train("CartPole-v1", callback=lambda row: False, quiet=True, **given)
+    assert (run.options["num_envs"], run.options["rollout_len"]) == shape

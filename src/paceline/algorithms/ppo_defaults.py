@@ -1,8 +1,8 @@
 """The defaults of PPO and its relatives that must be chosen before a run has seen any data.
 
 An option that gets no value here either keeps its declared default or, if it is one of ADAPTIVE in
-ppo_options.py, follows the run. No setting of the learner depends on the number of steps, so one that
-was tuned on a short run means the same in a long one.
+ppo_options.py, follows the run. No setting of the learner depends on the number of steps, so one
+that was tuned on a short run means the same in a long one.
 """
 
 from collections import ChainMap
