@@ -11,6 +11,8 @@ import paceline
 from benchmarks.common.stopwatch import Stopwatch
 from benchmarks.common.workloads import LEARNING_STARTS, PONG, Workload
 
+FIXED_SETTINGS = {"gamma": 0.99, "lam": 0.95, "ent_coef": 0.01}
+
 
 def measure(workload: Workload, seconds: float, **options: Any) -> float:
     return rate_of(partial(train, workload, **options), seconds)
@@ -40,7 +42,8 @@ def train(
     if workload.algo == "sac":
         sizes |= {"algo": "sac", "updates_per_step": 1, "learning_starts": LEARNING_STARTS}
     else:
-        sizes |= {"epochs": workload.epochs, "target_kl": None}
+        # The peers' settings are fixed, so Paceline does not spend passes on adapting its own.
+        sizes |= {"epochs": workload.epochs, "target_kl": None, **FIXED_SETTINGS}
     return train_quietly(f"paceline/{env}" if compiled else env, steps=steps, **sizes | options)
 
 
