@@ -170,4 +170,5 @@ def test_no_default_of_ppo_depends_on_the_number_of_steps(env):
 )
 def test_a_long_run_has_more_copies_of_a_vector_environment(given, shape):
     run = paceline.train("CartPole-v1", callback=lambda row: False, quiet=True, **given)
-    assert (run.options["num_envs"], run.options["rollout_len"]) == shape
+    stored = tomllib.loads((run.path / "config.toml").read_text(encoding="utf-8"))
+    assert (stored["num_envs"], stored["rollout_len"]) == shape
