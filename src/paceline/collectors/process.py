@@ -105,6 +105,10 @@ class ProcessWorker:
         # Where there is a real SIGTERM, it also frees a worker that is stuck in a system call.
         self._process.terminate()
         self._wait(GRACE_SECONDS)
+        self.kill()
+
+    def kill(self) -> None:
+        """End the worker at once, with no chance to close anything."""
         self._process.kill()
         self._process.wait()
         self._shut_down()

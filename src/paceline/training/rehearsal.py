@@ -5,7 +5,6 @@ makes one update on invented steps, which leaves the learner's kernels in the ca
 """
 
 import logging
-import signal
 import warnings
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -50,8 +49,7 @@ class Rehearsal:
     def close(self) -> None:
         self._watching.close()
         if self._worker:
-            self._worker.dismiss()
-            self._worker.stop()
+            self._worker.kill()  # it has nothing to close
             self._worker = None
 
     def _start(self) -> None:
@@ -82,7 +80,6 @@ class _Stage:
     ) -> None:
         self._specs, self._algorithm = specs, algorithm()
         self._options = Options().with_values(**values)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # it has nothing to close, so it ends at once
         logging.disable()  # the run has announced the compiling
         warnings.simplefilter("ignore")
 
