@@ -16,8 +16,8 @@ def page() -> str:
         for name in names:
             field = Options.model_fields[name]
             lines.append(f"| `{name}` | {default_of(field)} | {field.description} |")
-    return PAGE.read_text().partition(MARK)[0] + MARK + "\n".join(lines) + "\n"
+    return PAGE.read_text(encoding="utf-8").partition(MARK)[0] + MARK + "\n".join(lines) + "\n"
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page())
+    PAGE.write_text(page(), encoding="utf-8", newline="\n")

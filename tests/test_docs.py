@@ -12,7 +12,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def blocks(page, language):
     """Code that needs a server or a cluster is marked `py`, and has tests of its own."""
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    return re.findall(
+        rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE
+    )
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
@@ -31,12 +33,12 @@ def test_the_sample_file_of_options_trains():
 @pytest.mark.parametrize("script", ["docs/options_table.py", "docs/api_reference.py"])
 def test_each_generated_page_is_current(script):
     written = runpy.run_path(str(ROOT / script))
-    assert written["PAGE"].read_text() == written["page"](), f"run python {script}"
+    assert written["PAGE"].read_text(encoding="utf-8") == written["page"](), f"run python {script}"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
@@ -46,9 +48,16 @@ def test_the_architecture_names_only_files_and_code_that_exist():
     for folder in (ROOT / "tests", ROOT / "benchmarks/applied"):
         files += [path.relative_to(ROOT).as_posix() for path in (folder, *folder.rglob("*"))]
     words = {
-        word for path in package.rglob("*.py") for word in re.findall(r"\w+", path.read_text())
+        word
+        for path in package.rglob("*.py")
+        for word in re.findall(r"\w+", path.read_text(encoding="utf-8"))
     }
-    prose = re.sub(r"```.*?```", "", (ROOT / "docs/architecture.md").read_text(), flags=re.DOTALL)
+    prose = re.sub(
+        r"```.*?```",
+        "",
+        (ROOT / "docs/architecture.md").read_text(encoding="utf-8"),
+        flags=re.DOTALL,
+    )
     missing = []
     for name in re.findall(r"`([^`]+)`", prose):
         if re.fullmatch(r"\w[\w/]*(\.py|/)", name):

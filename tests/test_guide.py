@@ -18,13 +18,13 @@ def run_example(name):
 
 def test_the_guide_runs_from_the_rule_to_an_exported_policy(monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
-    page, names = (ROOT / "docs/guide.md").read_text(), {}
+    page, names = (ROOT / "docs/guide.md").read_text(encoding="utf-8"), {}
     for code in re.findall(r"^```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE):
         if "paceline.tune(" not in code:  # it takes minutes, and has tests of its own
             exec(code, names)
         names |= {"STEPS": 3_500, "SEEDS": 2, "EPISODES": 2}
 
-    report = Path("shop.html").read_text()
+    report = Path("shop.html").read_text(encoding="utf-8")
     assert all(text in report for text in ("than the rule", "Info/fill_rate"))
     assert names["result"].gain < 0  # two updates cannot beat the rule
     assert names["orders"].tolist() == names["policy"].act_batch(names["stock"])

@@ -30,6 +30,17 @@ def test_a_gymnasium_agent_plays_until_the_serve_command_has_learned_enough():
     assert 'env = "CartPole-v1"' in (paceline.Run("run").path / "config.toml").read_text()
 
 
+@pytest.mark.slow
+def test_the_serve_command_and_a_gymnasium_agent_learn_cartpole():
+    flags = "--spaces-from CartPole-v1 --steps 200000 --address 127.0.0.1:0 --out run"
+    with serve_command(*flags.split()) as (server, address):
+        output_of(sys.executable, EXAMPLES / "gym_agent.py", "CartPole-v1", address)
+        assert server.wait() == 0
+    score = paceline.evaluate(paceline.load("run"), "CartPole-v1", 20).mean_return
+    print(f"CartPole scores {score:.0f}")
+    assert score >= 475
+
+
 def test_the_trained_scheduler_beats_a_random_one_on_unseen_traces():
     report = output_of(sys.executable, EXAMPLES / "scheduler.py", "--steps", "250000")
     lines = re.findall(r"^([a-z, ]+): ([\d.]+)$", report, re.MULTILINE)

@@ -45,7 +45,12 @@ def test_seeds_of_one_setting_make_one_band_and_differences_are_listed():
     assert main(["report", "all"]) == 0
     page = Page("report.html")
     assert {"0.01", "vf_lr", "Return by time", "KL", "Waiting"} <= set(page.texts)
-    charts = Path("report.html").read_text().partition("Diagnostics")[2].split("<svg")[1:]
+    charts = (
+        Path("report.html")
+        .read_text(encoding="utf-8")
+        .partition("Diagnostics")[2]
+        .split("<svg")[1:]
+    )
     assert len(charts) == 12
     shared = [drawn for drawn in charts if 'aria-label="Lr"' not in drawn]  # b's rate is fixed
     assert all(f"fill: {colour(index)}" in drawn for drawn in shared for index in (0, 1))
@@ -123,5 +128,5 @@ def test_users_text_stays_text_and_odd_runs_are_shown():
     page = Page("odd.html")
     assert not {"script", "b"} & set(page.tags)
     assert set(names) <= set(page.texts)
-    assert "nan" not in Path("odd.html").read_text()
+    assert "nan" not in Path("odd.html").read_text(encoding="utf-8")
     assert main(["report", "nowhere"]) == 1

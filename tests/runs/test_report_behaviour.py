@@ -233,4 +233,4 @@ def test_a_report_runs_no_code_that_a_folder_names(monkeypatch):
     Path("mine.py").write_text("open('imported', 'w').close()")
     page = command("report", run.path)
     assert (page.returncode, Path("imported").exists()) == (0, False)
-    assert "Name the model again" in Path("report.html").read_text()
+    assert "Name the model again" in Path("report.html").read_text(encoding="utf-8")

@@ -24,7 +24,7 @@ def write_seeds(name, scores, column="AverageEpRet", **options):
 def report():
     """The page, and its table of scores as a dict for each setting."""
     assert main(["report", "runs"]) == 0
-    page = Path("report.html").read_text()
+    page = Path("report.html").read_text(encoding="utf-8")
     return page, table_after(page, "Learning curves")
 
 

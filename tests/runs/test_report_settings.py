@@ -29,7 +29,7 @@ class Lenient(Toy):
 
 def table(heading):
     assert main(["report", "runs"]) == 0
-    return table_after(Path("report.html").read_text(), heading)
+    return table_after(Path("report.html").read_text(encoding="utf-8"), heading)
 
 
 def test_runs_on_different_tables_are_different_settings():
@@ -64,7 +64,7 @@ def test_only_the_arguments_that_differ_are_shown_and_never_a_secret(extra):
         name.removeprefix("env_kwargs."): text
         for name, text in table("Options that differ")[1].items()
     }
-    assert not re.search("hush|98765[12]|<b>", Path("report.html").read_text())
+    assert not re.search("hush|98765[12]|<b>", Path("report.html").read_text(encoding="utf-8"))
     withheld = ("apiKey", "pin", "database.password", "address", "flags", "id")
     del shown["Setting"]
     assert shown == dict.fromkeys(withheld, "withheld #2") | {
