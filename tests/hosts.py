@@ -18,21 +18,21 @@ ON_WINDOWS = sys.platform == "win32"
 OWN_TERMINAL = (
     {"creationflags": subprocess.CREATE_NO_WINDOW} if ON_WINDOWS else {"start_new_session": True}
 )
-# The nearest to SIGTERM that another process can send. On Windows it is Ctrl-Break.
-STOP = signal.SIGBREAK if ON_WINDOWS else signal.SIGTERM
-_PRESS_KEY = """
+# What stops a service. One process cannot send SIGTERM to another on Windows.
+STOP = signal.SIGINT if ON_WINDOWS else signal.SIGTERM
+_PRESS_CTRL_C = """
 import ctypes, signal, sys
-system, (pid, number) = ctypes.windll.kernel32, map(int, sys.argv[1:])
-signal.signal(number, signal.SIG_IGN)
+system = ctypes.windll.kernel32
+signal.signal(signal.SIGINT, signal.SIG_IGN)
 system.FreeConsole()
-assert system.AttachConsole(pid) and system.GenerateConsoleCtrlEvent(number != signal.SIGINT, 0)
+assert system.AttachConsole(int(sys.argv[1])) and system.GenerateConsoleCtrlEvent(0, 0)
 """
 
 
 def signal_terminal(process, number):
     """Send SIGINT or STOP to a process with OWN_TERMINAL and to all its children, as a key does."""
     if ON_WINDOWS:
-        run([sys.executable, "-c", _PRESS_KEY, str(process.pid), str(int(number))])
+        run([sys.executable, "-c", _PRESS_CTRL_C, str(process.pid)])
     else:
         os.killpg(process.pid, number)
 

@@ -71,3 +71,10 @@ def test_ctrl_c_in_the_last_update_still_stops_the_program():
     with pytest.raises(KeyboardInterrupt):
         train(Toy, steps=1, out="run", callback=lambda row: signal.raise_signal(signal.SIGINT))
     assert paceline.load("run")
+
+
+@pytest.mark.skipif(not ON_WINDOWS, reason="only Windows has Ctrl-Break")
+def test_ctrl_break_leaves_a_checkpoint():
+    with pytest.raises(SystemExit, match=str(128 + signal.SIGBREAK)):
+        train(Toy, out="run", callback=lambda row: signal.raise_signal(signal.SIGBREAK))
+    assert len(list(Path("run/checkpoints").iterdir())) == 1

@@ -53,7 +53,7 @@ def survivors(processes):
     return list(filter(alive, processes))
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, STOP, KILL], ids=["Ctrl-C", "stop", "kill"])
+@pytest.mark.parametrize("number", [*sorted({signal.SIGINT, STOP}), KILL])
 def test_a_signal_leaves_no_process_no_shared_memory_and_a_run_that_resumes(number):
     trainer = start("train", f"{TOYS}:Drift", "--actors", "2", "--max-lag", "1", *SMALL)
     wait_until(lambda: rows_written() >= 3, trainer)
