@@ -6,6 +6,7 @@ It needs gcc and clang, and for the Cortex-M4 arm-none-eabi-gcc with newlib, and
 import itertools
 import os
 import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -50,11 +51,12 @@ def agreement(observations: int) -> None:
         exported = Exported(state, next(_folders), ("gcc", "-std=c99", *NATIVE))
         differing, control, probability = compare(state, exported, observations)
         chances = sampling_test(state, exported, observations)
-        least = min(chances) * len(chances)  # Bonferroni's correction
+        least = min(chances) * len(chances)  # Bonferroni's correction, for this kind's tests
         rows.append(
-            [name, str(differing), f"{control:.1e}", f"{probability:.1e}", f"{min(least, 1):.2f}"]
+            [name, str(differing), f"{control:.1e}", f"{probability:.1e}", f"{min(least, 1):.2g}"]
         )
-        failed |= bool(differing) or control > 1e-5 or least < 0.001
+        print(*rows[-1], file=sys.stderr, flush=True)
+        failed |= bool(differing) or control > 1e-5 or least * len(KINDS) < 0.001
     header = ["Policy", "Choices that differ", "Control", "Probability", "Samples: p-value"]
     print_table(header, rows, f"Largest differences from Python, on {observations:,} observations")
     if failed:
@@ -64,9 +66,15 @@ def agreement(observations: int) -> None:
 def sampling_test(state, exported: Exported, count: int) -> list[float]:
     """A p-value for each number of the action, on one observation. Choices are tested against
     `policy.probabilities`, and controls against Python's samples, from another random stream."""
-    spec, policy, (observation, mask) = state.spec, as_policy(state), situations(state, 2)[1]
+    spec, policy = state.spec, as_policy(state)
+    observation, mask = next(  # the first masked one that leaves a choice to make
+        (observation, mask)
+        for observation, mask in situations(state, 40)[1::2]
+        if mask is None or mask.sum() > len(spec.actions.branches)
+    )
     flat, random = flatten(spec.observations.space, observation), np.array([1], np.uint64)
     ours, theirs = [], []
+    count *= 1 if spec.actions.gaussians else 10  # choices need no slow samples from Python
     for number in range(count):
         exported.memory[:] = 0
         ours.append(exported.sample(flat, mask, random)[0])
@@ -82,7 +90,7 @@ def sampling_test(state, exported: Exported, count: int) -> list[float]:
     results = []
     for column, ((part, low), values) in enumerate(zip(elements, np.array(ours).T, strict=True)):
         if part.is_box:
-            results.append(stats.ks_2samp(values, np.array(theirs)[:, column]).pvalue)
+            results.append(stats.ks_2samp(values, [action[column] for action in theirs]).pvalue)
             continue
         chances = branches.pop(0)
         seen, legal = np.bincount((values - low).astype(int), minlength=len(chances)), chances > 0
@@ -174,7 +182,7 @@ def emulate(firmware: str, cases: str) -> list[int]:
 PARTS = {part.__name__: part for part in (agreement, warnings, speed, cortex)}
 FLAGS = [
     flags.some_of("--parts", PARTS),
-    flags.number("--observations", 10_000, "for each kind of policy, and as many samples"),
+    flags.number("--observations", 10_000, "for each kind of policy"),
 ]
 
 
