@@ -55,6 +55,14 @@ _TABLE = Dict(
 )
 _ROWS = Dict(user=_PLAIN, day=Discrete(3), candidates=spaces.Sequence(Box(-3, 3, (4,)), stack=True))
 _BRANCHES, _CONTROLS = MultiDiscrete([3, 4, 2], start=[0, 1, -1]), Box(-2, 2, (3,))
+_GRIDS = Dict(
+    [
+        ("turn", Discrete(2)),
+        ("frames", Box(0, 9, (2, 3, 4, 2), np.uint8)),
+        ("codes", MultiDiscrete(np.full((3, 3), 3))),
+        ("speed", _PLAIN),
+    ]
+)
 _CANDIDATES = {"model": "candidates"}
 
 KINDS = {
@@ -64,6 +72,7 @@ KINDS = {
     "ppo, layer norm": Kind(_PLAIN, _MIXED, options={"layer_norm": True, "hidden": (85, 23)}),
     "lstm": Kind(_NESTED, _MIXED, options={"model": "lstm"}),
     "lstm, layer norm": Kind(_PLAIN, _CONTROLS, options={"model": "lstm", "layer_norm": True}),
+    "grid": Kind(_GRIDS, _MIXED, options={"model": "grid", "filters": (3, 2)}),
     "sac": Kind(
         _PLAIN, Tuple([_CONTROLS, _MIXED["order"]]), "SquashedGaussian", {"activation": "relu"}
     ),

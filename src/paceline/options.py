@@ -108,7 +108,7 @@ class OptionGroup(BaseModel):
             raise ValueError("it is not a switch")
         if name == "opponents":
             return read_opponents(value)
-        if name == "hidden" and isinstance(value, int | str):
+        if name in ("hidden", "filters") and isinstance(value, int | str):
             return re.findall(r"[^\s,x()\[\]]+", str(value))
         if not isinstance(value, str):
             return value
@@ -227,10 +227,13 @@ class ModelOptions(OptionGroup):
     """The model"""
 
     model: str | Callable[..., Any] = option(
-        "mlp", "mlp, cnn, lstm, candidates, or your own as module:name", chosen=True
+        "mlp", "mlp, grid, cnn, lstm, candidates, or your own as module:name", chosen=True
     )
     hidden: tuple[Annotated[int, Field(ge=1)], ...] = option(
         (64, 64), "widths of the hidden layers", chosen=True, max_length=64
+    )
+    filters: tuple[Annotated[int, Field(ge=1, le=1024)], ...] = option(
+        (), "grid: how many filters each convolution has", chosen=True, max_length=16
     )
     activation: Literal["tanh", "relu"] = option("tanh", "tanh or relu", chosen=True)
     layer_norm: bool = option(False, "layer normalisation before each hidden layer's activation")

@@ -112,8 +112,12 @@ def test_the_mlp_in_any_spaces(observations, actions):
         (FAR, EVERY_LAYOUT, True, {"model": "lstm"}),
         (Box(0, 255, (2, 14, 14), np.uint8), Box(-1, 1, (2,)), False, {"model": "lstm"}),
         (FAR, Discrete(3), True, {"model": WithStatistics}),
+        (Dict(a=FAR, b=Box(0, 9, (2, 3, 4, 2)), c=IMAGE, d=FAR), EVERY_LAYOUT, True, {}),
     ],
-    ids=["relu", "torch", "flat image", "cnn", "cnn in a Dict", "lstm", "lstm on images", "own"],
+    ids=[
+        *("relu", "torch", "flat image", "cnn", "cnn in a Dict", "lstm", "lstm on images", "own"),
+        "grids",
+    ],
 )
 def test_every_model(observations, actions, masked, options):
     check_export(observations, actions, masked, **options)

@@ -8,7 +8,7 @@ from paceline.data.storage import read_tree, write_tree
 
 
 def test_layers_larger_than_the_parameters_are_refused_before_they_are_built():
-    path = train(Spot, steps=1, hidden=4).path / "policy.safetensors"
+    path = train(Spot, model="cnn", steps=1, hidden=4).path / "policy.safetensors"
     tree = read_tree(path, "policy")
     policy = tree["policies"]["agent"]
     # As in older files, there is no table of layers that would show the mismatch by itself.

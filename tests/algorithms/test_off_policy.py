@@ -190,8 +190,9 @@ def test_sac_learns_a_task_of_many_steps_from_scratch():
     assert policy.value([0, 0]) == pytest.approx(0.96, abs=0.2)
 
 
-def test_dqn_learns_from_images():
-    run = small("dqn", Spot, steps=800, lr=1e-3)
+@pytest.mark.parametrize("model", [{"model": "cnn"}, {"filters": (4,)}], ids=["cnn", "grid"])
+def test_dqn_learns_from_images(model):
+    run = small("dqn", Spot, steps=800, lr=1e-3, **model)
     assert paceline.evaluate(run.policy, Spot, 20).mean_return == 1
 
 

@@ -165,7 +165,8 @@ def test_values_outside_their_space_are_named(capsys):
 
 
 def test_a_model_that_divides_by_the_bound_is_told_of_dim_images(capsys):
-    train(lambda: Picture(Box(0, 255, (6, 6), np.uint8), 0, 9), hidden=4, normalize_images=False)
+    options = {"model": "cnn", "hidden": 4, "normalize_images": False}
+    train(lambda: Picture(Box(0, 255, (6, 6), np.uint8), 0, 9), **options)
     assert "from 0 to 9 only" in capsys.readouterr().err
 
 

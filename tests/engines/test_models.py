@@ -22,10 +22,9 @@ from paceline.data.sample_batch import SampleBatch
         ((40, 36, 1), (1, 40, 36)),
     ],
 )
-def test_images_choose_the_cnn_stay_bytes_and_are_learned_from(shape, image):
-    run = train(lambda: Spot(shape), steps=640, hidden=32, lr=3e-3)
+def test_a_cnns_images_stay_bytes_and_are_learned_from(shape, image):
+    run = train(lambda: Spot(shape), model="cnn", steps=640, hidden=32, lr=3e-3)
     spec = run.policy._file.policies["agent"].spec
-    assert spec.model == "cnn"
     assert spec.step_type["pixels"] == np.dtype((np.uint8, (np.prod(shape),)))
     assert paceline.evaluate(run.policy, lambda: Spot(shape), 20).mean_return == 1
 

@@ -104,7 +104,7 @@ def test_a_served_turn_based_game_gets_the_defaults_of_a_local_one():
     run = paceline.train(game, steps=1, actors=0, quiet=True)
     with Server(spaces_from=game, steps=1, **LOCAL) as server:
         local, served = (read_toml(path / "config.toml") for path in (run.path, server.path))
-    assert (served["ent_coef"], served["gamma"], served["hidden"]) == (0.2, "auto", [128, 128])
+    assert (served["ent_coef"], served["gamma"], served["hidden"]) == (0.2, "auto", [])
     different = {name for name in local.keys() & served.keys() if local[name] != served[name]}
     assert different <= {"algo", "max_lag"}  # ippo is another name for ppo
 

@@ -46,8 +46,9 @@ def test_a_warm_start_resumes_exactly_without_its_source():
     assert column(unbroken, "StopIter")[:3] == [0, 0, 10]
 
 
-def test_images_keep_their_scale_in_a_warm_start():
-    old = train(Spot, hidden=8)
+@pytest.mark.parametrize("model", ["cnn", "grid"])
+def test_images_keep_their_scale_in_a_warm_start(model):
+    old = train(Spot, model=model, hidden=8)
     image = Spot().reset()[0]
     with Trainer(Spot, init_from=old.policy, quiet=True) as trainer:
         assert trainer.policy.probabilities(image) == pytest.approx(old.policy.probabilities(image))

@@ -116,6 +116,7 @@ class TaskTraits(NamedTuple):
     model: object
     inputs: int  # the largest number of values in any policy's observation and action together
     slot_bytes: int  # the memory that one step of all policies takes in replay buffers
+    board: bool = False  # whether the model is `grid`, and each choice is a place on the grid
 
 
 class BaseAlgorithm(ABC, Generic[OptionsT]):

@@ -35,7 +35,7 @@ from paceline.algorithms.off_policy import (
     fitting_algorithms,
 )
 from paceline.data.layers import ACTOR
-from paceline.data.model_spec import CANDIDATES_MODEL, EPSILON_GREEDY, ModelSpec
+from paceline.data.model_spec import CANDIDATES_MODEL, EPSILON_GREEDY, GRID_MODEL, ModelSpec
 from paceline.data.steps import Flags
 from paceline.engines.base import Floats, Indices, Metrics, Rates
 from paceline.engines.epsilon_greedy import (
@@ -121,6 +121,8 @@ class Dqn(OffPolicy[DqnOptions]):
             "n_step": 3,
             "exploration_steps": 0 if warm else _usual_exploration(options),
         }
+        if task.model == GRID_MODEL:  # convolutions make a replayed step dear
+            defaults |= {"hidden": (128,), "minibatch_size": 64, "updates_per_step": 0.25}
         if task.model == CANDIDATES_MODEL:
             # Every row goes through the network, so width costs more. With tanh, which is bounded,
             # choices hold up better among more rows than training had.

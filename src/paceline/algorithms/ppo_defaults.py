@@ -11,6 +11,7 @@ from typing import Any
 from paceline.algorithms.base import TaskTraits
 from paceline.algorithms.pace import USUAL_BONUS
 from paceline.algorithms.ppo_options import PpoOptions
+from paceline.data.model_spec import GRID_MODEL
 from paceline.envs.task import Kind
 
 # REINFORCE takes only one gradient step in each update, so its learning rate is high.
@@ -23,10 +24,16 @@ IMAGES = {
     "lr": 5e-4,
     "vf_lr": 5e-4,
 }
+# Convolutions make an epoch dear, and a few epochs learn as much from a batch as ten.
+GRID = {"hidden": (64,), "activation": "relu", "epochs": 4}
+# Where a move is a place on the board, a hidden layer would undo the filters' sharing of lessons.
+BOARD = {"hidden": ()}
 # Self-play narrows to a few lines of play, and forgets the rest, unless it keeps exploring.
 TURNS = {"ent_coef": 0.2}
 # A long game's result says little about each move, so more epochs would only fit a batch's noise.
 LARGE_BOARD = {"hidden": (256, 256), "num_envs": 64, "epochs": 2, "lr": 1e-3, "ent_coef": 0.4}
+# With convolutions the critic sees threats, so advantages can lean on it, and need less exploring.
+LARGE_GRID_BOARD = {"lr": 1.5e-3, "vf_lr": 1.5e-3, "lam": 0.6, "ent_coef": 0.3}
 _LARGE_BOARD_INPUTS = 64
 MANY_AGENTS = {
     "hidden": (128, 128),
@@ -48,6 +55,7 @@ def choose_defaults(
     """Merge the defaults of every rule that applies, where earlier rules win over later ones."""
     many_agents, turns = task.kind.many_agents, task.kind is Kind.TURNS
     is_vector = task.kind is Kind.VECTOR
+    large_board = turns and task.inputs >= _LARGE_BOARD_INPUTS and not options.remote
     rules: list[tuple[bool, dict[str, Any]]] = [
         (whole_episodes, WHOLE_EPISODES),
         (whole_episodes, {"num_envs": min(options.episodes_per_update, 16)}),
@@ -57,8 +65,11 @@ def choose_defaults(
         (is_vector and task.model != "cnn" and not whole_episodes, _more_copies(options)),
         # A bonus would widen a Gaussian without end. For its noise, see exploration.py.
         (True, {"ent_coef": 0.0} if task.gaussians else {"noise_exponent": 0.0}),
-        (turns and task.inputs >= _LARGE_BOARD_INPUTS and not options.remote, LARGE_BOARD),
+        (turns and task.board, BOARD),
+        (large_board and task.board, LARGE_GRID_BOARD),
+        (large_board, LARGE_BOARD),
         (turns, TURNS),
+        (task.model == GRID_MODEL, GRID),
         (many_agents, MANY_AGENTS),
         (many_agents or whole_episodes or task.model == "cnn", {"ent_coef": USUAL_BONUS}),
         (options.remote, {"ent_coef": USUAL_BONUS}),  # live traffic would pay for more exploring

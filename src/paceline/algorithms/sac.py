@@ -31,7 +31,7 @@ from paceline.algorithms.off_policy import (
     fitting_algorithms,
 )
 from paceline.data.layers import ACTOR, CRITIC
-from paceline.data.model_spec import SQUASHED_GAUSSIAN, Critics, ModelSpec
+from paceline.data.model_spec import GRID_MODEL, SQUASHED_GAUSSIAN, Critics, ModelSpec
 from paceline.data.steps import Flags
 from paceline.engines.base import Floats, Metrics, Rates
 from paceline.engines.categorical_gaussian import LOG_ROOT_TWO_PI
@@ -117,7 +117,7 @@ class Sac(OffPolicy[SacOptions]):
             "lr": rate,
             "vf_lr": rate,
             "noise_exponent": 0.5,
-            "minibatch_size": 64 if task.model == "cnn" else 256,
+            "minibatch_size": 64 if task.model in ("cnn", GRID_MODEL) else 256,
         }
 
     def preferred(self, spec: ModelSpec, outputs: Floats, masks: Flags) -> Floats:

@@ -64,7 +64,7 @@ def add_option_flags(
                 settings["action"] = argparse.BooleanOptionalAction
             elif name == "opponents":
                 settings |= {"nargs": "+", "action": "extend", "metavar": "AGENT=PLAYER"}
-            elif word := {"hidden": "WIDTH", "info_sums": "KEY"}.get(name):
+            elif word := {"hidden": "WIDTH", "filters": "COUNT", "info_sums": "KEY"}.get(name):
                 settings |= {"nargs": "+", "action": _JoinWords, "metavar": word}
             group.add_argument(_flag(name), **settings)
 

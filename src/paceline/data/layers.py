@@ -13,7 +13,31 @@ from typing import Any, NamedTuple
 Shape = tuple[int, ...]
 
 DENSE, LAYER_NORM, LSTM, CONVOLUTION = "dense", "layer_norm", "lstm", "convolution"
-POOL = "pool"
+POOL, GRID_CONVOLUTION = "pool", "grid_convolution"
+
+
+class GridShape(NamedTuple):
+    """The shape of a grid convolution. Some of its inputs are a grid, and the rest pass through.
+
+    The grid is [plane, height, width, depth], from the input `first` on. In the outputs, its place
+    is taken by [height, width, filter]: the ReLU of each filter's sum over the square around each
+    cell, with zeros beyond the edge. The ReLU is part of the kind, as it spares the other features.
+    """
+
+    outputs: int
+    inputs: int
+    first: int
+    planes: int
+    height: int
+    width: int
+    depth: int
+    filters: int
+    side: int  # of a filter; an odd number
+
+    def tensors(self) -> list[Shape]:
+        return [(self.planes, self.side, self.side, self.depth, self.filters), (self.filters,)]
+
+
 # For each kind of layer, a function from its shape to the shapes of its tensors, in stored order.
 KINDS: dict[str, Callable[..., list[Shape]]] = {
     # Weights, then biases.
@@ -24,6 +48,8 @@ KINDS: dict[str, Callable[..., list[Shape]]] = {
     LSTM: lambda width, inputs: [(4 * width, inputs), (4 * width, width), *[(4 * width,)] * 2],
     # Square filters, then biases.
     CONVOLUTION: lambda filters, channels, side, _: [(filters, channels, side, side), (filters,)],
+    # Weights as [plane, row, column, depth, filter], then biases.
+    GRID_CONVOLUTION: lambda *shape: GridShape(*shape).tensors(),
     # No weights. It reads the encoded rows of a step's legal candidates, and gives the first
     # `outputs` of these: their mean, log(1 + their number), the context, and the global state.
     POOL: lambda outputs, inputs: [],
@@ -42,7 +68,8 @@ class Layer(NamedTuple):
 
     network: str  # a name from above, or critic_N for a further critic, or image_N for a CNN
     kind: str
-    shape: Shape  # (outputs, inputs), or (filters, channels, filter side, stride) if convolutional
+    # (outputs, inputs), or a GridShape, or an image convolution's (filters, channels, side, stride)
+    shape: Shape
     offset: int  # the index of its first weight in the flat vector
     activation: str = "linear"  # applied to its outputs: linear, relu or tanh
 

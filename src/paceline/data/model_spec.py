@@ -22,6 +22,7 @@ from paceline.data.spaces.candidates import (
 )
 from paceline.data.spaces.description import describe, rebuild
 from paceline.data.spaces.fit import actions_differ, observations_differ
+from paceline.data.spaces.grids import Grid, find_grids
 from paceline.data.spaces.observations import Part, has_image_shape
 from paceline.data.spaces.tree import Space
 from paceline.errors import EnvError, OptionError
@@ -29,8 +30,8 @@ from paceline.runtime.imports import Reference
 
 # The name of the policy, and of its agent, where an environment has only one.
 SOLE_AGENT = "agent"
-CANDIDATES_MODEL = "candidates"
-BUILT_IN_MODELS = ("mlp", "cnn", "lstm", CANDIDATES_MODEL)
+CANDIDATES_MODEL, GRID_MODEL = "candidates", "grid"
+BUILT_IN_MODELS = ("mlp", GRID_MODEL, "cnn", "lstm", CANDIDATES_MODEL)
 OWN_MODEL = "own"
 # The names of action distributions: that of PPO, that of SAC, and two each of DQN and the bandit.
 DEFAULT_DISTRIBUTION, SQUASHED_GAUSSIAN = "CategoricalGaussian", "SquashedGaussian"
@@ -65,6 +66,7 @@ class ModelSpec:
     distribution: str = DEFAULT_DISTRIBUTION  # the name of the action distribution's class
     normalize_images: bool = False  # if not, an image is divided by its space's upper bound
     layer_norm: bool = False
+    filters: tuple[int, ...] = ()  # of each of the grid model's convolutions
     critics: Critics = field(default_factory=Critics)
     # Builds the user's own model. It is never saved, so that loading a file cannot import code.
     factory: Callable[..., Any] | Reference | None = None
@@ -105,6 +107,11 @@ class ModelSpec:
         any_type = self.normalize_images and self.model == "cnn"
         parts = self.observations.parts
         return [p for p in parts if p.is_image or (any_type and has_image_shape(p.leaf.space))]
+
+    @cached_property
+    def grids(self) -> list[Grid]:
+        """The runs of features that the model convolves."""
+        return find_grids(self.observations) if self.model == GRID_MODEL else []
 
     @property
     def fusable(self) -> bool:
@@ -157,6 +164,18 @@ class ModelSpec:
         for part in self.images:
             plain[part.columns] &= part.is_image
         return plain
+
+    @cached_property
+    def standardized_features(self) -> NDArray[np.bool_]:
+        """Which columns of the normaliser follow running statistics, unless that is switched off.
+
+        A grid's do even if they are binary. An empty cell then differs from the zeros that filters
+        see beyond the edge.
+        """
+        columns = self.observations.continuous_columns() & self.plain_features
+        for grid in self.grids:
+            columns[grid.columns] = True
+        return columns[: self.scaled_features]
 
     def new_inputs(self, rows: int) -> Inputs:
         return Inputs(
@@ -240,6 +259,8 @@ class ModelSpec:
             for name in ("distribution", *_SWITCHES)
             if getattr(self, name) != getattr(ModelSpec, name)
         }
+        if self.filters:
+            choices["filters"] = list(self.filters)
         return choices | {
             "agents": list(self.agents),
             "observation_space": describe(self.observations.space),
@@ -261,10 +282,11 @@ class ModelSpec:
         """Rebuild a spec from `describe()`, but not its layers. Raises ValueError or the like."""
         model, activation = description["model"], description["activation"]
         hidden = tuple(int(width) for width in description["hidden"])
+        filters = tuple(int(count) for count in description.get("filters", ()))
         state_size, rnn_size = int(description["state_size"]), int(description["memory_size"])
         if model not in (*BUILT_IN_MODELS, OWN_MODEL) or activation not in ("tanh", "relu"):
             raise ValueError(f"the model {model!r} with activation {activation!r} is unknown")
-        if min(hidden, default=1) < 1 or min(state_size, rnn_size) < 0:
+        if min(hidden + filters, default=1) < 1 or min(state_size, rnn_size) < 0:
             raise ValueError("a layer has no width")
         distribution = description.get("distribution", DEFAULT_DISTRIBUTION)
         # Older files list no critics. SAC's files, known by their distribution, have two.
@@ -285,6 +307,7 @@ class ModelSpec:
             state_size,
             rnn_size,
             distribution,
+            filters=filters,
             critics=critics,
             **switches,
         )
@@ -305,6 +328,6 @@ def observation_layout(observations: Space, actions: Space, model: str) -> Obser
     pads = model == CANDIDATES_MODEL or has_sequence(observations)
     return ObservationLayout(
         observations,
-        keep_images=model not in ("mlp", CANDIDATES_MODEL),
+        keep_images=model not in ("mlp", GRID_MODEL, CANDIDATES_MODEL),
         rows=ActionLayout(actions).logits if pads else 0,
     )

@@ -1,5 +1,6 @@
 """The built-in models: from options to a table of layers, and from that to the first weights."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,7 @@ from paceline.data.layers import (
     CRITIC,
     DENSE,
     ENCODER,
+    GRID_CONVOLUTION,
     KINDS,
     LAYER_NORM,
     LSTM,
@@ -22,6 +24,7 @@ from paceline.data.layers import (
     RECURRENT,
     SUMMARY,
     VALUE_ROWS,
+    GridShape,
     Layer,
     LayerTable,
     Shape,
@@ -29,12 +32,14 @@ from paceline.data.layers import (
 from paceline.data.model_spec import (
     BUILT_IN_MODELS,
     EPSILON_GREEDY,
+    GRID_MODEL,
     OWN_MODEL,
     Critics,
     ModelSpec,
     observation_layout,
 )
 from paceline.data.spaces import ActionLayout
+from paceline.data.spaces.grids import MOST_CELLS, cells_of_choices
 from paceline.data.spaces.observations import channels_first
 from paceline.data.spaces.tree import Space
 from paceline.engines.distributions import DISTRIBUTIONS, distribution_of
@@ -50,6 +55,10 @@ _CONVOLUTIONS = {
     12: ((16, 4, 2), (32, 3, 1)),
     0: ((16, 2, 1), (32, 2, 1)),
 }
+# The sides of the grid model's filters. A wide first layer is cheap, as it reads few channels.
+_FIRST_SIDE, _LATER_SIDE = 5, 3
+USUAL_FILTERS = (32, 16)
+_TIED_WEIGHT = 0.12  # see `_tie_to_cells`
 
 
 def make_spec(
@@ -99,6 +108,17 @@ def make_spec(
             f"more (of uint8, without normalize_images), and {observation_space} has none. "
             "Use model mlp."
         )
+    if model == GRID_MODEL and not spec.grids:
+        raise OptionError(
+            "The grid model needs an array of 2 to 4 dimensions, with sides of 3 or more and at "
+            f"most {MOST_CELLS} cells, and {observation_space} has none. Use model cnn for a large "
+            "image, and otherwise mlp."
+        )
+    if bool(options.filters) != (model == GRID_MODEL):
+        raise OptionError(
+            "The grid model needs at least one number in `filters`, and other models take none. "
+            "Leave filters out, or set model to match."
+        )
     if factory and options.layer_norm:
         raise OptionError(
             "layer_norm is for the built-in models. Leave it out, and put torch.nn.LayerNorm in "
@@ -143,7 +163,8 @@ def with_layers(spec: ModelSpec) -> ModelSpec:
         return replace(spec, layers=_candidates_table(spec))
 
     inputs, hidden = int(spec.plain_features.sum()), list(spec.hidden)
-    if spec.model != "mlp":  # the first hidden layer is an encoder that actor and critic share
+    if spec.model not in ("mlp", GRID_MODEL):
+        # The first hidden layer is an encoder that actor and critic share.
         for index, image in enumerate(spec.images):
             inputs += table.add_convolutions(f"image_{index}", image.leaf.space.shape)
         width, *hidden = hidden or [64]
@@ -207,7 +228,19 @@ class _TableBuilder:
         return inputs
 
     def add_head(self, network: str, inputs: int, hidden: Sequence[int], outputs: int) -> None:
+        inputs = self._add_grid_convolutions(network, inputs)
         self.add(network, DENSE, (outputs, self.add_hidden(network, inputs, hidden)))
+
+    def _add_grid_convolutions(self, network: str, inputs: int) -> int:
+        """Add the convolutions of each grid among the inputs. Returns the size of the result."""
+        for grid in reversed(self._spec.grids):  # so that each grid is still at its first column
+            for index, filters in enumerate(self._spec.filters):
+                growth = grid.height * grid.width * (filters - grid.planes * grid.depth)
+                side = _LATER_SIDE if index else _FIRST_SIDE
+                shape = GridShape(inputs + growth, inputs, *grid, filters, side)
+                self.add(network, GRID_CONVOLUTION, tuple(shape))
+                inputs, grid = shape.outputs, grid._replace(planes=1, depth=filters)
+        return inputs
 
     def add_convolutions(self, network: str, image_shape: Shape) -> int:
         """Add the convolutions for one image. Returns the size of their flattened output."""
@@ -239,10 +272,11 @@ def initial_parameters(spec: ModelSpec, seed: int) -> NDArray[np.float32]:
     flat = np.zeros(table.size, np.float32)
     for layer in table.rows:
         for offset, shape in layer.tensors():
-            if len(shape) == 2:
-                matrix = initial_gain(table, layer) * _orthogonal(random, *shape)
+            if len(shape) >= 2:
+                rows, columns = math.prod(shape[:-1]), shape[-1]
+                matrix = initial_gain(table, layer) * _orthogonal(random, rows, columns)
                 flat[offset : offset + matrix.size] = matrix.ravel()
-        if layer.activation == "relu":
+        if layer.activation == "relu" or layer.kind == GRID_CONVOLUTION:
             # ReLU passes no gradient at exactly 0, which is where a constant observation lies once
             # it is standardised. With biases of 0, only the last layer's biases could then learn.
             flat[layer.tensors()[-1][0] : layer.stop] = _RELU_BIAS
@@ -250,7 +284,26 @@ def initial_parameters(spec: ModelSpec, seed: int) -> NDArray[np.float32]:
             flat[layer.offset : layer.offset + layer.shape[0]] = 1
     for name, values in distribution_of(spec).parameters(spec.actions).items():
         flat[table.parameters[name]] = values
+    if spec.grids and not spec.hidden:
+        _tie_to_cells(spec, flat)
     return flat
+
+
+def _tie_to_cells(spec: ModelSpec, flat: NDArray[np.float32]) -> None:
+    """On a board, start each choice's output as a sum over its own cells, and the value as a sum
+    over all. Half of the last filters count for it and half against, alike in every cell.
+
+    With random weights here, each cell would ask something else of the shared filters. This way, a
+    lesson from one place on the board helps in all others from the first update on.
+    """
+    actor, critic = (spec.layers.network(name).rows[-1] for name in (ACTOR, CRITIC))
+    cells = cells_of_choices(spec.observations, actor.shape[0])
+    if cells is None or spec.actions.gaussians:
+        return
+    signs = _TIED_WEIGHT * (-1.0) ** np.arange(spec.filters[-1])
+    for layer, read in ((actor, cells), (critic, np.ones_like(cells[:1]))):
+        weights = (read[:, :, None] * signs / np.sqrt(read[0].sum())).ravel()
+        flat[layer.offset : layer.offset + weights.size] = weights
 
 
 def initial_gain(table: LayerTable, layer: Layer) -> float:

@@ -10,6 +10,7 @@ from paceline.data.model_spec import ModelSpec
 from paceline.data.sample_batch import SampleBatch
 from paceline.data.spaces import Inputs
 from paceline.data.spaces.candidates import CandidateRows
+from paceline.data.spaces.grids import Grid
 from paceline.data.spaces.observations import Part, channels_first
 from paceline.data.steps import Flags
 from paceline.data.weights import FEATURE_LIMIT, Scaling
@@ -165,9 +166,8 @@ class Normalizer:
 
     def __init__(self, spec: ModelSpec, enabled: bool) -> None:
         self._spec = spec
-        continuous = spec.observations.continuous_columns() & spec.plain_features
         self.moments = {
-            "features": RunningMoments(continuous[: spec.scaled_features] & enabled),
+            "features": RunningMoments(spec.standardized_features & enabled),
             "states": RunningMoments(np.full(spec.state_size, enabled)),
         }
         self.images = {f"image_{i}": p for i, p in enumerate(spec.images) if spec.normalize_images}
@@ -195,6 +195,8 @@ class Normalizer:
                 image = self.images.get(name)
                 rows = _sample_pixels(batch, image) if image else batch.steps[name]
                 measured[name] = moments.measure(rows)
+                if name == "features":
+                    _pool_over_cells(measured[name], self._spec.grids)
         return measured
 
     def merge(self, measured: dict[str, BatchMoments]) -> None:
@@ -222,6 +224,21 @@ def _measure_candidates(
     rows = moments.measure(layout.of(features)[batch.steps["masks"]], layout.context)
     mean, variance = np.r_[context.mean, rows.mean], np.r_[context.variance, rows.variance]
     return BatchMoments(len(batch), mean, variance, context.clipped | rows.clipped)
+
+
+def _pool_over_cells(moments: BatchMoments, grids: Sequence[Grid]) -> None:
+    """Give all cells of a grid the statistics of their channel, so a filter sees them alike."""
+    for grid in grids:
+        shape = (grid.planes, -1, grid.depth)
+        mean, variance = (part[grid.columns].reshape(shape) for part in moments[1:3])
+        pooled = mean.mean(axis=1, keepdims=True)
+        variance[:] = (variance + (mean - pooled) ** 2).mean(axis=1, keepdims=True)
+        mean[:] = pooled
+        if moments.clipped:
+            columns = np.arange(grid.columns.start, grid.columns.stop).reshape(shape)
+            for channel in columns.transpose(0, 2, 1).reshape(-1, columns.shape[1]).tolist():
+                if distances := [d for column in channel for d in moments.clipped.get(column, ())]:
+                    moments.clipped.update(dict.fromkeys(channel, distances[-_FREQUENT_CLIPS:]))
 
 
 def _inliers(values: Floats, least_spread: float) -> NDArray[np.bool_]:

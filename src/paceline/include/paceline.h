@@ -118,7 +118,7 @@ enum { PACELINE_CATEGORICAL_GAUSSIAN, PACELINE_SQUASHED_GAUSSIAN, PACELINE_EPSIL
        PACELINE_INVERSE_GAP };
 /* Only the candidates model has networks other than the actor. */
 enum { PACELINE_ACTOR, PACELINE_ROW_ENCODER, PACELINE_SUMMARY, PACELINE_BASELINE };
-enum { PACELINE_DENSE, PACELINE_LAYER_NORM, PACELINE_LSTM };
+enum { PACELINE_DENSE, PACELINE_LAYER_NORM, PACELINE_LSTM, PACELINE_GRID_CONVOLUTION };
 enum { PACELINE_LINEAR, PACELINE_RELU, PACELINE_TANH };
 enum { PACELINE_NUMBERS, PACELINE_ONE_HOT, PACELINE_CATEGORY };
 
@@ -132,6 +132,8 @@ typedef struct {
 typedef struct {
     uint32_t network, kind, activation, inputs, outputs;
     uint32_t offset; /* of its weights, among the numbers */
+    /* For a convolution: from `first` on, its inputs are a grid [planes][height][width][depth]. */
+    uint32_t first, planes, height, width, depth, filters, side;
 } paceline_layer;
 
 /* A stretch of `width` features: so many numbers of the observation, or one of them as one-hot. */
@@ -208,6 +210,22 @@ static inline int paceline_inputs_fit(const paceline_policy *policy) {
            3 * features + policy->sizes.row <= policy->number_count;
 }
 
+/* A product that stops growing once it is too large for any array, and so never wraps round. */
+static inline uint64_t paceline_times(uint64_t a, uint32_t b) { return a >> 32 ? a : a * b; }
+
+/* How many weights a convolution has, or 0 if its grid does not fit its inputs and outputs. */
+static inline uint64_t paceline_grid_weights(const paceline_layer *layer) {
+    const uint64_t cells = paceline_times(layer->height, layer->width);
+    const uint64_t read = paceline_times(paceline_times(cells, layer->planes), layer->depth);
+    const uint64_t written = paceline_times(cells, layer->filters);
+    uint64_t window = paceline_times(layer->planes, layer->depth);
+    window = paceline_times(paceline_times(window, layer->side), layer->side);
+    if (!read || (read | written | window) >> 32 || layer->side % 2 == 0 ||
+        layer->first + read > layer->inputs || layer->inputs - read + written != layer->outputs)
+        return 0;
+    return paceline_times(window + 1, layer->filters);
+}
+
 static inline int paceline_layer_fits(const paceline_policy *policy, const paceline_layer *layer) {
     uint64_t inputs = layer->inputs, outputs = layer->outputs, weights;
     switch (layer->kind) {
@@ -221,6 +239,10 @@ static inline int paceline_layer_fits(const paceline_policy *policy, const pacel
         inputs += outputs;
         outputs *= 4;
         weights = (inputs + 1) * outputs;
+        break;
+    case PACELINE_GRID_CONVOLUTION:
+        weights = paceline_grid_weights(layer);
+        if (!weights || policy->sizes.row) return 0;
         break;
     default: return 0;
     }
@@ -419,6 +441,34 @@ static inline void paceline_layer_norm(const float *weights, const float *x, flo
         y[j] = weights[j] * ((x[j] - mean) * scale) + weights[width + j];
 }
 
+/* The weights are [plane][row][column][depth][filter], and then the biases. The grid becomes
+ * [height][width][filter], after a ReLU, and the inputs on both sides of it pass through. */
+static inline void paceline_convolve(const paceline_layer *layer, const float *weights,
+                                     const float *x, float *y) {
+    const size_t height = layer->height, width = layer->width, depth = layer->depth;
+    const size_t filters = layer->filters, side = layer->side, lines = layer->planes * side;
+    const float *grid = x + layer->first, *end = x + layer->inputs;
+    while (x < grid) *y++ = *x++;
+    for (size_t cell = 0; cell < height * width; cell++, y += filters) {
+        const float *weight = weights;
+        for (size_t f = 0; f < filters; f++) y[f] = weights[lines * side * depth * filters + f];
+        for (size_t tap = 0; tap < lines * side; tap++, weight += depth * filters) {
+            /* Above the grid and to its left, these wrap round to very large numbers. */
+            const size_t row = cell / width + tap / side % side - side / 2;
+            const size_t column = cell % width + tap % side - side / 2;
+            if (row >= height || column >= width) continue;
+            x = grid + ((tap / side / side * height + row) * width + column) * depth;
+            for (size_t d = 0; d < depth; d++) {
+                const float value = x[d], *line = weight + d * filters;
+                for (size_t f = 0; f < filters; f++)
+                    y[f] = PACELINE_MULTIPLY_ADD(line[f], value, y[f]);
+            }
+        }
+        for (size_t f = 0; f < filters; f++) y[f] = y[f] < 0 ? 0 : y[f];
+    }
+    for (x = grid + layer->planes * height * width * depth; x < end;) *y++ = *x++;
+}
+
 /* The gates (input, forget, cell, output) are one dense layer, which reads the input and then the
  * last output. `memory` is the last output and then the cell, and is replaced by the next. */
 static inline void paceline_lstm(const float *weights, float *x, size_t inputs, float *y,
@@ -447,8 +497,12 @@ static inline float *paceline_best(const paceline_policy *policy, float *work) {
     return paceline_next_memory(policy, work) + policy->sizes.memory;
 }
 
+/* paceline_convolve, or NULL for a policy without convolutions, so that its program is smaller. */
+typedef void (*paceline_convolver)(const paceline_layer *, const float *, const float *, float *);
+
 /* Runs a network on the input at the start of `work`, and returns where its output is. */
-static inline float *paceline_run(const paceline_policy *policy, uint32_t network, float *work) {
+static inline float *paceline_run(const paceline_policy *policy, uint32_t network, float *work,
+                                  paceline_convolver convolve) {
     const paceline_layer *layer = paceline_layers(policy);
     float *x = work, *memory = paceline_next_memory(policy, work);
     for (uint32_t n = 0; n < policy->layer_count; n++, layer++) {
@@ -459,6 +513,7 @@ static inline float *paceline_run(const paceline_policy *policy, uint32_t networ
         switch (layer->kind) {
         case PACELINE_DENSE: paceline_dense(weights, x, layer->inputs, y, outputs); break;
         case PACELINE_LAYER_NORM: paceline_layer_norm(weights, x, y, outputs); break;
+        case PACELINE_GRID_CONVOLUTION: convolve(layer, weights, x, y); break;
         default: paceline_lstm(weights, x, layer->inputs, y, outputs, memory);
         }
         if (layer->activation == PACELINE_TANH) paceline_tanh(y, outputs);
@@ -522,7 +577,7 @@ static inline int paceline_pool(const paceline_policy *policy, const paceline_st
         if (!paceline_is_legal(step, row)) continue;
         if (paceline_read(policy, step->observation, paceline_row(policy, step, row), step->work))
             return PACELINE_BAD_OBSERVATION;
-        encoded = paceline_run(policy, PACELINE_ROW_ENCODER, step->work);
+        encoded = paceline_run(policy, PACELINE_ROW_ENCODER, step->work, NULL);
         for (size_t j = 0; j < width; j++) {
             memcpy(&sum, sums + 2 * j, sizeof sum);
             sum += (double)encoded[j];
@@ -549,18 +604,18 @@ static inline int paceline_score_rows(const paceline_policy *policy, const pacel
         memcpy(work, pooled, bytes);
         work[width] = paceline_log(1 + (double)legal);
         paceline_read(policy, step->observation, NULL, work + width + 1);
-        baseline = *paceline_run(policy, PACELINE_BASELINE, work);
+        baseline = *paceline_run(policy, PACELINE_BASELINE, work, NULL);
     }
     memcpy(work, pooled, bytes);
-    memcpy(pooled, paceline_run(policy, PACELINE_SUMMARY, work), bytes);
+    memcpy(pooled, paceline_run(policy, PACELINE_SUMMARY, work, NULL), bytes);
     for (size_t row = 0; row < step->rows; row++) {
         const float *encoded;
         step->scores[row] = -FLT_MAX;
         if (!paceline_is_legal(step, row)) continue;
         paceline_read(policy, step->observation, paceline_row(policy, step, row), work);
-        encoded = paceline_run(policy, PACELINE_ROW_ENCODER, work);
+        encoded = paceline_run(policy, PACELINE_ROW_ENCODER, work, NULL);
         for (size_t j = 0; j < width; j++) work[j] = encoded[j] + pooled[j];
-        step->scores[row] = baseline + *paceline_run(policy, PACELINE_ACTOR, work);
+        step->scores[row] = baseline + *paceline_run(policy, PACELINE_ACTOR, work, NULL);
     }
     return 0;
 }
@@ -642,7 +697,7 @@ static inline void paceline_choose_best(const paceline_policy *policy, const pac
 
 /* Checks the step and runs the policy, which leaves the next memory and the best action in work. */
 static inline int paceline_evaluate(const paceline_policy *policy, const paceline_step *step,
-                                    float **outputs) {
+                                    paceline_convolver convolve, float **outputs) {
     const paceline_sizes *sizes;
     size_t first = 0;
     if (!policy || !step || !step->observation || !step->work) return PACELINE_BAD_ARGUMENT;
@@ -664,7 +719,7 @@ static inline int paceline_evaluate(const paceline_policy *policy, const pacelin
             return PACELINE_BAD_OBSERVATION;
         for (uint32_t j = 0; j < sizes->memory; j++)
             paceline_next_memory(policy, step->work)[j] = step->memory[j];
-        *outputs = paceline_run(policy, PACELINE_ACTOR, step->work);
+        *outputs = paceline_run(policy, PACELINE_ACTOR, step->work, convolve);
     }
     if (!paceline_all_finite(*outputs, sizes->row ? step->rows : policy->outputs))
         return PACELINE_BAD_OBSERVATION; /* finite numbers can still overflow in the network */
@@ -686,10 +741,11 @@ static inline void paceline_finish(const paceline_policy *policy, const paceline
         step->memory[j] = paceline_next_memory(policy, step->work)[j];
 }
 
-static inline int paceline_act(const paceline_policy *policy, const paceline_step *step,
-                               float *action) {
+static inline int paceline_act_using(const paceline_policy *policy, const paceline_step *step,
+                                     paceline_convolver convolve, float *action) {
     float *outputs = NULL;
-    const int result = action ? paceline_evaluate(policy, step, &outputs) : PACELINE_BAD_ARGUMENT;
+    const int result =
+        action ? paceline_evaluate(policy, step, convolve, &outputs) : PACELINE_BAD_ARGUMENT;
     if (result) return result;
     for (uint32_t n = 0; n < policy->sizes.action; n++) {
         action[n] = paceline_best(policy, step->work)[n];
@@ -698,6 +754,11 @@ static inline int paceline_act(const paceline_policy *policy, const paceline_ste
     }
     paceline_finish(policy, step, action);
     return 0;
+}
+
+static inline int paceline_act(const paceline_policy *policy, const paceline_step *step,
+                               float *action) {
+    return paceline_act_using(policy, step, paceline_convolve, action);
 }
 
 /* ==== Probabilities and sampling. The random numbers are Python's, bit for bit. ==== */
@@ -743,8 +804,8 @@ static inline int paceline_probabilities(const paceline_policy *policy, const pa
                                          float *probabilities) {
     float *outputs = NULL;
     size_t first = 0;
-    const int result =
-        probabilities ? paceline_evaluate(policy, step, &outputs) : PACELINE_BAD_ARGUMENT;
+    const int result = probabilities ? paceline_evaluate(policy, step, paceline_convolve, &outputs)
+                                     : PACELINE_BAD_ARGUMENT;
     if (result) return result;
     for (uint32_t n = 0; n < policy->sizes.action; first += paceline_choices(policy, step, n++)) {
         if (paceline_elements(policy)[n].choices) {
@@ -843,7 +904,8 @@ static inline int paceline_sample(const paceline_policy *policy, const paceline_
                                   float *log_probability) {
     float *outputs = NULL;
     double logarithm;
-    const int result = action ? paceline_evaluate(policy, step, &outputs) : PACELINE_BAD_ARGUMENT;
+    const int result = action ? paceline_evaluate(policy, step, paceline_convolve, &outputs)
+                              : PACELINE_BAD_ARGUMENT;
     if (result) return result;
     logarithm = paceline_draw_choices(policy, step, random, outputs, action);
     logarithm += paceline_draw_controls(policy, random, outputs, action);

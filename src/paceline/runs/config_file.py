@@ -157,7 +157,7 @@ def _with_later_options(values: dict[str, Any]) -> dict[str, Any]:
     if "exploration_steps" in values:  # a DQN run
         values.setdefault("joint_choices", False)
     switches = (name for name in SHAPE_OPTIONS if ModelOptions.model_fields[name].default is False)
-    return dict.fromkeys(switches, False) | values
+    return dict.fromkeys(switches, False) | {"filters": []} | values
 
 
 def _as_toml(name: str, value: Any) -> Any:

@@ -51,8 +51,7 @@ def model_options(file: PolicyFile) -> dict[str, Any]:
     first = specs[0]
     options = {name: getattr(first, name) for name in SHAPE_OPTIONS}
     for policy in file.policies.values():
-        columns = policy.spec.observations.continuous_columns() & policy.spec.plain_features
-        columns = columns[: policy.spec.scaled_features]
+        columns = policy.spec.standardized_features
         if columns.any():  # only features that are standardised have a finite limit
             limits = policy.weights.scaling.limit[columns]
             options["normalize_obs"] = bool(np.isfinite(limits).all())
@@ -114,7 +113,7 @@ def _fit(file: PolicyFile, spec: ModelSpec) -> PolicyState:
         if not spec.is_mlp:
             raise OptionError(
                 f"The critic of init_from reads a global state of size {old.spec.state_size}, and "
-                f"this run's of size {spec.state_size}. Only the model mlp can start its critic "
+                f"this run's of size {spec.state_size}. Only mlp and grid can start their critic "
                 "anew. Use the algo and the agents that init_from was trained with."
             )
         weights = replace(

@@ -8,6 +8,7 @@ from paceline.data.layers import ACTOR, POLICY_ROWS
 from paceline.data.model_spec import ModelSpec
 from paceline.data.replay_buffer import slot_type
 from paceline.engines.fused.candidates import CandidatesBatch
+from paceline.engines.kernels.target import BLOCK_ROWS
 from paceline.errors import OptionError
 from paceline.runtime.machine import can_allocate, usable_memory
 from paceline.training.options import Options
@@ -32,6 +33,7 @@ def memory_needs(
         # The weights, their gradient, Adam's two moments, and the actor's copy.
         "hidden": 5 * weight_bytes,
         "max_lag": 0 if options.remote else options.max_lag * weight_bytes,
+        "filters": sum(map(_grid_bytes, specs)),
         "hidden, or the action space's number of candidates": sum(map(_row_bytes, specs)),
     }
     if algorithm.replays:
@@ -70,6 +72,11 @@ def _row_bytes(spec: ModelSpec) -> int:
         return 0
     widths = sum(sum(spec.layers.network(name).widths) for name in (POLICY_ROWS, ACTOR))
     return 4 * widths * spec.candidate_rows.count * CandidatesBatch.block_steps
+
+
+def _grid_bytes(spec: ModelSpec) -> int:
+    """What the grid model keeps for one block: in the learner's two networks, and for acting."""
+    return 3 * 4 * sum(spec.layers.network(ACTOR).widths) * BLOCK_ROWS if spec.grids else 0
 
 
 def _in_gib(size: int) -> str:

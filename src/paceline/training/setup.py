@@ -11,6 +11,7 @@ from paceline.algorithms.base import BaseAlgorithm, TaskTraits
 from paceline.data.model_spec import (
     BUILT_IN_MODELS,
     CANDIDATES_MODEL,
+    GRID_MODEL,
     ModelSpec,
     observation_layout,
 )
@@ -19,10 +20,11 @@ from paceline.data.sample_batch import SampleBatch
 from paceline.data.seen_episodes import SeenEpisodes
 from paceline.data.spaces import ActionLayout
 from paceline.data.spaces.candidates import offers_candidates
+from paceline.data.spaces.grids import cells_of_choices, suits_convolutions
 from paceline.engines import check_device, complete_spec
 from paceline.engines.epsilon_greedy import with_joint_choices
 from paceline.engines.kernels.target import TARGET
-from paceline.engines.models import make_spec
+from paceline.engines.models import USUAL_FILTERS, make_spec
 from paceline.envs.policy_mapping import PolicySpaces
 from paceline.envs.running_statistics import explain_normalizers
 from paceline.envs.task import Kind, Task
@@ -100,6 +102,8 @@ def resolve(
     declared = type(options).parse_exactly(algorithm.defaults)
     options = options.with_defaults(**declared.explicit_values())
     options = options.with_defaults(model=_default_model(policies))
+    if options.model == GRID_MODEL:
+        options = options.with_defaults(filters=USUAL_FILTERS)
     traits = _traits(policies, task.kind if task else Kind.SCALAR, options)
     lr_followers = earlier.lr_followers or _lr_followers(options, algorithm, traits)
     options = options.with_defaults(**algorithm.task_defaults(options, traits))
@@ -160,6 +164,8 @@ def _default_model(policies: Mapping[str, PolicySpaces]) -> str:
     pairs = [(policy.observations, policy.actions) for policy in policies.values()]
     if all(offers_candidates(*pair) for pair in pairs):
         return CANDIDATES_MODEL
+    if all(suits_convolutions(observation_layout(*pair, GRID_MODEL)) for pair in pairs):
+        return GRID_MODEL
     return "cnn" if any(observation_layout(*pair, "cnn").pixels for pair in pairs) else "mlp"
 
 
@@ -182,6 +188,8 @@ def _traits(policies: Mapping[str, PolicySpaces], kind: Kind, options: Options) 
         options.model,
         max(observations.features + actions.width for observations, actions in layouts),
         sum(slot_type(observations, actions).itemsize for observations, actions in layouts),
+        options.model == GRID_MODEL
+        and all(cells_of_choices(seen, actions.logits) is not None for seen, actions in layouts),
     )
 
 
@@ -198,8 +206,8 @@ def _choose_engine(options: Options, algorithm: BaseAlgorithm, fusable: bool) ->
         needs_torch = f"the device {options.device}"
     if options.engine == "fused" and needs_torch:
         raise OptionError(
-            f"The fused engine runs the built-in MLP, LSTM and losses on a CPU, so not "
-            f"{needs_torch}. Leave engine at auto, or set it to torch."
+            "The fused engine runs the models mlp, grid, lstm and candidates under a built-in loss "
+            f"on a CPU, so not {needs_torch}. Leave engine at auto, or set it to torch."
         )
     if not needs_torch and options.engine != "torch":
         model = str(options.model).upper()

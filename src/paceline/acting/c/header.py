@@ -212,6 +212,9 @@ def _functions(spec: ModelSpec, name: str) -> list[str]:
     for suffix, (further, fields, arrays) in forms.items():
         for call, (summary, last, arguments) in calls.items():
             note = " `scores` is room for `rows` floats." if "rows" in further else ""
+            function = f"paceline_{call}"
+            if call == "act" and not spec.grids:  # this leaves the convolutions' code out
+                function, arguments = "paceline_act_using", f"NULL, {arguments}"
             start = f"static inline int {name}_{call}{suffix}("
             functions.append(
                 f"/* {summary}{note} */\n"
@@ -220,7 +223,7 @@ def _functions(spec: ModelSpec, name: str) -> list[str]:
                 f"    float work[{upper}_WORK_SIZE]{arrays};\n"
                 f"    paceline_step step = {{observation, mask, {fields}, work,\n"
                 f"                          {upper}_WORK_SIZE}};\n"
-                f"    return paceline_{call}({name}_model(), &step, {arguments});\n"
+                f"    return {function}({name}_model(), &step, {arguments});\n"
                 "}"
             )
     return functions

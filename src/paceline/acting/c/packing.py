@@ -41,7 +41,10 @@ _ELEMENT = np.dtype(
     _fields("<f8", "centre", "spread", "low", "high", "log_std")
     + _fields("<u4", "choices", "rounds")
 )
-_LAYER = np.dtype(_fields("<u4", "network", "kind", "activation", "inputs", "outputs", "offset"))
+_GRID_FIELDS = names.GridShape._fields[2:]  # 0 in a layer of another kind
+_LAYER = np.dtype(
+    _fields("<u4", "network", "kind", "activation", "inputs", "outputs", "offset", *_GRID_FIELDS)
+)
 _INPUT = np.dtype([("kind", "<u4"), ("width", "<u4"), ("lowest", "<i4")])
 
 # The values of the header's enums.
@@ -70,16 +73,21 @@ def _dense(weights: Floats, biases: Floats) -> Floats:
     return np.vstack([weights.T, biases])
 
 
+def _convolution(weights: Floats, biases: Floats) -> Floats:
+    return np.vstack([weights.reshape(-1, len(biases)), biases])
+
+
 def _lstm(from_input: Floats, from_last: Floats, biases: Floats, more_biases: Floats) -> Floats:
     return _dense(np.hstack([from_input, from_last]), biases + more_biases)
 
 
 # For each kind of layer: its number in the header, and a function from its tensors to the one
-# matrix that C reads. The matrix's sides bound the working memory that the layer needs.
+# matrix that C reads. Its sides and the layer's widths bound the working memory that is needed.
 _LAYERS: dict[str, tuple[int, Callable[..., Floats]]] = {
     names.DENSE: (0, _dense),
     names.LAYER_NORM: (1, lambda gains, biases: np.vstack([gains, biases])),
     names.LSTM: (2, _lstm),
+    names.GRID_CONVOLUTION: (3, _convolution),
 }
 
 
@@ -126,10 +134,12 @@ def pack(spec: ModelSpec, weights: Weights, noise_exponent: float = 0.0) -> Pack
                 continue
             kind, arrange = _LAYERS[layer.kind]
             matrix = arrange(*_tensors(layer, weights.parameters))
-            activation, (outputs, inputs) = _ACTIVATIONS.index(layer.activation), layer.shape
-            layers.append((number, kind, activation, inputs, outputs, offset))
+            activation, (outputs, inputs, *grid) = _ACTIVATIONS.index(layer.activation), layer.shape
+            grid = grid or [0] * len(_GRID_FIELDS)
+            layers.append((number, kind, activation, inputs, outputs, offset, *grid))
             numbers.append(matrix.ravel())
-            offset, widest = offset + matrix.size, max(widest, len(matrix) - 1, matrix.shape[1])
+            offset += matrix.size
+            widest = max(widest, outputs, len(matrix) - 1, matrix.shape[1])
 
     named = {name: weights.parameters[at] for name, at in spec.layers.parameters.items()}
     packed = PackedPolicy(

@@ -132,9 +132,9 @@ class FusedBatch(LoadedBatch, ABC):
         for index, group in enumerate(groups):
             job_threads = max(1, len(range(index, threads, len(groups))))
             models = [self._model(group, losses, thread) for thread in range(job_threads)]
-            # Only the MLP adds to each element of the gradient once in a block. Adding several
-            # times in place would round differently than adding the block's sum.
-            in_place = job_threads == 1 and not self.one_job
+            # Only the plain MLP adds to each element of the gradient once in a block. Adding
+            # several times in place would round differently than adding the block's sum.
+            in_place = job_threads == 1 and not (self.one_job or self._spec.grids)
             partials = 0 if in_place else _PARTIALS_PER_THREAD * job_threads
             jobs.append(Job(models, group, bounds, partials, self.joint))
         return self._scheduler.run(jobs, work, losses.metrics, threads)

@@ -6,9 +6,9 @@ from typing import NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.data.layers import DENSE, LAYER_NORM, LayerTable
+from paceline.data.layers import DENSE, GRID_CONVOLUTION, LAYER_NORM, GridShape, LayerTable
 from paceline.engines.base import Floats, Indices
-from paceline.engines.kernels import layer_norm
+from paceline.engines.kernels import convolution, layer_norm
 from paceline.engines.kernels.products import add_weight_gradient, input_deltas, layer_outputs
 from paceline.engines.kernels.target import BLOCK_ROWS, STRIP
 from paceline.engines.kernels.tiles import LINEAR, RELU, TANH
@@ -21,7 +21,7 @@ _UNIT = cast(int, np.intp(1))
 NOT_TO_INPUTS, TO_INPUTS = cast(bool, np.False_), cast(bool, np.True_)
 
 # The kinds of layer that a Net can run, and the activations, as the numbers that kernels compare.
-_KIND_CODES = {DENSE: 0, LAYER_NORM: 1}
+_KIND_CODES = {DENSE: 0, LAYER_NORM: 1, GRID_CONVOLUTION: 2}
 _DENSE, _LAYER_NORM = _KIND_CODES[DENSE], _KIND_CODES[LAYER_NORM]
 ACTIVATION_CODES = {"linear": LINEAR, "relu": RELU, "tanh": TANH}
 # The columns of `Net.layers`.
@@ -43,6 +43,9 @@ class Net(NamedTuple):
     # Working memory, as [line, BLOCK_ROWS]. The first STRIP lines (at least 8) are used by the
     # loss, and then by `backward`. The rest are for layer norm.
     scratch: Floats
+    # For each layer, its GridShape if it is a convolution. None, if no layer is, gives the Net
+    # another type, for which no code of convolutions is compiled.
+    grids: NDArray[np.int64] | None = None
 
     @classmethod
     def over(cls, flat: Floats, network: LayerTable) -> "Net":
@@ -52,13 +55,21 @@ class Net(NamedTuple):
             (_KIND_CODES[layer.kind], ACTIVATION_CODES[layer.activation], layer.offset - start)
             for layer in network.rows
         ]
+        grids = None
+        if GRID_CONVOLUTION in network.kinds:
+            grids = np.zeros((len(layers), len(GridShape._fields)), np.int64)
+            for shape, layer in zip(grids, network.rows, strict=True):
+                shape[: len(layer.shape)] = layer.shape
+        # A convolution reads its deltas in whole strips of filters, and so beyond the last.
+        widest = max(widths) + (0 if grids is None else STRIP)
         return cls(
             np.array(widths, np.int64),
             np.array(layers, np.int64),
             flat[network.span],
             aligned(sum(widths) * BLOCK_ROWS),
-            aligned(2, max(widths) * BLOCK_ROWS),
+            aligned(2, widest * BLOCK_ROWS),
             aligned(STRIP + layer_norm.SCRATCH_LINES, BLOCK_ROWS),
+            grids,
         )
 
     @classmethod
@@ -120,6 +131,8 @@ def propagate(net: Net, pitch: int) -> Pointer:
             layer_outputs(y, weights, x, sizes, activation)
         elif net.layers[layer, _KIND] == _LAYER_NORM:
             layer_norm.outputs(y, weights, x, spare, sizes, activation)
+        else:
+            convolution.outputs(net.grids, layer, y, weights, x, pitch)
         x = y
     return x
 
@@ -152,6 +165,12 @@ def backward(net: Net, gradient: Floats, outputs: Pointer, pitch: int, to_inputs
             if len(gradient):
                 layer_norm.add_gain_gradient(into, delta, earlier, width, pitch)
             layer_norm.input_deltas(earlier, weights, delta, spare, width, pitch)
+        else:
+            places = (earlier, into, weights, delta, x, scratch)
+            onward = layer > 0 or to_inputs
+            convolution.backward(net.grids, layer, places, pitch, len(gradient) > 0, onward)
+            delta, earlier = earlier, delta
+            continue
         if len(gradient):
             for r in range(pitch):
                 scratch[r] = ONE  # a bias is the weight of an input that is always 1

@@ -10,12 +10,15 @@ from paceline.data.layers import (
     CRITIC,
     DENSE,
     ENCODER,
+    GRID_CONVOLUTION,
     LAYER_NORM,
     LAYER_NORM_EPSILON,
     LSTM,
     POOL,
     RECURRENT,
+    GridShape,
     LayerTable,
+    Shape,
 )
 from paceline.data.model_spec import ModelSpec
 from paceline.engines.base import Floats
@@ -138,29 +141,46 @@ def _graph_of_candidates(spec: ModelSpec, critic: bool) -> Graph:
 def _add_network(graph: Graph, value: str, network: LayerTable) -> str:
     for layer in network.rows:
         tensors = [graph.weights(f"{PREFIX}{start}", shape) for start, shape in layer.tensors()]
-        value = _LAYERS[layer.kind](graph, value, layer.shape[0], *tensors)
+        value = _LAYERS[layer.kind](graph, value, layer.shape, *tensors)
         if layer.activation != "linear":
             value = graph.add(layer.activation.title(), value)
     return value
 
 
-def _add_dense(graph: Graph, value: str, width: int, weights: str, biases: str) -> str:
+def _add_dense(graph: Graph, value: str, shape: Shape, weights: str, biases: str) -> str:
     return graph.add("Gemm", value, weights, biases, transB=1)
 
 
-def _add_layer_norm(graph: Graph, value: str, width: int, gains: str, biases: str) -> str:
+def _add_layer_norm(graph: Graph, value: str, shape: Shape, gains: str, biases: str) -> str:
     return graph.add("LayerNormalization", value, gains, biases, epsilon=LAYER_NORM_EPSILON)
 
 
-def _add_lstm(graph: Graph, value: str, width: int, *tensors: str) -> str:
+def _add_grid_convolution(graph: Graph, value: str, shape: Shape, weights: str, biases: str) -> str:
+    _, inputs, first, planes, height, width, depth, filters, side = GridShape(*shape)
+    stop = first + planes * height * width * depth
+    grid = graph.reshape(graph.columns(value, first, stop - first), [planes, height, width, depth])
+    # Conv takes channels first, in the grid and in the weights.
+    grid = graph.add("Transpose", grid, perm=[0, 1, 4, 2, 3])
+    grid = graph.reshape(grid, [planes * depth, height, width])
+    weights = graph.add("Transpose", weights, perm=[4, 0, 3, 1, 2])
+    weights = graph.reshape(weights, [planes * depth, side, side])
+    maps = graph.add("Conv", grid, weights, biases, kernel_shape=[side] * 2, pads=[side // 2] * 4)
+    maps = graph.add("Transpose", graph.add("Relu", maps), perm=[0, 2, 3, 1])
+    before = [graph.columns(value, 0, first)] if first else []
+    after = [graph.columns(value, stop, inputs - stop)] if stop < inputs else []
+    return graph.join([*before, graph.reshape(maps, [height * width * filters]), *after])
+
+
+def _add_lstm(graph: Graph, value: str, shape: Shape, *tensors: str) -> str:
     """Add one LSTM step. Its state (output, then cell) is the graph's `memory`, `next_memory`."""
     input_weights, last_weights, input_biases, last_biases = tensors
+    width = shape[0]
     state = graph.input("memory", np.float32, [2 * width])
     last, cell = (graph.columns(state, first, width) for first in (0, width))
     gates = graph.add(
         "Add",
-        _add_dense(graph, value, 4 * width, input_weights, input_biases),
-        _add_dense(graph, last, 4 * width, last_weights, last_biases),
+        _add_dense(graph, value, shape, input_weights, input_biases),
+        _add_dense(graph, last, shape, last_weights, last_biases),
     )
     input_gate, forget_gate, cell_gate, output_gate = (
         graph.add(operator, graph.columns(gates, gate * width, width))
@@ -173,10 +193,11 @@ def _add_lstm(graph: Graph, value: str, width: int, *tensors: str) -> str:
     return output
 
 
-# For each kind of layer, the function that adds it to a graph, given its input, width and tensors.
+# For each kind of layer, the function that adds it to a graph, given its input, shape and tensors.
 _LAYERS: dict[str, Callable[..., str]] = {
     DENSE: _add_dense,
     LAYER_NORM: _add_layer_norm,
+    GRID_CONVOLUTION: _add_grid_convolution,
     LSTM: _add_lstm,
-    POOL: lambda graph, pooled, width: pooled,  # `_graph_of_candidates` has pooled the rows
+    POOL: lambda graph, pooled, shape: pooled,  # `_graph_of_candidates` has pooled the rows
 }

@@ -11,14 +11,37 @@ from paceline.data.layers import (
     CRITIC,
     DENSE,
     ENCODER,
+    GRID_CONVOLUTION,
     LAYER_NORM,
     LAYER_NORM_EPSILON,
     LSTM,
     POOL,
     RECURRENT,
+    GridShape,
     LayerTable,
 )
 from paceline.engines.models import initial_gain
+
+
+class _GridConvolution(nn.Module):
+    """Convolves the grid among its inputs, and passes the other features on: see GridShape."""
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self._shape = GridShape(*shape)
+        self.weight, self.bias = (nn.Parameter(torch.zeros(t)) for t in self._shape.tensors())
+
+    def forward(self, features: Tensor) -> Tensor:
+        _, inputs, first, planes, height, width, depth, filters, side = self._shape
+        size = planes * height * width * depth
+        before, grid, after = features.split([first, size, inputs - first - size], dim=1)
+        # The channels stay last in memory, which convolves fastest and is the outputs' order.
+        grid = grid.reshape(-1, planes, height, width, depth).permute(0, 2, 3, 1, 4).flatten(3)
+        weight = self.weight.permute(4, 0, 3, 1, 2).reshape(filters, -1, side, side)
+        maps = nn.functional.conv2d(grid.permute(0, 3, 1, 2), weight, self.bias, padding=side // 2)
+        outputs = maps.relu_().permute(0, 2, 3, 1).flatten(1)
+        return outputs if size == inputs else torch.cat([before, outputs, after], dim=1)
+
 
 # For each kind of layer, a function that makes its module from its shape.
 _MODULES: dict[str, Callable[..., nn.Module]] = {
@@ -26,6 +49,7 @@ _MODULES: dict[str, Callable[..., nn.Module]] = {
     LAYER_NORM: lambda outputs, inputs: nn.LayerNorm(outputs, LAYER_NORM_EPSILON),
     LSTM: lambda width, inputs: nn.LSTM(inputs, width),
     CONVOLUTION: lambda filters, channels, side, stride: nn.Conv2d(channels, filters, side, stride),
+    GRID_CONVOLUTION: _GridConvolution,
     POOL: nn.Identity,  # it reads several rows, so candidates.py does it
 }
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline.algorithms.base import BaseAlgorithm
-from paceline.data.model_spec import ModelSpec
+from paceline.data.model_spec import GRID_MODEL, ModelSpec
 from paceline.data.sample_batch import SampleBatch
 from paceline.errors import OptionError, require
 from paceline.options import ENDLESS
@@ -131,9 +131,9 @@ def _terms(spec: ModelSpec, options: ServeOptions, algorithm: BaseAlgorithm) -> 
 
 
 def _graph(spec: ModelSpec) -> bytes:
-    """The ONNX graph that the protocol promises for every model but the built-in MLP. An Agent
+    """The ONNX graph that the protocol promises for every model but `mlp` and `grid`. An Agent
     has some others built in too, but a client in another language needs the graph."""
-    if spec.model == "mlp":
+    if spec.model in ("mlp", GRID_MODEL):
         return b""
     for module in ("onnx",) if spec.fusable else ("onnxscript", "onnxruntime"):
         require(module, "onnx", "Serving a model other than the built-in MLP")
