@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
+from hosts import ON_WINDOWS
 
 import paceline
 from paceline.data.sample_batch import Ending
@@ -147,10 +148,11 @@ def test_faults_and_fractions_far_down_are_not_missed():
 
 
 def test_names_and_paths_stay_text():
+    file = "it's [1].csv" if ON_WINDOWS else "it's [1]?.csv"
     name = "x\"); DROP TABLE sample; --'"
-    pd.DataFrame({name: [1.5], "row": ["#1"]}).to_csv("it's [1]?.csv", index=False)
+    pd.DataFrame({name: [1.5], "row": ["#1"]}).to_csv(file, index=False)
     pd.DataFrame({name: [9.0], "row": ["#9"]}).to_csv("it's 1a.csv", index=False)
-    log = paceline.read_log("it's [1]?.csv", observation=name, action="row")
+    log = paceline.read_log(file, observation=name, action="row")
     assert (log.observations()[0][name], log.actions()) == (1.5, ["#1"])
 
 

@@ -6,12 +6,14 @@ import shutil
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import grpc
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from hosts import ON_WINDOWS
 from relay_kit import OBS, Client, episode_message, metric, recorded, serve, serve_command, until
 
 import paceline
@@ -175,9 +177,23 @@ def test_a_recording_can_be_read_while_it_grows_and_has_the_versions_that_were_s
         sending = pool.submit(lambda: [client.send(numbered(n, 1)) for n in range(1, 50)])
         counts = []
         while not sending.done():
-            counts.append(pq.read_table(server.path / "episodes/policy=agent").num_rows)
+            # Windows refuses to open a file in the moment in which it is replaced.
+            with suppress(PermissionError if ON_WINDOWS else ()):
+                counts.append(pq.read_table(server.path / "episodes/policy=agent").num_rows)
+        assert counts
         assert counts == sorted(counts)
         assert [row["version"] for row in recorded(server.path)] == [7] + [0] * 49
+
+
+def test_a_reader_that_holds_the_newest_file_of_a_recording_holds_up_no_upload():
+    with serve(record=True, out="run") as server:
+        client = Client(server.address)
+        client.send(numbered(0))
+        with next(Path("run/episodes").glob("*/*.parquet")).open("rb"):
+            client.send(numbered(1))
+            assert len(recorded("run")) == 16
+        client.send(numbered(2))
+    assert len(recorded("run")) == 24
 
 
 def test_a_file_that_a_kill_cut_off_does_not_spoil_the_recording():

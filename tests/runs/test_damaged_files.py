@@ -3,6 +3,7 @@
 import csv
 import pickle
 import shutil
+import sys
 import tracemalloc
 from functools import partial
 from pathlib import Path
@@ -172,11 +173,11 @@ def test_a_report_names_damage_and_shows_the_rest(capsys):
     edit(runs[2].path / "progress.txt", zero_middle)
     edit(checkpoints(runs[3])[0], lambda content: content[:99])
     assert main(["report", "all"]) == 0
-    page, errors = Path("report.html").read_text(), capsys.readouterr().err
+    page, errors = Path("report.html").read_text(encoding="utf-8"), capsys.readouterr().err
     assert "all/run0, all/run2, all/run3" in page
     for name in ("run1/config.toml", "run2/progress.txt", "run3/checkpoints"):
-        assert name in page
-        assert name in errors
+        assert str(Path(name)) in page
+        assert str(Path(name)) in errors
 
 
 def test_runs_share_a_band_only_if_their_python_objects_are_alike(monkeypatch):
@@ -211,7 +212,7 @@ def test_runs_share_a_band_only_if_their_python_objects_are_alike(monkeypatch):
         for seed in (0, 1):
             train(**setting(), steps=1, seed=seed, out=f"all/{number}-{seed}")
     assert main(["report", "all"]) == 0
-    page = Path("report.html").read_text()
+    page = Path("report.html").read_text(encoding="utf-8")
     assert all(f">all/{n}-0, all/{n}-1</td>" in page for n in range(len(settings)))
 
 
@@ -274,7 +275,7 @@ def test_a_history_is_that_of_its_moment_whatever_becomes_of_the_folder():
     assert column(pickle.loads(pickle.dumps(resumed)), "Epoch") == [1, 2, 3, 4]
 
 
-@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a device that is always full")
 @pytest.mark.parametrize(
     ("update", "said"), [(1, "64, with no checkpoint"), (3, "192, with a checkpoint from step 128")]
 )

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from hosts import run
+from relay_kit import ACTIONS, OBSERVATIONS, serve
 from toys import TOYS, Toy, saved_arrays, train
 
 import paceline
@@ -29,6 +30,17 @@ def test_a_colon_in_a_path_that_is_gone_does_not_make_it_code(player, is_code):
 
 def test_the_resume_command_needs_no_quotes_for_its_separators():
     assert RunFolder(Path("runs", "Toy-1")).resume_command([]) == "paceline resume runs/Toy-1"
+
+
+def test_policies_whose_names_differ_only_in_case_never_share_a_folder():
+    spaces = [dict.fromkeys(("Buyer", "buyer"), space) for space in (OBSERVATIONS, ACTIONS)]
+    Path("probe").touch()
+    if Path("PROBE").exists():
+        with pytest.raises(paceline.PacelineError, match="cannot tell their names apart"):
+            serve(*spaces, out="run")
+    else:
+        serve(*spaces, out="run").close()
+        assert len(list(Path("run/releases").iterdir())) == 2
 
 
 def test_no_file_depends_on_the_code_page():

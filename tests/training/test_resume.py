@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+import sys
 from pathlib import Path
 
 import gymnasium
@@ -135,7 +136,7 @@ def test_two_trainers_cannot_share_a_folder():
     assert len(train(Drift, out="run", callback=intrude).history) == 4
 
 
-@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a device that is always full")
 def test_a_full_disk_is_explained_and_the_last_checkpoint_stays_good():
     def fill_the_disk(row):
         if row["Epoch"] == 2:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from hosts import OWN_TERMINAL, STOP, signal_terminal
+from hosts import ON_WINDOWS, OWN_TERMINAL, STOP, signal_terminal
 from toys import TOYS, Toy, saved_arrays
 
 import paceline
@@ -90,7 +90,7 @@ def test_a_stopped_search_leaves_no_process_and_goes_on_from_its_folder(number, 
             signal_terminal(process, number)
         else:
             process.kill()
-    assert len(workers) == 1
+    assert len(workers) == 1 + ON_WINDOWS  # there, its console is a process too
     while any(w.is_running() and w.status() != psutil.STATUS_ZOMBIE for w in workers):
         time.sleep(0.05)  # the test's time limit ends this, if a worker lives on
     before = stored_runs("search")

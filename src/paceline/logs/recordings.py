@@ -24,6 +24,7 @@ from paceline.logs.memory import check_room
 from paceline.options import SHAPE_OPTIONS
 from paceline.runs.config_file import ConfigFile
 from paceline.runs.folder import RunFolder, policy_folder
+from paceline.runtime.files import despite_readers
 
 # The recording's column for each field of a step.
 _INPUTS = {"features": "features", "pixels": "pixels", "masks": "mask"}
@@ -88,7 +89,7 @@ class Recordings:
         files: list[Path] = []
         for file in sorted(folder.glob("*.parquet"), reverse=True):
             with reading(file, "recording"):
-                count += pq.read_metadata(file).num_rows
+                count += despite_readers(pq.read_metadata, file).num_rows
             check_room(str(folder), count, spec.step_type.itemsize + _PLACE.itemsize)
             files.append(file)
             if most is not None and count >= most:
@@ -102,7 +103,7 @@ def _read(file: Path, served: ModelSpec, spec: ModelSpec) -> _Rows:
     import pyarrow.parquet as pq
 
     with reading(file, "recording"):
-        table = pq.ParquetFile(file).read()
+        table = despite_readers(pq.ParquetFile, file).read()
         places, cut = np.zeros(len(table), _PLACE), np.asarray(table["truncated"])
         places["episodes"], places["steps"] = _episode_keys(table), table["step"]
         places["endings"] = np.where(cut, Ending.TRUNCATED, table["terminated"])

@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import ExitStack, closing, suppress
+from itertools import takewhile
 from pathlib import Path
 
 from paceline.data.storage import writing
@@ -124,6 +125,12 @@ class ServedRun:
             log.console.say(prefix + message)
 
         path, spec = policy_folder(log.folder.releases, name), self.run.specs[name]
+        for earlier in takewhile(lambda other: other != name, self.policies):
+            if path.exists() and path.samefile(policy_folder(log.folder.releases, earlier)):
+                raise FileError(
+                    f"The policies {earlier!r} and {name!r} would share {path}, as this file "
+                    "system cannot tell their names apart. Rename one, and use a new folder."
+                )
         folder = ReleaseFolder(path, spec, lambda weights: state.policy_file({name: weights}))
         return Releases(
             *(state.learners[name], folder, self.run.options, announce),

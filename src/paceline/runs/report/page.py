@@ -254,7 +254,7 @@ def _runs(settings: list[Setting]) -> Html:
     rows = [
         [
             *(_total(setting, name) for name in (STEPS, "Time")),
-            ", ".join(str(run.path) for run in setting.runs),
+            ", ".join(run.path.as_posix() for run in setting.runs),
         ]
         for setting in settings
     ]

@@ -100,8 +100,8 @@ def _folder_names(groups: list[list[PastRun]]) -> list[str]:
         if sum(path.is_relative_to(folder) for path in folders) == 1
         and not any(map(_has_default_name, runs))
     }
-    root = os.path.commonpath([folder.parent for folder in chosen]) if chosen else ""
-    names = [folder.relative_to(root).as_posix() if folder in chosen else "" for folder in folders]
+    shared = len(_common_folder([folder.parent for folder in chosen]).parts)
+    names = [Path(*path.parts[shared:]).as_posix() if path in chosen else "" for path in folders]
     return [name if any(map(str.isalpha, name)) else "" for name in names]  # a name needs a letter
 
 
@@ -111,6 +111,13 @@ def _folder_of(runs: list[PastRun]) -> Path:
     paths = [path.parent if _SEED_FOLDER.fullmatch(path.name) else path for path in paths]
     if len(set(paths)) > 1:
         paths = [path.parent / _NUMBER_AT_END.sub("", path.name) for path in paths]
+    return _common_folder(paths)
+
+
+def _common_folder(paths: list[Path]) -> Path:
+    """Like `os.path.commonpath`, which would refuse paths on different drives."""
+    if len({path.anchor for path in paths}) != 1:
+        return Path()
     return Path(os.path.commonpath(paths))
 
 

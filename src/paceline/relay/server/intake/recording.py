@@ -123,27 +123,35 @@ class Recording:
         at = bisect.bisect_left(files, key, key=lambda file: _first_marks([file]).decisions)
         for file in files[at : at + 1]:
             with suppress(FileError), reading(file, "recording"):
-                table = pq.ParquetFile(file).read()
+                table = despite_readers(pq.ParquetFile, file).read()
                 place = table["episode"].index(key).as_py()
                 return dict(table.slice(place, 1).to_pylist()[0]) if place >= 0 else None
         return None
 
-    def _write(self, policy: str, table: Any, marks: Marks) -> None:
+    def _write(self, policy: str, added: Any, marks: Marks) -> None:
         import pyarrow as pa
 
         folder, growing = policy_folder(self._folder, policy), self._growing.get(policy)
         if growing and growing.path.exists():  # a file that the user removed must not come back
-            table = pa.concat_tables([growing.table, table]).combine_chunks()
+            table = pa.concat_tables([growing.table, added]).combine_chunks()
             path, writes = growing.path, growing.writes + 1
         else:
             self._last_name = max(time.time_ns(), self._last_name + 1)  # clocks can go back
-            path, writes = folder / f"{self._last_name}.parquet", 1
+            path, table, writes = folder / f"{self._last_name}.parquet", added, 1
             marks = marks._replace(decisions_before=self.marks[policy].decisions)
         metadata = {name: str(n) for name, n in {"format": FORMAT, **marks._asdict()}.items()}
         with writing(folder):
             self._folder.mkdir(FOLDER_MODE, exist_ok=True)
             folder.mkdir(FOLDER_MODE, exist_ok=True)
-            size = _replace(path, table.replace_schema_metadata(metadata))
+            staged, size = _stage(path, table.replace_schema_metadata(metadata))
+            if writes == 1:
+                despite_readers(staged.replace, path)
+            else:
+                try:
+                    staged.replace(path)
+                except PermissionError:  # Windows keeps a file for its reader, so begin another
+                    del self._growing[policy]
+                    return self._write(policy, added, marks)
         if writes == 1:
             self._files[policy].append(path)
         self._bytes += size - self._sizes.pop(path, 0)
@@ -163,8 +171,8 @@ class Recording:
                     del files[0]
 
 
-def _replace(path: Path, table: Any) -> int:
-    """Write a file in one atomic step, and return its size."""
+def _stage(path: Path, table: Any) -> tuple[Path, int]:
+    """Write a file that can then take the place of `path` in one step. Returns it and its size."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -174,8 +182,7 @@ def _replace(path: Path, table: Any) -> int:
     write_atomically(staged, content)
     with suppress(OSError):  # the server warns elsewhere if permissions cannot be set
         staged.chmod(FILE_MODE)
-    despite_readers(staged.replace, path)
-    return len(content)
+    return staged, len(content)
 
 
 def _first_marks(files: list[Path]) -> Marks:
@@ -184,7 +191,7 @@ def _first_marks(files: list[Path]) -> Marks:
 
     for file in files:
         with suppress(FileError), reading(file, "recording"):
-            metadata = pq.read_metadata(file).metadata or {}
+            metadata = despite_readers(pq.read_metadata, file).metadata or {}
             return Marks(*(int(metadata.get(name.encode(), 0)) for name in Marks._fields))
     return Marks()
 
@@ -205,4 +212,5 @@ def _add_missing_columns(files: list[Path]) -> None:
     if files and read_if_old(files[0]) is not None:
         for file in reversed(files):
             if (table := read_if_old(file)) is not None:
-                _replace(file, with_decision_columns(table))
+                staged, _ = _stage(file, with_decision_columns(table))
+                despite_readers(staged.replace, file)
