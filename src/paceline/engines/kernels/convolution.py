@@ -19,9 +19,11 @@ from paceline.engines.kernels.target import STRIP
 from paceline.engines.kernels.vectors import Pointer, at
 from paceline.runtime.jit import inner
 
-_ZERO = np.float32(0)
+_ZERO, _ONE = np.float32(0), np.float32(1)
 # These are NumPy scalars, as Numba compiles a function anew for each Python constant passed to it.
-_UNIT, _STRIP = cast(int, np.intp(1)), cast(int, np.intp(STRIP))
+_STILL, _UNIT, _STRIP = (cast(int, np.intp(stride)) for stride in (0, 1, STRIP))
+_HALF = STRIP // 2
+_add_half_product = tiles.product_adder(_HALF)  # for a layer of few filters
 
 Shape = tuple[int, ...]  # the fields of a GridShape
 
@@ -114,19 +116,28 @@ def _add_gradient(shape: Shape, cell: int, places: tuple[Pointer, ...], pitch: i
     gradient, slopes, x, transposed = places
     _, _, _, planes, _, _, depth, filters, side = shape
     biases = at(gradient, planes * side * side * depth * filters)
+    one = at(transposed, STRIP * pitch)  # a bias is the weight of an input that is always 1
+    one[0] = _ONE
     for strip in range(0, filters, STRIP):
         tiles.transpose((transposed, at(slopes, strip * pitch)), (pitch,))
-        lanes, into_biases = min(filters - strip, STRIP), at(biases, strip)
-        for r in range(pitch):
-            row = at(transposed, r * STRIP)
-            for f in range(STRIP):
-                row[f] = row[f] if f < lanes else _ZERO
-            for f in range(STRIP):
-                into_biases[f] += row[f]
+        narrow = filters - strip <= _HALF
+        for f in range(filters - strip, _HALF if narrow else STRIP):
+            for r in range(pitch):
+                transposed[r * STRIP + f] = _ZERO
+        operands = (at(biases, strip), one, transposed)
+        _add_to_gradient(operands, (_UNIT, filters, _STILL, _STILL, _STRIP, pitch), narrow)
         for line in range(planes * side):
             feature, weight, count = _window_line(shape, cell, line)
             operands = (at(gradient, weight * filters + strip), at(x, feature * pitch), transposed)
-            _add_product(operands, (count, filters, pitch, _UNIT, _STRIP, pitch))
+            _add_to_gradient(operands, (count, filters, pitch, _UNIT, _STRIP, pitch), narrow)
+
+
+@inner
+def _add_to_gradient(places: tuple[Pointer, ...], sizes: tuple[int, ...], narrow: bool) -> None:
+    if narrow:
+        _add_half_product(places, sizes)
+    else:
+        _add_product(places, sizes)
 
 
 @inner

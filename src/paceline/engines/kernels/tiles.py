@@ -98,8 +98,7 @@ def backward(emit: Emitter, *arguments: Any) -> None:
     _cover(emit, width, tile)
 
 
-@inlined(STRIP, pointers=3, numbers=6)
-def add_product(emit: Emitter, *arguments: Any) -> None:
+def _add_product(emit: Emitter, *arguments: Any) -> None:
     """out[i * stride + j] += sum over k of a[i * across + k * along] * b[k * pitch + j]
 
     for a strip of j. The sum is made first, so it does not depend on what `out` held.
@@ -113,6 +112,14 @@ def add_product(emit: Emitter, *arguments: Any) -> None:
             emit.store(emit.builder.fadd(emit.load(place), total), place)
 
     _cover(emit, count, tile)
+
+
+def product_adder(width: int) -> Tile:
+    """`_add_product` as a tile, for strips of this width."""
+    return inlined(width, pointers=3, numbers=6)(_add_product)
+
+
+add_product = product_adder(STRIP)
 
 
 @inlined(TARGET.lanes, pointers=2, numbers=1)
