@@ -339,7 +339,8 @@ def _network(net: RowNet, index: int, first: int) -> Net:
         start += net.widths[index, layer] * first
     widths, layers = net.widths[index, : depth + 1], net.layers[index, :depth]
     parameters = net.parameters[net.places[index, _WEIGHTS] :]
-    return Net(widths, layers, parameters, net.activations[start:], net.deltas[index], net.scratch)
+    activations = net.activations[start:]
+    return Net(widths, layers, parameters, activations, net.deltas[index], net.scratch, None)
 
 
 @inner

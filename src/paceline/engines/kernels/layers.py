@@ -45,7 +45,7 @@ class Net(NamedTuple):
     scratch: Floats
     # For each layer, its GridShape if it is a convolution. None, if no layer is, gives the Net
     # another type, for which no code of convolutions is compiled.
-    grids: NDArray[np.int64] | None = None
+    grids: NDArray[np.int64] | None
 
     @classmethod
     def over(cls, flat: Floats, network: LayerTable) -> "Net":
@@ -81,7 +81,7 @@ class Net(NamedTuple):
             aligned(0),
         )
         deltas, scratch = aligned(2, width * BLOCK_ROWS), aligned(STRIP, BLOCK_ROWS)
-        return cls(widths, layers, nothing, nothing, deltas, scratch)
+        return cls(widths, layers, nothing, nothing, deltas, scratch, None)
 
 
 def aligned(*shape: int) -> Floats:
