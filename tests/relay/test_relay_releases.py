@@ -179,7 +179,9 @@ def test_releases_survive_a_kill_and_the_commands_need_the_admin_token(capsys, m
         status = command("status", server.address)
         assert "released version 1" in status
         assert all(text in status for text in ("Released version 2", "Rolled back from version 2"))
-    assert "No server answered" in command("status", server.address, code=1)
+    silence = command("status", server.address, code=1)
+    assert "No server answered" in silence
+    assert "finished starting" in silence
     assert paceline.load("run/releases/policy=agent/version-1.safetensors").act(OBS) in ACTIONS
     assert "boss" not in Path("run/config.toml").read_text()
 

@@ -102,8 +102,8 @@ class Connection:
         except CallError as error:
             if error.status in ("UNAVAILABLE", "DEADLINE_EXCEEDED"):
                 raise RelayError(
-                    f"No server answered at {self.address}. Check the address, and that both ends "
-                    f"or neither use TLS. ({error})"
+                    f"No server answered at {self.address}. Check the address, that the server "
+                    f"has finished starting, and that both ends or neither use TLS. ({error})"
                 ) from None
             raise RelayError(f"The server at {self.address} refused: {error}") from None
 
