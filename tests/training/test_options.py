@@ -155,10 +155,11 @@ def test_defaults_follow_the_spaces_and_the_other_options(env, given, expected):
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", "classic/connect_four-v3"])
-def test_no_default_of_ppo_depends_on_the_number_of_steps(env):
+def test_only_the_copies_of_a_vector_environment_depend_on_the_number_of_steps(env):
     def chosen(steps):
         options = LocalRun(env, Options.parse({"steps": steps, "actors": 0}), ExitStack()).options
-        return options.explicit_values() | {"steps": None}
+        varying = ("steps", "num_envs", "rollout_len") if env == "CartPole-v1" else ("steps",)
+        return options.explicit_values() | dict.fromkeys(varying)
 
     assert chosen(10_000) == chosen(1_000_000) == chosen(100_000_000)
 
