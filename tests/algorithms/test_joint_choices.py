@@ -46,7 +46,7 @@ def test_an_export_and_the_probabilities_agree_with_act_under_every_mask():
     masks = masks[masks[:, :2].any(axis=1) & masks[:, 2:].any(axis=1)]
     seen = np.zeros((len(masks), 1), np.float32)
     (exported,) = onnxruntime.InferenceSession("policy.onnx").run(
-        None, {"obs": seen, "mask": masks}
+        ["action"], {"obs": seen, "mask": masks}
     )
     assert exported.tolist() == np.array(policy.act_batch(seen, masks)).tolist()
     for mask, action in zip(masks, exported, strict=True):

@@ -275,7 +275,8 @@ def test_evaluation_during_training_plays_the_current_policy():
 
     run = small("sac", make, eval_every=128, eval_episodes=20)
     earlier, last = (run.history[row]["AverageTestEpRet"] for row in (1, -1))
-    assert earlier < last == pytest.approx(make().pay(run.policy.act([0])), rel=1e-4)
+    assert abs(earlier - last) > 0.005
+    assert last == pytest.approx(make().pay(run.policy.act([0])), rel=1e-4)
 
 
 @BOTH

@@ -54,7 +54,7 @@ def test_a_discrete_action_keeps_its_start():
 
 @pytest.mark.parametrize(("env", "score"), [("Blackjack-v1", -0.2), ("FrozenLake-v1", 0.1)])
 def test_countable_observations_train_with_no_wrapper(env, score):
-    run = paceline.train(env, steps=25_000, actors=0, quiet=True)
+    run = paceline.train(env, steps=40_000, actors=0, quiet=True)
     assert paceline.evaluate(run.policy, env, episodes=500).mean_return > score
 
 

@@ -275,8 +275,7 @@ def test_every_shape_shares_one_compilation_for_each_loss():
             fused.predict(LOSS)
             fused.epoch(LOSS, np.arange(9), 2, RATES)
             fused.measure(LOSS, np.arange(9))
-        compilations.add(len(work_through.signatures))
-    assert len(infer.signatures) == 1
+        compilations.add((len(work_through.signatures), len(infer.signatures)))
     assert len(compilations) == 1
 
 

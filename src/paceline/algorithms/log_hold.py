@@ -32,9 +32,9 @@ _SAMPLE = 2048  # how many logged steps the copy is compared with
 _NEIGHBOURS, _NEARBY = 8, 0.1
 _TOLERANCE = 0.05  # and it must differ by this many standard deviations of all logged actions
 _LEAST_VARIATION = 0.005  # the actions vary if this share of them differs
-# A server's new steps move the normaliser, which upsets the copy for a while. So there the share
-# must be too large in this many comparisons in a row.
-COMPARISONS_WHILE_GROWING = 3
+# A server's new steps move the normaliser, which upsets the copy for a while. So once a logger has
+# been found not to vary, it takes this many comparisons in a row to overturn that.
+_COMPARISONS_TO_OVERTURN = 3
 _LEAST_NOISE = 1e-3  # for actions from -1 to 1
 
 
@@ -42,12 +42,11 @@ _LEAST_NOISE = 1e-3  # for actions from -1 to 1
 class LogHold:
     """What a learner has measured of a log and of its own values, and the Hold that follows."""
 
-    comparisons_needed: int = 1
     gradient_steps: int = 0
     next_comparison: int = 0  # in gradient steps
     copying: bool = True
     variation: float = 0.0  # the share of logged actions that differ from the copy's
-    varied: int = 0  # in how many comparisons in a row that share was too large
+    comparisons_left: int = 1  # how many more must find that share too large, to end the copying
     noise: list[float] = field(default_factory=list)  # the logger's, for each number of an action
     squared_error: float = 0.0  # of the values, in the networks' units
 
@@ -82,8 +81,10 @@ class LogHold:
             blur = partial(random.normal, 0, _NEARBY)
             nearby = [copy.executed(weights, buffer, slots, blur) for _ in range(_NEIGHBOURS)]
             self.variation = _share_outside(logged, np.array([copied, *nearby]))
-            self.varied = self.varied + 1 if self.variation >= _LEAST_VARIATION else 0
-            self.copying = self.varied < self.comparisons_needed
+            self.comparisons_left -= 1
+            if self.variation < _LEAST_VARIATION:
+                self.comparisons_left = _COMPARISONS_TO_OVERTURN
+            self.copying = self.comparisons_left > 0
 
 
 def _share_outside(logged: Floats, copied: Floats) -> float:

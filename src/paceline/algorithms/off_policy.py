@@ -21,7 +21,7 @@ from paceline.algorithms.base import (
 )
 from paceline.algorithms.freaks import FreakRewards
 from paceline.algorithms.hold import Easing, Hold
-from paceline.algorithms.log_hold import COMPARISONS_WHILE_GROWING, LogHold
+from paceline.algorithms.log_hold import LogHold
 from paceline.algorithms.policy_copy import PolicyCopy
 from paceline.data.model_spec import ModelSpec
 from paceline.data.replay_buffer import Draws, ReplayBuffer, Slots
@@ -407,8 +407,7 @@ class ReplayLearner(Learner, Generic[OptionsT]):
         tally = self.tally
         if tally.steps - tally.logged_steps < min(tally.logged_steps, _ENOUGH_OWN_STEPS):
             if self._algorithm.stays_near_logs and not (tally.warm or self._origin):
-                needed = COMPARISONS_WHILE_GROWING if self.options.remote else 1
-                self.log_hold = self.log_hold or LogHold(needed)
+                self.log_hold = self.log_hold or LogHold()
         elif self.log_hold:
             if self.log_hold.gradient_steps >= self._copying_steps:
                 self._origin = self._averaged_weights()

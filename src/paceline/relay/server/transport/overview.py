@@ -184,8 +184,10 @@ def _learning(policy: pb.PolicyStatus) -> Section:
     sentences = [
         f"Steps: {policy.received:,} received, {policy.learned:,} learned, {policy.queued:,} "
         f"queued; dropped: {drops or 'none'}.",
-        f"Last update: {policy.seconds_since_update:,.0f} s ago, at a lag of {policy.lag:.1f}.",
     ]
+    if policy.learned:
+        since, lag = policy.seconds_since_update, policy.lag
+        sentences.append(f"Last update: {since:,.0f} s ago, at a lag of {lag:.1f}.")
     return Section("Learning", sentences)
 
 
