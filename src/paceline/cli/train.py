@@ -26,9 +26,10 @@ _LINGER_SECONDS = 2.0  # time for a server's agents to fetch the last weights, b
 
 
 class _CommandServer(Server):
-    """A service must not stop of itself. A `Server` in a program does, so that `wait` returns."""
+    """A service must not stop of itself, as a `Server` in a program does so that `wait` returns.
+    Nor does it share the GIL with a program's busy loop."""
 
-    _endless_by_default = True
+    _is_command = True
 
 
 class _ServeFlags(ServeOptions):

@@ -39,7 +39,7 @@ class Server:
         path: The run folder.
     """
 
-    _endless_by_default = False
+    _is_command = False  # true under `paceline serve`
 
     def __init__(
         self,
@@ -77,9 +77,10 @@ class Server:
         options |= {"observation_space": observation_space, "action_space": action_space}
         base = Path(*working_folder())  # read first, as an environment may call os.chdir
         options |= {"token": token, "admin_token": admin_token}
-        settings = Settings.gather(options, config, self._endless_by_default)
+        settings = Settings.gather(options, config, self._is_command)
         with ExitStack() as resources:
-            resources.enter_context(_short_switch_interval())
+            if not self._is_command:
+                resources.enter_context(_short_switch_interval())
             self._serving = serving = ServedRun(settings, base, resources)
             self._resources = resources.pop_all()
 
