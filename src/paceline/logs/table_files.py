@@ -1,7 +1,7 @@
 """Opening a file or a DataFrame with DuckDB, which works out its separators, quotes and types."""
 
 import glob
-import gzip
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -47,7 +47,7 @@ def database(name: str) -> Iterator[Any]:
             yield connection
     except (duckdb.OutOfMemoryException, MemoryError):
         raise OptionError(f"There is no room in memory for {name}. Give fewer rows.") from None
-    except (duckdb.Error, OSError, EOFError, UnicodeError) as error:
+    except (duckdb.Error, OSError, zlib.error, UnicodeError) as error:
         # DuckDB's first paragraph says what is wrong. The rest suggests options of its own.
         cause = " ".join(str(error).split("\n\n")[0].split("Possible ")[0].split())
         raise FileError(
@@ -106,8 +106,13 @@ def expected_rows(connection: Any, source: Any) -> float:
     if not isinstance(source, Path) or _suffix(source) in _PARQUET:
         return float(open_relation(connection, source).aggregate("count(*)").fetchall()[0][0])
     with source.open("rb") as file:
-        text = (gzip.GzipFile(fileobj=file) if _is_gzip(source) else file).read(_SAMPLE_BYTES)
-        size = source.stat().st_size * len(text) / max(file.tell(), 1)
+        text = stored = file.read(_SAMPLE_BYTES)
+    used = len(stored)
+    if _is_gzip(source):  # the module gzip reads ahead, and does not tell how much it has used
+        stream = zlib.decompressobj(wbits=zlib.MAX_WBITS + 16)
+        text = stream.decompress(stored, _SAMPLE_BYTES)
+        used -= len(stream.unused_data or stream.unconsumed_tail)
+    size = source.stat().st_size * len(text) / max(used, 1)
     lines = text.splitlines(keepends=True)[:-1]  # the last may be cut off
     return size * len(lines) / max(sum(map(len, lines)), 1)
 
