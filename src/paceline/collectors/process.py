@@ -144,6 +144,8 @@ def _start(shared: IO[bytes], descriptors: list[int]) -> "subprocess.Popen[bytes
     flags += ["-O"] * sys.flags.optimize
     if sys.dont_write_bytecode:
         flags.append("-B")
+    # The program sets sys.path itself. Without -P, Python 3.13.0 fails in a deleted folder.
+    flags.append("-P")
     command = [sys.executable, *flags, "-c", _PROGRAM, *map(str, [*sys.path, *_FIRST_FOLDER])]
     variables = _ONE_THREAD | os.environ
     return subprocess.Popen(command, stdin=shared, env=variables, pass_fds=descriptors)
