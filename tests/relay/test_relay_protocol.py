@@ -175,7 +175,7 @@ def log_softmax(logits):
 
 
 def test_the_table_of_layers_gives_the_log_probabilities_of_an_agent():
-    """Follows "Acting in the client" in docs/protocol.md."""
+    """Follows "Acting in the client" in docs/grpc.md."""
     with serve(record=True, hidden=(5, 4)) as server, Agent(server.address) as agent:
         joined, parameters, shift, scale, limit = join_to_act_locally(server)
         play(agent, 1, OBS + 3)
@@ -191,7 +191,7 @@ def test_the_table_of_layers_gives_the_log_probabilities_of_an_agent():
 
 
 def test_the_graph_gives_the_log_probabilities_of_an_agent():
-    """Follows "Acting in the client" in docs/protocol.md, for a model with images and memory."""
+    """Follows "Acting in the client" in docs/grpc.md, for a model with images and memory."""
     import onnxruntime  # after conftest.py has turned its telemetry off
 
     seen = spaces.Dict(camera=spaces.Box(0, 255, (5, 5, 1), np.uint8), clock=spaces.Discrete(8))
