@@ -27,12 +27,14 @@ from paceline.runtime.threads import SerialExecutor
 
 # Without these, each worker's numerical libraries would start a thread for every core.
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-# A worker leaves the terminal's signals to the trainer, even before its slow imports.
+# A worker leaves the terminal's signals to the trainer, even before its slow imports. Those leave
+# no garbage, and searching their objects for it would delay both the start and the exit.
 _PROGRAM = (
     "import sys; sys.path[:] = sys.argv[1:]; import signal; "
     "[signal.signal(s, signal.SIG_IGN) for s in signal.Signals "
     "if s.name in ('SIGINT', 'SIGHUP', 'SIGBREAK')]; "
-    "from paceline.collectors.child import serve; serve()"
+    "import gc; gc.disable(); from paceline.collectors.child import serve; "
+    "gc.freeze(); gc.enable(); serve()"
 )
 # "" in sys.path means the working folder, which the program may change after its imports.
 _FIRST_FOLDER = working_folder() if "" in sys.path else []

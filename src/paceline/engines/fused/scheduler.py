@@ -136,15 +136,24 @@ class Scheduler:
 
         sums = [totals.sum(axis=0, dtype=float) for totals in all_totals]
         means = sum(sums[1:], sums[0])[:-1] / steps
-        metrics, stopped = dict(zip(names, means.tolist(), strict=True)), {}
-        for job, stop in zip(jobs, stops, strict=True) if goal == STEP else ():
-            taken = min(int(stop.last[0]) + 1, minibatches)
-            metrics.setdefault(GRAD_NORM, float(sums[0][-1]) / taken)
+        metrics = dict(zip(names, means.tolist(), strict=True))
+        if goal != STEP:
+            return metrics, {}
+        metrics[GRAD_NORM] = float(sums[0][-1]) / _steps_taken(stops[0], minibatches)
+        return metrics, self._count_steps(jobs, stops, minibatches)
+
+    def _count_steps(
+        self, jobs: Sequence[Job], stops: Sequence[Stop], minibatches: int
+    ) -> dict[str, int]:
+        """Advance Adam's step counts. Returns the epochs of each network that stopped early."""
+        stopped = {}
+        for job, stop in zip(jobs, stops, strict=True):
+            taken = _steps_taken(stop, minibatches)
             for name in job.networks:
-                adam.steps[NETWORKS.index(name)] += taken
+                self.networks.adam.steps[NETWORKS.index(name)] += taken
                 if stop.last[0] < minibatches:
                     stopped[name] = taken // stop.every
-        return metrics, stopped
+        return stopped
 
     def _partial_gradients(self, count: int) -> Floats:
         """Return at least `count` gradient buffers. Jobs share them, but write disjoint columns."""
@@ -152,6 +161,10 @@ class Scheduler:
             # Rows are padded, because the LSTM's vector code may write past the end of a row.
             self._partials = aligned(count, len(self.networks.adam.gradient) // 64 * 64 + 128)
         return self._partials
+
+
+def _steps_taken(stop: Stop, minibatches: int) -> int:
+    return min(int(stop.last[0]) + 1, minibatches)
 
 
 def _find_places(

@@ -104,15 +104,12 @@ def pitch_for(count: int) -> int:
 @inner
 def forward(net: Net, inputs: Floats, rows: Indices, pitch: int) -> Pointer:
     """Run the first columns of `inputs[rows]` through the network. Returns [output, row]."""
-    x = at(net.activations, 0)
-    features = net.widths[0]
-    for r in range(len(rows)):
-        source = at(inputs, rows[r] * inputs.shape[1])
-        for feature in range(features):
-            x[feature * pitch + r] = source[feature]
-    for r in range(len(rows), pitch):
-        for feature in range(features):
-            x[feature * pitch + r] = ZERO
+    for feature in range(net.widths[0]):
+        x, source = at(net.activations, feature * pitch), at(inputs, feature)
+        for r in range(len(rows)):
+            x[r] = source[rows[r] * inputs.shape[1]]
+        for r in range(len(rows), pitch):
+            x[r] = ZERO
     return propagate(net, pitch)
 
 

@@ -18,6 +18,7 @@ from paceline.engines.kernels.target import TARGET
 from paceline.engines.kernels.team import NO_TASK, claim, finish
 from paceline.engines.kernels.vectors import at
 from paceline.runtime.jit import compiled_method, inner, kernel
+from paceline.runtime.lean_calls import borrowed
 
 # The goal for each minibatch: only its metrics, also its gradient, or also an Adam step.
 MEASURE, GRADIENT, STEP = range(3)
@@ -163,6 +164,8 @@ def work_through(model: Model, schedule_fields: Any, adam_fields: Any) -> None:
 
     The Schedule and Adam come as plain tuples, which Numba accepts much faster than NamedTuples.
     """
+    # Threads that count references to the same arrays would take cache lines from each other.
+    model, schedule_fields, adam_fields = borrowed((model, schedule_fields, adam_fields))
     schedule, adam = Schedule(*schedule_fields), Adam(*adam_fields)
     tasks, totals, limit = Tasks(*schedule.tasks), schedule.totals, Stop(*schedule.stop)
     task = claim(schedule.counters, tasks.after)
