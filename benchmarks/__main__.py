@@ -51,6 +51,8 @@ def main() -> None:
     # processes must find this package from there.
     paths = filter(None, [ROOT, *os.environ.get("PYTHONPATH", "").split(os.pathsep)])
     os.environ["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths))
+    # An installed package has its bytecode. Without any, every start would compile it anew.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         try:
             run(name)

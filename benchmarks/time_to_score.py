@@ -55,8 +55,6 @@ FLAGS = [
     flags.some_of("--contenders", NAMES),
     flags.number("--seeds", 3, "runs of each"),
 ]
-# An empty value lets Python cache bytecode, without which every start would compile it anew.
-CACHING = {"PYTHONDONTWRITEBYTECODE": ""}
 
 
 def main(tasks: list[str], contenders: list[str], seeds: int) -> None:
@@ -80,9 +78,9 @@ def main(tasks: list[str], contenders: list[str], seeds: int) -> None:
 def warm_up(contender: str, task: Task) -> None:
     """Fills the kernel, bytecode and disk caches, as any earlier run would have."""
     if contender == "paceline":
-        run(*PACELINE, "train", task.env_id, "--steps", 20_000, "--quiet", env=CACHING)
+        run(*PACELINE, "train", task.env_id, "--steps", 20_000, "--quiet")
     else:
-        run(*zoo("warm_up", contender, task), env=CACHING)
+        run(*zoo("warm_up", contender, task))
 
 
 def train(contender: str, task: Task, seed: int) -> TimedRun:
@@ -90,7 +88,7 @@ def train(contender: str, task: Task, seed: int) -> TimedRun:
         if contender == "paceline":
             return train_paceline(task, seed, Path(folder, "run"))
         started, seconds, points = timed(*zoo("train", contender, task, seed, folder))
-        score = run(*zoo("evaluate", contender, task, folder), env=CACHING)
+        score = run(*zoo("evaluate", contender, task, folder))
         return TimedRun(seconds, score, [(when - started, value) for when, value in points])
 
 
@@ -114,7 +112,7 @@ def zoo(function: str, peer: str, task: Task, *arguments: object) -> list[object
 def timed(*command: object) -> tuple[float, float, Any]:
     """The Unix time of a command's start, the seconds it took, and its result."""
     started, clock = time.time(), time.perf_counter()
-    result = run(*command, env=CACHING)
+    result = run(*command)
     return started, time.perf_counter() - clock, result
 
 

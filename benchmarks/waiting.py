@@ -3,8 +3,8 @@
 `first-run` and `default-run` time whole commands, with an empty and with a filled kernel cache.
 `score` times a run from its call until its policy first reaches a score. The policy is scored
 after every fifth more steps, and the clock stands still meanwhile. Round N trains with seed N.
-On an applied task the score is the rule's, less 2%. A run that never reaches its score counts with
-its whole time, which flatters it.
+On an applied task the score is that of its tuned rule, which in these tasks is not optimal.
+A run that never reaches its score counts with its whole time, which flatters it.
 """
 
 import tempfile
@@ -20,9 +20,9 @@ from benchmarks.common.rounds import alternating, gather, in_rounds, median_and_
 from benchmarks.common.tables import print_table
 from benchmarks.release import call_on, on_path, unpack
 
-GYMNASIUM = {"LunarLander-v3": (200, 10), "Hopper-v5": (2000, 3)}  # the score, and over how many
-APPLIED = {"inventory": 40, "admission": 10, "pricing": 200}  # episodes
-NEAR_THE_RULE = 0.02
+# The score to reach, and how many episodes measure it. An applied task lists only the episodes.
+GYMNASIUM = {"LunarLander-v3": (200, 10), "Hopper-v5": (2000, 3)}
+APPLIED = {"inventory": 100, "battery": 100, "pricing": 1000}
 FLAGS = [
     flags.flag("commit", "the commit to compare with", metavar="COMMIT"),
     flags.some_of("--parts", ("first-run", "default-run", "score")),
@@ -93,7 +93,6 @@ def time_to_goal(task: str, seed: int) -> tuple[float, int | None]:
 
         env, episodes = TASKS[task].env, APPLIED[task]
         goal = paceline.evaluate(TASKS[task].rule, env, episodes=episodes, seed=1000).mean_return
-        goal -= NEAR_THE_RULE * abs(goal)
     paceline.train(env, steps=3000, quiet=True)  # compiles, which is not timed here
     began, next_look = time.perf_counter(), FIRST_LOOK
     with paceline.Trainer(env, seed=seed, quiet=True) as trainer:
