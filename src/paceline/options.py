@@ -27,6 +27,7 @@ _MAY_BE_AUTO = (
     "noise_exponent",
     "kl_coef",
     "max_grad_norm",
+    "rollout_len",
 )
 
 
@@ -211,7 +212,9 @@ class RolloutOptions(OptionGroup):
     """Collecting experience"""
 
     num_envs: int = option(16, "environments in all", chosen=True, ge=1)
-    rollout_len: int = option(128, "steps of each environment an update", chosen=True, ge=1)
+    rollout_len: int = option(
+        128, "steps of each environment an update; or auto", chosen=True, ge=1
+    )
     episodes_per_update: int = option(8, "reinforce and vpg: whole episodes an update", ge=1)
     max_lag: int = option(0, "how many versions old the data may be; 0 is synchronous", ge=0)
     noise_exponent: float = option(

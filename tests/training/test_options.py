@@ -167,7 +167,7 @@ def test_only_the_copies_of_a_vector_environment_depend_on_the_number_of_steps(e
 @pytest.mark.parametrize(
     ("given", "shape"),
     [
-        ({"steps": 60_000}, (16, 128)),
+        ({"steps": 60_000}, (16, "auto")),
         ({"steps": 250_000}, (25, 81)),
         ({}, (100, 64)),
         ({"rollout_len": 8}, (16, 8)),

@@ -140,10 +140,11 @@ class Actor:
             self._past.load(weights)
         for policy in policies.values():
             policy.buffer.begin()
+        rounds = config.rounds(weights)
         if self.frees_the_gil:
-            steps, env_seconds = self._roll_out_in_kernel(config.rollout_len, deterministic), 0.0
+            steps, env_seconds = self._roll_out_in_kernel(rounds, deterministic), 0.0
         else:
-            steps, env_seconds = self._roll_out(deterministic)
+            steps, env_seconds = self._roll_out(rounds, deterministic)
 
         batches = {name: policy.finish() for name, policy in policies.items()}
         arrays = {key: array.copy() for key, array in self._arrays().items()}
@@ -164,13 +165,13 @@ class Actor:
             games=self._past.take_games() if self._past else [],
         )
 
-    def _roll_out(self, deterministic: bool) -> tuple[int, float]:
+    def _roll_out(self, rounds: int, deterministic: bool) -> tuple[int, float]:
         """Returns the number of environment steps, and the seconds that the environments took."""
         config, envs, policies, past = self._config, self.envs, self._policies, self._past
         if config.episodes:
             envs.allow([len(range(n, config.episodes, config.num_envs)) for n in envs.copies])
-        rounds, steps, env_seconds = 0, 0, 0.0
-        while envs.playing if config.episodes else rounds < config.rollout_len:
+        played, steps, env_seconds = 0, 0, 0.0
+        while envs.playing if config.episodes else played < rounds:
             if past:
                 past.draw()
             for policy in policies.values():
@@ -182,8 +183,8 @@ class Actor:
                 past.observe()
             for policy in policies.values():
                 policy.observe()
-            rounds += 1
-            if config.episodes and rounds >= LONGEST_WHOLE_EPISODE:
+            played += 1
+            if config.episodes and played >= LONGEST_WHOLE_EPISODE:
                 self.refuse_endless_episodes()
         return steps, env_seconds
 

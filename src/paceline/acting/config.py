@@ -1,14 +1,17 @@
 """What actors are told when they start."""
 
 import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from paceline.acting.players import Opponents, spec_for_players
 from paceline.acting.sampler import Sampler
 from paceline.data.experience import ActorState
+from paceline.data.growing_rollouts import grown_length
 from paceline.data.model_spec import ModelSpec
 from paceline.data.seeds import Stream, derive_seed
+from paceline.data.weights import Weights
 from paceline.engines import make_network
 from paceline.envs import Task
 from paceline.envs.calls import EnvCall
@@ -30,6 +33,7 @@ class ActorConfig:
     opponents: Opponents = field(default_factory=dict)
     past_selves: float = 0.0  # the share of games that are played against earlier snapshots
     evaluation: bool = False  # if so, environments get seeds that training never uses
+    rollouts_grow: bool = False  # if so, the first rollouts are shorter than `rollout_len`
 
     @property
     def in_one_kernel(self) -> bool:
@@ -42,6 +46,13 @@ class ActorConfig:
         """An actor treats each opponent as one more policy, whose steps are not trained on."""
         spaces = self.task.spaces
         return {f"opponent {a}": spec_for_players(a, *spaces[a]) for a in self.opponents}
+
+    def rounds(self, weights: Mapping[str, Weights]) -> int:
+        """How many steps each environment takes in a rollout with these weights."""
+        if not self.rollouts_grow:
+            return self.rollout_len
+        version = max(latest.version for latest in weights.values())
+        return grown_length(self.rollout_len, self.num_envs, version)
 
     def make_samplers(self) -> dict[str, Sampler]:
         """A sampler for each policy, with its kernels loaded and no weights yet."""

@@ -11,7 +11,7 @@ from typing import Any
 from paceline.algorithms.base import TaskTraits
 from paceline.algorithms.pace import USUAL_BONUS
 from paceline.algorithms.ppo_options import PpoOptions
-from paceline.data.model_spec import GRID_MODEL
+from paceline.data.model_spec import CANDIDATES_MODEL, GRID_MODEL
 from paceline.envs.task import Kind
 
 # REINFORCE takes only one gradient step in each update, so its learning rate is high.
@@ -44,6 +44,9 @@ MANY_AGENTS = {
     "vf_lr": 2e-3,
 }
 FIXED_HORIZON = {"gamma": 0.99, "lam": 0.95}
+FULL_ROLLOUTS = {"rollout_len": PpoOptions.model_fields["rollout_len"].default}
+# A robot with more joints than this that learns in a hurry settles on a worse gait.
+_FEW_CONTROLS = 3
 # A vector environment steps a hundred copies almost as quickly as a few. But a copy must live
 # through several episodes, or the policy meets their later states too seldom.
 _STEPS_A_COPY, _MOST_COPIES, _SHORTEST_ROLLOUT = 10_000, 100, 64
@@ -73,14 +76,23 @@ def choose_defaults(
         (many_agents, MANY_AGENTS),
         (many_agents or whole_episodes or task.model == "cnn", {"ent_coef": USUAL_BONUS}),
         (options.remote, {"ent_coef": USUAL_BONUS}),  # live traffic would pay for more exploring
+        (not _may_rollouts_grow(task, options) or whole_episodes, FULL_ROLLOUTS),
     ]
     return dict(ChainMap(*(defaults for applies, defaults in rules if applies)))
 
 
+def _may_rollouts_grow(task: TaskTraits, options: PpoOptions) -> bool:
+    """Whether the run begins with short rollouts: see data/growing_rollouts.py."""
+    is_plain = task.model in ("mlp", CANDIDATES_MODEL) and not task.kind.many_agents
+    # A trained policy needs large batches at once, and a server's small updates would age its data.
+    begins_here = options.init_from is None and not options.remote
+    return is_plain and begins_here and task.gaussians <= _FEW_CONTROLS
+
+
 def _more_copies(options: PpoOptions) -> dict[str, Any]:
     """As many copies as the run's steps can feed, unless the user has shaped the rollouts."""
-    if options.model_fields_set & {"num_envs", "rollout_len"}:
+    copies = min(options.steps // _STEPS_A_COPY, _MOST_COPIES)
+    if options.model_fields_set & {"num_envs", "rollout_len"} or copies <= options.num_envs:
         return {}
-    copies = min(max(options.steps // _STEPS_A_COPY, options.num_envs), _MOST_COPIES)
     rollout_len = max(options.num_envs * options.rollout_len // copies, _SHORTEST_ROLLOUT)
     return {"num_envs": copies, "rollout_len": rollout_len}

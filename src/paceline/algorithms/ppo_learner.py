@@ -23,6 +23,7 @@ from paceline.algorithms.warm_start import (
     falls_short,
     soften_choices,
 )
+from paceline.data.growing_rollouts import grown_length
 from paceline.data.layers import ACTOR, CRITIC
 from paceline.data.sample_batch import SampleBatch
 from paceline.data.values import decode, encode
@@ -204,8 +205,15 @@ class PpoLearner(Learner):
         return np.asarray(total if isinstance(total, np.ndarray) else total.cpu())
 
     def _count_minibatches(self, loaded: LoadedBatch) -> int:
-        steps = int(loaded.lengths.sum())
-        return min(len(loaded.lengths), math.ceil(steps / (self._options.minibatch_size or steps)))
+        options = self._options
+        if options.minibatch_size is None:
+            return 1
+        size = float(options.minibatch_size)
+        # While rollouts are short, minibatches are smaller too, or an epoch would have too few.
+        if "rollout_len" in options.adaptive():
+            length = grown_length(options.rollout_len, options.num_envs, self._version)
+            size *= math.sqrt(length / options.rollout_len)
+        return min(len(loaded.lengths), math.ceil(loaded.lengths.sum() / size))
 
     def _estimate(self, steps: Trajectories) -> list[Floats]:
         estimates = self._algorithm.advantages(steps, self._options)

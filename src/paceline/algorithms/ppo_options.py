@@ -3,8 +3,12 @@
 from paceline.algorithms.base import LearningOptions
 from paceline.options import option
 
-# These options adapt during a run, unless the user or a task default sets them. See adaptation.py.
-ADAPTIVE = {"gamma", "lam", "lr", "vf_lr", "ent_coef", "noise_exponent", "kl_coef", "max_grad_norm"}
+# These options adapt during a run, unless the user or a task default sets them. See adaptation.py,
+# and for the last, data/growing_rollouts.py.
+ADAPTIVE = {
+    *("gamma", "lam", "lr", "vf_lr", "ent_coef", "noise_exponent", "kl_coef", "max_grad_norm"),
+    "rollout_len",
+}
 
 
 class PpoOptions(LearningOptions):

@@ -140,7 +140,8 @@ class LocalRun:
         sizes = (options.num_envs, options.rollout_len, episodes)
         acting = (options.engine, options.device, options.noise_exponent)
         self.actor_config = ActorConfig(
-            task, run.specs, options.seed, *sizes, *acting, opponents, options.past_selves
+            *(task, run.specs, options.seed, *sizes, *acting, opponents, options.past_selves),
+            rollouts_grow="rollout_len" in options.adaptive(),
         )
         if options.learners > 1:
             check_learners(self.actor_config, algorithm, options)
