@@ -55,7 +55,8 @@ def test_a_short_horizon_does_not_hide_an_effect_that_the_critic_cannot_see():
 
 def test_where_the_critic_lags_the_horizon_stays_long():
     run = by_default("CartPole-v1", 20_000)
-    assert min(column(run, "Lam")) > 0.85 and np.median(column(run, "Lam")) > 0.9
+    assert min(column(run, "Lam")) > 0.85
+    assert np.median(column(run, "Lam")) > 0.9
     assert column(run, "Gamma") == pytest.approx([0.997] * len(run.history), abs=1e-4)
 
 
