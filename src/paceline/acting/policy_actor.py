@@ -42,6 +42,8 @@ class PolicyActor:
         self.sampler, self._envs, self._rows = sampler, envs, envs.rows[name]
         rows, spec = self._rows, sampler.spec
         self.buffer = RolloutBuffer(spec, config.rollout_len, len(rows.acting))
+        # This only loads a kernel, so that a first run compiles it while the learner's compile.
+        self.buffer.add_finals(rows.finals)
         index, places = list(envs.rows).index(name), product(envs.copies, range(len(spec.agents)))
         seeds = [derive_seed(config.seed, Stream.ACTIONS, index, *place) for place in places]
         self._random = np.array(seeds, np.uint64)

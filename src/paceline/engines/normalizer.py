@@ -63,7 +63,8 @@ class RunningMoments:
 
         `rows` may have only some of the columns, which then begin at column `first`.
         """
-        mean, variance, reach = column_moments(rows)
+        # The kernel would be compiled once more for rows that are a view into steps.
+        mean, variance, reach = column_moments(np.ascontiguousarray(rows))
         columns = slice(first, first + len(mean))
         known_spread, clipped = np.zeros_like(mean), {}
         if self.count:
