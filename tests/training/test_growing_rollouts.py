@@ -47,3 +47,8 @@ def test_rollouts_keep_one_length_if_it_is_given_or_the_policy_is_trained_alread
 def test_a_robot_with_many_joints_has_whole_rollouts_from_the_start():
     run = paceline.train("BipedalWalker-v3", steps=1, quiet=True)
     assert batches(run) == [2048]
+
+
+def test_a_run_that_finds_nothing_to_learn_from_has_whole_rollouts_also_after_a_resume():
+    stopped = paceline.train("MountainCar-v0", steps=4000, callback=lambda row: False, quiet=True)
+    assert batches(paceline.resume(stopped.path, quiet=True)) == [512, 2048, 2048]

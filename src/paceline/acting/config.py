@@ -49,7 +49,7 @@ class ActorConfig:
 
     def rounds(self, weights: Mapping[str, Weights]) -> int:
         """How many steps each environment takes in a rollout with these weights."""
-        if not self.rollouts_grow:
+        if not self.rollouts_grow or any(latest.full_rollouts for latest in weights.values()):
             return self.rollout_len
         version = max(latest.version for latest in weights.values())
         return grown_length(self.rollout_len, self.num_envs, version)

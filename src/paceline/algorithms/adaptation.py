@@ -74,6 +74,8 @@ class Adaptation:
         """Take in a batch's rewards and episodes. Return its horizon, rates and entropy bonus."""
         if "noise_exponent" in self._adaptive and self._spec.actions.gaussians:
             self.search.follow(batch, rewards, self._spec.actions)
+        if not self._spacing.updates and "rollout_len" in self._adaptive:
+            self.full_rollouts = _shows_nothing(batch, rewards)
         self._horizon.follow(batch.heads)
         self._spacing.follow(rewards)
         self._credit.terminates |= not batch.bootstrapped.all()
@@ -173,6 +175,7 @@ class Adaptation:
     def state(self) -> dict[str, Any]:
         return {
             "freaks": self._freaks.largest.tolist(),
+            "full_rollouts": self.full_rollouts,
             "payback": self._payback.state(),
             "waiting": self._waiting.to_stored(),
             "horizon": asdict(self._horizon),
@@ -186,6 +189,7 @@ class Adaptation:
 
     def restore(self, state: dict[str, Any]) -> None:
         """Go back to a saved `state`. An empty one forgets all that has been seen of the task."""
+        self.full_rollouts = bool(state.get("full_rollouts"))
         self._horizon = Horizon(**state.get("horizon", {}))
         self._spacing = RewardSpacing(**state.get("rewards", {}))
         has_controls = bool(self._spec.actions.gaussians)
@@ -208,3 +212,12 @@ class Adaptation:
             name: value if name in self._adaptive else getattr(self._options, name)
             for name, value in proposed.items()
         }
+
+
+def _shows_nothing(batch: SampleBatch, rewards: Floats) -> bool:
+    """Whether no action in the batch earned more than another, not even by ending an episode.
+
+    Updates then follow only noise. With many small ones, the policy would stop exploring before it
+    had found a reward.
+    """
+    return not (np.ptp(rewards) or (rewards.any() and not batch.bootstrapped.all()))

@@ -67,7 +67,8 @@ class PpoLearner(Learner):
     def weights(self) -> Weights:
         value_scale = self._returns.value_scale() if self._algorithm.critic else None
         noise_exponent = self._adaptation.search.noise_exponent
-        return replace(super().weights(), value_scale=value_scale, noise_exponent=noise_exponent)
+        weights = replace(super().weights(), value_scale=value_scale, noise_exponent=noise_exponent)
+        return replace(weights, full_rollouts=self._adaptation.full_rollouts)
 
     def state(self) -> dict[str, Any]:
         return super().state() | {
@@ -210,7 +211,7 @@ class PpoLearner(Learner):
             return 1
         size = float(options.minibatch_size)
         # While rollouts are short, minibatches are smaller too, or an epoch would have too few.
-        if "rollout_len" in options.adaptive():
+        if "rollout_len" in options.adaptive() and not self._adaptation.full_rollouts:
             length = grown_length(options.rollout_len, options.num_envs, self._version)
             size *= math.sqrt(length / options.rollout_len)
         return min(len(loaded.lengths), math.ceil(loaded.lengths.sum() / size))

@@ -29,6 +29,8 @@ class Weights:
     value_scale: tuple[float, float] | None = None
     # Actors explore with noise at least this correlated over time: 0 is white noise, 1 is pink.
     noise_exponent: float = 0.0
+    # Whether rollouts have their full length, even if they have yet to grow to it.
+    full_rollouts: bool = False
     # Sent to actors and never stored: the snapshots to play against, and the chance of each.
     past_selves: tuple[tuple["Weights", float], ...] = ()
 
@@ -38,7 +40,8 @@ class Weights:
     def describe(self) -> dict[str, Any]:
         critic = {"value_scale": self.value_scale} if self.value_scale else {}
         noise = {"noise_exponent": self.noise_exponent} if self.noise_exponent else {}
-        return {"version": self.version, **self.arrays(), **critic, **noise}
+        rollouts = {"full_rollouts": True} if self.full_rollouts else {}
+        return {"version": self.version, **self.arrays(), **critic, **noise, **rollouts}
 
     @classmethod
     def rebuild(cls, description: dict[str, Any]) -> "Weights":
@@ -51,4 +54,5 @@ class Weights:
         noise = float(description.get("noise_exponent", 0))
         if not 0 <= noise <= 2:
             raise ValueError(f"its noise has the exponent {noise}")
-        return cls(int(description["version"]), parameters, Scaling(*scaling), value_scale, noise)
+        version, full = int(description["version"]), bool(description.get("full_rollouts"))
+        return cls(version, parameters, Scaling(*scaling), value_scale, noise, full)
