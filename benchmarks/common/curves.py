@@ -18,7 +18,7 @@ def return_by_time(env_id: str, runs: dict[str, list[Curve]]) -> str:
     axes = figure.add_subplot(xlabel="seconds since the command began")
     axes.set_title(f"{env_id}: mean return of the last 100 training episodes", loc="left")
     style_axes(axes)
-    draw_bands(axes, [Band.of(map(_equally_weighted, curves)) for curves in runs.values()])
+    draw_bands(axes, [Band.of(_on_one_clock(curves)) for curves in runs.values()])
     axes.legend(axes.lines, [NAMES[name] for name in runs], loc="lower right", frameon=False)
     svg = io.StringIO()
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": env_id}):
@@ -26,5 +26,9 @@ def return_by_time(env_id: str, runs: dict[str, list[Curve]]) -> str:
     return svg.getvalue()
 
 
-def _equally_weighted(curve: Curve) -> np.ndarray:
-    return np.array([(seconds, score, 1.0) for seconds, score in curve]).T
+def _on_one_clock(curves: list[Curve]) -> list[np.ndarray]:
+    """Seeds start and finish at different times. Each keeps its first and last return outside its
+    own time, or the mean would jump whenever one joined or left."""
+    arrays = [np.array(curve).T for curve in curves]
+    seconds = np.linspace(min(a[0, 0] for a in arrays), max(a[0, -1] for a in arrays), 100)
+    return [np.array([seconds, np.interp(seconds, *a), np.ones_like(seconds)]) for a in arrays]
