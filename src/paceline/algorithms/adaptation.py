@@ -32,6 +32,7 @@ from paceline.algorithms.late_rewards import WHOLE_RETURNS, PaybackTest, wait_fo
 from paceline.algorithms.pace import USUAL_BONUS, USUAL_CRITIC_RATE, Pace, critic_rate
 from paceline.algorithms.ppo_options import PpoOptions
 from paceline.algorithms.rare_events import AdvantageScale, RewardSpacing, options_for_rare_events
+from paceline.data.growing_rollouts import grown_length
 from paceline.data.model_spec import SOLE_AGENT, ModelSpec
 from paceline.data.sample_batch import HEAD, SampleBatch
 from paceline.engines.base import Floats, Metrics
@@ -61,12 +62,21 @@ class Adaptation:
 
     def admit(self, batch: SampleBatch) -> tuple[SampleBatch, Floats]:
         """Return the steps to learn from now (maybe none), and their rewards, outliers capped."""
-        if self._payback.detected and self._may_wait:
+        if self._is_first_short_batch() and _shows_nothing(batch):
+            self.full_rollouts = True  # the run begins with the next batch, which is a whole one
+            batch = batch.select(np.zeros(0, np.int64))
+        elif self._payback.detected and self._may_wait:
             batch, self._waiting = wait_for_endings(self._waiting, batch)
         elif len(self._waiting):  # the detection has lapsed
             batch = SampleBatch.join([self._waiting, batch])
             self._waiting = self._waiting.select(np.zeros(0, np.int64))
         return batch, self._freaks.tame(batch.column("rewards"))
+
+    def _is_first_short_batch(self) -> bool:
+        full_length, num_envs = self._options.rollout_len, self._options.num_envs
+        grows = "rollout_len" in self._adaptive and not self.full_rollouts
+        is_short = grown_length(full_length, num_envs, version=0) < full_length
+        return grows and is_short and not self._spacing.updates
 
     def choose_settings(
         self, batch: SampleBatch, rewards: Floats, annealing: float
@@ -74,8 +84,6 @@ class Adaptation:
         """Take in a batch's rewards and episodes. Return its horizon, rates and entropy bonus."""
         if "noise_exponent" in self._adaptive and self._spec.actions.gaussians:
             self.search.follow(batch, rewards, self._spec.actions)
-        if not self._spacing.updates and "rollout_len" in self._adaptive:
-            self.full_rollouts = _shows_nothing(batch, rewards)
         self._horizon.follow(batch.heads)
         self._spacing.follow(rewards)
         self._credit.terminates |= not batch.bootstrapped.all()
@@ -214,10 +222,13 @@ class Adaptation:
         }
 
 
-def _shows_nothing(batch: SampleBatch, rewards: Floats) -> bool:
+def _shows_nothing(batch: SampleBatch) -> bool:
     """Whether no action in the batch earned more than another, not even by ending an episode.
 
     Updates then follow only noise. With many small ones, the policy would stop exploring before it
     had found a reward.
     """
-    return not (np.ptp(rewards) or (rewards.any() and not batch.bootstrapped.all()))
+    rewards = batch.column("rewards")
+    if not len(rewards) or np.ptp(rewards):
+        return False
+    return bool(batch.bootstrapped.all() or not rewards.any())
